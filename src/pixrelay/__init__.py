@@ -1,0 +1,49 @@
+"""Serve a PyTorch image model on Kubernetes.
+
+The names in `__all__` are the public Python interface. Every module is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from pixrelay.errors import (
+    BadInputError,
+    DeadlineError,
+    LimitError,
+    ModelError,
+    NotFoundError,
+    OverloadedError,
+    PixrelayError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from pixrelay.client.api import AsyncClient, Client
+    from pixrelay.contract import TensorSpec
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncClient",
+    "BadInputError",
+    "Client",
+    "DeadlineError",
+    "LimitError",
+    "ModelError",
+    "NotFoundError",
+    "OverloadedError",
+    "PixrelayError",
+    "TensorSpec",
+    "UnauthenticatedError",
+    "UnavailableError",
+]
+
+# Imported on first use, so that `pixrelay --help` does not wait for numpy and gRPC.
+_LAZY = {"AsyncClient": "client.api", "Client": "client.api", "TensorSpec": "contract"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'pixrelay' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f"pixrelay.{_LAZY[name]}"), name)

@@ -1,0 +1,107 @@
+"""The one table of error kinds. Each has an HTTP status and a gRPC code, and survives a hop."""
+
+from typing import ClassVar, Self
+
+
+class PixrelayError(Exception):
+    """A request failed. The message is written for the caller."""
+
+    http_status: ClassVar[int] = 500
+    grpc_code: ClassVar[str] = "INTERNAL"
+
+    def at(self, where: str) -> Self:
+        """The same error, saying which part of the request it is about."""
+        return type(self)(f"{where}: {self}")
+
+
+class BadInputError(PixrelayError):
+    """The request is malformed, or does not fit the model."""
+
+    http_status, grpc_code = 400, "INVALID_ARGUMENT"
+
+
+class UnauthenticatedError(PixrelayError):
+    """The API key is missing or wrong."""
+
+    http_status, grpc_code = 401, "UNAUTHENTICATED"
+
+
+class NotFoundError(PixrelayError):
+    """There is no such model or version."""
+
+    http_status, grpc_code = 404, "NOT_FOUND"
+
+
+class LimitError(PixrelayError):
+    """The request is over one of the server's limits."""
+
+    http_status, grpc_code = 413, "OUT_OF_RANGE"
+
+
+class OverloadedError(PixrelayError):
+    """The server is full. The same request may succeed in a moment."""
+
+    http_status, grpc_code = 429, "RESOURCE_EXHAUSTED"
+
+
+class ModelError(PixrelayError):
+    """The model failed, or its output breaks its contract."""
+
+
+class UnavailableError(PixrelayError):
+    """The model is loading, or the server or its predictor can't be reached."""
+
+    http_status, grpc_code = 503, "UNAVAILABLE"
+
+
+class DeadlineError(PixrelayError):
+    """The deadline passed before there was an answer."""
+
+    http_status, grpc_code = 504, "DEADLINE_EXCEEDED"
+
+
+class StaleModelError(PixrelayError):
+    """The request was prepared for another recipe, labels or contract. Only a hop sees this."""
+
+    http_status, grpc_code = 412, "FAILED_PRECONDITION"
+
+
+class UnreachableError(UnavailableError):
+    """The connection failed, so the request may be tried elsewhere."""
+
+
+class StartupError(Exception):
+    """A command can't do its job. The message is printed in place of a traceback."""
+
+
+_KINDS = (*PixrelayError.__subclasses__(),)
+_BY_HTTP_STATUS = {kind.http_status: kind for kind in _KINDS} | {
+    403: UnauthenticatedError,
+    408: DeadlineError,
+    502: UnavailableError,
+}
+_BY_GRPC_CODE = {kind.grpc_code: kind for kind in _KINDS} | {
+    "PERMISSION_DENIED": UnauthenticatedError
+}
+
+
+def from_http_status(status: int, message: str) -> PixrelayError:
+    return _BY_HTTP_STATUS.get(status, BadInputError if 400 <= status < 500 else ModelError)(
+        message
+    )
+
+
+def from_grpc_code(code: str, message: str) -> PixrelayError:
+    return _BY_GRPC_CODE.get(code, ModelError)(message)
+
+
+def quoted(text: object, limit: int = 60) -> str:
+    """A caller's value, cut short and escaped, for use inside a message."""
+    shown = repr(text[: limit + 1] if isinstance(text, str | bytes) else text)
+    return shown if len(shown) <= limit + 2 else f"{shown[:limit]}..."
+
+
+def first_line(error: BaseException) -> str:
+    """An exception as one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,176 @@
+"""Every setting, defined once. Flags, variables, `--help` and the manual are made from these."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import click
+
+from pixrelay.errors import StartupError
+
+T = TypeVar("T")
+MIB = 1 << 20
+DEFAULT_MODEL = "timm/resnet18.a1_in1k"
+PROTOCOLS = ("grpc-v2", "v2", "v1")
+
+_COUNT = click.IntRange(min=1)
+_PORT = click.IntRange(0, 65535)
+_SECONDS = click.FloatRange(min=0, min_open=True)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _choice(*choices: str) -> click.ParamType:
+    return click.Choice(choices, case_sensitive=False)
+
+
+def setting(
+    default: T,
+    kind: Any,
+    text: str,
+    *,
+    flags: tuple[str, ...] = (),
+    variables: tuple[str, ...] = (),
+    metavar: str | None = None,
+) -> T:
+    """`flags` and `variables` are accepted beside the names that the field's own name gives."""
+    about = {"type": kind, "help": text, "flags": flags, "variables": variables, "metavar": metavar}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescriptionSettings:
+    """What the user says about a model, over what the model says about itself."""
+
+    model_name: str | None = setting(
+        None, str, "Name in the routes. Default: the model's short name, or the predictor's models."
+    )
+    task: Literal["classification", "raw"] | None = setting(
+        None,
+        _choice("classification", "raw"),
+        "What v1 answers for images. Default: classification when labels are known.",
+    )
+    labels: Path | None = setting(None, _FILE, "Class names: one a line, or JSON.")
+    config: Path | None = setting(None, _FILE, "YAML with the recipe, labels and tensor contract.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(DescriptionSettings):
+    host: str = setting("127.0.0.1", str, "Address to listen on.")
+    http_port: int = setting(8080, _PORT, "Port for REST v1 and v2.")
+    grpc_port: int = setting(8081, _PORT, "Port for gRPC v2.")
+    preprocess: Path | None = setting(None, _FILE, "Python file with a Preprocess class.")
+    request_timeout: float = setting(60.0, _SECONDS, "Seconds that a request may take.")
+    read_timeout: float = setting(
+        20.0, _SECONDS, "Seconds that a sender may take over its headers, or pause in its body."
+    )
+    drain_delay: float = setting(
+        0.0, click.FloatRange(min=0), "Seconds to keep serving, unready, after SIGTERM."
+    )
+    max_body_bytes: int = setting(64 * MIB, _COUNT, "Largest request, after decompression.")
+    max_pixels: int = setting(256_000_000, _COUNT, "Largest image.")
+    max_images: int = setting(256, _COUNT, "Most images in a request.")
+    max_concurrent_requests: int = setting(128, _COUNT, "Requests in progress; more get 429.")
+    max_buffered_bytes: int = setting(
+        192 * MIB, _COUNT, "Bodies and tensors held by requests in progress; more get 429."
+    )
+    max_decode_bytes: int = setting(
+        512 * MIB, _COUNT, "Pixels held by concurrent decodes; more wait their turn."
+    )
+    api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
+    tls_cert: Path | None = setting(None, _FILE, "PEM certificate chain: both ports use TLS.")
+    tls_key: Path | None = setting(None, _FILE, "PEM private key of --tls-cert.")
+    metrics: bool = setting(True, bool, "Count and time requests for /metrics.")
+    log_format: Literal["text", "json"] = setting("text", _choice("text", "json"), "Log lines.")
+    log_level: str = setting(
+        "info", _choice("debug", "info", "warning", "error"), "At debug, every request is logged."
+    )
+    otlp_endpoint: str | None = setting(
+        None,
+        str,
+        "OpenTelemetry collector (OTLP over HTTP) to send traces to.",
+        variables=("OTEL_EXPORTER_OTLP_ENDPOINT",),
+        metavar="URL",
+    )
+
+    def __post_init__(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise StartupError("--tls-cert and --tls-key must be given together")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerSettings(ServerSettings):
+    predictor_host: str | None = setting(
+        None,
+        str,
+        "The predictor; required. Port 80 if none. Every address of the name gets traffic, "
+        "and commas separate several names.",
+        variables=("PREDICTOR_HOST",),
+        metavar="HOST[:PORT]",
+    )
+    predictor_grpc_host: str | None = setting(
+        None,
+        str,
+        "The predictor when the protocol is grpc-v2. Default: --predictor-host.",
+        variables=("PREDICTOR_GRPC_HOST",),
+        metavar="HOST[:PORT]",
+    )
+    predictor_protocol: str = setting(
+        "grpc-v2",
+        _choice(*PROTOCOLS),
+        "Protocol of the hop to the predictor.",
+        flags=("--protocol",),
+        variables=("PREDICTOR_PROTOCOL",),
+    )
+    predictor_tls: bool = setting(
+        False, bool, "Use TLS on the hop.", flags=("--predictor-use-ssl",)
+    )
+    predictor_ca: Path | None = setting(
+        None, _FILE, "PEM authorities to trust on the hop; implies --predictor-tls."
+    )
+    wire_dtype: str = setting(
+        "FP32", _choice("FP32", "FP16"), "Type of image tensors on a binary hop."
+    )
+    input_name: str | None = setting(
+        None, str, "Name of the predictor's input. Default: from its metadata, else input-0."
+    )
+    forward_header: tuple[str, ...] = setting(
+        (), str, "Another request header to pass to the predictor; repeatable.", metavar="NAME"
+    )
+    workers: int | None = setting(None, _COUNT, "Processes. Default: one for every four cores.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(DescriptionSettings):
+    """Which model to load and how to run it."""
+
+    model: tuple[str, ...] = setting(
+        (),
+        str,
+        "Hugging Face id, folder, torchvision:NAME, FILE.pt2, TorchScript file, FILE.py:CALLABLE "
+        f"or FILE.mar; repeatable. Default: a local STORAGE_URI, else {DEFAULT_MODEL}.",
+        metavar="[NAME=]SPEC",
+    )
+    weights: Path | None = setting(None, _FILE, "State dict to load into the model.")
+    engine: Literal["auto", "torch", "openvino"] = setting(
+        "auto",
+        _choice("auto", "torch", "openvino"),
+        "auto: OpenVINO on a CPU when its outputs match torch's, else torch.",
+    )
+    device: str = setting("auto", str, "auto (CUDA when present), cpu, cuda or cuda:N.")
+    precision: str = setting(
+        "FP32", _choice("FP32", "FP16", "BF16"), "Type that the model computes in."
+    )
+    cache_dir: Path | None = setting(
+        None,
+        click.Path(file_okay=False, path_type=Path),
+        "Where conversions are kept. Default: pixrelay in the user's cache folder.",
+    )
+    max_batch_size: int = setting(8, _COUNT, "Most rows that the model runs at once.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictorSettings(ServerSettings, ModelSettings):
+    max_queue_size: int = setting(256, _COUNT, "Rows that may wait for a model; more get 429.")
+    hang_timeout: float = setting(
+        120.0, _SECONDS, "Seconds that one batch may run before liveness fails."
+    )

@@ -1,0 +1,77 @@
+"""A tensor is a numpy array. BYTES tensors are object arrays whose elements are `bytes`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from pixrelay.errors import BadInputError, quoted
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "FP16": np.dtype(np.float16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(object),
+}
+FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
+_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class JsonText(bytes):
+    """A BYTES element that holds JSON. v1 embeds it as a value; v2 sends the text."""
+
+
+def dtype_of(datatype: object) -> np.dtype[Any]:
+    if not isinstance(datatype, str) or datatype not in DTYPES:
+        raise BadInputError(f"unknown datatype {quoted(datatype)}; use one of {', '.join(DTYPES)}")
+    return DTYPES[datatype]
+
+
+def datatype_of(array: Array) -> str:
+    try:
+        return _DATATYPES[array.dtype]
+    except KeyError:
+        raise BadInputError(f"no protocol datatype can hold {array.dtype}") from None
+
+
+def bytes_tensor(elements: Iterable[bytes]) -> Array:
+    """A one-dimensional BYTES tensor. `np.array` would strip trailing zero bytes."""
+    return np.fromiter(elements, dtype=object)
+
+
+def cast(array: Array, datatype: str) -> Array:
+    """`array` as `datatype`. A float may round to a narrower float; no other value may change."""
+    source = datatype_of(array)
+    if source == datatype:
+        return array
+    if "BYTES" in (source, datatype):
+        raise BadInputError(f"expected {datatype}, got {source}")
+    with np.errstate(all="ignore"):
+        result = array.astype(DTYPES[datatype])
+        if source in FLOATS and datatype in FLOATS:
+            changed = np.isinf(result)
+            if changed.any():
+                changed &= np.isfinite(array)
+        else:
+            # The second test sees a wrap between signed and unsigned, which the way back undoes.
+            changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+    if changed.any():
+        raise BadInputError(
+            f"expected {datatype}, got {array[changed].flat[0]}, which it can't hold"
+        )
+    return result
