@@ -1,0 +1,1 @@
+"""The harness behind `make bench`; docs/performance.md has the method."""
