@@ -1,0 +1,1 @@
+"""Calls a server by any of the three protocols: for users, and for the transformer."""

@@ -1,0 +1,3 @@
+from pixrelay.cli import main
+
+main()

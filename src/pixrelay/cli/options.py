@@ -1,0 +1,59 @@
+"""Turns the settings' definitions into flags and variables, and parsed values into settings."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import Field, fields
+from typing import Any, TypeVar
+
+import click
+
+from pixrelay.settings import DescriptionSettings
+
+S = TypeVar("S", bound=DescriptionSettings)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def flags_of(setting: Field[Any]) -> list[str]:
+    return [f"--{setting.name.replace('_', '-')}", *setting.metadata["flags"]]
+
+
+def variables_of(setting: Field[Any]) -> list[str]:
+    return [f"PIXRELAY_{setting.name.upper()}", *setting.metadata["variables"]]
+
+
+def options_for(
+    *kinds: type[DescriptionSettings], only: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[F], F]:
+    """A decorator that gives a command one option for each setting."""
+    settings = {setting.name: setting for kind in kinds for setting in fields(kind)}
+
+    def decorate(command: F) -> F:
+        for name, setting in reversed(settings.items()):
+            if name not in without and (name in only or not only):
+                command = _option(setting)(command)
+        return command
+
+    return decorate
+
+
+def _option(setting: Field[Any]) -> Callable[[F], F]:
+    about = setting.metadata
+    # A switch may stand alone or take a value, as KServe's do.
+    switch: dict[str, Any] = (
+        {"is_flag": False, "flag_value": "true"} if about["type"] is bool else {}
+    )
+    return click.option(
+        setting.name,
+        *flags_of(setting),
+        type=about["type"],
+        default=setting.default,
+        multiple=isinstance(setting.default, tuple),
+        envvar=variables_of(setting),
+        metavar=about["metavar"],
+        help=about["help"],
+        show_default=bool(setting.default),
+        **switch,
+    )
+
+
+def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:
+    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})

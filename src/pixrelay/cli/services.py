@@ -1,0 +1,133 @@
+"""The commands that run the services."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from pixrelay.cli.options import options_for, settings_from
+from pixrelay.cli.supervisor import supervise
+from pixrelay.cpus import cpu_count
+from pixrelay.errors import StartupError
+from pixrelay.server.ports import free_ports, listen
+from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSettings
+
+_CORES_PER_WORKER = 4  # one event loop keeps about this many decoding threads busy
+_MOST_WORKERS = 8
+_HOP = ("predictor_host", "predictor_grpc_host", "predictor_tls", "predictor_ca", "input_name")
+
+
+def require(module: str) -> ModuleType:
+    """Import from a service's own distribution, or say how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        service = package.removeprefix("pixrelay_")
+        raise StartupError(
+            f"the {service} is not installed; in a clone of pixrelay, run: pip install . ./{service}"
+        ) from None
+
+
+def _run(service: str, settings: ServerSettings, **options: bool) -> None:
+    # Before numpy loads: its BLAS would start a thread for every core of the node.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(cpu_count()))
+    backend = require(f"pixrelay_{service}.backend").create(settings)
+    import_module("pixrelay.server.lifecycle").run(service, settings, backend, **options)
+
+
+def _check_ports(settings: ServerSettings) -> None:
+    with listen(settings, "http_port"), listen(settings, "grpc_port"):
+        pass
+
+
+def _transformers(settings: TransformerSettings, cores: int) -> list[partial[None]]:
+    count = settings.workers or max(1, min(cores // _CORES_PER_WORKER, _MOST_WORKERS))
+    settings = replace(settings, workers=count)
+    return [
+        partial(_run, "transformer", settings, announce=index == 0, share_ports=count > 1)
+        for index in range(count)
+    ]
+
+
+@click.command()
+@options_for(PredictorSettings)
+def predictor(**values: Any) -> None:
+    """Run a model on tensors or images."""
+    settings = settings_from(PredictorSettings, values)
+    _check_ports(settings)
+    _run("predictor", settings)
+
+
+@click.command()
+@options_for(TransformerSettings)
+def transformer(**values: Any) -> None:
+    """Turn images into tensors, and forward them to a predictor."""
+    settings = settings_from(TransformerSettings, values)
+    _check_ports(settings)
+    first, *others = workers = _transformers(settings, cpu_count())
+    if others:
+        supervise([workers])
+    else:
+        first()
+
+
+@click.command()
+@options_for(PredictorSettings, TransformerSettings, without=_HOP)
+def serve(**values: Any) -> None:
+    """Run a transformer and its predictor together."""
+    front = settings_from(TransformerSettings, values)
+    back = settings_from(PredictorSettings, values)
+    _check_ports(front)
+    if back.preprocess and _replaces_model(back.preprocess):
+        _run("predictor", back)
+        return
+    http_port, grpc_port = free_ports(2)
+    back = replace(
+        back,
+        host="127.0.0.1",
+        http_port=http_port,
+        grpc_port=grpc_port,
+        preprocess=None,
+        tls_cert=None,
+        tls_key=None,
+        drain_delay=0,
+        # The user's limit is for callers: tensors are larger than the photos that they come from.
+        max_body_bytes=max(back.max_body_bytes * 8, PredictorSettings.max_body_bytes),
+    )
+    front = replace(
+        front,
+        predictor_host=f"127.0.0.1:{http_port}",
+        predictor_grpc_host=f"127.0.0.1:{grpc_port}",
+        # It learns these from the predictor.
+        model_name=None,
+        task=None,
+        labels=None,
+        config=None,
+    )
+    # Most of the cores go to the model.
+    transformers = _transformers(front, cpu_count() // 4)
+    supervise([[partial(_run, "predictor", back, announce=False)], transformers])
+
+
+def _replaces_model(hook: Path) -> bool:
+    """A hook with `process` is the model, and leaves nothing to forward."""
+    import ast
+
+    try:
+        tree = ast.parse(hook.read_bytes())
+    except (SyntaxError, ValueError):
+        return False  # loading it reports the error
+    return any(
+        getattr(member, "name", None) == "process"
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and node.name == "Preprocess"
+        for member in node.body
+    )

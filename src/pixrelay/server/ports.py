@@ -1,0 +1,41 @@
+"""Listening sockets."""
+
+import errno
+import socket
+from contextlib import ExitStack
+from typing import Literal
+
+from pixrelay.errors import StartupError
+from pixrelay.settings import ServerSettings
+
+
+def listen(
+    settings: ServerSettings, setting: Literal["http_port", "grpc_port"], *, shared: bool = False
+) -> socket.socket:
+    host, port = settings.host, getattr(settings, setting)
+    ipv6 = ":" in host
+    try:
+        return socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            dualstack_ipv6=host == "::",
+            reuse_port=shared,
+        )
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        flag = (
+            setting.replace("_", "-") if error.errno in (errno.EADDRINUSE, errno.EACCES) else "host"
+        )
+        raise StartupError(
+            f"can't listen on {address(host, port)}: {reason}; choose another --{flag}"
+        ) from None
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:  # all at once, so that they differ
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
