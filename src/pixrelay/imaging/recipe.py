@@ -1,27 +1,46 @@
 """How a model wants its images. A recipe is data, so the predictor can publish it."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+CROP_RATIO = 0.875
+
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_CHANNEL_ALIASES = {"GRAY": "L", "GREY": "L", "GRAYSCALE": "L", "GREYSCALE": "L"}
+_FILTER_ALIASES = {"linear": "bilinear", "cubic": "bicubic"}
+
+_Side = Annotated[int, Field(gt=0, le=16384)]
+_Level = Annotated[int, Field(ge=0, le=255)]
+_Positive = Annotated[float, Field(gt=0)]
 
 
 class Recipe(BaseModel):
-    """The defaults are ImageNet's: bilinear to 256, the centre 224, ImageNet's mean and std."""
+    """The defaults are ImageNet's: bilinear to 256, the centre 224, ImageNet's mean and std.
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    An image is scaled as `mode` and `resize` say, cut or padded to `size` about its centre, and
+    each level becomes `(level * scale - mean) / std`. Pairs are (height, width). `mean` and `std`
+    are in the order of `channels`; `background` is always RGB.
+    """
 
-    size: tuple[int, int] = (224, 224)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    size: tuple[_Side, _Side] = (224, 224)
     mode: Literal["crop", "squash", "pad"] = "crop"
-    resize: int | tuple[int, int] | None = None
+    resize: _Side | tuple[_Side, _Side] | None = None
+    # Of a crop's offset: torchvision and timm round halves to even, Hugging Face down.
+    rounding: Literal["even", "down"] = "even"
     interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = (
         "bilinear"
     )
     channels: Literal["RGB", "BGR", "L"] = "RGB"
     layout: Literal["CHW", "HWC"] = "CHW"
-    scale: float = 1 / 255
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    background: tuple[int, int, int] = (255, 255, 255)
+    scale: _Positive = 1 / 255
+    # Left empty, these become ImageNet's in the order of `channels`.
+    mean: tuple[float, ...] = Field(default=(), validate_default=True)
+    std: tuple[_Positive, ...] = Field(default=(), validate_default=True)
+    background: tuple[_Level, _Level, _Level] = (255, 255, 255)
     upright: bool = True
 
     @property
@@ -29,3 +48,80 @@ class Recipe(BaseModel):
         """The shape of one image's tensor."""
         depth = len(self.channels)
         return (depth, *self.size) if self.layout == "CHW" else (*self.size, depth)
+
+    def updated(self, overrides: Mapping[str, Any]) -> Self:
+        """This recipe with some fields replaced, and the fields that depend on them adjusted."""
+        asked = type(self).model_validate({"channels": self.channels} | dict(overrides))
+        fields = self.model_dump()
+        fields["resize"] = self._resize_for(asked.size) if "size" in overrides else self.resize
+        if "mode" in overrides and asked.mode != self.mode:
+            fields["resize"] = None
+        fields["mean"] = _rechannel(self.mean, self.channels, asked.channels)
+        fields["std"] = _rechannel(self.std, self.channels, asked.channels)
+        return type(self).model_validate(fields | dict(overrides))
+
+    def _resize_for(self, size: tuple[int, int]) -> int | tuple[int, int] | None:
+        """The `resize` that keeps this recipe's crop ratio at another size."""
+        if self.resize is None:
+            return None
+        if isinstance(self.resize, int):
+            side = min if self.mode == "crop" else max
+            return max(1, self.resize * side(size) // side(self.size))
+        height, width = (
+            max(1, resize * new // old)
+            for resize, new, old in zip(self.resize, size, self.size, strict=True)
+        )
+        return height, width
+
+    @field_validator("size", "resize", "background", mode="before")
+    @classmethod
+    def _spread(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool):
+            raise ValueError(f"expected a number, got {str(value).lower()}")
+        if isinstance(value, list | tuple) and len(value) == 1:
+            value = value[0]  # torchvision writes its sizes as [224]
+        if isinstance(value, int | float) and info.field_name != "resize":
+            return (value,) * (2 if info.field_name == "size" else 3)
+        return value
+
+    @field_validator("mode", "rounding", "interpolation", mode="before")
+    @classmethod
+    def _lower(cls, value: object) -> object:
+        if isinstance(value, str):
+            return _FILTER_ALIASES.get(value.lower(), value.lower())
+        return value
+
+    @field_validator("channels", "layout", mode="before")
+    @classmethod
+    def _upper(cls, value: object) -> object:
+        if isinstance(value, str):
+            return _CHANNEL_ALIASES.get(value.upper(), value.upper())
+        return value
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return (value,) if isinstance(value, int | float) else value
+
+    @field_validator("mean", "std")
+    @classmethod
+    def _one_per_channel(cls, values: tuple[float, ...], info: ValidationInfo) -> tuple[float, ...]:
+        channels = info.data.get("channels", "RGB")
+        imagenet = _IMAGENET[str(info.field_name)]
+        if len(values) == len(channels):
+            return values
+        if values in ((), imagenet):
+            return _rechannel(imagenet, "RGB", channels)
+        if len(values) in (1, 3) and len(set(values)) == 1:
+            return values[:1] * len(channels)
+        expected = "one value" if channels == "L" else "one value or three"
+        raise ValueError(f"channels {channels} takes {expected}, got {len(values)}")
+
+
+def _rechannel(values: tuple[float, ...], old: str, new: str) -> tuple[float, ...]:
+    """Per-channel statistics, carried over to other channels."""
+    if new == old:
+        return values
+    if new == "L":
+        return (round(sum(values) / len(values), 6),)
+    return values * 3 if old == "L" else values[::-1]

@@ -1,0 +1,105 @@
+"""From any colour mode, depth and profile to opaque 8-bit sRGB or grey."""
+
+import io
+import itertools
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image
+
+Correction = Callable[[Image.Image], Image.Image | None]
+
+MAX_PROFILE_BYTES = 4 * 2**20
+# A profile that moves no level further than this is left alone. That covers the many variants of
+# sRGB and plain gamma 2.2.
+_INVISIBLE_LEVELS = 10
+_GREY_MODES = {"1", "L", "LA", "La"}
+
+
+def flatten(
+    image: Image.Image, profile: bytes | None, background: tuple[int, int, int]
+) -> tuple[Image.Image, Correction | None]:
+    """An opaque image that can be resized, and what then remains to bring it to sRGB.
+
+    Colour management is slow, so wherever it can it waits until the image is small.
+    """
+    if image.mode[0] in "IF":
+        image = _to_eight_bits(image)
+    if image.mode == "CMYK" and (correct := _correction(profile, "CMYK")):
+        return image, correct
+    mode = "L" if image.mode in _GREY_MODES else "RGB"
+    correct = None if image.mode == "LAB" else _correction(profile, mode)
+    if not image.has_transparency_data:
+        return _convert(image, mode), correct
+
+    image = _convert(image, f"{mode}A")
+    alpha = image.getchannel("A")
+    image = image.convert(mode)
+    if alpha.getextrema() == (255, 255):
+        return image, correct
+    # The background is sRGB already, so here the profile can't wait.
+    image = (correct and correct(image)) or _convert(image, "RGB")
+    canvas = Image.new("RGB", image.size, background)
+    canvas.paste(image, mask=alpha)
+    return canvas, None
+
+
+def _convert(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scales deep grey, which Pillow's own conversion would clip to white."""
+    samples = np.asarray(image)
+    if image.mode == "I" and not image.info.get("signed"):
+        samples = samples.view(np.uint32)
+    levels = samples.astype(np.float32)
+    if image.mode.startswith("I;16"):
+        black, white = 0.0, 2.0 ** image.info.get("bits", 16) - 1
+    else:
+        black, white = _guess_range(levels)
+    with np.errstate(all="ignore"):
+        levels -= black
+        levels *= 255 / (white - black)
+    np.nan_to_num(levels, copy=False).clip(0, 255, out=levels)
+    grey = np.rint(levels, out=levels).astype(np.uint8)
+    result = Image.fromarray(~grey if image.info.get("white_is_zero") else grey)
+    if (key := image.info.get("transparency")) is not None:
+        result.putalpha(Image.fromarray(samples != key))
+    return result
+
+
+def _guess_range(levels: np.ndarray) -> tuple[float, float]:
+    """Float, signed and 32-bit files don't say what white is: take the usual range that fits."""
+    finite = np.isfinite(levels)
+    low, high = (float(extreme(levels, where=finite, initial=0)) for extreme in (np.min, np.max))
+    for white in (1.0, 255.0, 65535.0):
+        # Sharpening and resampling leave floats a little outside their range.
+        if low >= -0.25 * high and high <= 1.25 * white:
+            return 0.0, white
+    return low, high
+
+
+def _correction(profile: bytes | None, mode: str) -> Correction | None:
+    if not profile or len(profile) > MAX_PROFILE_BYTES:
+        return None
+    return _build_correction(profile, mode)
+
+
+@lru_cache(maxsize=16)
+def _build_correction(profile: bytes, mode: str) -> Correction | None:
+    """None for a profile that is broken, is for other channels, or makes no visible difference."""
+    from PIL import ImageCms
+
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ValueError, ImageCms.PyCMSError):
+        return None
+    # Judged by what it does, since names such as "sRGB" and "c2" say little.
+    steps = (0, 24, 64, 128, 192, 255)
+    colours = bytes(itertools.chain(*itertools.product(steps, repeat=len(mode))))
+    probe = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
+    moved = np.asarray(transform.apply(probe), np.int16) - np.asarray(probe.convert("RGB"))
+    return transform.apply if np.abs(moved).max() > _INVISIBLE_LEVELS else None

@@ -1,0 +1,82 @@
+"""Which part of a stored image lands where in the tensor. Pure arithmetic, in (x, y) order.
+
+torchvision turns, resizes and then crops. We resample only the window that survives the crop, and
+turn it afterwards, so every rounding here repeats one of torchvision's or timm's.
+"""
+
+import math
+from typing import NamedTuple
+
+from pixrelay.imaging.recipe import CROP_RATIO, Recipe
+
+# For each EXIF orientation: whether the upright x and y run against the stored axis they lie on.
+_REVERSED = {
+    1: (False, False),
+    2: (True, False),
+    3: (True, True),
+    4: (False, True),
+    5: (False, False),
+    6: (True, False),
+    7: (True, True),
+    8: (False, True),
+}
+
+
+class Span(NamedTuple):
+    """Along one axis, the source from `start` to `stop` becomes `length` pixels."""
+
+    start: float
+    stop: float
+    length: int
+
+    @property
+    def ratio(self) -> float:
+        return (self.stop - self.start) / self.length
+
+    def shrunk(self, factor: int) -> "Span":
+        return Span(self.start / factor, self.stop / factor, self.length)
+
+
+def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[Span, Span]:
+    """The spans along the stored x and y. They fall short of the recipe's size where it pads."""
+    sideways = orientation > 4
+    width, height = stored[::-1] if sideways else stored
+    scaled_width, scaled_height = _scaled_size(width, height, recipe)
+    reverse_x, reverse_y = _REVERSED[orientation]
+    x = _span(width, scaled_width, recipe.size[1], reverse_x, recipe)
+    y = _span(height, scaled_height, recipe.size[0], reverse_y, recipe)
+    return (y, x) if sideways else (x, y)
+
+
+def _span(source: int, scaled: int, wanted: int, reverse: bool, recipe: Recipe) -> Span:
+    length = min(scaled, wanted)
+    spare = scaled - length
+    offset = round(spare / 2) if recipe.rounding == "even" else spare // 2
+    if reverse:
+        offset = spare - offset
+    return Span(offset * source / scaled, (offset + length) * source / scaled, length)
+
+
+def _scaled_size(width: int, height: int, recipe: Recipe) -> tuple[int, int]:
+    """The size of the whole upright image after resizing, before the crop."""
+    resize = recipe.resize
+    if recipe.mode == "crop" and not isinstance(resize, tuple):
+        return _cover(width, height, resize, recipe.size)
+    box_height, box_width = (resize, resize) if isinstance(resize, int) else resize or recipe.size
+    if recipe.mode != "pad":
+        return box_width, box_height
+    ratio = max(width / box_width, height / box_height)
+    return max(1, round(width / ratio)), max(1, round(height / ratio))
+
+
+def _cover(width: int, height: int, shorter: int | None, size: tuple[int, int]) -> tuple[int, int]:
+    side = shorter or math.floor(min(size) / CROP_RATIO)
+    short = min(width, height)
+    scaled = side * width // short, side * height // short
+    fits = scaled[0] >= size[1] and scaled[1] >= size[0]
+    if size[0] == size[1] or (shorter and (fits or shorter < min(size))):
+        return scaled
+    # An oblong crop is covered with the same margin on its tighter axis, as in timm.
+    box = [n * shorter // min(size) if shorter else math.floor(n / CROP_RATIO) for n in size]
+    ratio = min(width / box[1], height / box[0])
+    return round(width / ratio), round(height / ratio)

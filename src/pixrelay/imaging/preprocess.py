@@ -1,0 +1,119 @@
+"""One image's bytes to one tensor: sniff, read the header, check limits, decode, resize, normalise.
+
+Only decoding and resampling touch the whole image, and both release the GIL. Turning, colour
+management and padding work on the crop.
+"""
+
+import numpy as np
+from PIL import Image
+
+from pixrelay.errors import BadInputError, LimitError, PixrelayError
+from pixrelay.imaging import colour, geometry, payload
+from pixrelay.imaging.budget import Budget
+from pixrelay.imaging.formats import OPENERS
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.resample import best_shrink, resample
+from pixrelay.imaging.source import Source
+
+# libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
+_MAX_SIDE = 1_000_000
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Preprocessor:
+    """Shared by all threads, so that `max_decode_bytes` bounds their decodes together."""
+
+    def __init__(self, max_pixels: int, max_decode_bytes: int) -> None:
+        self._max_pixels = max_pixels
+        self._budget = Budget(max_decode_bytes)
+        # The TIFF, WebP and GIF decoders check Pillow's own limit, which must not undercut ours.
+        if Image.MAX_IMAGE_PIXELS is not None:
+            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
+
+    def fill(self, out: np.ndarray, data: bytes, recipe: Recipe) -> None:
+        """Writes the tensor of an image file, or of base64 text of one, into `out`. Blocks."""
+        data, media_type = payload.image_file(data)
+        name, open_source = OPENERS[media_type]
+        try:
+            crop = self._crop(open_source(data), recipe)
+        except PixrelayError:
+            raise
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise self._over_pillows_limit(name) from None
+        except MemoryError:
+            raise LimitError(f"no memory to decode this {name}; lower --max-pixels") from None
+        except Exception as error:  # Decoders raise nearly every type for bad bytes.
+            raise _undecodable(name, data, error) from None
+        _normalise(out, _padded(crop, recipe), recipe)
+
+    def _crop(self, source: Source, recipe: Recipe) -> Image.Image:
+        self._check_size(*source.size)
+        orientation = source.orientation if recipe.upright else 1
+        x, y = geometry.window(source.size, orientation, recipe)
+        shrink = best_shrink(source.shrinks, x, y, recipe.interpolation)
+        with self._budget.hold(source.memory(shrink)):
+            image, correct = colour.flatten(
+                source.decode(shrink), source.profile, recipe.background
+            )
+            image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
+            del source  # It holds the pixels, which must be gone before the next decode starts.
+        image = (correct and correct(image)) or image
+        return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+    def _check_size(self, width: int, height: int) -> None:
+        if width * height > self._max_pixels:
+            raise LimitError(
+                f"the image has {width:,} x {height:,} pixels, "
+                f"over the limit of {self._max_pixels:,} (--max-pixels)"
+            )
+        if max(width, height) > _MAX_SIDE:
+            raise LimitError(
+                f"the image has {width:,} x {height:,} pixels, "
+                f"over the fixed limit of {_MAX_SIDE:,} a side"
+            )
+
+    def _over_pillows_limit(self, name: str) -> LimitError:
+        pillows = Image.MAX_IMAGE_PIXELS
+        limit = f"{self._max_pixels:,} (--max-pixels)"
+        if pillows is not None and pillows < self._max_pixels:
+            limit = f"{pillows:,} (PIL.Image.MAX_IMAGE_PIXELS, which a hook or model has set)"
+        return LimitError(f"the {name} has more pixels than the limit of {limit}")
+
+
+def _undecodable(name: str, data: bytes, error: Exception) -> BadInputError:
+    cause = " ".join(str(error).split())[:160] or type(error).__name__
+    if isinstance(error, EOFError) or "truncated" in cause.lower():
+        cause = "it is truncated or corrupt"
+    hint = f"; {payload.CURL_HINT}" if payload.may_be_mangled_by_curl(data) else ""
+    return BadInputError(f"can't decode this {name}: {cause}{hint}")
+
+
+def _padded(image: Image.Image, recipe: Recipe) -> Image.Image:
+    height, width = recipe.size
+    if image.size == (width, height):
+        return image
+    canvas = Image.new("RGB", (width, height), recipe.background)
+    canvas.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    return canvas
+
+
+def _normalise(out: np.ndarray, image: Image.Image, recipe: Recipe) -> None:
+    """One multiplication and one addition a plane, which in SIMD beats a lookup table."""
+    if recipe.channels == "L" and image.mode != "L":
+        image = image.convert("L")
+    planes = out if recipe.layout == "CHW" else out.transpose(2, 0, 1)
+    for plane, band, mean, std in zip(
+        planes, recipe.channels, recipe.mean, recipe.std, strict=True
+    ):
+        levels = image.tobytes("raw", "L" if image.mode == "L" else band)
+        plane[...] = np.frombuffer(levels, np.uint8).reshape(recipe.size)
+        plane *= recipe.scale / std
+        plane -= mean / std

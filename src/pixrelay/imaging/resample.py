@@ -1,0 +1,40 @@
+"""Resizing of a window, with the same filters as Pillow and so as torchvision."""
+
+import numpy as np
+from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
+from PIL import Image
+
+from pixrelay.imaging.geometry import Span
+
+# The SIMD resizer has no Hamming filter, and breaks ties in the other two its own way.
+_SIMD_FILTERS = {
+    "bilinear": ResizeAlg.convolution(FilterType.bilinear),
+    "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),
+    "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
+}
+# A JPEG is decoded smaller only while this many of its pixels remain for each of the tensor's.
+_MIN_RATIO = {"bilinear": 2.0, "bicubic": 2.0, "lanczos": 2.0}
+# Past this ratio, kernels and the intermediate image grow large: average blocks first.
+_MAX_RATIO = 64
+
+
+def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) -> int:
+    """The largest of a decoder's shrinks that leaves the result as it would be without."""
+    spare = min(x.ratio, y.ratio) / _MIN_RATIO.get(interpolation, np.inf)
+    return max(shrink for shrink in shrinks if shrink <= spare or shrink == 1)
+
+
+def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:
+    if max(x.ratio, y.ratio) > _MAX_RATIO and interpolation != "nearest":
+        across, down = (max(1, int(2 * span.ratio / _MAX_RATIO)) for span in (x, y))
+        image, x, y = image.reduce((across, down)), x.shrunk(across), y.shrunk(down)
+    size = x.length, y.length
+    # A HEIC may decode to another size than its header gave.
+    right, bottom = min(x.stop, image.width), min(y.stop, image.height)
+    if interpolation not in _SIMD_FILTERS:
+        box = x.start, y.start, right, bottom
+        return image.resize(size, Image.Resampling[interpolation.upper()], box)
+    crop = CropBox(x.start, y.start, right - x.start, bottom - y.start)
+    result = Image.new(image.mode, size, None)
+    Resizer().resize_pil(image, result, ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop))
+    return result
