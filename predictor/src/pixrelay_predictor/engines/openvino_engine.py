@@ -1,0 +1,105 @@
+"""Runs an OpenVINO graph on the CPU, without torch.
+
+The graph is first compiled with a single-threaded stream for each lane, which gives the most rows
+a second. What `tune` adds is compiled in the background, while the model already serves.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from functools import cache
+from queue import SimpleQueue
+
+import numpy as np
+import openvino as ov
+
+from pixrelay.cpus import cpu_count
+from pixrelay.errors import first_line
+from pixrelay.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+_PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
+_LIGHT_SECONDS = (
+    0.002  # for a run shorter than this, waking another thread costs more than it saves
+)
+
+
+@cache
+def core() -> ov.Core:
+    return ov.Core()
+
+
+class _Requests:
+    """One request for each of `compiled`, lent to one thread at a time."""
+
+    def __init__(self, compiled: Sequence[ov.CompiledModel], outputs: Sequence[str]) -> None:
+        self._outputs = outputs
+        self._idle: SimpleQueue[ov.InferRequest] = SimpleQueue()
+        for model in compiled:
+            self._idle.put(model.create_infer_request())
+
+    def run(self, inputs: Tensors) -> Tensors:
+        arrays = [np.require(array, requirements="CAW") for array in inputs.values()]
+        request = self._idle.get()
+        try:
+            results = request.infer(arrays, share_inputs=True)  # the outputs are copies
+            return dict(zip(self._outputs, results.to_tuple(), strict=True))
+        finally:
+            self._idle.put(request)
+
+
+class OpenVinoEngine:
+    def __init__(self, graph: ov.Model, outputs: Sequence[str], precision: str = "FP32") -> None:
+        self.lanes = cpu_count()
+        self._graph = graph
+        self._outputs = outputs
+        self._precision = precision
+        compiled = self._compile(streams=self.lanes, threads=self.lanes)
+        self._shared = self._alone = _Requests([compiled] * self.lanes, outputs)
+        if compiled.get_property("INFERENCE_PRECISION_HINT") != getattr(
+            ov.Type, _PRECISIONS[precision]
+        ):
+            log.warning("this processor has no %s arithmetic, so OpenVINO uses FP32", precision)
+
+    def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
+        return (self._alone if alone else self._shared).run(inputs)
+
+    def tune(self, sample: Tensors) -> None:
+        # No daemon: a process that exits in the middle of a compilation crashes.
+        threading.Thread(target=self._tune, args=(sample,), name="tune", daemon=False).start()
+
+    def _tune(self, sample: Tensors) -> None:
+        if self.lanes == 1:
+            return
+        try:
+            # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.
+            if self._is_light(sample):
+                copies = [self._compile(streams=1, threads=1) for _ in range(self.lanes)]
+                self._shared = self._alone = _Requests(copies, self._outputs)
+            else:
+                wide = _Requests([self._compile(streams=1, threads=self.lanes)], self._outputs)
+                wide.run(sample)
+                self._alone = wide
+        except RuntimeError as error:
+            log.warning("a lone request will use one core only: %s", first_line(error))
+
+    def _is_light(self, sample: Tensors) -> bool:
+        # The best of a few runs, because the rest of start-up competes for the cores.
+        deadline = time.perf_counter() + 20 * _LIGHT_SECONDS
+        while (started := time.perf_counter()) < deadline:
+            self._shared.run(sample)
+            if time.perf_counter() - started < _LIGHT_SECONDS:
+                return True
+        return False
+
+    def _compile(self, *, streams: int, threads: int) -> ov.CompiledModel:
+        options = {
+            "NUM_STREAMS": streams,
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_HYPER_THREADING": True,  # cpu_count counts logical cores
+            "ENABLE_CPU_PINNING": False,  # every pod on a node would pin to the same cores
+            "INFERENCE_PRECISION_HINT": _PRECISIONS[self._precision],  # unset, it may pick BF16
+        }
+        return core().compile_model(self._graph, "CPU", options)

@@ -1,0 +1,112 @@
+"""The files of a Hugging Face model, in a folder or from the hub. No framework is imported."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pixrelay.errors import StartupError, first_line
+from pixrelay_predictor.sources import Kind, ModelSource, read_json
+
+# In order of preference. An index lists the shards of a large model.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass(frozen=True)
+class Repository:
+    folder: Path
+    config: dict[str, Any]
+    is_timm: bool
+    weights: list[Path]
+    files: list[Path]  # the weights and the configuration
+
+
+class _MissingFileError(Exception):
+    pass
+
+
+def locate(source: ModelSource, *, with_weights: bool) -> Repository:
+    """A model that is whole in the hub's cache is used as it is, without asking the network."""
+    if source.kind is Kind.HUB_FOLDER:
+        try:
+            return _gather(_reader(Path(source.spec)), with_weights)
+        except _MissingFileError as error:
+            raise StartupError(f"{source.spec} has no {error}") from None
+    repo, _, revision = source.spec.partition("@")
+    revision = revision or "main"
+    try:
+        return _gather(_reader(_cached_snapshot(repo, revision)), with_weights)
+    except _MissingFileError:
+        pass
+    try:
+        return _gather(lambda name: _download(repo, revision, name), with_weights)
+    except _MissingFileError as error:
+        cause = _root_cause(error)
+        raise StartupError(
+            f"{source.spec} is no local path, and the Hugging Face hub did not give its {error} "
+            f"({first_line(cause)}). Without a network, pass --model a folder with its files"
+        ) from None
+
+
+def _gather(fetch: Callable[[str], Path], with_weights: bool) -> Repository:
+    files = [fetch("config.json")]
+    config = read_json(files[0])
+    is_timm = "architecture" in config
+    if not is_timm:
+        if "model_type" not in config:
+            raise StartupError(f"{files[0]} describes neither a timm nor a transformers model")
+        files.append(fetch("preprocessor_config.json"))
+    weights = _weights(fetch) if with_weights else []
+    return Repository(files[0].parent, config, is_timm, weights, files + weights)
+
+
+def _weights(fetch: Callable[[str], Path]) -> list[Path]:
+    errors = []
+    for name in _WEIGHTS:
+        try:
+            path = fetch(name)
+        except _MissingFileError as error:
+            errors.append(error)
+            continue
+        if path.suffix != ".json":
+            return [path]
+        return [fetch(shard) for shard in sorted(set(read_json(path)["weight_map"].values()))]
+    raise errors[0]
+
+
+def _reader(folder: Path) -> Callable[[str], Path]:
+    def fetch(name: str) -> Path:
+        if not (folder / name).is_file():
+            raise _MissingFileError(name)
+        return folder / name
+
+    return fetch
+
+
+def _cached_snapshot(repo: str, revision: str) -> Path:
+    # The layout is documented. The library's own look-up would import its HTTP client too.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    reference = root / "refs" / revision
+    return root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+
+
+def _download(repo: str, revision: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision))
+    except Exception as error:  # the HTTP client, and so its errors, change between releases
+        raise _MissingFileError(name) from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error

@@ -1,0 +1,146 @@
+"""From a model spec to a warm engine. torch is imported only when no conversion can be served."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pixrelay.errors import StartupError, first_line
+from pixrelay.model_info import ModelInfo
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor import cache, conversions
+from pixrelay_predictor.contracts import complete, described, hold_to
+from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.devices import choose_device
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.loaders import model_files
+from pixrelay_predictor.probing import attempt
+from pixrelay_predictor.sources import Kind, ModelSource
+
+if TYPE_CHECKING:
+    from pixrelay_predictor.eager import Eager
+
+log = logging.getLogger(__name__)
+
+_EXTRAS = {"transformers": "transformers", "nncf": "int8", "ts": "torchserve"}
+_FRAMEWORKS = ("torch", "torchvision", "timm", "safetensors", "huggingface_hub")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    info: ModelInfo
+    engine: Engine
+
+
+def load_model(source: ModelSource, settings: ModelSettings) -> LoadedModel:
+    """Blocks until the model is warm."""
+    with explained(source):
+        if source.kind is Kind.OPTIMIZED:
+            return _load_optimized(source, settings)
+        return _load_module(source, settings)
+
+
+@contextmanager
+def explained(source: ModelSource) -> Iterator[None]:
+    """Turns any failure into one line that names the model and the cause."""
+    try:
+        yield
+    except Exception as error:
+        log.debug("loading %s failed", source.spec, exc_info=True)
+        missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
+        if missing in _EXTRAS:
+            cause = f"{missing} is missing; in a clone of pixrelay, run: pip install "
+            cause += f"'./predictor[{_EXTRAS[missing]}]'"
+        elif missing in _FRAMEWORKS:
+            cause = f"{missing} is missing; without it, serve a folder from pixrelay optimize"
+        else:
+            cause = str(error) if isinstance(error, StartupError) else first_line(error)
+        raise StartupError(f"can't load {source.name}: {cause}") from error
+
+
+def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel:
+    if settings.engine == "torch" or settings.device.lower() not in ("auto", "cpu"):
+        raise StartupError(f"{source.spec} is an optimized folder: it runs on OpenVINO, on the CPU")
+    if settings.weights:
+        raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
+    conversion = _named(conversions.read(Path(source.spec)), source)
+    inputs = described(conversion.stated, settings).inputs
+    if not conversion.takes(inputs):
+        made, asked = (", ".join(map(str, specs)) for specs in (conversion.inputs, inputs))
+        raise StartupError(
+            f"{source.spec} was made for exactly {made}, and --config asks for {asked}; "
+            "give that file to pixrelay optimize"
+        )
+    return _on_openvino(conversion, settings)
+
+
+def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
+    device = choose_device(settings)
+    try_openvino = device == "cpu" and settings.engine != "torch"
+    entry = None
+    if try_openvino and (files := model_files(source, settings)) is not None:
+        entry = cache.entry_for(source, files, settings)
+        if cached := cache.fetch(entry):
+            cached = _named(cached, source)
+            if cached.takes(described(cached.stated, settings).inputs):
+                log.info("%s: using the conversion in %s", source.name, entry)
+                return _on_openvino(cached, settings)
+
+    from pixrelay_predictor.eager import load_eager
+
+    eager = load_eager(source, settings, device)
+    if not try_openvino:
+        return _on_torch(eager, settings)
+
+    from pixrelay_predictor.converting import NotConvertibleError, convert
+
+    # Before the conversion, which takes seconds: the reference shows a broken contract best.
+    info = complete(eager.model.stated, eager.behaviour.outputs, settings)
+    hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
+    try:
+        conversion, engine = convert(eager, asked=settings.engine == "openvino")
+    except NotConvertibleError as reason:
+        if settings.engine == "openvino":
+            raise StartupError(
+                f"OpenVINO can't serve it, as {reason}; use --engine torch"
+            ) from None
+        log.warning("%s runs on torch, not OpenVINO, as %s", source.name, reason)
+        return _on_torch(eager, settings)
+    if entry:
+        cache.store(conversion, entry)
+    return _on_openvino(conversion, settings, engine if settings.precision == "FP32" else None)
+
+
+def _named(conversion: Conversion, source: ModelSource) -> Conversion:
+    return replace(conversion, stated=replace(conversion.stated, name=source.name))
+
+
+def _on_openvino(
+    conversion: Conversion, settings: ModelSettings, compiled: OpenVinoEngine | None = None
+) -> LoadedModel:
+    info = complete(conversion.stated, conversion.outputs, settings)
+    compiled = compiled or conversion.compile(settings.precision)
+    warm_up = attempt(compiled, conversion.sample())
+    engine = hold_to(info, conversion.for_any_rows(compiled), [warm_up.outputs])
+    compiled.tune(warm_up.inputs)
+    batches = conversion.batches and all(spec.shape[0] == -1 for spec in info.inputs)
+    platform = "openvino_int8" if conversion.quantization else "openvino"
+    rows = settings.max_batch_size if batches else 0
+    return LoadedModel(replace(info, platform=platform, max_batch_size=rows), engine)
+
+
+def _on_torch(eager: "Eager", settings: ModelSettings) -> LoadedModel:
+    from pixrelay_predictor.eager import use_channels_last
+
+    behaviour = eager.behaviour
+    info = complete(eager.model.stated, behaviour.outputs, settings)
+    use_channels_last(eager)
+    engine = eager.engine(settings.precision)
+    warm_up = attempt(engine, behaviour.trials[0].inputs)
+    engine = hold_to(info, engine, [trial.outputs for trial in (warm_up, *behaviour.trials)])
+    rows = min(settings.max_batch_size, eager.model.max_rows or settings.max_batch_size)
+    info = replace(info, platform="torch", max_batch_size=rows if behaviour.batches else 0)
+    return LoadedModel(info, engine)

@@ -1,0 +1,172 @@
+"""Learns what a model gives, and whether its rows are independent, by running it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pixrelay.contract import TensorSpec
+from pixrelay.errors import StartupError, first_line
+from pixrelay.model_info import ModelInfo
+from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of
+from pixrelay_predictor.engines import Engine
+
+Shapes = tuple[tuple[int, ...], ...]
+
+_FREE_SIZES = (32, 48, 224, 256, 1024, 2048, 16000, 24000)
+_MOST_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: Tensors
+    outputs: Tensors
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    trials: list[Trial]  # the first has a single row, where the model allows it
+    outputs: tuple[TensorSpec, ...]
+    batches: bool  # each row of every output depends on that row of the inputs alone
+
+
+def probe(
+    engine: Engine, info: ModelInfo, example: Shapes = (), max_rows: int | None = None
+) -> Behaviour:
+    specs = info.inputs
+    has_rows = all(spec.shape[:1] == (-1,) for spec in specs)
+    has_free_sizes = any(-1 in spec.shape[has_rows:] for spec in specs)
+    trials: list[Trial] = []
+    refusal: StartupError | None = None
+    for shapes in _candidates(info, has_rows, example):
+        try:
+            trials.append(attempt(engine, sample(specs, shapes, seed=len(trials))))
+        except StartupError as error:
+            refusal = refusal or error
+        if len(trials) > has_free_sizes:  # a second size shows which output sizes follow it
+            break
+    if not trials:
+        assert refusal
+        raise refusal
+    batches = False
+    if has_rows and (max_rows or 2) > 1:
+        try:
+            trials.append(attempt(engine, among_others(trials[0].inputs, min(3, max_rows or 3))))
+            batches = _kept_apart(trials[0], trials[-1]) and all(s.enforce_shape for s in specs)
+        except StartupError:
+            pass  # it takes one row only, and will say so to callers who send more
+    # A size that stayed the same in a few trials may still vary, unless the model is this plain.
+    outputs = _learned(trials, certain=batches and not has_free_sizes)
+    return Behaviour(trials, outputs, batches)
+
+
+def attempt(engine: Engine, inputs: Tensors) -> Trial:
+    try:
+        outputs = engine.run(inputs, alone=True)
+    except Exception as error:
+        # TorchScript puts a traceback before the cause.
+        is_script = "TorchScript" in str(error)
+        cause = str(error).strip().splitlines()[-1] if is_script else first_line(error)
+        given = ", ".join(f"{k} {datatype_of(v)} {list(v.shape)}" for k, v in inputs.items())
+        raise StartupError(
+            f"the model fails on {given} ({cause}); if it takes something else, state its "
+            "inputs in a file for --config"
+        ) from error
+    if not outputs:
+        raise StartupError("the model returned no tensor")
+    return Trial(inputs, outputs)
+
+
+def sample(specs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> Tensors:
+    """Values that nearly any model accepts: no negative reals but in images, no large indices."""
+    random = np.random.default_rng(seed)
+
+    def values(dtype: str, shape: tuple[int, ...]) -> Array:
+        if dtype == "BYTES":
+            return np.full(shape, b"0", dtype=object)
+        if dtype in FLOATS:
+            drawn = random.uniform(-2 if len(shape) == 4 else 0.1, 2, shape)
+        else:
+            drawn = random.integers(0, 256 if dtype == "UINT8" and len(shape) > 2 else 2, shape)
+        return np.asarray(drawn).astype(DTYPES[dtype])
+
+    return {spec.name: values(spec.dtype, shape) for spec, shape in zip(specs, shapes, strict=True)}
+
+
+def among_others(row: Tensors, rows: int) -> Tensors:
+    """A batch whose second row is `row`. The others are unlike it, in scale too."""
+    specs = [TensorSpec(datatype_of(array), (), name=name) for name, array in row.items()]
+    batch = sample(specs, tuple((rows, *array.shape[1:]) for array in row.values()), seed=rows + 1)
+    for spec in specs:
+        if spec.dtype in FLOATS:
+            batch[spec.name][0] *= 2
+            batch[spec.name][2:] /= 2
+        batch[spec.name][1] = row[spec.name][0]
+    return batch
+
+
+def difference(got: Tensors, expected: Tensors) -> str | None:
+    """How `got` departs from `expected` by more than rounding, if it does."""
+    if list(got) != list(expected):
+        return f"the outputs are {list(got)}, not {list(expected)}"
+    for name, wanted in expected.items():
+        array, datatype = got[name], datatype_of(wanted)
+        if (array.dtype, array.shape) != (wanted.dtype, wanted.shape):
+            return f"{name} is {array.dtype} {array.shape}, not {wanted.dtype} {wanted.shape}"
+        if datatype not in FLOATS:
+            if not np.array_equal(array, wanted):
+                return f"{name} has other values"
+            continue
+        array, wanted = array.astype(np.float64), wanted.astype(np.float64)
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        allowed = largest * (2e-2 if datatype in ("FP16", "BF16") else 1e-4)
+        if not np.allclose(array, wanted, rtol=0, atol=allowed, equal_nan=True):
+            return f"{name} is off by {np.abs(array - wanted).max():.3g}"
+    return None
+
+
+def _candidates(info: ModelInfo, has_rows: bool, example: Shapes) -> Iterator[Shapes]:
+    """Input shapes to try, the likeliest first."""
+
+    def filled(size: int, hints: Shapes = ()) -> Shapes:
+        shapes = []
+        for index, spec in enumerate(info.inputs):
+            hint = hints[index] if index < len(hints) else ()
+            if len(hint) != len(spec.shape):
+                hint = (size,) * len(spec.shape)
+            shape = [h if s == -1 else s for s, h in zip(spec.shape, hint, strict=True)]
+            shapes.append((1, *shape[1:]) if has_rows else tuple(shape))
+        return tuple(shapes)
+
+    hints = [example] if example else []
+    if info.recipe:
+        hints.append(((1, *info.recipe.shape)[-len(info.inputs[0].shape) :],))
+    hinted = [filled(_FREE_SIZES[0], hint) for hint in hints]
+    # With a lone free size, the first dimension may be a length and no batch.
+    lengths = [
+        tuple(tuple(size if s == -1 else s for s in spec.shape) for spec in info.inputs)
+        for size in (_FREE_SIZES if has_rows and not info.recipe else ())
+    ]
+    first, *others = dict.fromkeys([*hinted, *map(filled, _FREE_SIZES), *lengths])
+    yield first
+    yield from (s for s in others if sum(np.prod(shape) for shape in s) <= _MOST_ELEMENTS)
+
+
+def _kept_apart(single: Trial, batch: Trial) -> bool:
+    rows = len(next(iter(batch.inputs.values())))
+    if any(array.shape[:1] != (rows,) for array in batch.outputs.values()):
+        return False
+    second = {name: array[1:2] for name, array in batch.outputs.items()}
+    return difference(second, single.outputs) is None
+
+
+def _learned(trials: list[Trial], certain: bool) -> tuple[TensorSpec, ...]:
+    if any(list(trial.outputs) != list(trials[0].outputs) for trial in trials):
+        return ()  # even the names vary, as with a list of detections for each image
+    specs = []
+    for name, first in trials[0].outputs.items():
+        shapes = [trial.outputs[name].shape for trial in trials]
+        shapes = [shape for shape in shapes if len(shape) == max(map(len, shapes))]
+        shape = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)]
+        specs.append(TensorSpec(datatype_of(first), shape, name=name, enforce_shape=certain))
+    return tuple(specs)
