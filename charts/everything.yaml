@@ -1,0 +1,51 @@
+# Values that switch on every optional part of the chart, for the tests.
+imageRegistry: registry.example.com/team
+imagePullSecrets: [{name: pull}]
+apiKey: {secretName: key}
+tls: {secretName: tls}
+ingress: {enabled: true, className: example, host: example.com, tlsSecretName: site, annotations: {a: b}}
+networkPolicy:
+  enabled: true
+  monitors: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
+serviceMonitor: {enabled: true, labels: {release: prometheus}}
+grafanaDashboard: {enabled: true}
+transformer:
+  preprocess: "class Preprocess: ...\n"
+  args: [--wire-dtype, FP16]
+  env: [{name: PREDICTOR_PROTOCOL, value: v1}]
+  autoscaling: {enabled: true}
+  service: {type: LoadBalancer, annotations: {a: b}}
+  podLabels: {team: vision}
+  podAnnotations: {a: b}
+  volumes: [{name: extra, emptyDir: {}}]
+  volumeMounts: [{name: extra, mountPath: /extra}]
+predictor:
+  model: /mnt/models/model.pt2
+  modelName: "123"
+  modelVolume: {persistentVolumeClaim: {claimName: models}}
+  cacheVolume: {persistentVolumeClaim: {claimName: cache}}
+  hubToken: {secretName: hub}
+  config: "version: 1\n"
+  classLabels: '["cat", "dog"]'
+  resources: {limits: {nvidia.com/gpu: 1}}
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  podDisruptionBudget: {maxUnavailable: 25%}
+  autoscaling:
+    enabled: true
+    behavior: {scaleDown: {stabilizationWindowSeconds: 60}}
+    metrics:
+      - type: Pods
+        pods: {metric: {name: pixrelay_queue_rows}, target: {type: AverageValue, averageValue: "4"}}
+  nodeSelector: {accelerator: gpu}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms: [{matchExpressions: [{key: pool, operator: Exists}]}]
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector: {matchLabels: {app.kubernetes.io/component: predictor}}
+  priorityClassName: serving
+  runtimeClassName: nvidia

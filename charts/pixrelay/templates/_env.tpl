@@ -1,0 +1,80 @@
+{{/* Each of these renders a map from a variable's name to the rest of its entry. */}}
+
+{{- define "pixrelay.env.apiKey" -}}
+{{- if .Values.apiKey.secretName }}
+PIXRELAY_API_KEY:
+  valueFrom:
+    secretKeyRef: {name: {{ quote .Values.apiKey.secretName }}, key: {{ quote .Values.apiKey.key }}}
+{{- end }}
+{{- end }}
+
+{{- define "pixrelay.env.server" -}}
+{{- $ := first . }}
+{{- $service := get $.Values (last .) }}
+HOME: {value: /tmp}
+PIXRELAY_DRAIN_DELAY: {value: "{{ int $.Values.drainDelay }}"}
+PIXRELAY_REQUEST_TIMEOUT: {value: "{{ int $.Values.requestTimeout }}"}
+{{- with $service.modelName }}
+PIXRELAY_MODEL_NAME: {value: {{ quote . }}}
+{{- end }}
+{{- range include "pixrelay.files" $service | fromJson | keys }}
+PIXRELAY_{{ splitList "." . | first | upper }}: {value: /etc/pixrelay/files/{{ . }}}
+{{- end }}
+{{- if $.Values.tls.secretName }}
+PIXRELAY_TLS_CERT: {value: /etc/pixrelay/tls/tls.crt}
+PIXRELAY_TLS_KEY: {value: /etc/pixrelay/tls/tls.key}
+{{- end }}
+{{- include "pixrelay.env.apiKey" $ }}
+{{- end }}
+
+{{/* Both hosts are always set, so that changing PREDICTOR_PROTOCOL alone switches the hop. */}}
+{{- define "pixrelay.env.transformer" -}}
+{{- $transformer := .Values.transformer }}
+PREDICTOR_PROTOCOL: {value: {{ $transformer.predictorProtocol }}}
+{{- if .Values.predictor.enabled }}
+{{- if or $transformer.predictorHost $transformer.predictorGrpcHost }}
+{{- fail "transformer.predictorHost and predictorGrpcHost name an existing predictor: also set predictor.enabled=false" }}
+{{- end }}
+{{- $pods := include "pixrelay.name" (list . "predictor-headless") }}
+PREDICTOR_HOST: {value: "{{ $pods }}:8080"}
+PREDICTOR_GRPC_HOST: {value: "{{ $pods }}:8081"}
+{{- if .Values.tls.secretName }}
+PIXRELAY_PREDICTOR_TLS: {value: "true"}
+{{- with .Values.tls.caKey }}
+PIXRELAY_PREDICTOR_CA: {value: "/etc/pixrelay/tls/{{ . }}"}
+{{- end }}
+{{- end }}
+{{- else }}
+PREDICTOR_HOST: {value: {{ required "predictor.enabled is false: set transformer.predictorHost" $transformer.predictorHost | quote }}}
+{{- with $transformer.predictorGrpcHost }}
+PREDICTOR_GRPC_HOST: {value: {{ quote . }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "pixrelay.env.predictor" -}}
+{{- $predictor := .Values.predictor }}
+XDG_CACHE_HOME: {value: /cache}
+{{- with $predictor.model }}
+PIXRELAY_MODEL: {value: {{ quote . }}}
+{{- end }}
+{{- if $predictor.modelVolume }}
+STORAGE_URI: {value: /mnt/models}
+{{- end }}
+{{- if $predictor.hubToken.secretName }}
+HF_TOKEN:
+  valueFrom:
+    secretKeyRef: {name: {{ quote $predictor.hubToken.secretName }}, key: {{ quote $predictor.hubToken.key }}}
+{{- end }}
+{{- end }}
+
+{{/* The user's variables replace ours: server-side apply refuses a name that is listed twice. */}}
+{{- define "pixrelay.env" -}}
+{{- $ := first . }}
+{{- $own := (get $.Values (last .)).env }}
+{{- $env := print (include "pixrelay.env.server" .) (include (print "pixrelay.env." (last .)) $) | fromYaml }}
+{{- range $own }}{{ $_ := unset $env .name }}{{ end }}
+{{- $entries := list }}
+{{- range $name, $entry := $env }}{{ $entries = append $entries (set $entry "name" $name) }}{{ end }}
+{{- concat $entries $own | toYaml }}
+{{- end }}

@@ -1,0 +1,151 @@
+# README.md describes every value.
+
+transformer:
+  enabled: true
+  predictorProtocol: grpc-v2 # or v2, v1
+  # With predictor.enabled=false: HOST[:PORT] of an existing predictor.
+  predictorHost: ""
+  predictorGrpcHost: ""
+  startupTimeout: 60
+  minReadySeconds: 0
+  # The CPU limit sizes the pools; without one, they are sized for the whole node.
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {cpu: 2, memory: 2Gi}
+  # Name of the model in the routes. Default: the predictor's models.
+  modelName: ""
+  # Contents of the files behind --config, --labels and --preprocess; fill them with --set-file.
+  config: ""
+  classLabels: ""
+  preprocess: ""
+  # Any other setting, as flags or as variables.
+  args: []
+  env: []
+  image:
+    repository: pixrelay-transformer
+    tag: "" # default: the chart's appVersion
+    pullPolicy: IfNotPresent
+  replicas: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    cpuUtilization: 80 # percent of the CPU request
+    metrics: [] # replaces cpuUtilization
+    behavior: {}
+  podDisruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  service:
+    type: ClusterIP
+    annotations: {}
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+
+predictor:
+  enabled: true
+  # As --model. Default: the root of modelVolume, else the image's model, else ResNet-18 from the hub.
+  model: ""
+  # A volume source, mounted read-only at /mnt/models.
+  modelVolume: {}
+  # A volume source that keeps downloads and conversions. Default: an emptyDir.
+  cacheVolume: {}
+  hubToken: {secretName: "", key: token}
+  startupTimeout: 600
+  # Transformers find predictors through DNS, so an old pod must outlast a cached answer.
+  minReadySeconds: 30
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+    limits: {cpu: 4, memory: 4Gi}
+  # Name of the model in the routes. Default: the model's short name.
+  modelName: ""
+  # Contents of the files behind --config, --labels and --preprocess; fill them with --set-file.
+  config: ""
+  classLabels: ""
+  preprocess: ""
+  # Any other setting, as flags or as variables.
+  args: []
+  env: []
+  image:
+    repository: pixrelay-predictor
+    tag: "" # default: the chart's appVersion
+    pullPolicy: IfNotPresent
+  replicas: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    cpuUtilization: 80 # percent of the CPU request
+    metrics: [] # replaces cpuUtilization
+    behavior: {}
+  podDisruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  service:
+    type: ClusterIP
+    annotations: {}
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+
+# Seconds. The pods' grace period is their sum plus five.
+drainDelay: 5
+requestTimeout: 60
+
+apiKey: {secretName: "", key: api-key}
+tls: {secretName: "", caKey: ca.crt}
+
+imageRegistry: ""
+imagePullSecrets: []
+serviceAccountName: ""
+fullnameOverride: ""
+
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  annotations: {}
+
+networkPolicy:
+  enabled: false
+  callers:
+    - podSelector: {}
+  monitors: []
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+test:
+  expectedLabel: ""

@@ -1,0 +1,131 @@
+"""What the chart renders. Needs helm but no cluster: `make check-chart`."""
+
+import json
+import os
+import re
+import subprocess
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pixrelay.settings import PredictorSettings, TransformerSettings
+
+ROOT = Path(__file__).parent.parent
+CHART = ROOT / "charts/pixrelay"
+EVERYTHING = f"--values={ROOT / 'charts/everything.yaml'}"
+
+
+def template(*args, release="pixrelay"):
+    command = (os.environ.get("HELM", "helm"), "template", release, CHART, *args)
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def render(*args, **options):
+    done = template(*args, **options)
+    assert done.returncode == 0, done.stderr
+    return {(r["kind"], r["metadata"]["name"]): r for r in yaml.safe_load_all(done.stdout)}
+
+
+def pod(resources, service):
+    return resources["Deployment", f"pixrelay-{service}"]["spec"]["template"]
+
+
+def variables(resources, service):
+    return pod(resources, service)["spec"]["containers"][0]["env"]
+
+
+def test_the_defaults_need_no_controller_or_definition():
+    kinds = {kind for kind, _ in render("--skip-tests")}
+    assert kinds == {"Deployment", "Service", "PodDisruptionBudget"}
+
+
+@pytest.mark.parametrize(
+    ("service", "settings"),
+    [("transformer", TransformerSettings), ("predictor", PredictorSettings)],
+)
+def test_every_variable_is_a_setting(service, settings):
+    names = {entry["name"] for entry in variables(render(EVERYTHING), service)}
+    ours = {name.removeprefix("PIXRELAY_").lower() for name in names if "PIXRELAY_" in name}
+    assert "tls_cert" in ours
+    assert ours <= {field.name for field in fields(settings)}
+
+
+def test_a_users_variable_replaces_the_charts():
+    env = variables(render(EVERYTHING), "transformer")
+    assert [entry["value"] for entry in env if entry["name"] == "PREDICTOR_PROTOCOL"] == ["v1"]
+
+
+def test_a_file_arrives_unchanged_and_rolls_only_its_service(tmp_path):
+    text = '  # {{ .Values }} <é> "q" \\n\n\tx: y  \n---\n\n'
+    (tmp_path / "hook").write_text(text)
+    before, after = render(), render(f"--set-file=transformer.preprocess={tmp_path / 'hook'}")
+    assert after["ConfigMap", "pixrelay-transformer"]["data"] == {"preprocess.py": text}
+    assert pod(before, "transformer")["metadata"] != pod(after, "transformer")["metadata"]
+    assert pod(before, "predictor") == pod(after, "predictor")
+
+
+def test_the_autoscaler_owns_the_replicas():
+    resources = render("--set=predictor.autoscaling.enabled=true")
+    assert "replicas" not in resources["Deployment", "pixrelay-predictor"]["spec"]
+    assert resources["Deployment", "pixrelay-transformer"]["spec"]["replicas"] == 1
+
+
+def test_the_grace_period_covers_the_drain():
+    resources = render("--set=drainDelay=20,requestTimeout=300")
+    assert pod(resources, "predictor")["spec"]["terminationGracePeriodSeconds"] > 320
+
+
+def test_a_policy_without_callers_does_not_open_to_everyone():
+    resources = render("--set=networkPolicy.enabled=true", "--set-json=networkPolicy.callers=[]")
+    for service, peer in (("transformer", "test"), ("predictor", "transformer")):
+        [rule] = resources["NetworkPolicy", f"pixrelay-{service}"]["spec"]["ingress"]
+        [source] = rule["from"]
+        assert source["podSelector"]["matchLabels"]["app.kubernetes.io/component"] == peer
+
+
+def test_the_longest_release_name_gives_valid_and_distinct_names():
+    resources = render(EVERYTHING, release="r" * 53)
+    assert len(resources) == len(render(EVERYTHING))
+    assert max(len(name) for _, name in resources) <= 63
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("transformer.predictorProtocol=grpc", "predictorProtocol"),
+        ("predictor.replica=2", "replica"),
+        ("predictor.enabled=false", "set transformer.predictorHost"),
+        ("transformer.predictorHost=elsewhere", "set predictor.enabled=false"),
+        ("predictor.enabled=false,transformer.enabled=false", "nothing to install"),
+    ],
+)
+def test_a_mistake_is_named(setting, message):
+    done = template(f"--set={setting}")
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+def test_the_dashboard_uses_metrics_that_exist():
+    text = render(EVERYTHING)["ConfigMap", "pixrelay-dashboard"]["data"]["pixrelay.json"]
+    queries = [target["expr"] for p in json.loads(text)["panels"] for target in p["targets"]]
+    used = set(re.findall(r"(pixrelay_\w+?)(?:_total|_bucket|_sum|_count)?\{", " ".join(queries)))
+    folders = ("src", "transformer/src", "predictor/src")
+    source = "".join(p.read_text() for folder in folders for p in (ROOT / folder).rglob("*.py"))
+    assert used
+    assert used <= set(re.findall(r'"(pixrelay_\w+?)(?:_total)?"', source))
+
+
+def test_the_readme_names_every_value():
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    names = values.keys() | values["transformer"].keys() | values["predictor"].keys()
+    assert names <= set(re.findall(r"[`.](\w+)(?=[`.])", (CHART / "README.md").read_text()))
+
+
+def test_the_versions_agree():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+    example = (ROOT / "k8s/inferenceservice.yaml").read_text()
+    assert set(re.findall(r"image: \S+:(\S+)", example)) == {version}

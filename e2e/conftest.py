@@ -1,0 +1,57 @@
+import re
+
+import pytest
+from kubernetes import config
+
+pytest.register_assert_rewrite("e2e.cluster", "e2e.load")
+
+from e2e.cluster import Namespace, Release  # noqa: E402
+
+LOCAL_CONTEXT = r"(kind|k3d|minikube)(-.*)?|docker-desktop|rancher-desktop|orbstack|colima"
+NAMESPACE = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--allow-context", metavar="NAME", help="a context that doesn't look local")
+    parser.addoption(
+        "--helm-set", action="append", default=[], metavar="KEY=VALUE", help="for every release"
+    )
+
+
+@pytest.fixture(scope="session")
+def namespace(pytestconfig):
+    try:
+        context = config.list_kube_config_contexts()[1]["name"]
+    except config.ConfigException as error:
+        pytest.exit(f"no current context ({error}); `make e2e` makes a cluster", returncode=2)
+    if not re.fullmatch(LOCAL_CONTEXT, context) and context != pytestconfig.option.allow_context:
+        pytest.exit(
+            f"the context {context} doesn't look local; to use it, pass --allow-context={context}",
+            returncode=2,
+        )
+    namespace = pytestconfig.stash[NAMESPACE] = Namespace(context, pytestconfig.option.helm_set)
+    yield namespace
+    del pytestconfig.stash[NAMESPACE]
+    namespace.core.delete_namespace(namespace.name)
+
+
+@pytest.fixture
+def release(namespace, request):
+    """A release that is not yet installed."""
+    release = Release(namespace, request.node.name.replace("_", "-")[5:30].strip("-"))
+    yield release
+    release.uninstall()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and NAMESPACE in item.config.stash:
+        report.sections.append(("cluster", item.config.stash[NAMESPACE].report()))
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        for name, value in report.user_properties:
+            terminalreporter.line(f"{report.head_line}: {name}: {value}")

@@ -1,0 +1,69 @@
+"""Steady load from inside the cluster, where requests take the path that real ones do."""
+
+import json
+import subprocess
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from e2e.cluster import INDEX, LABEL, MODEL, PHOTO, TIMEOUT, top, wait_for
+
+POD = """
+metadata: {name: caller}
+spec:
+  terminationGracePeriodSeconds: 0
+  securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+  containers:
+    - name: caller
+      image: pixrelay-transformer:e2e
+      imagePullPolicy: IfNotPresent
+      command: [sleep, "3600"]
+      resources: {requests: {cpu: 50m}}
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+      volumeMounts: [{name: caller, mountPath: /caller}]
+  volumes: [{name: caller, configMap: {name: caller}}]
+"""
+
+
+class Reply(NamedTuple):
+    status: int  # 0 when the connection failed
+    body: str
+    seconds: float
+
+    @property
+    def right(self):
+        return self.status == 200 and top(json.loads(self.body)) == (LABEL, INDEX)
+
+
+def start_caller(namespace):
+    script = Path(__file__).with_name("caller.py")
+    files = (f"--from-file={script}", f"--from-file=photo.jpg={PHOTO}")
+    namespace.kubectl("create", "configmap", "caller", *files)
+    namespace.core.create_namespaced_pod(namespace.name, yaml.safe_load(POD))
+    namespace.kubectl("wait", "pod/caller", "--for=condition=Ready", f"--timeout={TIMEOUT}s")
+
+
+@contextmanager
+def load(release):
+    """Yield a list that grows by a Reply for each request."""
+    caller = ("python", "/caller/caller.py", release.resource("transformer"), MODEL)
+    command = (*release.namespace.kubectl_command, "exec", "-i", "caller", "--", *caller)
+    replies = []
+
+    def read(lines):
+        for line in lines:
+            replies.append(Reply(*json.loads(line)))
+
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        reader = threading.Thread(target=read, args=(process.stdout,))
+        reader.start()
+        try:
+            wait_for("the first replies", lambda: len(replies) >= 20, 60)
+            yield replies
+            assert process.poll() is None, "the load ended before the test did"
+        finally:
+            process.stdin.close()
+            reader.join()

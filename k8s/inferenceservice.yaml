@@ -1,0 +1,35 @@
+# The two images under KServe's controller, which gives the transformer --model_name,
+# --predictor_host and --http_port.
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: resnet18
+spec:
+  predictor:
+    enableServiceLinks: false
+    containers:
+      - name: kserve-container
+        image: pixrelay-predictor:0.1.0
+        # The name must be the InferenceService's. For a model in storage, leave out --model and
+        # set the variable STORAGE_URI.
+        args: [--model_name, resnet18, --model, timm/resnet18.a1_in1k, --drain_delay, "5"]
+        ports:
+          - {containerPort: 8080, protocol: TCP}
+        # KServe's default probe passes as soon as the port is open, before the model is loaded.
+        readinessProbe:
+          httpGet: {path: /v2/health/ready, port: 8080}
+        resources:
+          requests: {cpu: 500m, memory: 1Gi}
+          limits: {cpu: "4", memory: 4Gi}
+  transformer:
+    enableServiceLinks: false
+    containers:
+      - name: kserve-container
+        image: pixrelay-transformer:0.1.0
+        # KServe routes one port of the predictor, here REST's.
+        args: [--predictor_protocol, v2, --drain_delay, "5"]
+        readinessProbe:
+          httpGet: {path: "/v2/health/ready?strict=false", port: 8080}
+        resources:
+          requests: {cpu: 250m, memory: 256Mi}
+          limits: {cpu: "2", memory: 2Gi}

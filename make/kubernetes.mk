@@ -1,0 +1,86 @@
+BUILD ?= docker build
+HELM ?= helm
+CHART := charts/pixrelay
+TAG ?= $(shell sed -n 's/^appVersion: //p' $(CHART)/Chart.yaml)
+# Matches the chart's imageRegistry.
+IMAGE_REGISTRY ?=
+# A hub model to bake into the predictor.
+MODEL ?=
+# kind or minikube.
+CLUSTER ?= kind
+
+IMAGE := $(if $(IMAGE_REGISTRY),$(IMAGE_REGISTRY)/)pixrelay
+BUILD_PREDICTOR = $(BUILD) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL))
+E2E_IMAGES := pixrelay-transformer:e2e pixrelay-predictor:e2e pixrelay-predictor:e2e-optimized
+# Helm 3 and 4 differ in the blank lines that they leave.
+RENDER = $(HELM) template pixrelay $(CHART) --skip-tests | grep -v -e '^$$' -e 'managed-by: Helm'
+
+.PHONY: images image-transformer image-predictor image-no-torch image-optimized manifests \
+	check-chart check-workflows e2e e2e-images e2e-test kind-up kind-load kind-down \
+	minikube-up minikube-load minikube-down release
+
+images: image-transformer image-predictor
+
+image-transformer:
+	$(BUILD) $(BUILD_ARGS) -f transformer/Dockerfile -t $(IMAGE)-transformer:$(TAG) .
+
+image-predictor:
+	$(BUILD_PREDICTOR) -t $(IMAGE)-predictor:$(TAG) .
+
+image-no-torch image-optimized: image-%:
+	$(BUILD_PREDICTOR) --target $* -t $(IMAGE)-predictor:$(TAG)-$* .
+
+manifests:
+	$(HELM) lint --quiet $(CHART)
+	$(RENDER) > k8s/pixrelay.yaml
+
+check-chart: install
+	$(HELM) lint --strict $(CHART)
+	$(RENDER) | diff -u k8s/pixrelay.yaml - || { echo "k8s/pixrelay.yaml is stale: make manifests"; exit 1; }
+	HELM=$(HELM) $(BIN)/pytest -q charts/test_render.py
+
+check-workflows:
+	actionlint
+
+# The cluster has its own kubeconfig, so that the user's current context stays as it is.
+e2e: export KUBECONFIG := $(CURDIR)/build/e2e.kubeconfig
+e2e: install e2e-images
+	mkdir -p build
+	trap '$(MAKE) $(CLUSTER)-down' EXIT; trap 'exit 130' INT TERM; \
+		$(MAKE) $(CLUSTER)-up && $(MAKE) $(CLUSTER)-load && $(MAKE) e2e-test
+
+e2e-images:
+	$(MAKE) images image-optimized IMAGE_REGISTRY= TAG=e2e MODEL=timm/resnet18.a1_in1k
+
+e2e-test: install
+	$(BIN)/pytest e2e $(ARGS)
+
+kind-up:
+	kind create cluster --name pixrelay-e2e --config k8s/kind.yaml --wait 2m
+
+kind-load:
+	kind load docker-image --name pixrelay-e2e $(E2E_IMAGES)
+
+kind-down:
+	kind delete cluster --name pixrelay-e2e
+
+minikube-up:
+	minikube start --profile minikube-pixrelay-e2e --memory 6g
+
+minikube-load:
+	minikube image load --profile minikube-pixrelay-e2e $(E2E_IMAGES)
+
+minikube-down:
+	minikube delete --profile minikube-pixrelay-e2e
+
+# Needs docker and helm to be logged in to IMAGE_REGISTRY.
+release:
+	test -n "$(IMAGE_REGISTRY)" || { echo "set IMAGE_REGISTRY"; exit 1; }
+	grep -qx 'appVersion: $(TAG)' $(CHART)/Chart.yaml || { echo "$(TAG) is not the chart's appVersion"; exit 1; }
+	$(MAKE) images image-no-torch
+	for image in transformer:$(TAG) predictor:$(TAG) predictor:$(TAG)-no-torch; do \
+		docker push $(IMAGE)-$$image || exit; done
+	rm -rf build/chart && mkdir -p build && cp -r $(CHART) build/chart
+	sed 's|^imageRegistry:.*|imageRegistry: $(IMAGE_REGISTRY)|' $(CHART)/values.yaml > build/chart/values.yaml
+	$(HELM) package build/chart --version $(TAG) --destination build
+	$(HELM) push build/pixrelay-$(TAG).tgz oci://$(IMAGE_REGISTRY)/charts

@@ -1,0 +1,33 @@
+# From the repository's root:  docker build -f transformer/Dockerfile -t pixrelay-transformer .
+ARG BASE_IMAGE=docker.io/library/python:3.12-slim
+
+# Up to "core", both Dockerfiles are the same, so that the images share those layers.
+FROM ${BASE_IMAGE} AS base
+# The official images ship the standard library uncompiled, and a read-only root can't cache it.
+RUN python -m compileall -q -x '/(site-packages|tests?)/' \
+      "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
+ && python -m venv --without-pip --system-site-packages /opt/venv \
+ && useradd --uid 10001 --user-group --create-home pixrelay
+ENV PATH=/opt/venv/bin:$PATH PIXRELAY_HOST=0.0.0.0 PYTHONUNBUFFERED=1 \
+    PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+EXPOSE 8080 8081
+
+# Dependencies are installed apart from the code, so that a change of code keeps their layers.
+FROM base AS core-list
+COPY pyproject.toml /src/
+RUN python -c "import tomllib; core = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
+print(*core['dependencies'], *core['optional-dependencies']['tracing'], sep='\n')" > /core.txt
+
+FROM base AS core
+COPY --from=core-list /core.txt /opt/venv/
+# With SOURCE_DATE_EPOCH, bytecode is checked by hash, and not by a time that a layer may round.
+RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -r /opt/venv/core.txt
+
+FROM base AS code
+COPY . /src
+RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/transformer
+
+FROM core
+COPY --from=code /code/opt/venv /opt/venv
+USER 10001:10001
+ENTRYPOINT ["pixrelay", "transformer"]
