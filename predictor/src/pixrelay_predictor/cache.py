@@ -1,4 +1,4 @@
-"""Conversions kept between starts. A cache that is missing, damaged or read-only only costs time."""
+"""Conversions kept between starts. A missing, damaged or read-only cache only costs time."""
 
 import hashlib
 import logging

@@ -88,6 +88,7 @@ def _recipe(folder: Path, depth: int) -> Recipe | None:
     return Recipe.model_validate(
         {
             **geometry,
+            "rounding": "down",
             "interpolation": _PILLOW_FILTERS[int(about.get("resample", 2))],
             "channels": "L" if depth == 1 else colours,
             "scale": about.get("rescale_factor", 1 / 255) if about.get("do_rescale") else 1,

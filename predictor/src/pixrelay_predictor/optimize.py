@@ -1,0 +1,92 @@
+"""`pixrelay optimize`: converts a model once, into a folder that serves without torch."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from pixrelay.errors import StartupError, first_line
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor import conversions
+from pixrelay_predictor.contracts import complete, hold_to
+from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.loading import explained
+from pixrelay_predictor.sources import (
+    OPTIMIZED_MANIFEST,
+    Kind,
+    ModelSource,
+    model_sources,
+    read_json,
+)
+
+
+def optimize(
+    settings: ModelSettings, output: Path, calibration: Path | None, min_agreement: float
+) -> None:
+    """With `calibration`, a folder of photos, the model is quantized to INT8."""
+    source, *others = model_sources(settings)
+    if others:
+        raise StartupError("optimize takes one --model at a time")
+    _check_output(output)
+    if calibration:
+        with explained(source):  # a missing extra is reported before any work is done
+            from pixrelay_predictor.quantizing import find_photos, quantize
+        photos = find_photos(calibration)
+
+    console = Console(stderr=True)
+    with console.status("Converting"), explained(source):
+        conversion = _convert(source, settings)
+    if calibration:
+        conversion, report = quantize(conversion, photos, console)
+        print(report)
+        if not report.agreement >= min_agreement:  # NaN must fail too
+            raise StartupError(
+                f"INT8 agrees too little with FP32 ({report.agreement:.3f}, and --min-agreement "
+                f"is {min_agreement}), so nothing was written; calibrate on more photos, or "
+                "leave --int8 out"
+            )
+    _write(conversion, output)
+    print(f"Wrote {source.name} in {conversion.quantization or 'FP32'}. Serve it with:")
+    print(f"  pixrelay serve --model {output}")
+
+
+def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
+    if source.kind in (Kind.OPTIMIZED, Kind.ARCHIVE):
+        raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")
+
+    from pixrelay_predictor.converting import NotConvertibleError, convert
+    from pixrelay_predictor.eager import load_eager
+
+    eager = load_eager(source, settings, "cpu")
+    info = complete(eager.model.stated, eager.behaviour.outputs, settings)
+    hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
+    try:
+        conversion, _ = convert(eager, asked=True)
+    except NotConvertibleError as reason:
+        raise StartupError(f"OpenVINO can't serve it, as {reason}") from None
+    # The folder carries what the settings said, so that serving it needs none of them.
+    return replace(conversion, stated=info)
+
+
+def _check_output(output: Path) -> None:
+    try:
+        if not output.exists() or not any(output.iterdir()):
+            return
+    except OSError as error:
+        raise StartupError(f"can't write to {output}: {first_line(error)}") from None
+    manifest = output / OPTIMIZED_MANIFEST
+    if not (manifest.is_file() and {"version", "crc32"} <= read_json(manifest).keys()):
+        raise StartupError(f"{output} is not empty, and pixrelay optimize did not write it")
+
+
+def _write(conversion: Conversion, output: Path) -> None:
+    # File by file: the folder may be a mount, and a server may have the old weights mapped.
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output, prefix=".partial-") as draft:
+            conversions.write(conversion, Path(draft))
+            for name in conversions.FILES:
+                Path(draft, name).replace(output / name)
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"can't write to {output}: {first_line(error)}") from None
