@@ -99,7 +99,7 @@ def _open_gif(data: bytes) -> Source:
 
     class FirstFrame(GifImageFile):
         # To dispose of a frame, Pillow fills a canvas on opening, before any limit is checked.
-        disposal_method = property(lambda self: 0, lambda self, value: None)  # type: ignore[assignment]
+        disposal_method = property(lambda self: 0, lambda self, value: None)
 
     return _source(FirstFrame(io.BytesIO(data)))
 

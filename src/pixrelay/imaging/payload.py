@@ -11,7 +11,6 @@ import pybase64
 from pixrelay.errors import BadInputError, quoted
 
 FORMATS = "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF"
-CURL_HINT = "if curl sent it, use --data-binary, because --data drops bytes"
 
 _SIGNATURES = re.compile(
     rb"(?P<jpeg>\xff\xd8\xff)"
@@ -22,6 +21,7 @@ _SIGNATURES = re.compile(
     rb"|(?P<tiff>II[*+]\0|MM\0[*+])",
     re.DOTALL,
 )
+_MANGLED_SIGNATURES = (b"\x89PNG", b"RIFF", b"BM", b"II*", b"MM*")
 _AVIF_BRANDS = {b"avif", b"avis"}
 _HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs"}
 _HEIF_BRANDS = {b"mif1", b"msf1"}
@@ -85,14 +85,15 @@ def image_file(data: bytes) -> tuple[bytes, str]:
                 data = decoded
     if not data:
         raise BadInputError(f"the image is empty; send {FORMATS}")
-    if data[:4] == b"\x89PNG":
-        raise BadInputError(f"a PNG with a damaged signature; {CURL_HINT}")
-    raise BadInputError(f"not an image ({_opening(data)}); send {FORMATS}")
+    hint = curl_hint(data) if data.startswith(_MANGLED_SIGNATURES) else ""
+    raise BadInputError(f"not an image ({_opening(data)}); send {FORMATS}{hint}")
 
 
-def may_be_mangled_by_curl(data: bytes) -> bool:
-    """`curl --data` drops line breaks, and no image of any size is without them by chance."""
-    return b"\n" not in data and b"\r" not in data
+def curl_hint(data: bytes) -> str:
+    """`curl --data` drops line breaks, and hardly any image is without them by chance."""
+    if b"\n" in data or b"\r" in data:
+        return ""
+    return "; if curl sent it, use --data-binary, because --data drops bytes"
 
 
 def _opens_like_an_encoded_image(text: bytes) -> bool:

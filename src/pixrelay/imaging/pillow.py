@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, _imaging
 
 
 def view(pixels: NDArray[np.uint8]) -> Image.Image:
@@ -12,7 +12,7 @@ def view(pixels: NDArray[np.uint8]) -> Image.Image:
     height, width, depth = pixels.shape
     mode = "L" if depth == 1 else "RGB"
     # This is `Image.frombuffer`, which copies for RGB because it expects three bytes a pixel.
-    mapped = Image.core.map_buffer(pixels, (width, height), "raw", 0, (mode, width * depth, 1))
+    mapped = _imaging.map_buffer(pixels, (width, height), "raw", 0, (mode, width * depth, 1))
     return Image.new(mode, (0, 0))._new(mapped)
 
 

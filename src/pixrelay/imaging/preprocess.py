@@ -4,6 +4,8 @@ Only decoding and resampling touch the whole image, and both release the GIL. Tu
 management and padding work on the crop.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from PIL import Image
 
@@ -47,12 +49,15 @@ class Preprocessor:
         except PixrelayError:
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise self._over_pillows_limit(name) from None
+            refusal: PixrelayError = self._over_pillows_limit(name)
         except MemoryError:
-            raise LimitError(f"no memory to decode this {name}; lower --max-pixels") from None
+            refusal = LimitError(f"no memory to decode this {name}; lower --max-pixels")
         except Exception as error:  # Decoders raise nearly every type for bad bytes.
-            raise _undecodable(name, data, error) from None
-        _normalise(out, _padded(crop, recipe), recipe)
+            refusal = _undecodable(name, data, error)
+        else:
+            return _normalise(out, _padded(crop, recipe), recipe)
+        # Raised out here, it doesn't keep the decoder's frames, and their pixels, alive.
+        raise refusal
 
     def _crop(self, source: Source, recipe: Recipe) -> Image.Image:
         self._check_size(*source.size)
@@ -92,8 +97,7 @@ def _undecodable(name: str, data: bytes, error: Exception) -> BadInputError:
     cause = " ".join(str(error).split())[:160] or type(error).__name__
     if isinstance(error, EOFError) or "truncated" in cause.lower():
         cause = "it is truncated or corrupt"
-    hint = f"; {payload.CURL_HINT}" if payload.may_be_mangled_by_curl(data) else ""
-    return BadInputError(f"can't decode this {name}: {cause}{hint}")
+    return BadInputError(f"can't decode this {name}: {cause}{payload.curl_hint(data)}")
 
 
 def _padded(image: Image.Image, recipe: Recipe) -> Image.Image:
@@ -106,14 +110,20 @@ def _padded(image: Image.Image, recipe: Recipe) -> Image.Image:
 
 
 def _normalise(out: np.ndarray, image: Image.Image, recipe: Recipe) -> None:
-    """One multiplication and one addition a plane, which in SIMD beats a lookup table."""
+    """Two SIMD passes, which beat a lookup table. Each NumPy call costs a wait for the GIL."""
     if recipe.channels == "L" and image.mode != "L":
         image = image.convert("L")
-    planes = out if recipe.layout == "CHW" else out.transpose(2, 0, 1)
-    for plane, band, mean, std in zip(
-        planes, recipe.channels, recipe.mean, recipe.std, strict=True
-    ):
-        levels = image.tobytes("raw", "L" if image.mode == "L" else band)
-        plane[...] = np.frombuffer(levels, np.uint8).reshape(recipe.size)
-        plane *= recipe.scale / std
-        plane -= mean / std
+    bands = "L" * len(recipe.channels) if image.mode == "L" else recipe.channels
+    planes = b"".join([image.tobytes("raw", band) for band in bands])
+    levels = np.frombuffer(planes, np.uint8).reshape(len(bands), *recipe.size)
+    gain, offset = _affine(recipe.scale, recipe.mean, recipe.std)
+    tensor = out if recipe.layout == "CHW" else out.transpose(2, 0, 1)
+    np.multiply(levels, gain, out=tensor, order="C")
+    np.add(tensor, offset, out=tensor, order="C")
+
+
+@lru_cache
+def _affine(scale: float, mean: tuple[float, ...], std: tuple[float, ...]) -> np.ndarray:
+    """Each channel's gain and offset."""
+    terms = np.array([[scale] * len(std), [-value for value in mean]]) / std
+    return terms.astype(np.float32).reshape(2, -1, 1, 1)

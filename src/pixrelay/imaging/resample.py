@@ -1,27 +1,29 @@
 """Resizing of a window, with the same filters as Pillow and so as torchvision."""
 
-import numpy as np
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
 from pixrelay.imaging.geometry import Span
 
-# The SIMD resizer has no Hamming filter, and breaks ties in the other two its own way.
+# Pillow does the rest: the SIMD resizer has no Hamming, and breaks ties its own way.
 _SIMD_FILTERS = {
     "bilinear": ResizeAlg.convolution(FilterType.bilinear),
     "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),
     "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
 }
 # A JPEG is decoded smaller only while this many of its pixels remain for each of the tensor's.
-_MIN_RATIO = {"bilinear": 2.0, "bicubic": 2.0, "lanczos": 2.0}
+# At 2, detailed photos are off by more than 1/255.
+_MIN_RATIO = 2.9
 # Past this ratio, kernels and the intermediate image grow large: average blocks first.
 _MAX_RATIO = 64
 
 
 def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) -> int:
     """The largest of a decoder's shrinks that leaves the result as it would be without."""
-    spare = min(x.ratio, y.ratio) / _MIN_RATIO.get(interpolation, np.inf)
-    return max(shrink for shrink in shrinks if shrink <= spare or shrink == 1)
+    if interpolation in ("nearest", "box"):  # These keep detail that a shrink would blur.
+        return 1
+    spare = min(x.ratio, y.ratio) / _MIN_RATIO
+    return max((shrink for shrink in shrinks if shrink <= spare), default=1)
 
 
 def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:

@@ -1,0 +1,122 @@
+"""The tensor is within a mean of 1/255 of what the model's own library makes."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from pixrelay.imaging.preview import to_png
+from pixrelay.imaging.recipe import Recipe
+from tests.imaging.pictures import COFFEE, encode, error, exif, levels, photo, tensor
+
+SHAPES = [(500, 375), (333, 500), (343, 256), (90, 61), (224, 224), (1500, 1001)]
+
+
+@pytest.fixture(scope="module")
+def tv():
+    return pytest.importorskip("torchvision.transforms")
+
+
+@pytest.fixture(scope="module", params=SHAPES, ids=str)
+def jpeg(request):
+    return encode(photo(*request.param), "JPEG", quality=90)
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def off_by(data, recipe, expected):
+    """In levels of 255, for a reference that is normalised as the recipe is."""
+    difference = np.abs(tensor(data, recipe) - np.asarray(expected))
+    return (difference * np.reshape(recipe.std, (-1, 1, 1))).mean() * 255
+
+
+@pytest.mark.parametrize(
+    "interpolation", ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+)
+@pytest.mark.parametrize(
+    ("fields", "resize"),
+    [
+        ({}, 256),
+        ({"resize": 232}, 232),
+        ({"resize": (250, 300), "size": (224, 199)}, (250, 300)),
+        ({"resize": 256, "size": (224, 160)}, 256),
+        ({"resize": 201, "background": 0}, 201),
+        ({"mode": "squash", "size": (128, 200)}, (128, 200)),
+    ],
+    ids=str,
+)
+def test_matches_torchvision(tv, jpeg, fields, resize, interpolation):
+    recipe = Recipe(interpolation=interpolation, **fields)
+    steps = [
+        tv.Resize(resize, tv.InterpolationMode(interpolation)),
+        tv.CenterCrop(recipe.size),
+        tv.ToTensor(),
+        tv.Normalize(recipe.mean, recipe.std),
+    ]
+    assert off_by(jpeg, recipe, tv.Compose(steps)(opened(jpeg))) < 1
+
+
+@pytest.mark.parametrize(
+    ("crop_mode", "crop_pct", "fields"),
+    [
+        ("center", 0.95, {"resize": 235}),
+        ("center", 0.875, {"size": (224, 160)}),
+        ("squash", 0.95, {"mode": "squash", "resize": 235}),
+        ("border", 1.0, {"mode": "pad", "background": (124, 116, 104)}),
+        ("border", 0.95, {"mode": "pad", "resize": 235, "background": (124, 116, 104)}),
+    ],
+)
+def test_matches_timm(jpeg, crop_mode, crop_pct, fields):
+    recipe = Recipe(interpolation="bicubic", **fields)
+    transform = pytest.importorskip("timm.data").create_transform(
+        recipe.shape, interpolation="bicubic", crop_mode=crop_mode, crop_pct=crop_pct
+    )
+    assert off_by(jpeg, recipe, transform(opened(jpeg))) < 1
+
+
+def test_matches_hugging_face(jpeg):
+    processor = pytest.importorskip("transformers").BitImageProcessor(size={"shortest_edge": 256})
+    recipe = Recipe(
+        interpolation="bicubic", rounding="down", mean=processor.image_mean, std=processor.image_std
+    )
+    assert off_by(jpeg, recipe, processor(opened(jpeg))["pixel_values"][0]) < 1
+
+
+@pytest.mark.parametrize("size", [(743, 1001), (1487, 1493), (2979, 2973)], ids=str)
+def test_a_detailed_photo_survives_scaled_decoding(tv, size):
+    """Just past each scale's threshold, with sides that are no multiple of the scale."""
+    tiles = np.tile(Image.open(COFFEE), (8, 6, 1))[: size[1], : size[0]]
+    data = encode(Image.fromarray(tiles), "JPEG", exif=exif(7))
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    expected = tv.CenterCrop(112)(tv.Resize(128)(upright))
+    assert error(levels(data, 112, mode="crop"), expected) < 1
+
+
+@pytest.mark.parametrize("mode", ["crop", "squash", "pad"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_turning_after_the_crop_equals_turning_before(orientation, mode):
+    stored = encode(photo(343, 257), exif=exif(orientation))
+    upright = encode(ImageOps.exif_transpose(Image.open(io.BytesIO(stored))))
+    assert error(levels(stored, (99, 120), mode=mode), levels(upright, (99, 120), mode=mode)) < 0.3
+
+
+def test_a_steep_reduction_matches(tv):
+    image = photo(2500, 2100)
+    assert error(levels(encode(image, "BMP"), 28), tv.Resize((28, 28))(image)) < 1
+
+
+def test_channels_and_layout():
+    data, rgb = encode(photo()), np.asarray(photo())
+    assert error(levels(data, channels="BGR"), rgb[..., ::-1]) == 0
+    assert error(levels(data, layout="CHW"), rgb.transpose(2, 0, 1)) == 0
+    assert error(levels(data, channels="L")[..., 0], photo().convert("L")) == 0
+
+
+@pytest.mark.parametrize("fields", [{}, {"channels": "BGR", "layout": "HWC"}, {"channels": "L"}])
+def test_the_preview_is_the_crop(fields):
+    recipe = Recipe(size=(48, 64), mode="squash", **fields)
+    shown = Image.open(io.BytesIO(to_png(tensor(encode(photo()), recipe), recipe)))
+    assert shown.tobytes() == photo().convert("L" if recipe.channels == "L" else "RGB").tobytes()
