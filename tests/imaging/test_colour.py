@@ -151,6 +151,11 @@ def test_a_wide_gamut_is_brought_to_srgb(name):
     assert error(levels(tagged), in_srgb(stored, ADOBE_RGB)) < 0.5
 
 
+def test_a_wide_gamut_that_does_not_show_is_left_alone():
+    muted = Image.blend(photo().convert("L").convert("RGB"), photo(), 0.2)
+    assert error(levels(encode(muted, icc_profile=ADOBE_RGB)), muted) == 0
+
+
 def test_a_profile_split_over_jpeg_segments():
     whole, split = (
         encode(photo(), "JPEG", icc_profile=icc) for icc in (ADOBE_RGB, ADOBE_RGB + bytes(150_000))

@@ -103,6 +103,16 @@ def test_turning_after_the_crop_equals_turning_before(orientation, mode):
     assert error(levels(stored, (99, 120), mode=mode), levels(upright, (99, 120), mode=mode)) < 0.3
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+def test_enlarging_where_pixel_centres_coincide(tv, interpolation):
+    """The SIMD resizer has crashed on this: at a factor of 3, every third kernel is one tap."""
+    for width in range(76, 84):
+        image = photo(width, 75)
+        resized = tv.Resize(225, tv.InterpolationMode(interpolation))(image)
+        actual = levels(encode(image), 223, mode="crop", resize=225, interpolation=interpolation)
+        assert error(actual, tv.CenterCrop(223)(resized)) < 1
+
+
 def test_a_steep_reduction_matches(tv):
     image = photo(2500, 2100)
     assert error(levels(encode(image, "BMP"), 28), tv.Resize((28, 28))(image)) < 1

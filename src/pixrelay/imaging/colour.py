@@ -8,12 +8,12 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-Correction = Callable[[Image.Image], Image.Image | None]
+Correction = Callable[[Image.Image], Image.Image]
 
 MAX_PROFILE_BYTES = 4 * 2**20
-# A profile that moves no level further than this is left alone. That covers the many variants of
-# sRGB and plain gamma 2.2.
-_INVISIBLE_LEVELS = 10
+# Models learn from photos whose profiles were ignored, so a profile counts only where it shows:
+# where it moves this share of the pixels by more than this many levels.
+_VISIBLE_SHARE, _VISIBLE_LEVELS = 0.02, 10
 _GREY_MODES = {"1", "L", "LA", "La"}
 
 
@@ -39,7 +39,7 @@ def flatten(
     if alpha.getextrema() == (255, 255):
         return image, correct
     # The background is sRGB already, so here the profile can't wait.
-    image = (correct and correct(image)) or _convert(image, "RGB")
+    image = correct(image) if correct else image
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(image, mask=alpha)
     return canvas, None
@@ -97,9 +97,18 @@ def _build_correction(profile: bytes, mode: str) -> Correction | None:
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
-    # Judged by what it does, since names such as "sRGB" and "c2" say little.
+
+    def correct(image: Image.Image) -> Image.Image:
+        if mode == "CMYK" or shows(image.resize((32, 32), Image.Resampling.NEAREST)):
+            return transform.apply(image)
+        return image
+
+    def shows(sample: Image.Image) -> bool:
+        moved = np.asarray(transform.apply(sample), np.int16) - np.asarray(sample.convert("RGB"))
+        return bool((np.abs(moved).max(axis=2) > _VISIBLE_LEVELS).mean() > _VISIBLE_SHARE)
+
+    # The many variants of sRGB are told by what they do, since their names say little.
     steps = (0, 24, 64, 128, 192, 255)
     colours = bytes(itertools.chain(*itertools.product(steps, repeat=len(mode))))
-    probe = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
-    moved = np.asarray(transform.apply(probe), np.int16) - np.asarray(probe.convert("RGB"))
-    return transform.apply if np.abs(moved).max() > _INVISIBLE_LEVELS else None
+    gamut = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
+    return correct if mode == "CMYK" or shows(gamut) else None

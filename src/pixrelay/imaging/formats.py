@@ -115,6 +115,7 @@ def _open_tiff(data: bytes) -> Source:
 
     image = tiff.TiffImageFile(io.BytesIO(data))
     tags = image.tag_v2
+    image.info.pop("xmp", None)  # or Pillow would take an orientation from it
     image.info["bits"] = tags.get(tiff.BITSPERSAMPLE, (1,))[0]
     image.info["signed"] = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 2
     image.info["white_is_zero"] = tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0

@@ -35,4 +35,7 @@ def load(image: ImageFile.ImageFile) -> Image.Image:
     finally:
         # The cycle would keep the pixels alive until the next collection.
         del vars(image)["load_read"]
+    # The SIMD resizer trusts `size` when it reads the pixels' memory.
+    if image.im.size != image.size:
+        raise ValueError("its headers disagree about its size")
     return image

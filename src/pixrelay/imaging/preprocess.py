@@ -68,9 +68,11 @@ class Preprocessor:
             image, correct = colour.flatten(
                 source.decode(shrink), source.profile, recipe.background
             )
+            if shrink == 1 and image.size != source.size:  # a HEIC's header may disagree
+                x, y = geometry.window(image.size, orientation, recipe)
             image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
             del source  # It holds the pixels, which must be gone before the next decode starts.
-        image = (correct and correct(image)) or image
+        image = correct(image) if correct else image
         return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
     def _check_size(self, width: int, height: int) -> None:
@@ -125,5 +127,5 @@ def _normalise(out: np.ndarray, image: Image.Image, recipe: Recipe) -> None:
 @lru_cache
 def _affine(scale: float, mean: tuple[float, ...], std: tuple[float, ...]) -> np.ndarray:
     """Each channel's gain and offset."""
-    terms = np.array([[scale] * len(std), [-value for value in mean]]) / std
-    return terms.astype(np.float32).reshape(2, -1, 1, 1)
+    terms = [(scale / s, -m / s) for m, s in zip(mean, std, strict=True)]
+    return np.array(terms, np.float32).T.reshape(2, -1, 1, 1)

@@ -31,12 +31,12 @@ def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.
         across, down = (max(1, int(2 * span.ratio / _MAX_RATIO)) for span in (x, y))
         image, x, y = image.reduce((across, down)), x.shrunk(across), y.shrunk(down)
     size = x.length, y.length
-    # A HEIC may decode to another size than its header gave.
-    right, bottom = min(x.stop, image.width), min(y.stop, image.height)
-    if interpolation not in _SIMD_FILTERS:
-        box = x.start, y.start, right, bottom
+    # When it enlarges, the SIMD resizer takes the first and last kernels for the outermost. One
+    # with zeros inside can be narrower than its neighbour, which then reads out of bounds.
+    if interpolation not in _SIMD_FILTERS or (x.ratio < 1 and interpolation != "bilinear"):
+        box = x.start, y.start, x.stop, y.stop
         return image.resize(size, Image.Resampling[interpolation.upper()], box)
-    crop = CropBox(x.start, y.start, right - x.start, bottom - y.start)
+    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
     result = Image.new(image.mode, size, None)
     Resizer().resize_pil(image, result, ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop))
     return result
