@@ -72,6 +72,11 @@ def test_a_heic_is_turned_once():
     assert error(levels((HEIC / "turned.heic").read_bytes(), mode="pad"), quadrants()) < 2
 
 
+def test_a_heics_damaged_metadata_does_not_matter():
+    data = (HEIC / "turned.heic").read_bytes().replace(b"Exif", b"\xffxif", 1)
+    assert error(levels(data), quadrants()) < 2
+
+
 def test_a_recipe_can_ignore_orientation():
     assert error(levels(encode(photo(), exif=exif(6)), upright=False), photo()) == 0
 

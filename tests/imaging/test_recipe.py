@@ -82,7 +82,7 @@ def test_an_override_carries_its_dependants_along(published, overrides, expected
     ("modules", "absent"),
     [
         (["recipe", "payload"], {"PIL", "numpy"}),
-        (["preprocess"], {"pi_heif", "PIL.ImageCms", "PIL.AvifImagePlugin", "torch"}),
+        (["preprocess"], {"_pi_heif", "PIL.ImageCms", "PIL.AvifImagePlugin", "torch"}),
     ],
 )
 def test_imports_stay_light(modules, absent):

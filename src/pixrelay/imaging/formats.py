@@ -136,18 +136,25 @@ def _open_avif(data: bytes) -> Source:
 
 
 def _open_heic(data: bytes) -> Source:
-    import pi_heif
+    # pi-heif's public calls read all metadata, and crash the process on a name that isn't UTF-8.
+    # Its last release is pinned, so the module beneath them stays as it is.
+    import _pi_heif
 
-    pictures = pi_heif.open_heif(io.BytesIO(data), remove_stride=False)
-    picture = pictures[pictures.primary_index]
+    # The arguments: threads, to 8 bits, BGR, remove stride, to 16 bits, decoder, lift limits.
+    loaded = _pi_heif.load_file(data, 4, True, False, False, True, "", False)
+    picture = next((picture for picture in loaded if picture and picture.primary), None)
+    if picture is None:
+        raise ValueError("it has no primary picture")
 
     def decode(_: int) -> Image.Image:
         pixels = picture.data  # first, because decoding settles the size and the stride
-        mode = picture.mode
-        return Image.frombytes(mode, picture.size, pixels, "raw", mode, picture.stride)
+        size, mode = picture.size_mode
+        return Image.frombytes(mode, size, pixels, "raw", mode, picture.stride)
 
+    colours = picture.color_profile or {}
+    profile = colours["data"] if colours.get("type") in ("prof", "rICC") else None
     # libheif applies the container's rotation, of which the EXIF tag is only a copy.
-    return Source(picture.size, decode, bytes_per_pixel=16, profile=picture.info.get("icc_profile"))
+    return Source(picture.size_mode[0], decode, bytes_per_pixel=16, profile=profile)
 
 
 OPENERS: dict[str, tuple[str, Callable[[bytes], Source]]] = {
