@@ -80,7 +80,7 @@ class Recipe(BaseModel):
             raise ValueError(f"expected a number, got {str(value).lower()}")
         if isinstance(value, list | tuple) and len(value) == 1:
             value = value[0]  # torchvision writes its sizes as [224]
-        if isinstance(value, int | float) and info.field_name != "resize":
+        if isinstance(value, int | float | str) and info.field_name != "resize":
             return (value,) * (2 if info.field_name == "size" else 3)
         return value
 
@@ -101,7 +101,7 @@ class Recipe(BaseModel):
     @field_validator("mean", "std", mode="before")
     @classmethod
     def _listed(cls, value: object) -> object:
-        return (value,) if isinstance(value, int | float) else value
+        return (value,) if isinstance(value, int | float | str) else value
 
     @field_validator("mean", "std")
     @classmethod
