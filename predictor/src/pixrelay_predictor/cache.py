@@ -64,7 +64,7 @@ def store(conversion: Conversion, entry: Path) -> bool:
 
 def installed(packages: Iterable[str]) -> dict[str, str]:
     """The versions of those of `packages` that are installed. None of them is imported."""
-    versions = {}
+    versions: dict[str, str] = {}
     for package in packages:
         for found in metadata.distributions(name=package):
             # A CPU build and a CUDA build of one release trace the same graph.

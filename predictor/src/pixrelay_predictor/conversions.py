@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
 from pixrelay.contract import TensorSpec
@@ -38,6 +39,7 @@ class Conversion:
     batches: bool
     quantization: str | None = None
     made_with: dict[str, str] = field(default_factory=dict)
+    weights: mmap.mmap | None = None  # what `graph` points into, when it was read from a folder
 
     def takes(self, specs: tuple[TensorSpec, ...]) -> bool:
         """Whether the graph can run everything that `specs` admit."""
@@ -49,7 +51,8 @@ class Conversion:
         )
 
     def compile(self, precision: str = "FP32") -> OpenVinoEngine:
-        return OpenVinoEngine(self.graph, [spec.name for spec in self.outputs], precision)
+        names = [spec.name for spec in self.outputs]
+        return OpenVinoEngine(self.graph, names, precision, self.weights)
 
     @property
     def fixed_rows(self) -> int | None:
@@ -72,7 +75,7 @@ def write(conversion: Conversion, folder: Path) -> None:
         "version": FORMAT_VERSION,
         "name": stated.name,
         "made_with": conversion.made_with,
-        "crc32": {name: zlib.crc32(_mapped(folder / name)) for name in (GRAPH, WEIGHTS)},
+        "crc32": {name: zlib.crc32(_mapped(folder / name) or b"") for name in (GRAPH, WEIGHTS)},
         "graph": {
             "quantization": conversion.quantization,
             "batches": conversion.batches,
@@ -103,12 +106,16 @@ def read(folder: Path) -> Conversion:
 
 
 def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
-    for name in (GRAPH, WEIGHTS):  # damaged weights would load, and give wrong answers
-        if zlib.crc32(_mapped(folder / name)) != manifest["crc32"][name]:
+    xml, weights = (folder / GRAPH).read_bytes(), _mapped(folder / WEIGHTS)
+    for name, content in ((GRAPH, xml), (WEIGHTS, weights or b"")):
+        if zlib.crc32(content) != manifest["crc32"][name]:  # damaged weights would load
             raise ValueError(f"{name} does not match its checksum")
+    tensor = ov.Tensor(
+        np.frombuffer(weights or bytearray(1), np.uint8), shared_memory=bool(weights)
+    )
     graph, recipe, labels = manifest["graph"], manifest["recipe"], manifest["labels"]
     return Conversion(
-        graph=core().read_model(folder / GRAPH, folder / WEIGHTS),
+        graph=core().read_model(xml.decode(), tensor),
         stated=ModelInfo(
             manifest["name"],
             inputs=_specs(manifest["inputs"]),
@@ -123,6 +130,7 @@ def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
         batches=graph["batches"],
         quantization=graph["quantization"],
         made_with=dict(manifest["made_with"]),
+        weights=weights,
     )
 
 
@@ -130,6 +138,7 @@ def _specs(written: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec(**fields) for fields in written)
 
 
-def _mapped(path: Path) -> mmap.mmap | bytes:
-    with path.open("rb") as file:  # an empty file can't be mapped
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+def _mapped(path: Path) -> mmap.mmap | None:
+    """None for an empty file. Copy-on-write only because OpenVINO shares no read-only array."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if path.stat().st_size else None

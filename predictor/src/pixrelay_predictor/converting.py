@@ -161,14 +161,14 @@ def _dense_weights(graph: ov.Model) -> int:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The tracer warns about every check of a shape. The comparison with torch is what counts."""
-    logger = logging.getLogger("openvino")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    root = logging.getLogger()
+    level, filters = root.level, root.filters[:]
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    finally:
-        logger.setLevel(level)
+    finally:  # convert_model mutes the root logger, and leaves it so when it fails
+        root.setLevel(level)
+        root.filters = filters
 
 
 def _gist(error: Exception) -> str:

@@ -84,6 +84,7 @@ def sample(specs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> Tensor
     def values(dtype: str, shape: tuple[int, ...]) -> Array:
         if dtype == "BYTES":
             return np.full(shape, b"0", dtype=object)
+        drawn: Array
         if dtype in FLOATS:
             drawn = random.uniform(-2 if len(shape) == 4 else 0.1, 2, shape)
         else:

@@ -92,6 +92,7 @@ def quantize(
     operations = {node.get_type_name() for node in conversion.graph.get_ops()}
     has_attention = "ScaledDotProductAttention" in operations or {"MVN", "Softmax"} <= operations
     nncf.set_log_level(logging.ERROR)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"
     try:
         with redirect_stdout(console.file):  # its progress bars belong with ours
             graph = nncf.quantize(

@@ -39,7 +39,7 @@ class CudaEngine:
             staged = {name: _download(value) for name, value in results.items()}
             # A blocking event puts this thread to sleep, where waiting for the stream would spin.
             done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            done.record()  # type: ignore[no-untyped-call]
+            done.record()
             done.synchronize()
             # Copied, so that a slow reader holds no pinned memory.
             return {name: np.array(to_array(value)) for name, value in staged.items()}

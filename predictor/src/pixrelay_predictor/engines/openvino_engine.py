@@ -4,10 +4,13 @@ The graph is first compiled with a single-threaded stream for each lane, which g
 a second. What `tune` adds is compiled in the background, while the model already serves.
 """
 
+import ctypes
 import logging
+import mmap
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
 
@@ -41,7 +44,7 @@ class _Requests:
             self._idle.put(model.create_infer_request())
 
     def run(self, inputs: Tensors) -> Tensors:
-        arrays = [np.require(array, requirements="CAW") for array in inputs.values()]
+        arrays = [np.require(array, requirements=("C", "A", "W")) for array in inputs.values()]
         request = self._idle.get()
         try:
             results = request.infer(arrays, share_inputs=True)  # the outputs are copies
@@ -51,7 +54,10 @@ class _Requests:
 
 
 class OpenVinoEngine:
-    def __init__(self, graph: ov.Model, outputs: Sequence[str], precision: str = "FP32") -> None:
+    def __init__(
+        self, graph: ov.Model, outputs: Sequence[str], precision: str, weights: mmap.mmap | None
+    ) -> None:
+        self._weights = weights  # the graph points into this mapping, so it must stay open
         self.lanes = cpu_count()
         self._graph = graph
         self._outputs = outputs
@@ -71,19 +77,26 @@ class OpenVinoEngine:
         threading.Thread(target=self._tune, args=(sample,), name="tune", daemon=False).start()
 
     def _tune(self, sample: Tensors) -> None:
-        if self.lanes == 1:
-            return
         try:
-            # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.
-            if self._is_light(sample):
-                copies = [self._compile(streams=1, threads=1) for _ in range(self.lanes)]
-                self._shared = self._alone = _Requests(copies, self._outputs)
-            else:
-                wide = _Requests([self._compile(streams=1, threads=self.lanes)], self._outputs)
-                wide.run(sample)
-                self._alone = wide
+            if self.lanes > 1:
+                self._specialize(sample)
         except RuntimeError as error:
             log.warning("a lone request will use one core only: %s", first_line(error))
+        # Compiling repacked the weights. Any page that is still needed comes back from the file.
+        if self._weights is not None:
+            self._weights.madvise(mmap.MADV_DONTNEED)
+        with suppress(AttributeError):  # glibc alone has it, and alone keeps freed memory so long
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def _specialize(self, sample: Tensors) -> None:
+        # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.
+        if self._is_light(sample):
+            copies = [self._compile(streams=1, threads=1) for _ in range(self.lanes)]
+            self._shared = self._alone = _Requests(copies, self._outputs)
+        else:
+            wide = _Requests([self._compile(streams=1, threads=self.lanes)], self._outputs)
+            wide.run(sample)
+            self._alone = wide
 
     def _is_light(self, sample: Tensors) -> bool:
         # The best of a few runs, because the rest of start-up competes for the cores.

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -14,6 +15,7 @@ _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 
 
 def read_weights(path: Path) -> StateDict:
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = load_file(path)

@@ -1,0 +1,34 @@
+"""Loads a model in a new interpreter, where some packages may be made to look uninstalled."""
+
+import json
+import os
+import subprocess
+import sys
+
+_PROGRAM = """
+import json, sys
+from pathlib import Path
+spec, cache, *absent = sys.argv[1:]
+sys.modules.update(dict.fromkeys(absent))
+import numpy as np
+from pixrelay.errors import StartupError
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor.loading import load_model
+from pixrelay_predictor.sources import model_sources
+settings = ModelSettings(model=(spec,), cache_dir=Path(cache), device="cpu")
+try:
+    model = load_model(model_sources(settings)[0], settings)
+except StartupError as error:
+    print(json.dumps({"error": str(error)}))
+    sys.exit()
+ones = np.ones((1, *model.info.recipe.shape), np.float32)
+(output,) = model.engine.run({"input-0": ones}, alone=True).values()
+modules = [name for name, module in sys.modules.items() if module]
+print(json.dumps({"output": output.tolist(), "labels": model.info.labels, "modules": modules}))
+"""
+
+
+def load_afresh(spec, cache, absent=(), **variables):
+    command = [sys.executable, "-c", _PROGRAM, str(spec), str(cache), *absent]
+    env = os.environ | variables
+    return json.loads(subprocess.check_output(command, env=env, timeout=120))

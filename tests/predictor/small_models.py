@@ -1,0 +1,146 @@
+"""Small real models, each served as small_models.py:NAME, and helpers to load them."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pixrelay import TensorSpec
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor.loading import load_model
+from pixrelay_predictor.sources import model_sources
+
+PHOTO = Path(__file__).parents[2] / "examples" / "coffee.jpg"
+ROWS_OF_4 = [TensorSpec("FP32", [-1, 4])]
+
+
+def load(spec, **settings):
+    settings = ModelSettings(model=(str(spec),), device="cpu", **settings)
+    return load_model(model_sources(settings)[0], settings)
+
+
+def here(name):
+    return f"{__file__}:{name}"
+
+
+def run(model, *arrays, alone=False):
+    inputs = dict(zip((spec.name for spec in model.info.inputs), arrays, strict=True))
+    return model.engine.run(inputs, alone=alone)
+
+
+def contract(specs):
+    return {spec.name: str(spec) for spec in specs}
+
+
+class Function(nn.Module):
+    def __init__(self, function, input_specs=ROWS_OF_4, **stated):
+        super().__init__()
+        self.function = function
+        self.input_specs = input_specs
+        vars(self).update(stated)
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def convnet(seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(3, 8, 5, stride=4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(8, 3)).eval()
+
+
+def tabular(seed=0):
+    torch.manual_seed(seed)
+    module = nn.Linear(4, 3).eval()
+    module.input_specs = ROWS_OF_4
+    return module
+
+
+def colour():
+    """Names the strongest colour: a classifier that is right without training."""
+    convolution = nn.Conv2d(3, 3, 1, bias=False)
+    convolution.weight.data = torch.eye(3).reshape(3, 3, 1, 1)
+    module = nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    module.labels = ["red", "green", "blue"]
+    module.recipe = {"size": 8, "mode": "squash", "mean": 0, "std": 1}
+    return module
+
+
+def two_by_two():
+    specs = [TensorSpec("FP32", [-1, 4], name="a"), TensorSpec("FP32", [-1, 4], name="b")]
+    return Function(lambda a, b: {"gap": a - b, "best": (a * b).argmax(1)}, specs)
+
+
+def pair():
+    return Function(lambda x: (x + 1, None, x.sum(1)))
+
+
+def any_length():
+    return Function(lambda x: (x[:, ::2], x.mean(1, keepdim=True)), [TensorSpec("FP32", [-1, -1])])
+
+
+def centred():
+    return Function(lambda x: x - x.mean(0))
+
+
+def scaled_by_batch():
+    return Function(lambda x: x / x.max())
+
+
+def running_total():
+    return Function(lambda x: x.cumsum(0))
+
+
+def total():
+    return Function(lambda x: x.sum())
+
+
+def branches_on_values():
+    return Function(lambda x: -x if x.max() > 100 else x * 2)
+
+
+def branches_on_rows():
+    return Function(lambda x: x * 2 if len(x) > 2 else x + 1)
+
+
+def unconvertible():
+    return Function(torch.special.bessel_j0)
+
+
+def large_integers():
+    return Function(lambda x: x + 1, [TensorSpec("INT64", [-1, 4])])
+
+
+def identity():
+    return nn.Identity()
+
+
+def in_place():
+    return Function(lambda x: x.mul_(2))
+
+
+def uses_view():
+    module = Function(None, [TensorSpec("FP32", [-1, 3, 8, 8])])
+    module.convolution = nn.Conv2d(3, 4, 3)
+    module.function = lambda x: module.convolution(x).view(len(x), -1)
+    return module
+
+
+def counts_threads():
+    return Function(lambda x: torch.full((len(x),), torch.get_num_threads()))
+
+
+def breaks_its_contract():
+    return Function(lambda x: x, output_specs=[TensorSpec("FP32", [-1, 7])])
+
+
+def takes_no_images():
+    return nn.Linear(4, 3)
+
+
+def not_a_module():
+    return 42
+
+
+def imports_what_is_missing():
+    import no_such_package  # noqa: F401

@@ -1,0 +1,76 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from tests.predictor import small_models
+from tests.predictor.small_models import load, run
+
+IMAGE = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def serve(tmp_path, caplog):
+    """Serves a model file with these weights, checks its answer, and says if the cache was used."""
+    caplog.set_level("INFO")
+    saved = {}
+
+    def serve(seed=0, cache=tmp_path / "cache", **settings):
+        module = small_models.convnet(seed)
+        with warnings.catch_warnings(action="ignore"):
+            saved.setdefault(seed, torch.jit.script(module).save_to_buffer())
+        (tmp_path / "model.pt").write_bytes(saved[seed])
+        caplog.clear()
+        model = load(tmp_path / "model.pt", cache_dir=cache, **settings)
+        assert model.info.platform == "openvino"
+        output = run(model, IMAGE.numpy())["output-0"]
+        np.testing.assert_allclose(output, module(IMAGE).detach(), atol=1e-5)
+        return "using the conversion" in caplog.text
+
+    return serve
+
+
+def test_an_entry_serves_the_same_weights_and_no_others(serve):
+    assert [serve(), serve(), serve(seed=1), serve()] == [False, True, False, True]
+
+
+def test_an_entry_does_not_serve_a_wider_contract(serve, tmp_path):
+    (tmp_path / "config.yaml").write_text("inputs: [{shape: [-1, 3, -1, -1]}]")
+    assert [serve(), serve(config=tmp_path / "config.yaml"), serve()] == [False, False, True]
+
+
+@pytest.mark.parametrize("file", ["model.bin", "model.xml", "pixrelay.json"])
+def test_a_damaged_entry_is_replaced(serve, tmp_path, file):
+    serve()
+    (path,) = (tmp_path / "cache").glob(f"*/{file}")
+    content = path.read_bytes()
+    path.unlink()  # the first engine has it mapped
+    path.write_bytes(bytes(8) + content[8:])
+    assert [serve(), serve()] == [False, True]
+
+
+def test_an_entry_from_another_torch_is_replaced(serve, tmp_path):
+    serve()
+    (path,) = (tmp_path / "cache").glob("*/pixrelay.json")
+    path.write_text(path.read_text().replace('"torch": "', '"torch": "0.'))
+    assert [serve(), serve()] == [False, True]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(serve, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert not serve(cache=tmp_path / "file" / "cache")
+    assert "can't keep the conversion" in caplog.text
+
+
+def test_python_code_is_never_served_from_the_cache(tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import pathlib\n"
+        "from tests.predictor.small_models import Function\n"
+        "factor = float(pathlib.Path(__file__).with_name('factor').read_text())\n"
+        "def build(): return Function(lambda x: x * factor)\n"
+    )
+    for factor in (2, 3):
+        (tmp_path / "factor").write_text(str(factor))
+        model = load(f"{tmp_path}/model.py:build", engine="openvino", cache_dir=tmp_path)
+        assert run(model, np.ones((1, 4), np.float32))["output-0"][0, 0] == factor

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from pixrelay.errors import StartupError
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor.sources import Kind, model_sources
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("STORAGE_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    files = {
+        "net.py": "",
+        "digits.mar": "",
+        "state.pth": "",
+        "unpacked/MAR-INF/MANIFEST.json": json.dumps({"model": {"modelName": "mnist"}}),
+        "my model/config.json": json.dumps({"model_type": "vit"}),
+        "fast/pixrelay.json": json.dumps({"name": "resnet18"}),
+        "mount/digits.mar": "",
+        "mount/README.md": "",
+        "a=b/digits.mar": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+def sources(*specs, **settings):
+    return model_sources(ModelSettings(model=specs, **settings))
+
+
+@pytest.mark.parametrize(
+    ("spec", "name", "kind"),
+    [
+        ("timm/resnet50.a1_in1k@v1.0", "resnet50", Kind.HUB),
+        ("microsoft/resnet-50", "resnet-50", Kind.HUB),
+        ("owner/vision-v1.5", "vision-v1.5", Kind.HUB),
+        ("torchvision:alexnet", "alexnet", Kind.TORCHVISION),
+        ("net.py:build", "net", Kind.PYTHON),
+        ("other=net.py:build", "other", Kind.PYTHON),
+        ("digits.mar", "digits", Kind.ARCHIVE),
+        ("a=b/digits.mar", "digits", Kind.ARCHIVE),
+        ("unpacked", "mnist", Kind.ARCHIVE),
+        ("my model", "my-model", Kind.HUB_FOLDER),
+        ("fast/", "resnet18", Kind.OPTIMIZED),
+    ],
+)
+def test_a_spec_gives_a_name_and_a_kind(spec, name, kind):
+    (source,) = sources(spec)
+    assert (source.name, source.kind) == (name, kind)
+
+
+def test_the_flag_wins_over_storage_uri_which_wins_over_the_default(folder, monkeypatch):
+    assert sources()[0].spec == "timm/resnet18.a1_in1k"
+    monkeypatch.setenv("STORAGE_URI", "s3://bucket/model")
+    assert sources()[0].spec == "timm/resnet18.a1_in1k"
+    monkeypatch.setenv("STORAGE_URI", f"file://{folder}/mount")
+    (source,) = sources(model_name="given")
+    assert (source.name, source.spec) == ("given", str(folder / "mount/digits.mar"))
+    assert sources("net.py:build")[0].name == "net"
+
+
+@pytest.mark.parametrize(
+    ("specs", "settings", "message"),
+    [
+        (["digits.mar", "mount"], {}, "both called 'digits'"),
+        (["digits.mar", "fast"], {"model_name": "x"}, "--model-name names one model"),
+        (["y=fast"], {"model_name": "x"}, "contradicts"),
+        (["fast"], {"model_name": "a/b"}, "can't name a model"),
+        (["models/gone.pt2"], {}, "no such file or folder"),
+        (["resnet18"], {}, "one of: owner/name"),
+        (["net.py"], {}, "FILE.py:CALLABLE"),
+        (["gone.py:build"], {}, "there is no file gone.py"),
+        (["state.pth"], {}, "pass it as --weights"),
+        (["."], {}, "holds several models"),
+        (["unpacked/MAR-INF"], {}, "holds no model"),
+    ],
+)
+def test_a_bad_spec_is_explained(specs, settings, message):
+    with pytest.raises(StartupError, match=message):
+        sources(*specs, **settings)
