@@ -4,6 +4,7 @@ Formats are told by content alone, and only the ones sniffed here ever reach a d
 """
 
 import binascii
+import contextlib
 import re
 
 import pybase64
@@ -111,3 +112,12 @@ def _refuse_url(text: bytes) -> None:
 def _opening(data: bytes) -> str:
     start = bytes(data[:16])
     return f"starts with {quoted(start.decode() if start.isascii() else start, 70)}"
+
+
+def unwrap_base64(payload: bytes) -> bytes:
+    """Any kind of file that came as base64, decoded; text and other bytes as they are."""
+    # A word is valid base64 too, but prose has no 60 characters without a space or a stop.
+    if _DATA_URI.match(payload) or re.match(rb"[A-Za-z0-9+/_-]{60}", payload):
+        with contextlib.suppress(BadInputError):
+            return decode_base64(payload)
+    return payload

@@ -96,8 +96,10 @@ class Preprocessor:
 
 
 def _undecodable(name: str, data: bytes, error: Exception) -> BadInputError:
-    cause = " ".join(str(error).split())[:160] or type(error).__name__
-    if isinstance(error, EOFError) or "truncated" in cause.lower():
+    cause = "".join(filter(str.isprintable, str(error)))[:160]
+    # Other types come from a parser that tripped, and their words would mean nothing to a caller.
+    explained = type(error) in (OSError, RuntimeError, SyntaxError, ValueError)
+    if not explained or isinstance(error.__cause__, LookupError) or "truncated" in cause.lower():
         cause = "it is truncated or corrupt"
     return BadInputError(f"can't decode this {name}: {cause}{payload.curl_hint(data)}")
 
