@@ -88,7 +88,7 @@ def _read_config(path: Path) -> _Config:
             return super().construct_mapping(node, deep)
 
     for kind in ("bool", "int", "float", "timestamp"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", Loader.construct_yaml_str)
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
     try:
         document = yaml.load(read_text(path), Loader) or {}
         version = document.get("version", "1") if isinstance(document, dict) else "1"

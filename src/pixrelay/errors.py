@@ -1,5 +1,6 @@
 """The one table of error kinds. Each has an HTTP status and a gRPC code, and survives a hop."""
 
+import re
 from typing import ClassVar, Self
 
 
@@ -70,6 +71,14 @@ class UnreachableError(UnavailableError):
     """The connection failed, so the request may be tried elsewhere."""
 
 
+class HookError(ModelError):
+    """A user's hook raised. ClearML's route has a status of its own for that."""
+
+
+class HookInputError(BadInputError):
+    """A user's `preprocess` raised, which is most likely the request's fault."""
+
+
 class StartupError(Exception):
     """A command can't do its job. The message is printed in place of a traceback."""
 
@@ -105,3 +114,15 @@ def first_line(error: BaseException) -> str:
     """An exception as one line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+_PRIVATE = re.compile(
+    r"(?<![\w:/])(?:/[\w.@+~-]+){2,}/?"  # a path
+    r"|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?|\[[0-9a-f]*:[0-9a-f:]+\]:\d+"  # an address
+)
+
+
+def redact(text: str) -> str:
+    """Someone else's error message, without the stack trace, paths and addresses in it."""
+    text = text.partition("Traceback (most recent call last)")[0].strip()
+    return _PRIVATE.sub("<hidden>", text[:1000])

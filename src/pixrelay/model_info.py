@@ -22,14 +22,16 @@ class ModelInfo:
     labels: tuple[str, ...] | None = None
     task: Task = "raw"
     max_batch_size: int = 0  # 0: the first dimension is no batch, so never join or split requests
+    hooked: bool = False  # the server's own code reads payloads, so a transformer sends them on
     platform: str = ""
     versions: tuple[str, ...] = ("1",)
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever work prepared for this model would be wrong for another."""
-        return hashlib.sha256(orjson.dumps(self._description())).hexdigest()[:16]
+        return hashlib.sha256(orjson.dumps(self._description)).hexdigest()[:16]
 
+    @cached_property
     def _description(self) -> dict[str, str]:
         contract = {"inputs": self.inputs, "outputs": self.outputs}
         return {
@@ -38,6 +40,7 @@ class ModelInfo:
             "labels": orjson.dumps(self.labels).decode(),
             "contract": orjson.dumps(contract, asdict, orjson.OPT_PASSTHROUGH_DATACLASS).decode(),
             "max_batch_size": str(self.max_batch_size),
+            "hooked": orjson.dumps(self.hooked).decode(),
         }
 
     def to_metadata(self) -> dict[str, Any]:
@@ -48,7 +51,7 @@ class ModelInfo:
             "platform": self.platform,
             "inputs": [_tensor_metadata(spec) for spec in self.inputs],
             "outputs": [_tensor_metadata(spec) for spec in self.outputs],
-            "properties": {**self._description(), "fingerprint": self.fingerprint},
+            "properties": {**self._description, "fingerprint": self.fingerprint},
         }
 
     @classmethod
@@ -77,6 +80,7 @@ class ModelInfo:
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),
+            hooked=properties["hooked"] == "true",
         )
 
 

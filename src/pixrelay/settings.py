@@ -19,7 +19,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _choice(*choices: str) -> click.ParamType:
+def _choice(*choices: str) -> "click.Choice[str]":
     return click.Choice(choices, case_sensitive=False)
 
 

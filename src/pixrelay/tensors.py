@@ -1,6 +1,6 @@
 """A tensor is a numpy array. BYTES tensors are object arrays whose elements are `bytes`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -75,3 +75,27 @@ def cast(array: Array, datatype: str) -> Array:
             f"expected {datatype}, got {array[changed].flat[0]}, which it can't hold"
         )
     return result
+
+
+def element_total(tensors: Tensors) -> int:
+    return sum(array.size for array in tensors.values())
+
+
+def byte_total(tensors: Tensors) -> int:
+    return sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in tensors.values())
+
+
+def row_count(tensors: Tensors) -> int | None:
+    """The first dimension that all the tensors share, if there is one."""
+    counts = {len(array) if array.ndim else None for array in tensors.values()}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def rows_between(tensors: Tensors, start: int, stop: int) -> Tensors:
+    return {name: array[start:stop] for name, array in tensors.items()}
+
+
+def joined(parts: Sequence[Tensors]) -> Tensors:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

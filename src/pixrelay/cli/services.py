@@ -32,7 +32,7 @@ def require(module: str) -> ModuleType:
             raise
         service = package.removeprefix("pixrelay_")
         raise StartupError(
-            f"the {service} is not installed; in a clone of pixrelay, run: pip install . ./{service}"
+            f"the {service} is not installed; in a clone, run: pip install . ./{service}"
         ) from None
 
 

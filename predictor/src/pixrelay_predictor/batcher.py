@@ -1,0 +1,196 @@
+"""Joins waiting requests into batches. It knows nothing of protocols.
+
+Lanes pull: a batch forms when a lane is free, so nothing waits on a timer. Rows are joined only
+with rows of the same dtypes and shapes, and each caller gets back its own.
+"""
+
+import asyncio
+import logging
+import math
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from pixrelay.contract import conform_outputs
+from pixrelay.errors import (
+    DeadlineError,
+    ModelError,
+    OverloadedError,
+    PixrelayError,
+    first_line,
+    redact,
+)
+from pixrelay.model_info import ModelInfo
+from pixrelay.server import metrics
+from pixrelay.server.call import Call
+from pixrelay.tensors import Tensors, joined, row_count, rows_between
+from pixrelay.user_code import THREAD_PREFIX
+from pixrelay_predictor.engines import Engine
+
+log = logging.getLogger(__name__)
+
+# After lanes have overlapped, this many batches must run singly before one takes every core.
+_CALM_BATCHES = 2
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    inputs: Tensors
+    rows: int
+    kind: object  # equal for entries that may share a batch
+    call: Call
+    result: asyncio.Future[Tensors]
+    queued: float
+
+
+class Batcher:
+    def __init__(self, engine: Engine, info: ModelInfo, max_queue_rows: int) -> None:
+        self._engine = engine
+        self._info = info
+        self._max_queue_rows = max_queue_rows
+        self._loop = asyncio.get_running_loop()
+        self._changed = threading.Condition()  # guards everything below
+        self._queue: deque[_Entry] = deque()
+        self._queued_rows = 0
+        self._busy_since: dict[int, float] = {}  # by lane
+        self._calm = _CALM_BATCHES
+        self._closed = False
+        self._queue_metric = metrics.QUEUE_ROWS.labels(info.name)
+        self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
+        self._queue_metric.set_function(lambda: self._queued_rows)
+        self._lanes = [
+            threading.Thread(target=self._pull, args=(n,), name=f"{THREAD_PREFIX}lane", daemon=True)
+            for n in range(engine.lanes)
+        ]
+        for lane in self._lanes:
+            lane.start()
+
+    def check_room(self, rows: int = 1) -> None:
+        if self._queued_rows and self._queued_rows + rows > self._max_queue_rows:
+            raise OverloadedError(
+                f"the queue is full, at {self._queued_rows} rows (--max-queue-size); retry soon"
+            )
+
+    def longest_run(self) -> float:
+        """Seconds for which the oldest batch in progress has run."""
+        now = monotonic()
+        with self._changed:
+            return now - min(self._busy_since.values(), default=now)
+
+    async def run(self, call: Call, inputs: Tensors) -> Tensors:
+        if self._info.max_batch_size:
+            rows = row_count(inputs) or 1
+            kind: object = [(array.dtype, array.shape[1:]) for array in inputs.values()]
+        else:
+            rows, kind = 1, object()
+        entry = _Entry(inputs, rows, kind, call, self._loop.create_future(), monotonic())
+        with self._changed:
+            self.check_room(rows)
+            self._queue.append(entry)
+            self._queued_rows += rows
+            self._changed.notify()
+        try:
+            return await entry.result
+        except asyncio.CancelledError:
+            with self._changed, suppress(ValueError):  # a lane may have taken it
+                self._remove(entry)
+            raise
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for lane in self._lanes:
+            lane.join(timeout=0.5)
+
+    def _remove(self, entry: _Entry) -> None:
+        self._queue.remove(entry)
+        self._queued_rows -= entry.rows
+
+    def _pull(self, lane: int) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if self._closed:
+                    return
+                batch = self._take()
+                self._calm = 0 if self._busy_since or self._queue else self._calm + 1
+                alone = self._calm > _CALM_BATCHES
+                self._busy_since[lane] = monotonic()
+            outcomes = self._run(batch, alone)
+            with self._changed:  # before callers hear, or their next request would find us busy
+                del self._busy_since[lane]
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(_deliver, outcomes)
+            del batch, outcomes  # or an idle lane would keep them
+
+    def _take(self) -> list[_Entry]:
+        """The oldest entry, and as many like it as make this lane's share of the queue."""
+        share = min(self._info.max_batch_size, math.ceil(self._queued_rows / len(self._lanes)))
+        first, *others = self._queue
+        batch, rows = [first], first.rows
+        for entry in others:
+            if rows >= share:
+                break
+            if entry.kind == first.kind and rows + entry.rows <= share:
+                batch.append(entry)
+                rows += entry.rows
+        for entry in batch:
+            self._remove(entry)
+        return batch
+
+    def _run(self, batch: list[_Entry], alone: bool) -> dict[_Entry, Tensors | PixrelayError]:
+        start = monotonic()
+        outcomes: dict[_Entry, Tensors | PixrelayError] = {
+            entry: DeadlineError("the deadline passed while the request was queued")
+            for entry in batch
+            if entry.result.cancelled() or entry.call.deadline <= start
+        }
+        if not (batch := [entry for entry in batch if entry not in outcomes]):
+            return outcomes
+        try:
+            outcomes.update(zip(batch, self._infer(batch, alone), strict=True))
+        except BaseException as error:  # even SystemExit: the lane must outlive the model's faults
+            if len(batch) > 1:  # one request may have spoilt it for all
+                for entry in batch:
+                    outcomes |= self._run([entry], alone)
+                return outcomes
+            outcomes[batch[0]] = _for_caller(error, batch[0].call)
+        end = monotonic()
+        for entry in batch:
+            entry.call.stages += ("queue", entry.queued, start), ("infer", start, end)
+        return outcomes
+
+    def _infer(self, batch: list[_Entry], alone: bool) -> list[Tensors]:
+        rows = sum(entry.rows for entry in batch)
+        self._batch_metric.observe(rows)
+        outputs = self._engine.run(joined([entry.inputs for entry in batch]), alone=alone)
+        outputs = conform_outputs(outputs, self._info.outputs)
+        if not self._info.max_batch_size:
+            return [outputs]
+        if row_count(outputs) != rows:
+            shapes = {name: list(array.shape) for name, array in outputs.items()}
+            raise ModelError(f"the model must return one row for each of {rows}, and gave {shapes}")
+        results, start = [], 0
+        for entry in batch:
+            results.append(rows_between(outputs, start, start := start + entry.rows))
+        return results
+
+
+def _for_caller(error: BaseException, call: Call) -> PixrelayError:
+    if isinstance(error, PixrelayError):
+        return error
+    log.error("the model raised", exc_info=error, extra={"request_id": call.id})
+    return ModelError(f"the model raised {redact(first_line(error))}")
+
+
+def _deliver(outcomes: dict[_Entry, Tensors | PixrelayError]) -> None:
+    for entry, outcome in outcomes.items():
+        if entry.result.done():
+            continue
+        if isinstance(outcome, PixrelayError):
+            entry.result.set_exception(outcome)
+        else:
+            entry.result.set_result(outcome)

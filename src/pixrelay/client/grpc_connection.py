@@ -1,0 +1,125 @@
+"""The Open Inference Protocol over gRPC."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+from pixrelay import errors
+from pixrelay.client.connection import (
+    CONNECT_TIMEOUT,
+    METADATA_TIMEOUT,
+    Connection,
+    Headers,
+    Target,
+    reading_reply,
+    unreachable,
+)
+from pixrelay.contract import TensorSpec
+from pixrelay.offload import LARGE_BINARY, offload_if
+from pixrelay.protocol import grpc_v2
+from pixrelay.protocol import inference_pb2 as pb
+from pixrelay.tensors import Tensors, byte_total
+
+_PRINTABLE = "".join(map(chr, range(32, 127)))
+
+
+class GrpcConnection(Connection):
+    def __init__(self, target: Target) -> None:
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.max_send_message_length", -1),
+            ("grpc.default_authority", target.authority),
+            # gRPC would back off for up to two minutes from a server that has come back.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 100),
+            ("grpc.min_reconnect_backoff_ms", int(CONNECT_TIMEOUT * 1000)),  # the connect timeout
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_http_proxy", 0),
+        ]
+        if target.tls:
+            trust = grpc.ssl_channel_credentials(target.ca.read_bytes() if target.ca else None)
+            options.append(("grpc.ssl_target_name_override", target.host))
+            self._channel = grpc.aio.secure_channel(target.address, trust, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(target.address, options)
+        self._methods: dict[str, grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]] = {
+            method.name: self._channel.unary_unary(f"/{grpc_v2.SERVICE.full_name}/{method.name}")
+            for method in grpc_v2.SERVICE.methods
+        }
+
+    async def ready(self) -> bool:
+        try:
+            return bool((await self._ask("ServerReady", {})).ready)
+        except errors.ModelError as error:  # it speaks gRPC, but not this service
+            raise unreachable(error) from None
+
+    async def names(self, headers: Headers) -> list[str] | None:
+        with suppress(errors.ModelError, errors.BadInputError):
+            index = await self._ask("RepositoryIndex", headers)
+            return list(dict.fromkeys(model.name for model in index.models))
+        return None
+
+    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
+        with suppress(errors.ModelError):
+            metadata = await self._ask("ModelMetadata", headers, name=model)
+            return MessageToDict(metadata, preserving_proto_field_name=True)
+        # KServe's gRPC server has no code of its own for a model that it lacks.
+        try:
+            await self._ask("ModelReady", headers, name=model)
+        except errors.ModelError:
+            raise errors.NotFoundError(f"no model named {errors.quoted(model)}") from None
+        return {"name": model}
+
+    async def infer(
+        self,
+        model: str,
+        version: str,
+        inputs: Tensors,
+        *,
+        headers: Headers,
+        timeout: float,
+        outputs: Sequence[TensorSpec] = (),
+    ) -> Tensors:
+        heavy = byte_total(inputs) > LARGE_BINARY
+        request = await offload_if(heavy, grpc_v2.encode_request, model, version, inputs)
+        reply = await self._call("ModelInfer", request, headers, timeout)
+        with reading_reply():
+            return await offload_if(len(reply) > LARGE_BINARY, grpc_v2.decode_response, reply)
+
+    async def is_binary(self, headers: Headers) -> bool:
+        return True
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _ask(self, method: str, headers: Headers, **fields: str) -> Any:
+        request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
+        reply = await self._call(method, request, headers, METADATA_TIMEOUT)
+        with reading_reply():
+            return grpc_v2.parse(getattr(pb, f"{method}Response"), reply)
+
+    async def _call(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes:
+        metadata = tuple((name, quote(value, _PRINTABLE)) for name, value in headers.items())
+        try:
+            reply: bytes = await self._methods[method](request, timeout=timeout, metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            raise self._translated(error.code().name, error.details() or "") from None
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            raise unreachable("it was closed") from None  # the call was cancelled, and we were not
+        return reply
+
+    def _translated(self, code: str, details: str) -> errors.PixrelayError:
+        connected = self._channel.get_state() == grpc.ChannelConnectivity.READY
+        if code == "CANCELLED" or (code == "UNAVAILABLE" and not connected):
+            return unreachable(details)
+        if code == "RESOURCE_EXHAUSTED" and "larger than max" in details:  # gRPC's own size limit
+            return errors.LimitError(errors.redact(details))
+        return errors.from_grpc_code(code, errors.redact(details) or code)

@@ -1,0 +1,219 @@
+"""KServe's v1 protocol and the Open Inference Protocol, over a pool of HTTP connections."""
+
+import ssl
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+from pixrelay import errors
+from pixrelay.client.connection import (
+    CONNECT_TIMEOUT,
+    METADATA_TIMEOUT,
+    Connection,
+    Headers,
+    Target,
+    reading_reply,
+    unreachable,
+)
+from pixrelay.contract import TensorSpec
+from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.protocol import jsontext, v1, v2
+from pixrelay.protocol.headers import JSON_LENGTH, TIMEOUT
+from pixrelay.tensors import Tensors, byte_total, element_total
+
+_JSON = {"content-type": "application/json"}
+# What a server answers when it lacks an optional route.
+_UNSUPPORTED = (errors.NotFoundError, errors.BadInputError, errors.ModelError)
+
+
+class RestConnection(Connection):
+    def __init__(self, target: Target) -> None:
+        self._base = f"http{'s' if target.tls else ''}://{target.address}{target.prefix}"
+        self._server_name = target.host if target.tls else None
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0,
+                keepalive_timeout=4,  # under uvicorn's default, so that we close first
+                ssl=ssl.create_default_context(cafile=target.ca) if target.tls else False,
+            ),
+            headers={"host": target.authority, "accept-encoding": "identity"},
+            cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookies must not reach another's
+        )
+
+    async def names(self, headers: Headers) -> list[str] | None:
+        with suppress(*_UNSUPPORTED):
+            listing = await self._json("GET", "/v1/models", headers)
+            with reading_reply():
+                return [str(name) for name in listing["models"]]
+        with suppress(*_UNSUPPORTED):
+            index = await self._json("POST", "/v2/repository/index", {**headers, **_JSON}, b"{}")
+            with reading_reply():
+                return list(dict.fromkeys(str(model["name"]) for model in index))
+        return None
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _is_ok(self, path: str) -> bool:
+        """Health is judged by status alone: Triton sends no body, and 400 for not ready."""
+        try:
+            await self._request("GET", path, {})
+        except (errors.UnreachableError, errors.NotFoundError, errors.DeadlineError):
+            raise
+        except errors.PixrelayError as error:
+            return isinstance(error, errors.UnauthenticatedError)  # it answers; callers have keys
+        return True
+
+    async def _metadata(self, model: str, headers: Headers) -> dict[str, Any]:
+        metadata = await self._json("GET", _path("v2", model, ""), headers)
+        with reading_reply():
+            return {"name": model, **metadata}
+
+    async def _json(
+        self, method: str, path: str, headers: Headers, body: bytes | None = None
+    ) -> Any:
+        reply, _ = await self._request(method, path, headers, body)
+        with reading_reply():
+            return jsontext.loads(reply, arrays=False)
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        headers: Headers,
+        body: bytes | None = None,
+        timeout: float = METADATA_TIMEOUT,
+    ) -> tuple[bytes, Mapping[str, str]]:
+        if self._session.closed:
+            raise unreachable("it was closed")
+        if timeout <= 0:  # aiohttp would take that for no limit
+            raise errors.DeadlineError("the deadline passed before the request was sent")
+        try:
+            async with self._session.request(
+                method,
+                URL(self._base + path, encoded=True),
+                data=body,
+                headers={**headers, TIMEOUT: f"{timeout:.3f}"},
+                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
+                server_hostname=self._server_name,
+                allow_redirects=False,
+            ) as response:
+                reply = await response.read()
+        except aiohttp.ClientError as error:
+            raise unreachable(errors.first_line(error)) from None
+        except TimeoutError:
+            raise errors.DeadlineError(f"no answer within {timeout:.3g} s") from None
+        if response.status != 200:
+            raise errors.from_http_status(response.status, _message(reply, response.status))
+        return reply, response.headers
+
+
+class V1Connection(RestConnection):
+    async def ready(self) -> bool:
+        try:
+            return await self._is_ok("/v2/health/ready")
+        except errors.NotFoundError:  # v1 has no server-wide probe, and it does answer
+            return True
+
+    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
+        with suppress(*_UNSUPPORTED):  # v1 has no metadata, but most servers also speak v2
+            return await self._metadata(model, headers)
+        await self._request("GET", _path("v1", model, ""), headers)
+        return {"name": model}
+
+    async def infer(
+        self,
+        model: str,
+        version: str,
+        inputs: Tensors,
+        *,
+        headers: Headers,
+        timeout: float,
+        outputs: Sequence[TensorSpec] = (),
+    ) -> Tensors:
+        body = await offload_if(_is_much_text(inputs), v1.encode_request, inputs)
+        path = f"{_path('v1', model, version)}:predict"
+        reply, _ = await self._request("POST", path, {**headers, **_JSON}, body, timeout)
+        with reading_reply():
+            return await offload_if(len(reply) > LARGE_TEXT, v1.decode_response, reply, outputs)
+
+    async def is_binary(self, headers: Headers) -> bool:
+        return False
+
+
+class V2Connection(RestConnection):
+    _binary: bool | None = None
+
+    async def ready(self) -> bool:
+        try:
+            return await self._is_ok("/v2/health/ready")
+        except errors.NotFoundError:
+            raise unreachable("the server has no v2 routes") from None
+
+    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
+        with suppress(*_UNSUPPORTED):
+            return await self._metadata(model, headers)
+        try:
+            await self._request("GET", f"{_path('v2', model, '')}/ready", headers)
+        except errors.BadInputError:  # Triton's status for a model that it lacks
+            raise errors.NotFoundError(f"no model named {errors.quoted(model)}") from None
+        return {"name": model}
+
+    async def infer(
+        self,
+        model: str,
+        version: str,
+        inputs: Tensors,
+        *,
+        headers: Headers,
+        timeout: float,
+        outputs: Sequence[TensorSpec] = (),
+    ) -> Tensors:
+        as_binary = await self.is_binary(headers)
+        heavy = byte_total(inputs) > LARGE_BINARY if as_binary else _is_much_text(inputs)
+        body, length = await offload_if(
+            heavy, partial(v2.encode_request, inputs, as_binary=as_binary)
+        )
+        framing = _JSON
+        if length is not None:
+            framing = {"content-type": "application/octet-stream", JSON_LENGTH: str(length)}
+        path = f"{_path('v2', model, version)}/infer"
+        reply, received = await self._request("POST", path, {**headers, **framing}, body, timeout)
+        json_length = received.get(JSON_LENGTH)
+        with reading_reply():
+            heavy = len(reply) > (LARGE_BINARY if json_length else LARGE_TEXT)
+            return await offload_if(heavy, v2.decode_response, reply, json_length)
+
+    async def is_binary(self, headers: Headers) -> bool:
+        if self._binary is None:
+            try:
+                server = await self._json("GET", "/v2", headers)
+                with reading_reply():
+                    # KServe takes binary tensors without saying so.
+                    listed = "binary_tensor_data" in (server.get("extensions") or ())
+                    self._binary = listed or server.get("name") == "kserve"
+            except _UNSUPPORTED:
+                self._binary = False
+        return self._binary
+
+
+def _is_much_text(inputs: Tensors) -> bool:
+    return element_total(inputs) > MANY_NUMBERS or byte_total(inputs) > LARGE_TEXT
+
+
+def _path(protocol: str, model: str, version: str) -> str:
+    path = f"/{protocol}/models/{quote(model, safe='')}"
+    return f"{path}/versions/{quote(version, safe='')}" if version else path
+
+
+def _message(reply: bytes, status: int) -> str:
+    message: object = reply[:500].decode(errors="replace")
+    with suppress(errors.PixrelayError, AttributeError):
+        document = jsontext.loads(reply, arrays=False)
+        message = next(filter(None, map(document.get, ("error", "detail", "message"))), message)
+    return errors.redact(str(message)) or f"HTTP status {status}"

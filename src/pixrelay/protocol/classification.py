@@ -1,0 +1,56 @@
+"""The top classes of a classifier's logits, in the two forms that callers ask for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pixrelay.errors import BadInputError, ModelError
+from pixrelay.tensors import Array, bytes_tensor
+
+Labels = Sequence[str] | None
+
+
+def top_classes(logits: Array, labels: Labels, k: int) -> list[list[dict[str, Any]]]:
+    """For each row, the `k` likeliest classes with their softmax scores."""
+    rows = logits.reshape(len(logits), -1).astype(np.float64)
+    peaks = rows.max(axis=1, keepdims=True, initial=-np.inf)
+    if not np.isfinite(peaks).all():
+        raise ModelError("the model's logits are not finite")
+    weights = np.exp(rows - peaks)
+    return [
+        [
+            {
+                "label": _label(labels, index),
+                "index": index,
+                "score": np.float32(row[index] / total),
+            }
+            for index in _ranked(row, k)
+        ]
+        for row, total in zip(weights, weights.sum(axis=1), strict=True)
+    ]
+
+
+def triton_classes(output: Array, labels: Labels, k: int) -> Array:
+    """Triton's `value:index[:label]` strings, with no softmax."""
+    if output.dtype == object or not output.size:
+        raise BadInputError("classification needs an output that holds numbers")
+    rows = output.reshape(len(output) if output.ndim > 1 else 1, -1).astype(np.float64)
+    digits = 0 if output.dtype.kind in "biu" else 6
+    strings = bytes_tensor(
+        ":".join(filter(None, (f"{row[i]:.{digits}f}", str(i), _label(labels, i)))).encode()
+        for row in rows
+        for i in _ranked(row, k)
+    )
+    return strings.reshape(len(rows), -1) if output.ndim > 1 else strings
+
+
+def _ranked(row: Array, k: int) -> list[int]:
+    """Highest first; equal values in index order."""
+    threshold = np.partition(row, -k)[-k] if k < len(row) else -np.inf
+    best = np.flatnonzero(~(row < threshold))
+    return best[np.argsort(-row[best], kind="stable")][:k].tolist()  # type: ignore[no-any-return]
+
+
+def _label(labels: Labels, index: int) -> str | None:
+    return labels[index] if labels and index < len(labels) else None

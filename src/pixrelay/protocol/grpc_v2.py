@@ -1,0 +1,133 @@
+"""The Open Inference Protocol's gRPC messages, to and from tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from pixrelay.errors import BadInputError, PixrelayError, quoted
+from pixrelay.protocol import binary
+from pixrelay.protocol import inference_pb2 as pb
+from pixrelay.protocol.request import InferRequest, RequestedOutput, timeout_of
+from pixrelay.tensors import Array, Tensors, bytes_tensor, cast, datatype_of, dtype_of
+
+M = TypeVar("M", bound=Message)
+SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+
+# The field of InferTensorContents for each datatype, and the type of the field's own elements.
+_CONTENTS = {
+    "BOOL": ("bool_contents", "BOOL"),
+    **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", "INT32")),
+    "INT64": ("int64_contents", "INT64"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), ("uint_contents", "UINT32")),
+    "UINT64": ("uint64_contents", "UINT64"),
+    "FP32": ("fp32_contents", "FP32"),
+    "FP64": ("fp64_contents", "FP64"),
+    "BYTES": ("bytes_contents", "BYTES"),
+}
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise BadInputError(f"not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def decode_request(message: pb.ModelInferRequest) -> InferRequest:
+    if not message.inputs:
+        raise BadInputError("inputs: expected at least one tensor")
+    return InferRequest(
+        _read(message.inputs, message.raw_input_contents, "inputs"),
+        {o.name: RequestedOutput.from_parameters(_values(o.parameters)) for o in message.outputs},
+        id=message.id,
+        binary=bool(message.raw_input_contents),
+        timeout=timeout_of(_values(message.parameters)),
+    )
+
+
+def encode_response(head: dict[str, Any], outputs: Tensors, request: InferRequest) -> bytes:
+    """Answers in the form that was asked in: tritonclient reads raw contents only."""
+    message = pb.ModelInferResponse(**head)
+    if request.binary or any(datatype_of(array) not in _CONTENTS for array in outputs.values()):
+        return _with_raw_contents(message, message.outputs, "raw_output_contents", outputs)
+    for name, array in outputs.items():
+        tensor = message.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
+        values = array.reshape(-1).tolist()
+        getattr(tensor.contents, _CONTENTS[tensor.datatype][0]).extend(values)
+    return message.SerializeToString()
+
+
+def encode_request(model: str, version: str, inputs: Tensors) -> bytes:
+    message = pb.ModelInferRequest(model_name=model, model_version=version)
+    return _with_raw_contents(message, message.inputs, "raw_input_contents", inputs)
+
+
+def decode_response(data: bytes) -> Tensors:
+    message = parse(pb.ModelInferResponse, data)
+    return _read(message.outputs, message.raw_output_contents, "outputs")
+
+
+def _with_raw_contents(message: Message, listed: Any, field: str, tensors: Tensors) -> bytes:
+    """Appends each tensor as a field by hand: one copy, where protobuf would make four."""
+    key = _varint(message.DESCRIPTOR.fields_by_name[field].number << 3 | 2)  # 2: length-delimited
+    pieces: list[binary.Buffer] = []
+    for name, array in tensors.items():
+        listed.add(name=name, datatype=datatype_of(array), shape=array.shape)
+        data = binary.to_bytes(array)
+        pieces += key, _varint(len(data)), data
+    return b"".join([message.SerializeToString(), *pieces])
+
+
+def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _values(parameters: Mapping[str, pb.InferParameter]) -> dict[str, Any]:
+    return {key: value for key in parameters for _, value in parameters[key].ListFields()}
+
+
+def _read(listed: Sequence[Any], raw: Sequence[bytes], key: str) -> Tensors:
+    if raw and len(raw) != len(listed):
+        raise BadInputError(
+            f"{len(listed)} {key} but {len(raw)} raw contents; send all of them raw, or none"
+        )
+    tensors: Tensors = {}
+    for index, tensor in enumerate(listed):
+        try:
+            if tensor.name in tensors:
+                raise BadInputError(f"the name {quoted(tensor.name)} is used twice")
+            if not raw:
+                tensors[tensor.name] = _from_contents(tensor)
+            elif tensor.contents.ListFields():
+                raise BadInputError("has both contents and raw contents")
+            else:
+                tensors[tensor.name] = binary.from_bytes(raw[index], tensor.datatype, tensor.shape)
+        except PixrelayError as error:
+            raise error.at(f"{key}[{index}]") from None
+    return tensors
+
+
+def _from_contents(tensor: Any) -> Array:
+    dtype_of(tensor.datatype)
+    if tensor.datatype not in _CONTENTS:
+        raise BadInputError(f"{tensor.datatype} has no typed contents; send it raw")
+    field, field_type = _CONTENTS[tensor.datatype]
+    for filled, _ in tensor.contents.ListFields():
+        if filled.name != field:
+            raise BadInputError(f"{tensor.datatype} belongs in {field}, got {filled.name}")
+    values = getattr(tensor.contents, field)
+    if field_type == "BYTES":
+        flat = bytes_tensor(values)
+    elif field_type in ("FP32", "FP64"):  # packed floats are their own bytes, at the message's end
+        dtype, packed = dtype_of(field_type), type(tensor.contents)()
+        packed.CopyFrom(tensor.contents)
+        packed.DiscardUnknownFields()
+        data = packed.SerializeToString()
+        flat = np.frombuffer(data, dtype, offset=len(data) - len(values) * dtype.itemsize).copy()
+    else:
+        flat = cast(np.fromiter(values, dtype_of(field_type), len(values)), tensor.datatype)
+    return binary.shaped(flat, tensor.shape)

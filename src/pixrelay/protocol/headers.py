@@ -1,0 +1,10 @@
+"""The headers that carry more than the protocols define. gRPC sends them as metadata."""
+
+JSON_LENGTH = "inference-header-content-length"
+REQUEST_ID = "x-request-id"
+API_KEY = "x-api-key"
+TIMEOUT = "x-request-timeout"  # seconds; gRPC has a deadline of its own
+
+# Between a transformer and a pixrelay predictor.
+FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for
+ANSWERS = "x-pixrelay-answers"  # a top_k: reply with what v1 would, as one BYTES output of JSON

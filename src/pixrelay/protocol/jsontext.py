@@ -1,0 +1,167 @@
+"""JSON in which arrays of numbers are numpy arrays, and never pass through Python lists."""
+
+import codecs
+import math
+import re
+from typing import Any, Final
+
+import numpy as np
+import orjson
+import simdjson
+
+from pixrelay.errors import BadInputError, LimitError, quoted
+from pixrelay.tensors import FLOATS, Array, JsonText, cast, datatype_of
+
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000  # beside the numbers of tensors: each becomes a Python object
+
+_STARTS_AS_JSON = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*[\[{]")
+_NUMBER_TYPES: Final = (("i", np.int64), ("u", np.uint64), ("d", np.float64))
+_TOO_DEEP = f"JSON nested over the fixed limit of {MAX_DEPTH} levels"
+
+
+def looks_like_json(body: bytes) -> bool:
+    """Content-Type can't be trusted: curl's default is a form, and tritonclient sends none."""
+    return _STARTS_AS_JSON.match(body) is not None
+
+
+def loads(text: bytes, *, arrays: bool = True) -> Any:
+    """With `arrays`, every non-empty, regular array of numbers becomes an ndarray."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+    try:
+        document = simdjson.Parser().parse(text)
+    except (ValueError, RuntimeError) as error:
+        if "DEPTH_ERROR" in str(error):
+            raise LimitError(_TOO_DEEP) from None
+        reason = str(error).partition(": ")[2] or error
+        raise BadInputError(f"not valid JSON (starts with {quoted(text, 24)}): {reason}") from None
+    if arrays:
+        reader = _Reader(arrays=True)
+        value = reader.read(document, 0)
+        # simdjson flattens whatever is nested, so `[1, [2]]` would pass for `[1, 2]`. If so, the
+        # text has a bracket that the reader did not meet.
+        if not reader.made_array or reader.brackets == _count_brackets(text):
+            return value
+    return _Reader(arrays=False).read(document, 0)
+
+
+def _count_brackets(text: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")))
+
+
+class _Reader:
+    def __init__(self, arrays: bool) -> None:
+        self.arrays = arrays
+        self.made_array = False
+        self.brackets = 0
+        self.values = 0
+
+    def read(self, node: Any, depth: int) -> Any:
+        if not isinstance(node, simdjson.Object | simdjson.Array):
+            return node
+        if depth >= MAX_DEPTH:
+            raise LimitError(_TOO_DEEP)
+        if isinstance(node, simdjson.Array):
+            if self.arrays and (array := self._numbers(node, depth)) is not None:
+                return array
+            self.brackets += 1
+            self._spend(len(node))
+            return [self.read(item, depth + 1) for item in node]
+        # Looking a key up is a linear search, so a wide object costs more than its size.
+        self._spend(len(node) + len(node) ** 2 // 256)
+        try:
+            return {key: self.read(node[key], depth + 1) for key in node}
+        except KeyError:
+            raise BadInputError("a JSON key holds a zero character") from None
+
+    def _spend(self, values: int) -> None:
+        self.values += values
+        if self.values > MAX_VALUES:
+            raise LimitError(
+                f"JSON with more than the fixed limit of {MAX_VALUES} values outside regular "
+                "arrays of numbers; send binary tensors"
+            )
+
+    def _numbers(self, node: simdjson.Array, depth: int) -> Array | None:
+        shape: list[int] = []
+        first: Any = node
+        while isinstance(first, simdjson.Array) and len(first):
+            shape.append(len(first))
+            first = first[0]
+        if type(first) not in (int, float) or depth + len(shape) > MAX_DEPTH:
+            return None
+        for code, dtype in _NUMBER_TYPES[2 if type(first) is float else 0 :]:
+            try:
+                flat = np.frombuffer(node.as_buffer(of_type=code), dtype)
+            except (TypeError, ValueError):
+                continue
+            if len(shape) == 1:
+                shape = [flat.size]  # len() stops counting at 2**24
+            if flat.size != math.prod(shape) or not _is_regular(node, shape):
+                return None
+            self.made_array = True
+            self.brackets += sum(math.prod(shape[:level]) for level in range(len(shape)))
+            return flat.reshape(shape)
+        return None
+
+
+def _is_regular(node: Any, shape: list[int]) -> bool:
+    if len(shape) == 1:
+        return True
+    _, size, *rest = shape
+    return all(
+        isinstance(row, simdjson.Array)
+        and len(row) == size
+        and (not rest or _is_regular(row, shape[1:]))
+        for row in node
+    )
+
+
+def numbers(value: Any, datatype: str | None) -> Array:
+    """Parsed JSON as a tensor of `datatype`. With none, floats are FP32 and integers INT64."""
+    try:
+        array = np.asarray(value) if _is_numeric(value) else None
+    except ValueError:
+        raise BadInputError("expected a regular array, got rows of different lengths") from None
+    if array is None:
+        raise BadInputError(f"expected numbers, got {quoted(value)}")
+    source = datatype_of(array)
+    datatype = datatype or ("FP32" if source in FLOATS else source)
+    if source == "BOOL" != datatype:
+        raise BadInputError(f"expected {datatype}, got true or false")
+    if datatype in FLOATS:  # JSON does not tell 1 from 1.0
+        array = array.astype(np.float64, copy=False)
+    elif source in FLOATS and array.size and np.abs(array).max() >= 2**53:
+        raise BadInputError(f"expected {datatype}, got floats too large to be exact")
+    return cast(array, datatype)
+
+
+def _is_numeric(value: Any) -> bool:
+    # Asked before numpy sees the list: it would pad every string to the longest one's length.
+    if isinstance(value, list):
+        return all(map(_is_numeric, value))
+    return isinstance(value, np.ndarray | int | float)
+
+
+def dumps(value: Any) -> bytes:
+    """NaN and infinity become null, since JSON has no word for them."""
+    return orjson.dumps(value, _convert, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, JsonText):
+        return orjson.Fragment(bytes(value))
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.name == "bfloat16":
+            return value.astype(np.float32)
+        if value.ndim and not value.flags.c_contiguous:
+            return np.ascontiguousarray(value)
+    if hasattr(value, "tolist"):  # arrays that orjson can't write, and torch's tensors
+        return value.tolist()
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    raise TypeError(f"JSON can't hold {type(value).__name__}")

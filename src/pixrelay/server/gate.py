@@ -1,0 +1,78 @@
+"""Who gets in: the API key, and the bounds on work and bytes in progress.
+
+Everything here runs on the event loop, so the counts need no lock.
+"""
+
+import hmac
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from pixrelay.errors import LimitError, OverloadedError, UnauthenticatedError
+from pixrelay.protocol.headers import API_KEY
+from pixrelay.server import metrics
+from pixrelay.server.call import Call
+from pixrelay.settings import ServerSettings
+
+
+class Gate:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._key = (settings.api_key or "").strip().encode()
+        self._max_requests = settings.max_concurrent_requests
+        self._max_bytes = settings.max_buffered_bytes
+        self._requests = 0
+        self._bytes = 0
+
+    def authenticate(self, headers: Mapping[str, str]) -> None:
+        if not self._key:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (headers.get(API_KEY, ""), token.strip() if scheme.lower() == "bearer" else "")
+        if not any(hmac.compare_digest(key.encode(), self._key) for key in offered):
+            raise UnauthenticatedError(
+                f"{'wrong' if any(offered) else 'no'} API key; "
+                "send 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
+            )
+
+    def check_room(self) -> None:
+        if self._requests >= self._max_requests:
+            raise OverloadedError(
+                f"{self._requests} requests are in progress (--max-concurrent-requests); retry soon"
+            )
+
+    def take_slot(self, call: Call) -> None:
+        self.check_room()
+        self._requests += 1
+        call.has_slot = True
+        metrics.IN_PROGRESS.set(self._requests)
+
+    def hold(self, call: Call, size: int) -> None:
+        """Count `size` bytes against the call until it ends. A call that is alone always fits."""
+        if self._bytes + size > self._max_bytes and self._bytes > call.held_bytes:
+            raise OverloadedError(
+                f"requests in progress hold {self._bytes} of {self._max_bytes} bytes "
+                "(--max-buffered-bytes); retry soon"
+            )
+        self._bytes += size
+        call.held_bytes += size
+
+    @contextmanager
+    def holding(self, call: Call, size: int) -> Iterator[None]:
+        self.hold(call, size)
+        try:
+            yield
+        finally:
+            # A cancelled part may unwind after its call has been released.
+            size = min(size, call.held_bytes)
+            self._bytes -= size
+            call.held_bytes -= size
+
+    def release(self, call: Call) -> None:
+        self._bytes -= call.held_bytes
+        call.held_bytes = 0
+        if call.has_slot:
+            self._requests -= 1
+            metrics.IN_PROGRESS.set(self._requests)
+
+
+def body_too_large(limit: int) -> LimitError:
+    return LimitError(f"the request is over the limit of {limit} bytes (--max-body-bytes)")

@@ -1,0 +1,208 @@
+"""The gRPC front: the inference service, standard health checks, and reflection."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf import descriptor_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupError
+from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.protocol import grpc_v2
+from pixrelay.protocol import inference_pb2 as pb
+from pixrelay.protocol.metadata import SERVER_METADATA, model_config
+from pixrelay.server.backend import Headers, Model
+from pixrelay.server.call import Call
+from pixrelay.server.gate import body_too_large
+from pixrelay.server.ports import address
+from pixrelay.server.service import Service, response_head
+from pixrelay.tensors import element_total
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Method = Callable[[Any, Headers], Awaitable[dict[str, Any]]]
+
+_PROBES = ("ServerLive", "ServerReady", "ModelReady")
+_LONGEST_DETAILS = 800  # they travel percent-encoded, in metadata that clients cap at 8 KiB
+
+
+def create_server(service: Service, *, share_port: bool) -> grpc.aio.Server:
+    settings = service.settings
+    server = grpc.aio.server(
+        options=[
+            # Up to twice the limit, the refusal is ours, with our code and the setting's name.
+            ("grpc.max_receive_message_length", min(2 * settings.max_body_bytes, 2**31 - 1)),
+            ("grpc.max_send_message_length", -1),
+            ("grpc.so_reuseport", int(share_port)),
+            ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.server_handshake_timeout_ms", int(settings.read_timeout * 1000)),
+        ]
+    )
+    server.add_generic_rpc_handlers([_Inference(service).handlers()])
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
+    _enable_reflection(server)
+    target = address(settings.host, settings.grpc_port)
+    try:
+        if settings.tls_cert and settings.tls_key:
+            pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+            server.add_secure_port(target, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(target)
+    except RuntimeError:
+        raise StartupError(f"can't listen on {target}; choose another --grpc-port") from None
+    return server
+
+
+def _enable_reflection(server: grpc.aio.Server) -> None:
+    pool, health = pb.DESCRIPTOR.pool, descriptor_pb2.FileDescriptorProto()
+    health_pb2.DESCRIPTOR.CopyToProto(health)
+    pool.Add(health)
+    names = (grpc_v2.SERVICE.full_name, "grpc.health.v1.Health")
+    reflection.enable_server_reflection(names, server, pool)
+
+
+def _headers(context: Context) -> dict[str, str]:
+    return {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
+
+
+async def _refuse(context: Context, error: PixrelayError, *metadata: tuple[str, str]) -> NoReturn:
+    await context.abort(grpc.StatusCode[error.grpc_code], str(error)[:_LONGEST_DETAILS], metadata)
+
+
+class _Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, Method] = {
+            "ServerLive": self._live,
+            "ServerReady": self._ready,
+            "ModelReady": self._model_ready,
+            "ServerMetadata": self._metadata,
+            "ModelMetadata": self._model_metadata,
+            "ModelConfig": self._model_config,
+            "RepositoryIndex": self._index,
+        }
+        handlers = {name: self._unary(name, method) for name, method in methods.items()}
+        # The same on the wire as a unary call, but it can be refused before its message is read.
+        handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(self._infer)
+        return grpc.method_handlers_generic_handler(grpc_v2.SERVICE.full_name, handlers)
+
+    def _unary(self, name: str, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
+        request_type, response_type = getattr(pb, f"{name}Request"), getattr(pb, f"{name}Response")
+
+        async def handle(data: bytes, context: Context) -> Any:
+            headers = _headers(context)
+            try:
+                if name not in _PROBES:
+                    self._service.gate.authenticate(headers)
+                fields = await method(grpc_v2.parse(request_type, data), headers)
+            except PixrelayError as error:
+                await _refuse(context, error)
+            return response_type(**fields).SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    async def _live(self, request: Any, headers: Headers) -> dict[str, Any]:
+        return {"live": self._service.backend.live()}
+
+    async def _ready(self, request: Any, headers: Headers) -> dict[str, Any]:
+        return {"ready": self._service.ready()}
+
+    async def _model_ready(self, request: Any, headers: Headers) -> dict[str, Any]:
+        return {"ready": await self._service.model_ready(request.name, request.version, headers)}
+
+    async def _metadata(self, request: Any, headers: Headers) -> dict[str, Any]:
+        return SERVER_METADATA
+
+    async def _model_metadata(self, request: Any, headers: Headers) -> dict[str, Any]:
+        model = await self._service.model(request.name, request.version, headers)
+        return model.info.to_metadata()
+
+    async def _model_config(self, request: Any, headers: Headers) -> dict[str, Any]:
+        model = await self._service.model(request.name, request.version, headers)
+        return {"config": model_config(model.info, self._service.settings.max_images)}
+
+    async def _index(self, request: Any, headers: Headers) -> dict[str, Any]:
+        return {"models": await self._service.index(headers, ready_only=request.ready)}
+
+    async def _infer(self, _: object, context: Context) -> bytes:
+        call = self._service.open_call("grpc-v2", _headers(context))
+        try:
+            reply = await self._service.attend(call, lambda: self._answer(call, context))
+        except PixrelayError as error:
+            await _refuse(context, error, *call.reply_headers().items())
+        context.set_trailing_metadata(tuple(call.reply_headers().items()))
+        return reply
+
+    async def _answer(self, call: Call, context: Context) -> bytes:
+        service = self._service
+        call.limit_to(context.time_remaining())
+        service.gate.take_slot(call)  # first, since gRPC does not say how large a message will be
+        data = await self._read(call, context)
+        with call.stage("parse"):
+            message = await offload_if(
+                len(data) > LARGE_BINARY, grpc_v2.parse, pb.ModelInferRequest, data
+            )
+            heavy = len(data) > (LARGE_BINARY if message.raw_input_contents else LARGE_TEXT)
+            request = await offload_if(heavy, grpc_v2.decode_request, message)
+        name, version = message.model_name, message.model_version
+        del data, message  # two more copies of the tensors, for as long as they wait in a queue
+
+        async def work(model: Model) -> bytes:
+            outputs = await service.infer(call, model, request)
+            head = response_head(call, model, version, request)
+            heavy = element_total(outputs) > (LARGE_BINARY if request.binary else MANY_NUMBERS)
+            return await offload_if(heavy, grpc_v2.encode_response, head, outputs, request)
+
+        return await service.with_model(call, name, version, work)
+
+    async def _read(self, call: Call, context: Context) -> bytes:
+        settings = self._service.settings
+        try:
+            async with asyncio.timeout(settings.read_timeout):
+                data = await context.read()
+        except TimeoutError:
+            raise LimitError(
+                f"the message took over {settings.read_timeout:g} s to arrive (--read-timeout)"
+            ) from None
+        if not isinstance(data, bytes):
+            raise BadInputError("the call ended without a request")
+        if len(data) > settings.max_body_bytes:
+            raise body_too_large(settings.max_body_bytes)
+        self._service.gate.hold(call, len(data))
+        return data
+
+
+class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    def __init__(self, service: Service) -> None:
+        self._checks: dict[str, Callable[[], bool]] = {
+            "": service.ready,
+            grpc_v2.SERVICE.full_name: service.ready,
+            "liveness": service.backend.live,
+        }
+        self._service = service
+
+    def _status(self, name: str) -> Any:
+        if name not in self._checks:
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return health_pb2.HealthCheckResponse(
+            status="SERVING" if self._checks[name]() else "NOT_SERVING"
+        )
+
+    async def Check(self, request: Any, context: Context) -> Any:
+        if request.service not in self._checks:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no such service")
+        return self._status(request.service)
+
+    async def Watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            if (status := self._status(request.service)) != last:
+                yield (last := status)
+            if self._service.draining:  # an open stream would hold up the shutdown
+                return
+            await asyncio.sleep(0.25)

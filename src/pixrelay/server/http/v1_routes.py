@@ -1,0 +1,73 @@
+"""KServe's v1 routes."""
+
+import pybase64
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pixrelay.contract import TensorSpec
+from pixrelay.offload import LARGE_TEXT, offload_if
+from pixrelay.protocol import jsontext, v1
+from pixrelay.protocol.headers import FINGERPRINT
+from pixrelay.server.backend import Model
+from pixrelay.server.http.body import uploaded_files
+from pixrelay.server.http.exchange import (
+    Exchange,
+    authenticated,
+    headers_of,
+    inference,
+    json_response,
+    model_path,
+    service_of,
+)
+from pixrelay.server.pipeline import payload_input
+from pixrelay.tensors import Tensors, bytes_tensor
+
+
+async def _predict(exchange: Exchange, model: Model) -> Response:
+    service, call, top_k = exchange.service, exchange.call, exchange.top_k
+    with call.stage("parse"):
+        inputs = await _inputs(exchange, model.info.inputs)
+    # A transformer wants the model's rows, and makes the answers itself.
+    if payload_input(inputs, model.info) is None or FINGERPRINT in call.headers:
+        outputs = await service.outputs(call, model, inputs, "instances")
+        return await exchange.reply({"predictions": v1.rows_of(outputs)})
+    if exchange.query("crops") == "true":
+        call.crops = {}
+    reply = {"predictions": await service.pipeline.answers(call, model, inputs, top_k)}
+    if call.crops is not None:
+        reply["crops"] = [
+            pybase64.b64encode_as_string(png) for _, png in sorted(call.crops.items())
+        ]
+    return await exchange.reply(reply)
+
+
+async def _inputs(exchange: Exchange, specs: tuple[TensorSpec, ...]) -> Tensors:
+    body = exchange.body
+    if jsontext.looks_like_json(body):
+        heavy = len(body) > LARGE_TEXT
+        return await offload_if(heavy, lambda: v1.decode_request(jsontext.loads(body), specs))
+    parts = await exchange.parts()
+    return {"input-0": bytes_tensor(uploaded_files(parts) if parts else [body])}
+
+
+async def list_models(request: Request) -> Response:
+    return json_response(
+        {"models": await service_of(request).backend.names(authenticated(request))}
+    )
+
+
+async def model_ready(request: Request) -> Response:
+    name, version = model_path(request)
+    ready = await service_of(request).model_ready(name, version, headers_of(request))
+    return json_response({"name": name, "ready": ready}, 200 if ready else 503)
+
+
+ROUTES = [
+    Route("/v1/models/{name}:predict", inference("v1", _predict), methods=["POST"]),
+    Route(
+        "/v1/models/{name}/versions/{version}:predict", inference("v1", _predict), methods=["POST"]
+    ),
+    Route("/v1/models", list_models),
+    Route("/v1/models/{name}", model_ready),
+]

@@ -1,0 +1,118 @@
+"""A service's life: open the ports, load, serve; then go unready, drain and release."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import multiprocessing
+import os
+import shlex
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import uvloop
+
+from pixrelay.cpus import cpu_count
+from pixrelay.errors import PixrelayError
+from pixrelay.server import grpc_front, logs
+from pixrelay.server.backend import Backend
+from pixrelay.server.http.listener import HttpServer
+from pixrelay.server.ports import address, listen
+from pixrelay.server.service import Service
+from pixrelay.settings import MIB, ServerSettings
+from pixrelay.user_code import THREAD_PREFIX
+
+log = logging.getLogger(__name__)
+
+_SAMPLE = Path("examples/coffee.jpg")  # there when started from a clone
+_PHOTO = _SAMPLE if _SAMPLE.exists() else "PHOTO.jpg"
+
+
+def run(
+    name: str,
+    settings: ServerSettings,
+    backend: Backend,
+    *,
+    announce: bool = True,
+    share_ports: bool = False,
+) -> None:
+    logs.configure(name, settings)
+    _keep_tensors_on_the_heap()
+    uvloop.run(_serve(Service(name, settings, backend), announce, share_ports))
+    if any(thread.name.startswith(THREAD_PREFIX) for thread in threading.enumerate()):
+        # A model is still loading, or hung. Finalising Python under it could abort the process.
+        logging.shutdown()
+        os._exit(0)
+
+
+def _keep_tensors_on_the_heap() -> None:
+    """By default glibc gives tensor-sized blocks back, and every request faults them in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 16 * MIB)
+        mallopt(trim_threshold, 32 * MIB)
+
+
+async def _serve(service: Service, announce: bool, share_ports: bool) -> None:
+    settings, loop = service.settings, asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(max(2, cpu_count()), "codec"))
+    stop = _stop_requested()
+    http = HttpServer(service)
+    grpc = grpc_front.create_server(service, share_port=share_ports)
+    listener = listen(settings, "http_port", shared=share_ports)
+    await grpc.start()
+    serving = asyncio.create_task(http.serve([listener]))
+    starting = asyncio.create_task(_start(service, announce))
+    try:
+        await asyncio.wait([stop, starting], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done():
+            starting.result()
+            await stop
+    finally:
+        delay = settings.drain_delay if starting.done() and stop.done() else 0
+        starting.cancel()
+        service.draining = True
+        if stop.done():
+            log.info("stopping: unready now, closing the ports in %g s", delay)
+        http.drain(delay)
+        await asyncio.sleep(delay)
+        await asyncio.gather(serving, grpc.stop(settings.request_timeout))
+        await service.close()
+
+
+def _stop_requested() -> asyncio.Future[None]:
+    loop = asyncio.get_running_loop()
+    stop = loop.create_future()
+
+    def request() -> None:
+        if not stop.done():
+            stop.set_result(None)
+
+    loop.add_signal_handler(signal.SIGTERM, request)
+    if parent := multiprocessing.parent_process():  # never outlive a supervisor that was killed
+        loop.add_reader(parent.sentinel, request)
+        stop.add_done_callback(lambda _: loop.remove_reader(parent.sentinel))
+    else:
+        loop.add_signal_handler(signal.SIGINT, request)
+    return stop
+
+
+async def _start(service: Service, announce: bool) -> None:
+    await service.start()
+    gc.freeze()  # what is loaded stays, so collections need not walk it
+    if not (service.ready() and announce):
+        return
+    settings = service.settings
+    url = f"http{'s' if settings.tls_cert else ''}://{address(settings.host, settings.http_port)}"
+    log.info("ready: %s, gRPC on port %d", url, settings.grpc_port)
+    try:
+        names = await service.backend.names({})
+    except PixrelayError:
+        return
+    key = " -H 'X-API-Key: KEY'" if settings.api_key else ""
+    for name in names[:1]:
+        route = shlex.quote(f"{url}/v1/models/{name}:predict")
+        log.info("try: curl --data-binary @%s%s %s", _PHOTO, key, route)

@@ -1,0 +1,47 @@
+import os
+import sys
+
+import pytest
+
+from tests.support.services import HOPS, ROOT, every_front, run, running
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Conversions go to a folder of this run's; downloaded models stay where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def coffee():
+    return (ROOT / "examples/coffee.jpg").read_bytes()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """The model `tiny` as an optimized folder: a predictor starts from it in a second."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    done = run("optimize", "--model", "tests/support/tiny.py:NearestColour", "--output", folder)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_fronts(tiny_folder):
+    """Shared by the whole run: a test may call these services, but not stop or flood them."""
+    with (
+        running("predictor", "--model", tiny_folder) as predictor,
+        every_front(predictor) as fronts,
+    ):
+        yield fronts
+
+
+@pytest.fixture(params=["predictor", *HOPS])
+def front(request, tiny_fronts):
+    """`tiny`, reached directly and through each hop in turn."""
+    return tiny_fronts[request.param]

@@ -1,0 +1,117 @@
+"""Starts the real commands as processes, on free loopback ports."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from pixrelay.server.ports import free_ports
+
+ROOT = Path(__file__).parents[2]
+PIXRELAY = [sys.executable, "-m", "pixrelay"]
+HOPS = ("grpc-v2", "v2", "v1")
+
+
+def wait_until(condition, what, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def environment(extra=None):
+    """Without the settings that a developer's shell may hold."""
+    ours = ("PIXRELAY_", "PREDICTOR_", "STORAGE_URI", "OTEL_")
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+    return clean | {k: str(v) for k, v in (extra or {}).items()}
+
+
+def run(*args, env=None, timeout=240):
+    """A command that ends by itself."""
+    command = [*PIXRELAY, *map(str, args)]
+    return subprocess.run(
+        command, cwd=ROOT, env=environment(env), capture_output=True, text=True, timeout=timeout
+    )
+
+
+class Running:
+    def __init__(self, command, *args, env=None, ports=None):
+        self.ports = self.http_port, self.grpc_port = ports or free_ports(2)
+        self.host = f"127.0.0.1:{self.http_port}"
+        self.grpc_host = f"127.0.0.1:{self.grpc_port}"
+        self.url = f"http://{self.host}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self._log = tempfile.NamedTemporaryFile(prefix="pixrelay-test-")  # noqa: SIM115
+        listen = ("--http-port", self.http_port, "--grpc-port", self.grpc_port)
+        self.process = subprocess.Popen(
+            [*PIXRELAY, command, *map(str, (*listen, *args))],
+            cwd=ROOT,
+            env=environment(env),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def status(self, path):
+        assert self.process.poll() is None, f"the service exited:\n{self.log}"
+        with suppress(httpx.TransportError):
+            return self.http.get(path).status_code
+
+    def wait_for(self, path):
+        wait_until(lambda: self.status(path) == 200, path)
+
+    def stop(self):
+        """SIGTERM; returns the exit status."""
+        self.http.close()
+        self.process.terminate()
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def running(command, *args, env=None, ports=None, wait_for="/v2/health/ready"):
+    service = Running(command, *args, env=env, ports=ports)
+    try:
+        if wait_for:
+            service.wait_for(wait_for)
+        yield service
+    except Exception:
+        print(service.log)
+        raise
+    finally:
+        service.stop()
+
+
+def transformer_for(predictor, hop, *args, env=None, **options):
+    """Wired as the chart wires it: by variables, with both hosts set."""
+    wiring = {
+        "PREDICTOR_HOST": predictor.host,
+        "PREDICTOR_GRPC_HOST": predictor.grpc_host,
+        "PREDICTOR_PROTOCOL": hop,
+    }
+    return running("transformer", *args, env=wiring | (env or {}), **options)
+
+
+@contextmanager
+def every_front(predictor, *args):
+    """The predictor itself, and a transformer before it for each hop, by name."""
+    with (
+        transformer_for(predictor, "grpc-v2", *args, wait_for=None) as by_grpc,
+        transformer_for(predictor, "v2", *args, wait_for=None) as by_v2,
+        transformer_for(predictor, "v1", *args, wait_for=None) as by_v1,
+    ):
+        fronts = {"predictor": predictor, "grpc-v2": by_grpc, "v2": by_v2, "v1": by_v1}
+        for front in fronts.values():
+            front.wait_for("/v2/health/ready")
+        yield fronts

@@ -1,0 +1,98 @@
+"""One address of the predictor: its connection, its health and the models that it has."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from time import monotonic
+
+from pixrelay.client.connection import Headers, Target, connect
+from pixrelay.errors import DeadlineError, NotFoundError, PixrelayError, UnreachableError
+from pixrelay.settings import TransformerSettings
+from pixrelay_transformer.description import Description, describe_model
+from pixrelay_transformer.forwarding import own_headers
+
+log = logging.getLogger(__name__)
+
+_PROBE_WHILE_READY = 0.5
+_PROBE_WHILE_UNREADY = 0.05
+_SLOW_PROBE = 1.0
+_REREAD_METADATA = 5.0
+
+
+class Endpoint:
+    def __init__(self, target: Target, settings: TransformerSettings) -> None:
+        self.target = target
+        self.connection = connect(settings.predictor_protocol, target)
+        self.ready = False
+        # An unready predictor that answers may be draining, and still serves if nothing else does.
+        self.answering = False
+        self.failure = "no answer yet"
+        self.in_flight = 0
+        self.last_used = 0.0
+        self.full_until = 0.0
+        self._settings = settings
+        self._descriptions: dict[str, Description] = {}
+        self._describing = asyncio.Lock()
+        self._tasks = [asyncio.create_task(job()) for job in (self._watch, self._reread)]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.connection.close()
+
+    async def description(self, name: str, headers: Headers) -> Description:
+        if name not in self._descriptions:
+            async with self._describing:  # callers that arrive together share one answer
+                if name not in self._descriptions:
+                    await self._describe(name, headers)
+        return self._descriptions[name]
+
+    def forget(self, name: str) -> None:
+        self._descriptions.pop(name, None)
+
+    async def _describe(self, name: str, headers: Headers) -> None:
+        self._descriptions[name] = await describe_model(
+            self.connection, name, headers, self._settings, self._descriptions.get(name)
+        )
+
+    async def _reread(self) -> None:
+        """Our own predictor refuses stale work at once. Others' changes show up only here."""
+        while True:
+            await asyncio.sleep(_REREAD_METADATA)
+            for name in list(self._descriptions):
+                with suppress(PixrelayError):
+                    try:
+                        await self._describe(name, own_headers(self._settings))
+                    except NotFoundError:
+                        self.forget(name)
+
+    async def _watch(self) -> None:
+        changed = monotonic()
+        while True:
+            was_ready = self.ready
+            await self._probe()
+            if self.ready != was_ready:
+                changed = monotonic()
+                state = "ready" if self.ready else "not ready"
+                log.info("the predictor at %s is %s", self.target.address, state)
+            # Quick at first, since a start or a restart is most likely over soon.
+            eager = _PROBE_WHILE_UNREADY + (monotonic() - changed) / 50
+            await asyncio.sleep(
+                _PROBE_WHILE_READY if self.ready else min(eager, _PROBE_WHILE_READY)
+            )
+
+    async def _probe(self) -> None:
+        slow = asyncio.get_running_loop().call_later(_SLOW_PROBE, setattr, self, "ready", False)
+        try:
+            self.ready, self.answering = await self.connection.ready(), True
+        except (UnreachableError, DeadlineError) as error:
+            self.ready, self.answering, self.failure = False, False, str(error)
+            self._descriptions.clear()  # whatever comes back may be another model
+            if isinstance(error, DeadlineError):  # its node may be gone: free the calls that wait
+                silent = self.connection
+                self.connection = connect(self._settings.predictor_protocol, self.target)
+                await silent.close()
+        except PixrelayError:
+            self.ready, self.answering = False, True
+        finally:
+            slow.cancel()

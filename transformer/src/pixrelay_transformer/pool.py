@@ -1,0 +1,128 @@
+"""Every address of the predictor, kept up to date from DNS.
+
+One long-lived connection through a ClusterIP reaches one pod. So the transformer connects to each
+address of a headless Service, and chooses among them itself.
+"""
+
+import asyncio
+import logging
+import socket
+from dataclasses import replace
+from time import monotonic
+from urllib.parse import urlsplit
+
+from pixrelay.client.connection import Target
+from pixrelay.errors import StartupError, UnavailableError
+from pixrelay.server import metrics
+from pixrelay.settings import TransformerSettings
+from pixrelay_transformer.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+_RESOLVE_EVERY = 1.0
+_WARN_AFTER = 5.0  # a predictor that starts beside us needs a moment to open its ports
+_WARN_EVERY = 30.0
+# Retries may be a fifth of the successes, with a reserve for all that was on a pod when it died.
+_RETRY_RESERVE = 512.0
+_RETRIES_PER_SUCCESS = 0.2
+
+
+class Pool:
+    def __init__(self, settings: TransformerSettings) -> None:
+        self._settings = settings
+        by_grpc = settings.predictor_protocol == "grpc-v2" and settings.predictor_grpc_host
+        self._flag = "--predictor-grpc-host" if by_grpc else "--predictor-host"
+        hosts = by_grpc or settings.predictor_host
+        if not hosts:
+            raise StartupError("--predictor-host (or PREDICTOR_HOST) is required")
+        self._targets = [self._parse(text.strip()) for text in hosts.split(",")]
+        self._resolved: dict[Target, set[Target]] = {}
+        self._endpoints: dict[Target, Endpoint] = {}
+        self._leaving: set[Endpoint] = set()
+        self._retries = _RETRY_RESERVE
+        self._warned = -_WARN_EVERY
+
+    def _parse(self, text: str) -> Target:
+        settings = self._settings
+        try:
+            url = urlsplit(text if "://" in text else f"//{text}")
+            host, port = url.hostname, url.port
+            (host or "").encode("idna")
+        except ValueError:
+            host = None
+        if not host or url.path.strip("/") or url.scheme not in ("", "http", "https"):
+            raise StartupError(f"{self._flag}: expected HOST or HOST:PORT, got {text!r}")
+        tls = settings.predictor_tls or bool(settings.predictor_ca) or url.scheme == "https"
+        return Target(host, port or (443 if tls else 80), tls, settings.predictor_ca)
+
+    def ready(self) -> bool:
+        return any(endpoint.ready for endpoint in self._endpoints.values())
+
+    def candidates(self) -> list[Endpoint]:
+        """Those that answer, best first: ready, then least busy, then longest unused."""
+        usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
+        if not usable:
+            raise self.unreachable()
+        return sorted(usable, key=lambda e: (not e.ready, e.in_flight, e.last_used))
+
+    def unreachable(self, failure: object = None) -> UnavailableError:
+        """The error for callers. Addresses and causes go to the log alone."""
+        protocol = self._settings.predictor_protocol
+        advice = (
+            f"if it is running, check {self._flag} and --predictor-protocol (PREDICTOR_PROTOCOL)"
+        )
+        if monotonic() - self._warned > _WARN_EVERY:
+            self._warned = monotonic()
+            causes = {endpoint.failure for endpoint in self._endpoints.values()}
+            cause = failure or "; ".join(causes) or "the name has no address"
+            where = ", ".join(target.address for target in self._targets)
+            log.warning(
+                "can't reach the predictor at %s by %s (%s); %s", where, protocol, cause, advice
+            )
+        return UnavailableError(f"the predictor can't be reached by {protocol}; {advice}")
+
+    def credit_success(self) -> None:
+        self._retries = min(self._retries + _RETRIES_PER_SUCCESS, _RETRY_RESERVE)
+
+    def may_retry(self) -> bool:
+        if self._retries < 1:
+            return False
+        self._retries -= 1
+        metrics.RETRIES.inc()
+        return True
+
+    async def maintain(self) -> None:
+        answered = monotonic()
+        while True:
+            await asyncio.gather(*map(self._resolve, self._targets))
+            await self._reconcile()
+            metrics.PREDICTORS_READY.set(sum(e.ready for e in self._endpoints.values()))
+            if any(endpoint.answering for endpoint in self._endpoints.values()):
+                answered = monotonic()
+            elif monotonic() - answered > _WARN_AFTER:
+                self.unreachable()
+            await asyncio.sleep(_RESOLVE_EVERY)
+
+    async def _resolve(self, target: Target) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            found = await loop.getaddrinfo(target.host, target.port, type=socket.SOCK_STREAM)
+        except OSError:
+            found = []
+        self._resolved[target] = {replace(target, ip=str(entry[4][0])) for entry in found}
+
+    async def _reconcile(self) -> None:
+        listed = set().union(*self._resolved.values())
+        for target in listed - self._endpoints.keys():
+            self._endpoints[target] = Endpoint(target, self._settings)
+        for endpoint in [endpoint for endpoint in self._leaving if not endpoint.in_flight]:
+            self._leaving.remove(endpoint)
+            await endpoint.close()
+        # DNS may fail or lag, so an address that has left it is kept while nothing replaces it.
+        replaced = any(self._endpoints[target].ready for target in listed)
+        for target in self._endpoints.keys() - listed:
+            if replaced or not self._endpoints[target].answering:
+                self._leaving.add(self._endpoints.pop(target))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(e.close() for e in (*self._endpoints.values(), *self._leaving)))
