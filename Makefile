@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TORCH_INDEX_URL ?=
 MANIFESTS := pyproject.toml transformer/pyproject.toml predictor/pyproject.toml
 
-.PHONY: install run test lint format protos dist
+.PHONY: install run test lint format docs protos dist
 
 install: $(VENV)/installed
 
@@ -30,6 +30,9 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/python docs/settings.py
 
 protos:
 	protoc -I protos --descriptor_set_out=src/pixrelay/protocol/inference.binpb \
