@@ -1,0 +1,97 @@
+"""`python -m bench run` measures and saves; `python -m bench report` writes that into docs/."""
+
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from bench import machine, report
+from bench.contestants import CONTESTANTS
+from bench.prepare import prepare
+from bench.results import Results
+from bench.run import Plan, Run
+from bench.venvs import ROOT
+from bench.workloads import OUTPUT, WORKLOADS
+
+T = TypeVar("T")
+
+
+@click.group()
+def main() -> None:
+    """Benchmark pixrelay beside other model servers."""
+
+
+@main.command("run")
+@click.option("--contestants", metavar="A,B", help=f"Default: all of {', '.join(CONTESTANTS)}.")
+@click.option("--workloads", metavar="A,B", help=f"Default: all of {', '.join(WORKLOADS)}.")
+@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option("--seconds", type=click.FloatRange(0.1, 600), help="Length of every window.")
+@click.option(
+    "--calibration",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    envvar="CALIBRATION",
+    help="Folder of photos for the INT8 model, which is left out without it.",
+)
+@click.option("--prepare-only", is_flag=True, help="Install, fetch and convert; measure nothing.")
+@click.option("--isolated", is_flag=True, hidden=True)
+def run_command(
+    contestants: str | None,
+    workloads: str | None,
+    rounds: int,
+    seconds: float | None,
+    calibration: Path | None,
+    prepare_only: bool,
+    isolated: bool,
+) -> None:
+    """Measure, print the tables, and save the results under build/bench."""
+    chosen, notes = _choose(contestants, CONTESTANTS), []
+    if not calibration and (int8 := CONTESTANTS["pixrelay-int8"]) in chosen:
+        chosen.remove(int8)
+        notes.append("INT8 was left out: `CALIBRATION` named no folder of photos.")
+    plan = Plan(chosen, _choose(workloads, WORKLOADS), rounds, seconds)
+    if not isolated:
+        machine.require_tools(plan)
+        machine.use_default_settings()
+        prepare(plan, calibration)
+        if prepare_only:
+            return
+        machine.restart_without_network(["-m", "bench", *sys.argv[1:], "--isolated"])
+
+    machine.furnish_namespaces()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, or paused servers would stay
+        signal.signal(number, signal.default_int_handler)
+    results = Results(machine.describe(plan), notes)
+    path = OUTPUT / time.strftime("results-%Y%m%d-%H%M%S.json")
+    Run(plan, results, path).run()
+    print("", report.workload_tables(results), report.targets_table(results), sep="\n\n")
+    print(f"\nSaved as {path}")
+    if any(one.error for one in results.rounds):
+        sys.exit(f"Some rounds were disqualified. The servers' logs are in {OUTPUT / 'logs'}")
+
+
+@main.command("report")
+@click.argument(
+    "file", type=click.Path(exists=True, dir_okay=False, path_type=Path), required=False
+)
+def report_command(file: Path | None) -> None:
+    """Write FILE, or the latest results, into docs/performance.md."""
+    file = file or max(OUTPUT.glob("results-*.json"), default=None)
+    if file is None:
+        sys.exit("There are no results yet: run `python -m bench run` first.")
+    report.write_docs(Results.load(file), ROOT / "docs" / "performance.md")
+    print(f"Wrote docs/performance.md from {file}")
+
+
+def _choose(names: str | None, known: Mapping[str, T]) -> list[T]:
+    wanted = set(names.split(",") if names else known)
+    if unknown := ", ".join(sorted(wanted - known.keys())):
+        raise click.UsageError(f"unknown: {unknown}; choose from {', '.join(known)}")
+    return [value for name, value in known.items() if name in wanted]
+
+
+if __name__ == "__main__":
+    main()

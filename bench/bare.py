@@ -1,0 +1,60 @@
+"""The work with no server around it: our preprocessing and our engine, a thread for each core."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import numpy as np
+
+from bench import load
+from bench.processes import wait_until_idle
+from bench.server import check_class
+from bench.workloads import Model, Workload
+from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.loading import LoadedModel, load_model
+from pixrelay_predictor.sources import model_sources
+
+
+def load_by_default(model: Model) -> LoadedModel:
+    settings = PredictorSettings(model=(model.spec,))
+    return load_model(model_sources(settings)[0], settings)
+
+
+class Bare:
+    def __init__(self, model: Model) -> None:
+        self._model = load_by_default(model)
+        limits = PredictorSettings()
+        self._preprocessor = Preprocessor(limits.max_pixels, limits.max_decode_bytes)
+        wait_until_idle(time.process_time)
+
+    def measure(self, workload: Workload, warm_up: float, seconds: float) -> dict[str, float]:
+        photo, alone = workload.photo.read_bytes(), workload.connections == 1
+        check_class(self._classify(photo, alone), workload)
+        answers: load.Answers = [[] for _ in range(1 if alone else self._model.engine.lanes)]
+        stop = threading.Event()
+
+        def work(times: list[float]) -> None:
+            while not stop.is_set():
+                self._classify(photo, alone)
+                times.append(time.monotonic())
+
+        cpu_before = time.process_time()
+        with ThreadPoolExecutor(len(answers)) as pool:
+            streams = pool.map(work, answers)
+            try:
+                window = load.watch(lambda: answers, warm_up, seconds)
+            finally:
+                stop.set()
+                list(streams)  # raises what a stream raised
+        cpu_ms = 1000 * (time.process_time() - cpu_before) / sum(map(len, answers))
+        return {**asdict(window), "cpu_ms": cpu_ms}
+
+    def _classify(self, photo: bytes, alone: bool) -> int:
+        info = self._model.info
+        assert info.recipe
+        batch = np.empty((1, *info.recipe.shape), np.float32)
+        self._preprocessor.fill(batch[0], photo, info.recipe)
+        [logits] = self._model.engine.run({info.inputs[0].name: batch}, alone=alone).values()
+        return int(logits.argmax())

@@ -1,0 +1,103 @@
+"""The model and preprocessing that every peer shares, so that only the serving layer differs.
+
+Settings come as variables: MODEL, WEIGHTS (a state dict, or an OpenVINO .xml), PORT, WORKERS,
+BATCH and OMP_NUM_THREADS.
+"""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision import models, transforms
+
+Classifier = Callable[[torch.Tensor], torch.Tensor]
+
+
+def env(name, default):
+    return type(default)(os.environ.get(name, default))
+
+
+MODEL, WEIGHTS = env("MODEL", "resnet18"), env("WEIGHTS", "")
+PORT, WORKERS, BATCH = env("PORT", 8080), env("WORKERS", 1), env("BATCH", 1)
+
+IMAGENET = transforms.Compose(
+    [
+        transforms.Resize(256),
+        transforms.CenterCrop(224),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+)
+VIT = transforms.Compose(
+    [transforms.Resize((224, 224)), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
+)
+
+
+def transform(image, model=MODEL):
+    recipe = VIT if model == "vit" else IMAGENET
+    return recipe(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def to_tensor(data: bytes, model: str = MODEL) -> torch.Tensor:
+    return transform(Image.open(io.BytesIO(data)), model)
+
+
+def near_empty():
+    """So little work that only the cost of serving is left."""
+    torch.manual_seed(0)
+    layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000)
+    return torch.nn.Sequential(*layers).eval()
+
+
+class Vit(torch.nn.Module):
+    def __init__(self, source):
+        from transformers import ViTForImageClassification
+
+        super().__init__()
+        self.model = ViTForImageClassification.from_pretrained(source)
+
+    def forward(self, batch):
+        return self.model(batch).logits
+
+
+def openvino_stream(path):
+    """One single-threaded FP32 stream of fixed shape; run a worker for each core."""
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    config = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "NUM_STREAMS": 1,
+        "INFERENCE_NUM_THREADS": 1,
+        "ENABLE_CPU_PINNING": False,  # or every worker takes the first core
+    }
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return lambda batch: torch.from_numpy(request.infer(batch.numpy(), share_inputs=True)[0])
+
+
+def load_model(model: str = MODEL, weights: str = WEIGHTS) -> Classifier:
+    if weights.endswith(".xml"):
+        return openvino_stream(weights)
+    if model == "near-empty":
+        return near_empty()
+    if model == "vit":
+        return Vit(weights).eval()
+    module = models.get_model(model)
+    module.load_state_dict(torch.load(weights))
+    return module.eval()
+
+
+def top5(model: Classifier, batch: torch.Tensor) -> tuple[Any, Any]:
+    """Scores and classes, each an N x 5 numpy array."""
+    with torch.inference_mode():
+        scores, classes = model(batch).softmax(1).topk(5)
+    return scores.numpy(), classes.numpy()
+
+
+def rows(scores, classes):
+    pairs = zip(scores.tolist(), classes.tolist(), strict=True)
+    return [{"classes": c, "scores": s} for s, c in pairs]

@@ -1,0 +1,77 @@
+"""One contestant serving one model. It stays paused except while it is measured."""
+
+import http.client
+import json
+import signal
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from bench import load
+from bench.contestants import Contestant
+from bench.load import DisqualifiedError
+from bench.processes import ProcessTree, wait_until_idle
+from bench.workloads import OUTPUT, Model, Workload
+
+START_LIMIT = 180
+
+
+def check_class(found: int, workload: Workload) -> None:
+    if found != (expected := int(workload.top_class_file.read_text())):
+        raise DisqualifiedError(f"answered class {found}, not {expected}")
+
+
+class Server:
+    def __init__(self, contestant: Contestant, model: Model, port: int, scratch: Path) -> None:
+        assert contestant.launch
+        self._api, self._port = contestant.api, port
+        log = OUTPUT / "logs" / f"{model.name}-{contestant.name}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._launched = time.monotonic()
+        self.processes = ProcessTree(contestant.launch(model, port), folder, log)
+
+    def wait_for_start(self, workload: Workload) -> float:
+        """Seconds from launch to the first right answer."""
+        self._check(workload, START_LIMIT)
+        seconds = time.monotonic() - self._launched
+        wait_until_idle(self.processes.cpu_seconds)
+        self.processes.send(signal.SIGSTOP)
+        return seconds
+
+    def measure(self, workload: Workload, warm_up: float, seconds: float) -> dict[str, float]:
+        url = f"http://127.0.0.1:{self._port}{self._api.path}"
+        payload = self._api.encode(workload.photo.read_bytes())
+        self.processes.send(signal.SIGCONT)
+        try:
+            self._check(workload, load.PATIENCE)
+            cpu_before = self.processes.cpu_seconds()
+            window, count = load.run_wrk(url, payload, workload.connections, warm_up, seconds)
+            cpu_ms = 1000 * (self.processes.cpu_seconds() - cpu_before) / count
+            return {**asdict(window), "cpu_ms": cpu_ms, "rss_mib": self.processes.rss_mib()}
+        finally:
+            self.processes.send(signal.SIGSTOP)
+
+    def _check(self, workload: Workload, limit: float) -> None:
+        """Ask until there is an answer, which must be the right one."""
+        headers, body = self._api.encode(workload.photo.read_bytes())
+        deadline = time.monotonic() + limit
+        while not self.processes.has_exited():
+            try:
+                with closing(http.client.HTTPConnection("127.0.0.1", self._port, limit)) as link:
+                    link.request("POST", self._api.path, body, headers)
+                    response = link.getresponse()
+                    status, reply = response.status, response.read()
+                if status == http.client.OK:
+                    return check_class(self._api.top_class(json.loads(reply)), workload)
+                problem = f"HTTP {status}"
+            except (OSError, http.client.HTTPException) as error:
+                problem = type(error).__name__
+            except (ValueError, LookupError, TypeError):
+                raise DisqualifiedError("its answer names no class") from None
+            if time.monotonic() > deadline:
+                raise DisqualifiedError(f"no answer in {limit} s ({problem})")
+            time.sleep(0.03)
+        raise DisqualifiedError("it exited")

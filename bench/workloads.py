@@ -1,0 +1,65 @@
+"""What the contestants are asked to do, and where the files for it are kept."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.venvs import ROOT
+
+OUTPUT = ROOT / "build" / "bench"
+INPUTS = OUTPUT / "inputs"
+PEER_APPS = ROOT / "bench" / "peers"
+PHOTO = ROOT / "examples" / "coffee.jpg"
+LARGE_PHOTO = INPUTS / "coffee-12mp.jpg"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # as bench/peers/common.py knows it
+    spec: str  # as pixrelay knows it
+
+    @property
+    def weights(self) -> str:
+        """What a peer loads."""
+        return str(INPUTS / f"{self.name}.pt") if self.spec.startswith("timm/") else self.spec
+
+    @property
+    def openvino_xml(self) -> Path:
+        return INPUTS / f"{self.name}.xml"
+
+    def folder(self, precision: str) -> Path:
+        """As `pixrelay optimize` writes it."""
+        return INPUTS / f"{self.name}-{precision}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    model: Model
+    seconds: float
+    photo: Path = PHOTO
+    connections: int = 8
+    finalists: int | None = None  # run only so many peers: the fastest on ResNet-18
+
+    @property
+    def top_class_file(self) -> Path:
+        """Holds the right answer, from the model run directly."""
+        return INPUTS / f"{self.model.name}-{self.photo.stem}.class"
+
+
+RESNET18 = Model("resnet18", "timm/resnet18.a1_in1k")
+NEAR_EMPTY = Model("near-empty", f"{PEER_APPS / 'common.py'}:near_empty")
+RESNET50 = Model("resnet50", "timm/resnet50.a1_in1k")
+VIT = Model("vit", "google/vit-base-patch16-224")
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("resnet18", "ResNet-18", RESNET18, seconds=4),
+        Workload("12mp", "ResNet-18, 12 MP photo", RESNET18, seconds=4, photo=LARGE_PHOTO),
+        Workload("one-caller", "ResNet-18, one caller", RESNET18, seconds=2, connections=1),
+        Workload("near-empty", "Near-empty model", NEAR_EMPTY, seconds=3),
+        Workload("resnet50", "ResNet-50", RESNET50, seconds=4, finalists=2),
+        Workload("vit", "ViT-B/16", VIT, seconds=6, finalists=2),
+    )
+}
