@@ -5,6 +5,6 @@ REQUEST_ID = "x-request-id"
 API_KEY = "x-api-key"
 TIMEOUT = "x-request-timeout"  # seconds; gRPC has a deadline of its own
 
-# Between a transformer and a pixrelay predictor.
+# From our transformer or client to a pixrelay server.
 FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for
 ANSWERS = "x-pixrelay-answers"  # a top_k: reply with what v1 would, as one BYTES output of JSON

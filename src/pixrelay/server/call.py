@@ -18,6 +18,8 @@ class Call:
     def __init__(self, protocol: str, headers: dict[str, str], timeout: float) -> None:
         self.protocol = protocol
         self.headers = headers
+        # Taken out, because the request is to this service: a hop must not pass it on.
+        self.answers_wanted = headers.pop(names.ANSWERS, "")
         given = headers.get(names.REQUEST_ID, "")
         self.id = given if _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
         self.model = ""  # set once the name is known to exist, which bounds the metrics' labels

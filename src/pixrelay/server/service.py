@@ -19,7 +19,7 @@ from pixrelay.errors import (
 from pixrelay.offload import MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.classification import triton_classes
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
+from pixrelay.protocol.headers import FINGERPRINT
 from pixrelay.protocol.request import InferRequest
 from pixrelay.server import metrics
 from pixrelay.server.backend import Backend, Headers, Model
@@ -167,7 +167,7 @@ class Service:
 
     async def outputs(self, call: Call, model: Model, inputs: Tensors, label: str) -> Tensors:
         """The model's tensors; or for a transformer that asks, the answers in one tensor."""
-        top_k = call.headers.get(ANSWERS, "")
+        top_k = call.answers_wanted
         if not (top_k.isascii() and top_k.isdecimal() and payload_input(inputs, model.info)):
             return await self.pipeline.outputs(call, model, inputs, label)
         answers = await self.pipeline.answers(call, model, inputs, int(top_k[:9]) or 1)
