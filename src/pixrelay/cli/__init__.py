@@ -7,6 +7,7 @@ from typing import NoReturn
 import click
 
 from pixrelay import __version__
+from pixrelay.cli.records import printable
 from pixrelay.errors import PixrelayError, StartupError
 
 _COMMAND_MODULES = {
@@ -59,7 +60,9 @@ def main() -> NoReturn:
         sys.exit(pixrelay(prog_name="pixrelay", standalone_mode=False))
     except click.ClickException as error:
         fail(error.format_message(), error.exit_code)
-    except (StartupError, PixrelayError) as error:
+    except StartupError as error:
         fail(error)
+    except PixrelayError as error:  # it may hold a server's words
+        fail(printable(str(error)))
     except click.Abort:
         sys.exit(130)

@@ -1,0 +1,145 @@
+"""Sends files to a server, a bounded number at a time, and gives their records in order."""
+
+import asyncio
+import os
+import random
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from time import monotonic
+from typing import TypeVar
+
+from pixrelay.cli.records import Record
+from pixrelay.client.api import AsyncClient
+from pixrelay.errors import (
+    BadInputError,
+    NotFoundError,
+    OverloadedError,
+    PixrelayError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnreachableError,
+)
+from pixrelay.imaging.payload import FORMATS, media_type
+from pixrelay.settings import MIB
+
+T = TypeVar("T")
+
+# These say nothing about a file, and every other file would get the same.
+_ABOUT_THE_SERVER = (OverloadedError, UnavailableError, UnauthenticatedError, NotFoundError)
+_OUTAGE = 10.0  # seconds; enough for a pod to be replaced
+_LARGE_FILE = 32 * MIB  # these are held one at a time
+
+
+class Walk:
+    """The files under some paths, in sorted order. One that can't be sent comes as its record."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = paths
+        self.hidden = 0
+
+    def __iter__(self) -> Iterator[str | Record]:
+        self.hidden = 0
+        for path in self._paths:
+            yield from self._folder(path, ()) if Path(path).is_dir() else [path]
+
+    def _folder(self, folder: str, above: tuple[Path, ...]) -> Iterator[str | Record]:
+        try:
+            real, names = Path(folder).resolve(), sorted(os.listdir(folder))  # noqa: PTH208
+        except OSError as error:
+            yield Record(folder, error=error.strerror)
+            return
+        if real in above:  # a link to a folder that is being read
+            return
+        for name in names:
+            path = str(Path(folder, name))
+            # Unlike Path's, these two never raise.
+            if name.startswith("."):
+                self.hidden += 1
+            elif os.path.isdir(path):  # noqa: PTH112
+                yield from self._folder(path, (*above, real))
+            elif os.path.isfile(path):  # noqa: PTH113
+                yield path
+            else:
+                yield Record(path, error="not a file that can be read")
+
+
+class Labeller:
+    def __init__(self, client: AsyncClient, top_k: int, concurrency: int, timeout: float) -> None:
+        self._client, self._top_k, self._timeout = client, top_k, timeout
+        self._slots = asyncio.Semaphore(concurrency)
+        self._window = 8 * concurrency  # so that one slow file does not idle the other slots
+        self._large = asyncio.Lock()
+        self._images_only = False
+        self._last_answer = monotonic()
+
+    async def connect(self) -> None:
+        try:
+            await self._client.metadata()
+        except UnreachableError:
+            raise  # most likely the wrong URL: waiting would not help
+        except UnavailableError:
+            await self._patiently(self._client.metadata)
+        model = self._client._model
+        self._images_only = bool(model and model.info.recipe and not model.info.hooked)
+
+    async def records(self, files: Iterable[str | Record]) -> AsyncGenerator[Record, None]:
+        pending: deque[asyncio.Task[Record]] = deque()
+        try:
+            for file in files:
+                pending.append(asyncio.create_task(self._record(file)))
+                if len(pending) >= self._window:
+                    yield await pending.popleft()
+            while pending:
+                yield await pending.popleft()
+        finally:
+            for task in pending:
+                task.cancel()
+            await asyncio.gather(*pending, return_exceptions=True)
+
+    async def _record(self, path: str | Record) -> Record:
+        if isinstance(path, Record):
+            return path
+        try:
+            async with self._slots, self._large if _is_large(path) else nullcontext():
+                data = await asyncio.to_thread(self._read, path)
+                answer = await self._patiently(
+                    lambda: self._client.predict(data, top_k=self._top_k)
+                )
+        except _ABOUT_THE_SERVER:
+            raise
+        except PixrelayError as error:
+            return Record(path, error=str(error).removeprefix("instances[0]: "))
+        except OSError as error:
+            return Record(path, error=error.strerror)
+        return Record(path, answer)
+
+    def _read(self, path: str) -> bytes:
+        with Path(path).open("rb") as file:
+            start = file.read(256)
+            # Whatever else lies in a folder of photos is not the server's business.
+            if self._images_only and not media_type(start):
+                raise BadInputError(f"not an image; expected {FORMATS}")
+            return start + file.read()
+
+    async def _patiently(self, send: Callable[[], Awaitable[T]]) -> T:
+        """Retry for as long as the server answers some request, and a while longer."""
+        first_try, pause = monotonic(), 0.05
+        while True:
+            try:
+                result = await send()
+            except (OverloadedError, UnavailableError) as error:
+                is_full = isinstance(error, OverloadedError)
+                patience = self._timeout if is_full else min(self._timeout, _OUTAGE)
+                if monotonic() - max(first_try, self._last_answer) > patience:
+                    raise
+                await asyncio.sleep(pause * random.uniform(1, 1.5))
+                pause = min(2 * pause, 1)
+            else:
+                self._last_answer = monotonic()
+                return result
+
+
+def _is_large(path: str) -> bool:
+    return Path(path).stat().st_size > _LARGE_FILE

@@ -1,0 +1,91 @@
+"""The command that labels files and folders."""
+
+import io
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any
+
+import click
+
+from pixrelay.cli.calling import progress_bar, server_options
+from pixrelay.cli.records import Csv, Jsonl, Record, Table, printable
+from pixrelay.errors import PixrelayError, StartupError
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "jsonl", "csv"], case_sensitive=False),
+    default="table",
+    show_default=True,
+    help="How records are written to stdout.",
+)
+@click.option(
+    "--top-k",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="Classes for each image. Default: 5 in jsonl, else 1.",
+)
+@server_options
+def predict(paths: tuple[str, ...], form: str, top_k: int | None, **server: Any) -> None:
+    """Label image files, and folders of them.
+
+    Folders are read to any depth, without their hidden files. Every file gets one record, in
+    order: its answer, or why it has none. The exit status is 1 if any file has no answer.
+
+    \b
+      pixrelay predict photo.jpg --top-k 3
+      pixrelay predict photos/ --url http://HOST:8080 --format csv > labels.csv
+    """
+    import asyncio
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = None if form == "table" else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    top_k = top_k or (5 if form == "jsonl" else 1)
+    sys.exit(0 if asyncio.run(_label(paths, form, top_k, **server)) else 1)
+
+
+async def _label(
+    paths: Sequence[str], form: str, top_k: int, concurrency: int, **server: Any
+) -> bool:
+    """Whether every file got an answer."""
+    from pixrelay.cli.labelling import Labeller, Walk
+    from pixrelay.client.api import AsyncClient
+
+    files, failures = Walk(paths), Counter[bool]()
+    async with AsyncClient(**server) as client:
+        labeller = Labeller(client, top_k, concurrency, server["timeout"])
+        await labeller.connect()
+        # A first walk, because keeping the names would take memory without bound.
+        widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
+        if not widths:
+            raise StartupError(f"no files in {', '.join(paths)}")
+        style = Jsonl() if form == "jsonl" else Csv(top_k) if form == "csv" else Table(max(widths))
+        with progress_bar(counts=True) as progress:
+            task = progress.add_task("", total=widths.total())
+
+            def write(line: str) -> None:
+                if sys.stdout.isatty() and not progress.disable:  # above the bar, not through it
+                    progress.console.out(line, highlight=False)
+                else:
+                    print(line, flush=True)
+
+            if style.header:
+                write(style.header)
+            try:
+                async with aclosing(labeller.records(files)) as records:
+                    async for record in records:
+                        write(style.line(record))
+                        failures[bool(record.error)] += 1
+                        progress.advance(task)
+            except PixrelayError as error:
+                raise error.at(f"stopped after {failures.total()} of {widths.total()}") from None
+    if failures.total() > 1 or files.hidden:
+        hidden = f", {files.hidden} hidden and skipped" if files.hidden else ""
+        click.echo(f"{failures[False]} answered, {failures[True]} failed{hidden}", err=True)
+    return not failures[True]

@@ -1,0 +1,88 @@
+"""One record for each file, in three formats. Names and labels stay text in all of them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+# What a terminal would obey or reorder, and the bytes of a name that is not UTF-8.
+_UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FORMULA = re.compile("\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # and their full-width forms
+_CLASS = ("label", "index", "score")
+_WIDEST_PATH = 60
+
+
+@dataclass(frozen=True)
+class Record:
+    path: str
+    answer: Any = None
+    error: str | None = None
+
+    @property
+    def classes(self) -> list[dict[str, Any]]:
+        """Empty unless the answer is a classifier's."""
+        entries = self.answer if isinstance(self.answer, list) else []
+        is_class = (
+            isinstance(e, dict) and e.keys() == {*_CLASS} and isinstance(e["score"], int | float)
+            for e in entries
+        )
+        return entries if all(is_class) else []
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+class Jsonl:
+    header = None
+
+    def line(self, record: Record) -> str:
+        outcome = {"error": record.error} if record.error else {"prediction": record.answer}
+        return _json({"path": record.path, **outcome})
+
+
+class Csv:
+    def __init__(self, top_k: int) -> None:
+        ranks = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
+        self._class_columns = [f"{field}{rank}" for rank in ranks for field in _CLASS]
+        self.header = self._row(["path", *self._class_columns, "prediction", "error"])
+
+    def line(self, record: Record) -> str:
+        cells = [entry[field] for entry in record.classes for field in _CLASS]
+        other = None if cells or record.error else _json(record.answer)
+        width = len(self._class_columns)
+        return self._row([record.path, *(cells + [None] * width)[:width], other, record.error])
+
+    def _row(self, cells: Sequence[Any]) -> str:
+        row = io.StringIO()
+        csv.writer(row, lineterminator="").writerow(map(self._cell, cells))
+        return row.getvalue()
+
+    def _cell(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return printable(f"'{value}" if _FORMULA.match(value) else value)
+
+
+class Table:
+    header = None
+
+    def __init__(self, longest_path: int) -> None:
+        self._width = min(longest_path, _WIDEST_PATH)
+
+    def line(self, record: Record) -> str:
+        if record.error:
+            outcome = f"error: {record.error}"
+        elif classes := record.classes:
+            outcome = "  ".join(f"{c['score']:6.1%} {c['label'] or c['index']}" for c in classes)
+        elif len(outcome := _json(record.answer)) > 100:
+            outcome = f"{outcome[:60]}... (--format jsonl gives it all)"
+        return f"{printable(record.path):{self._width}}  {printable(outcome)}"

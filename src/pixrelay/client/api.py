@@ -1,0 +1,271 @@
+"""The public clients. `Client` is `AsyncClient` on an event loop in a thread of its own."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, Self, TypeVar
+
+import orjson
+from numpy.typing import ArrayLike, NDArray
+
+from pixrelay.client.arguments import ImageLike, image_files, is_batch, target_of, tensors_of
+from pixrelay.client.connection import Connection, connect, reading_reply
+from pixrelay.contract import TensorSpec
+from pixrelay.errors import (
+    BadInputError,
+    DeadlineError,
+    NotFoundError,
+    StaleModelError,
+    UnavailableError,
+    UnreachableError,
+    quoted,
+)
+from pixrelay.model_info import ModelInfo, published_fingerprint
+from pixrelay.offload import offload_if
+from pixrelay.protocol import jsontext, v1
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
+from pixrelay.settings import PROTOCOLS
+from pixrelay.tensors import JsonText, Tensors, bytes_tensor
+
+T = TypeVar("T")
+Protocol = Literal["v1", "v2", "grpc-v2"]
+
+_ANSWERS = (TensorSpec("BYTES", [-1], name="answers"),)
+_MOST_RESTARTS = 12  # old and new pods may alternate behind one address
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str
+    info: ModelInfo
+    fingerprint: str | None  # None: the server is not pixrelay
+
+
+class AsyncClient:
+    """`Client`, for asyncio. Any number of tasks may share one."""
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        *,
+        protocol: Protocol = "v2",
+        api_key: str | None = None,
+        timeout: float = 60.0,
+        ca: str | os.PathLike[str] | None = None,
+    ) -> None:
+        key = (api_key or "").strip()
+        if protocol not in PROTOCOLS:
+            raise BadInputError(f"protocol: expected one of {PROTOCOLS}, got {quoted(protocol)}")
+        if not timeout > 0:
+            raise BadInputError(f"timeout: expected seconds above 0, got {timeout}")
+        if not key.isprintable():
+            raise BadInputError("the API key holds a control character")
+        self._url, self._target = url, target_of(url, ca)
+        self._name, self._protocol, self._timeout = model, protocol, timeout
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self._model: _Model | None = None
+        # A connection belongs to one loop, and a client may outlive it: two `asyncio.run`s, a fork.
+        self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
+
+    async def predict(self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 5) -> Any:
+        """The answer for one image, or a list of answers for several, from one request."""
+        if type(top_k) is not int or top_k < 1:
+            raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(top_k)}")
+        batch: list[Any] = list(images) if is_batch(images) else [images]  # type: ignore[arg-type]
+        if not batch:
+            return []
+        files = await offload_if(any(type(i) is not bytes for i in batch), image_files, batch)
+        answers = await self._with_model(lambda model: self._answers(model, files, top_k))
+        with reading_reply():
+            return answers if is_batch(images) else answers[0]
+
+    async def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """The model's output tensors, by name."""
+
+        async def send(model: _Model) -> Tensors:
+            # Over v1, someone else's predictions need not be what its v2 metadata says.
+            specs = model.info.outputs if model.fingerprint else ()
+            return await self._send(model, tensors_of(inputs, model.info.inputs), specs, {})
+
+        outputs = await self._with_model(send)
+        return {name: a if a.flags.writeable else a.copy() for name, a in outputs.items()}
+
+    async def metadata(self) -> dict[str, Any]:
+        """The model's name, inputs and outputs, as the Open Inference Protocol states them."""
+
+        async def read(model: _Model) -> dict[str, Any]:
+            return {k: v for k, v in model.info.to_metadata().items() if k != "properties"}
+
+        self._model = None
+        return await self._with_model(read)
+
+    async def close(self) -> None:
+        if connection := self._connections.pop(asyncio.get_running_loop(), None):
+            await connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def _connection(self) -> Connection:
+        loop = asyncio.get_running_loop()
+        if loop not in self._connections:
+            try:
+                self._connections[loop] = connect(self._protocol, self._target)
+            except OSError as error:
+                raise BadInputError(f"ca {self._target.ca}: {error.strerror}") from error
+        return self._connections[loop]
+
+    async def _with_model(self, work: Callable[[_Model], Awaitable[T]]) -> T:
+        """Run `work` within the timeout, and again if the server's model has been replaced."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                for _ in range(_MOST_RESTARTS):
+                    model = self._model = self._model or await self._describe()
+                    try:
+                        return await work(model)
+                    except StaleModelError:
+                        self._model = None
+        except TimeoutError:
+            raise DeadlineError(f"no answer within {self._timeout:g} s") from None
+        except UnreachableError as error:
+            raise UnreachableError(self._why_unreachable(str(error))) from None
+        raise UnavailableError("the server's model is being replaced; retry soon")
+
+    def _why_unreachable(self, reason: str) -> str:
+        port = "gRPC" if self._protocol == "grpc-v2" else "HTTP"
+        if "Connect call failed" in reason or "Connection refused" in reason:
+            return f"nothing answers at {self._url}; is the server up, with that {port} port?"
+        return f"can't reach {self._url}; is that the server's {port} port? ({reason[:200]})"
+
+    async def _describe(self) -> _Model:
+        name = self._name or await self._only_name()
+        metadata = await self._connection.metadata(name, self._headers)
+        with reading_reply():
+            return _Model(name, ModelInfo.from_metadata(metadata), published_fingerprint(metadata))
+
+    async def _only_name(self) -> str:
+        names = await self._connection.names(self._headers)
+        if not names:
+            raise NotFoundError(f"{self._url} lists no models; check the URL, or name the model")
+        if len(names) > 1:
+            raise BadInputError(f"the server has several models; name one of {', '.join(names)}")
+        return names[0]
+
+    async def _answers(self, model: _Model, files: list[bytes], top_k: int) -> Any:
+        name = model.info.inputs[0].name if model.info.inputs else "input-0"
+        payloads = bytes_tensor(files)
+        if model.fingerprint is None:
+            if model.info.inputs and len(model.info.inputs[0].shape) == 2:
+                payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
+            outputs = await self._send(model, {name: payloads}, (), {})
+            return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
+        # The server makes the answers, so they are v1's whatever the protocol and the hooks.
+        outputs = await self._send(model, {name: payloads}, _ANSWERS, {ANSWERS: str(top_k)})
+        with reading_reply():
+            return [self._answer(text) for text in outputs["answers"]]
+
+    def _answer(self, text: bytes) -> Any:
+        is_json = self._protocol != "v1" or isinstance(text, JsonText)  # v1 unquotes a string
+        return orjson.loads(bytes(text)) if is_json else text.decode()
+
+    async def _send(
+        self, model: _Model, inputs: Tensors, specs: tuple[TensorSpec, ...], headers: dict[str, str]
+    ) -> Tensors:
+        if model.fingerprint:
+            headers[FINGERPRINT] = model.fingerprint
+        return await self._connection.infer(
+            model.name,
+            "",
+            inputs,
+            headers=self._headers | headers,
+            timeout=self._timeout,
+            outputs=specs,
+        )
+
+
+class Client:
+    """Calls one model of a server. Any number of threads may share one.
+
+    `url` has the HTTP port, or the gRPC port for the protocol `grpc-v2`. Without `model`, the
+    server must have only one. `timeout` is in seconds, for each call. `ca` is a PEM file of
+    authorities to trust for `https`. Every failure is a `PixrelayError`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        *,
+        protocol: Protocol = "v2",
+        api_key: str | None = None,
+        timeout: float = 60.0,
+        ca: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._client = AsyncClient(
+            url, model, protocol=protocol, api_key=api_key, timeout=timeout, ca=ca
+        )
+        weakref.finalize(self, _close_forgotten, self._client)
+
+    def predict(self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 5) -> Any:
+        """The answer for one image, or a list of answers for several, from one request."""
+        if isinstance(images, Iterator):  # a generator runs the caller's code: keep it off the loop
+            images = list(images)
+        return _run(self._client.predict(images, top_k=top_k))
+
+    def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """The model's output tensors, by name."""
+        return _run(self._client.infer(inputs))
+
+    def metadata(self) -> dict[str, Any]:
+        """The model's name, inputs and outputs, as the Open Inference Protocol states them."""
+        return _run(self._client.metadata())
+
+    def close(self) -> None:
+        _run(self._client.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_THREAD = "pixrelay-client"
+_starting = threading.Lock()
+
+
+@cache
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+    """One for every `Client` of a process. A fork has none of its parent's threads."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
+    return loop
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    with _starting:
+        loop = _loop_of(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+def _close_forgotten(client: AsyncClient) -> None:
+    """Called by the garbage collector, in any thread, or at exit."""
+    if client._connections:
+        closing = asyncio.run_coroutine_threadsafe(client.close(), _loop_of(os.getpid()))
+        if threading.current_thread().name != _THREAD:
+            with suppress(TimeoutError):
+                closing.result(1)

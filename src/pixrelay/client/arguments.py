@@ -1,0 +1,131 @@
+"""What a user hands to the client, turned into what a connection takes."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from pixrelay.client.connection import Target
+from pixrelay.contract import TensorSpec
+from pixrelay.errors import BadInputError, PixrelayError, quoted
+from pixrelay.protocol import jsontext
+from pixrelay.tensors import Array, Tensors, bytes_tensor, datatype_of
+
+ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
+
+_PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
+_TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
+
+
+def target_of(url: str, ca: str | os.PathLike[str] | None) -> Target:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        tls = parts.scheme == "https"
+        port = parts.port or (443 if tls else 80)
+    except ValueError as error:
+        raise BadInputError(f"url {quoted(url)}: {error}") from None
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
+        raise BadInputError(
+            "url: expected http[s]://HOST[:PORT], with the gRPC port for the protocol grpc-v2"
+        )
+    trusted = Path(ca) if ca else None
+    return Target(parts.hostname, port, tls=tls, ca=trusted, prefix=parts.path.rstrip("/"))
+
+
+def is_batch(images: object) -> bool:
+    if isinstance(images, np.ndarray):
+        return images.ndim == 4
+    is_one = isinstance(images, str | bytes | bytearray | Mapping | io.IOBase)
+    return isinstance(images, Iterable) and not is_one
+
+
+def image_files(images: Sequence[ImageLike]) -> list[bytes]:
+    files = []
+    for index, image in enumerate(images):
+        try:
+            files.append(_image_file(image))
+        except PixrelayError as error:
+            raise error.at(f"instances[{index}]") from error.__cause__
+    return files
+
+
+def _image_file(image: object) -> bytes:
+    if isinstance(image, bytes | bytearray):
+        return bytes(image)
+    if isinstance(image, str | os.PathLike):
+        try:
+            return Path(image).read_bytes()
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise BadInputError(f"can't read {quoted(os.fspath(image), 200)}: {reason}") from error
+    if isinstance(image, np.ndarray):
+        image = _picture(image)
+    if not isinstance(image, Image.Image):
+        raise BadInputError(
+            f"expected a path, bytes, a PIL image or a uint8 array, got {type(image).__name__}"
+        )
+    try:
+        return _lossless(image)
+    except (OSError, ValueError, SystemError) as error:
+        raise BadInputError(f"the PIL image can't be encoded: {error}") from error
+
+
+def _picture(array: Array) -> Image.Image:
+    depth = array.shape[2:]
+    if array.dtype != np.uint8 or array.ndim < 2 or depth not in ((), (1,), (3,), (4,)):
+        raise BadInputError(
+            "expected uint8 [height, width] or [height, width, 1, 3 or 4], got "
+            f"{array.dtype} {list(array.shape)}; infer() takes ready tensors"
+        )
+    return Image.fromarray(array[..., 0] if depth == (1,) else array)
+
+
+def _lossless(image: Image.Image) -> bytes:
+    """With its orientation and colour profile, so that it gets the answer that its file would."""
+    file = io.BytesIO()
+    image = image.copy()  # saving writes to the object, which other threads may be sending too
+    exif = image.info.get("exif") or b""
+    if image.mode in _TIFF_MODES:
+        image.save(file, "TIFF", exif=exif, compression="tiff_lzw")
+    else:
+        flat = image if image.mode in _PNG_MODES else image.convert("RGBA")
+        flat.save(file, "PNG", exif=exif, compress_level=1)
+    return file.getvalue()
+
+
+def tensors_of(inputs: Mapping[str, ArrayLike], specs: Sequence[TensorSpec]) -> Tensors:
+    if not isinstance(inputs, Mapping) or not inputs:
+        names = [spec.name for spec in specs] or ["input-0"]
+        raise BadInputError(f"expected a dict with a tensor for each of {names}")
+    datatypes = {spec.name: spec.dtype for spec in specs if spec.dtype != "BYTES"}
+    if len(inputs) == len(specs) == len(datatypes) == 1:  # a lone input goes by any name
+        datatypes = dict.fromkeys(inputs, specs[0].dtype)
+    tensors = {}
+    for name, value in inputs.items():
+        try:
+            tensors[name] = _tensor(value, datatypes.get(name))
+        except PixrelayError as error:
+            raise error.at(f"input {quoted(name)}") from None
+    return tensors
+
+
+def _tensor(value: Any, datatype: str | None) -> Array:
+    """An array keeps its dtype. Python's numbers have none, and take the model's."""
+    typed = hasattr(value, "dtype")
+    try:
+        array = np.asarray(value, None if typed else object)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadInputError(f"not an array: {error}") from None
+    if array.dtype.kind not in "OSU":
+        datatype_of(array)
+        return array
+    if all(isinstance(item, str | bytes) for item in array.flat):
+        texts = (item.encode() if isinstance(item, str) else bytes(item) for item in array.flat)
+        return bytes_tensor(texts).reshape(array.shape)
+    return jsontext.numbers(array.tolist(), datatype)
