@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from pixrelay import TensorSpec
+from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.sources import model_sources
@@ -30,6 +32,16 @@ def run(model, *arrays, alone=False):
 
 def contract(specs):
     return {spec.name: str(spec) for spec in specs}
+
+
+def our_tensor(recipe):
+    tensor = np.empty((1, *recipe.shape), np.float32)
+    Preprocessor(10**8, 10**9).fill(tensor[0], PHOTO.read_bytes(), recipe)
+    return tensor
+
+
+def levels_apart(ours, theirs, recipe):
+    return (np.abs(ours - theirs.numpy()) * np.reshape(recipe.std, (3, 1, 1))).mean() / recipe.scale
 
 
 class Function(nn.Module):

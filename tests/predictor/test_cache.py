@@ -74,3 +74,12 @@ def test_python_code_is_never_served_from_the_cache(tmp_path):
         (tmp_path / "factor").write_text(str(factor))
         model = load(f"{tmp_path}/model.py:build", engine="openvino", cache_dir=tmp_path)
         assert run(model, np.ones((1, 4), np.float32))["output-0"][0, 0] == factor
+
+
+def test_auto_does_not_inherit_a_conversion_that_it_would_refuse(tmp_path):
+    rows = torch.ones(2, 4, dtype=torch.int64)
+    program = torch.export.export(small_models.large_integers(), (rows,))
+    torch.export.save(program, file := tmp_path / "model.pt2")
+    assert load(file, engine="openvino", cache_dir=tmp_path).info.platform == "openvino"
+    model = load(file, cache_dir=tmp_path)
+    assert run(model, np.full((1, 4), 2**40))["output-0"][0, 0] == 2**40 + 1

@@ -1,6 +1,7 @@
 """Real models from the Hugging Face hub, against the libraries that they were published for."""
 
 import socket
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +12,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.errors import StartupError
 from pixrelay.settings import DEFAULT_MODEL
 from tests.predictor.fresh_process import load_afresh
-from tests.predictor.small_models import PHOTO, contract, load, run
-
-
-def our_tensor(recipe):
-    tensor = np.empty((1, *recipe.shape), np.float32)
-    Preprocessor(10**8, 10**9).fill(tensor[0], PHOTO.read_bytes(), recipe)
-    return tensor
-
-
-def levels_apart(ours, theirs, recipe):
-    return (np.abs(ours - theirs.numpy()) * np.reshape(recipe.std, (3, 1, 1))).mean() * 255
+from tests.predictor.small_models import PHOTO, contract, levels_apart, load, our_tensor, run
 
 
 def snapshot(repo):
@@ -89,6 +80,16 @@ def test_a_missing_framework_is_explained(resnet18, tmp_path):
     assert "torch is missing" in loaded["error"]
 
 
+def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    (tmp_path / "preprocessor_config.json").touch()
+    (tmp_path / "model.safetensors").touch()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.delitem(sys.modules, "pixrelay_predictor.loaders.transformers_models", False)
+    with pytest.raises(StartupError, match=r"pip install './predictor\[transformers\]'"):
+        load(tmp_path, engine="torch")
+
+
 @pytest.mark.parametrize(
     ("repo", "builder", "outputs"),
     [
@@ -116,3 +117,6 @@ def test_transformers_models_agree_with_transformers(repo, builder, outputs, cac
         assert info.labels[got["output-0"].argmax()] == "espresso"
     else:
         assert (info.labels, info.task) == (None, "raw")
+        pooled = load(repo, engine="torch", config=PHOTO.parent / "huggingface" / "pooled.yaml")
+        (embedding,) = run(pooled, pixels.numpy()).values()
+        np.testing.assert_allclose(embedding, expected.pooler_output, rtol=0, atol=1e-3)

@@ -29,9 +29,8 @@ def entry_for(source: ModelSource, files: list[Path], settings: ModelSettings) -
         parts.append(source.spec)
     if settings.config:  # it may set the input's shape, for each model by name
         parts += [source.name, _digest(settings.config)]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     key = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
-    return (settings.cache_dir or Path(home) / "pixrelay") / key
+    return (settings.cache_dir or _user_cache() / "pixrelay") / key
 
 
 def fetch(entry: Path) -> Conversion | None:
@@ -48,7 +47,7 @@ def fetch(entry: Path) -> Conversion | None:
     return None
 
 
-def store(conversion: Conversion, entry: Path) -> bool:
+def store(conversion: Conversion, entry: Path) -> None:
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".partial-") as scratch:
@@ -58,8 +57,6 @@ def store(conversion: Conversion, entry: Path) -> bool:
             draft.rename(entry)
     except (OSError, RuntimeError) as error:
         log.warning("can't keep the conversion (%s); see --cache-dir", first_line(error))
-        return False
-    return True
 
 
 def installed(packages: Iterable[str]) -> dict[str, str]:
@@ -70,6 +67,13 @@ def installed(packages: Iterable[str]) -> dict[str, str]:
             # A CPU build and a CUDA build of one release trace the same graph.
             versions.setdefault(package, found.version.partition("+")[0])
     return versions
+
+
+def _user_cache() -> Path:
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    except RuntimeError:  # a container's user may have no home
+        return Path("/.cache")
 
 
 def _digest(path: Path) -> str:

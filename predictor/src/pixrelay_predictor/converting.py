@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pixrelay.contract import TensorSpec
 from pixrelay.tensors import DTYPES, Tensors
 from pixrelay_predictor.cache import installed
-from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.conversions import Conversion, inexact_input
 from pixrelay_predictor.eager import Eager
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.engines.torch_engine import named_outputs, to_tensor
@@ -103,10 +103,8 @@ def _check_contract(eager: Eager, asked: bool) -> None:
     for spec in inputs:
         if not spec.enforce_shape:
             raise NotConvertibleError(f"the shape of {spec.name} is not enforced")
-        # It narrows INT64 to 32 bits and lets a bad index pass, which no sample would show.
-        is_pixels = spec.dtype == "UINT8" and eager.info.recipe is not None
-        if not (asked or is_pixels or spec.dtype == "FP32"):
-            raise NotConvertibleError(f"{spec.name} is {spec.dtype}, which it handles differently")
+    if not asked and (risk := inexact_input(eager.info)):
+        raise NotConvertibleError(f"{risk.name} is {risk.dtype}, which it handles differently")
 
 
 def _trace(eager: Eager, example: Tensors) -> ov.Model:

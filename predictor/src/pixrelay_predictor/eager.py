@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from pixrelay.cpus import cpu_count
 from pixrelay.errors import StartupError
 from pixrelay.model_info import ModelInfo
 from pixrelay.settings import ModelSettings
@@ -29,6 +30,7 @@ class Eager:
 
 
 def load_eager(source: ModelSource, settings: ModelSettings, device: str) -> Eager:
+    torch.set_num_threads(cpu_count())  # torch counts the node's cores, not the container's
     model = load_module(source, settings)
     stated = replace(model.stated, task="classification" if model.stated.labels else "raw")
 

@@ -12,7 +12,7 @@ from pixrelay.model_info import ModelInfo
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor import cache, conversions
 from pixrelay_predictor.contracts import complete, described, hold_to
-from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.conversions import Conversion, inexact_input
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
@@ -80,18 +80,22 @@ def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel
 def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     device = choose_device(settings)
     try_openvino = device == "cpu" and settings.engine != "torch"
+    asked = settings.engine == "openvino"
     entry = None
     if try_openvino and (files := model_files(source, settings)) is not None:
         entry = cache.entry_for(source, files, settings)
         if cached := cache.fetch(entry):
             cached = _named(cached, source)
-            if cached.takes(described(cached.stated, settings).inputs):
+            info = described(cached.stated, settings)
+            if cached.takes(info.inputs) and (asked or not inexact_input(info)):
                 log.info("%s: using the conversion in %s", source.name, entry)
                 return _on_openvino(cached, settings)
 
     from pixrelay_predictor.eager import load_eager
 
     eager = load_eager(source, settings, device)
+    if not eager.behaviour.batches:
+        log.info("%s: its rows are not independent, so requests are not batched", source.name)
     if not try_openvino:
         return _on_torch(eager, settings)
 
@@ -101,9 +105,9 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     info = complete(eager.model.stated, eager.behaviour.outputs, settings)
     hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
     try:
-        conversion, engine = convert(eager, asked=settings.engine == "openvino")
+        conversion, engine = convert(eager, asked=asked)
     except NotConvertibleError as reason:
-        if settings.engine == "openvino":
+        if asked:
             raise StartupError(
                 f"OpenVINO can't serve it, as {reason}; use --engine torch"
             ) from None

@@ -1,5 +1,6 @@
 """The files of a Hugging Face model, in a folder or from the hub. No framework is imported."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay_predictor.sources import Kind, ModelSource, read_json
+
+log = logging.getLogger(__name__)
 
 # In order of preference. An index lists the shards of a large model.
 _WEIGHTS = (
@@ -42,7 +45,7 @@ def locate(source: ModelSource, *, with_weights: bool) -> Repository:
     try:
         return _gather(_reader(_cached_snapshot(repo, revision)), with_weights)
     except _MissingFileError:
-        pass
+        log.info("downloading %s from the Hugging Face hub", source.spec)
     try:
         return _gather(lambda name: _download(repo, revision, name), with_weights)
     except _MissingFileError as error:

@@ -49,13 +49,18 @@ def _build(path: Path, function: str, model_name: str) -> Any:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     code = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec.loader.exec_module(code)
-    build = getattr(code, function, None)
-    if not callable(build):
-        raise StartupError(f"{path} defines no function or class {function!r}")
-    return build()
+    # Its neighbours come first while it loads, as for a script, and last for whatever follows.
+    sys.path.insert(0, folder := str(path.parent))
+    try:
+        spec.loader.exec_module(code)
+        build = getattr(code, function, None)
+        if not callable(build):
+            raise StartupError(f"{path} defines no function or class {function!r}")
+        return build()
+    finally:
+        sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)
 
 
 def _specs(module: torch.nn.Module, attribute: str) -> tuple[TensorSpec, ...]:

@@ -38,10 +38,12 @@ def load_timm(name: str, repository: Repository, weights: Path | None) -> TorchM
     if head is not None and len(head) != module.num_classes:
         module.reset_classifier(len(head))
     load_weights(module, state, paths[0])
-    return TorchModel(module.eval(), ModelInfo(name, recipe=_recipe(about), labels=_labels(about)))
+    return TorchModel(
+        module.eval(), ModelInfo(name, recipe=recipe_of(about), labels=_labels(about))
+    )
 
 
-def _recipe(about: dict[str, Any]) -> Recipe:
+def recipe_of(about: dict[str, Any]) -> Recipe:
     depth, height, width = about["input_size"]
     share = about.get("crop_pct") or 0.875
     scaled = (math.floor(height / share), math.floor(width / share))
@@ -56,7 +58,7 @@ def _recipe(about: dict[str, Any]) -> Recipe:
     }
     if mode == "border":
         background = [round(255 * value) for value in (list(about["mean"]) * 3)[:3]]
-        fields |= {"mode": "pad", "resize": None, "background": background}
+        fields |= {"mode": "pad", "resize": max(scaled), "background": background}
     return Recipe.model_validate(fields)
 
 

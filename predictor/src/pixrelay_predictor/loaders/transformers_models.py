@@ -42,6 +42,7 @@ def load_transformers(name: str, repository: Repository, settings: ModelSettings
     if settings.weights:
         raise StartupError("--weights does not apply to transformers; use save_pretrained's folder")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     architecture = (repository.config.get("architectures") or ["AutoModel"])[0]
     builder: Any = getattr(transformers, architecture, transformers.AutoModel)
     model, report = builder.from_pretrained(
@@ -60,7 +61,7 @@ def load_transformers(name: str, repository: Repository, settings: ModelSettings
         labels = tuple(str(names[index]) for index in sorted(names))
         if len(labels) == 1000 and labels[0].startswith("tench,"):  # ImageNet's lists of synonyms
             labels = tuple(label.partition(",")[0] for label in labels)
-    recipe = _recipe(repository.folder, getattr(model.config, "num_channels", 3))
+    recipe = recipe_of(repository.folder, getattr(model.config, "num_channels", 3))
     if recipe is None and not settings.config:
         raise StartupError(
             "its image processor gives no fixed size; state a recipe and pass it as --config"
@@ -69,7 +70,7 @@ def load_transformers(name: str, repository: Repository, settings: ModelSettings
     return TorchModel(Vision(model, is_classifier).eval(), stated)
 
 
-def _recipe(folder: Path, depth: int) -> Recipe | None:
+def recipe_of(folder: Path, depth: int) -> Recipe | None:
     # The processor, not its file: its class supplies the defaults that the file leaves out.
     load: Any = AutoImageProcessor.from_pretrained
     processor = load(folder, **_LOCAL_AND_NO_CODE)
@@ -111,7 +112,9 @@ def _geometry(about: dict[str, Any], processor: str) -> dict[str, Any] | None:
     elif edge and share:
         edge = int(edge / share)
     if about.get("do_center_crop") and crop.get("height") and (edge or exact):
-        return {"size": (crop["height"], crop["width"]), "resize": edge or exact}
+        cropped: dict[str, Any] = {"size": (crop["height"], crop["width"]), "resize": edge or exact}
+        pads = (edge or size["height"]) < crop["height"]  # it fills a larger crop with black
+        return cropped | ({"background": (0, 0, 0)} if pads else {})
     return {"size": exact, "mode": "squash"} if exact else None
 
 
