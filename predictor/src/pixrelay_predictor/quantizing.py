@@ -26,6 +26,9 @@ _MOST_TO_CALIBRATE = 300
 _MOST_TO_HOLD_OUT = 500
 _FEW = 100
 
+# With NNCF loaded, a conversion imports this module, which warns that there is no CUDA.
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -38,11 +41,14 @@ class Report:
 
     def __str__(self) -> str:
         caution = f" (few: {2 * _FEW} photos or more give a surer figure)" * (self.held_out < _FEW)
+        is_slower = self.int8_seconds >= self.fp32_seconds
+        verdict = "\nINT8 is no faster for this model on this processor." * is_slower
         return (
             f"Calibrated on {self.calibrated} photos, and held out {self.held_out}{caution}.\n"
             f"Agreement with FP32: {self.agreement:.3f} ({self.measure})\n"
             f"Speed-up: {self.fp32_seconds / self.int8_seconds:.2f}x (a photo on one core: "
             f"{self.fp32_seconds * 1e3:.1f} ms in FP32, {self.int8_seconds * 1e3:.1f} ms in INT8)"
+            f"{verdict}"
         )
 
 
@@ -92,7 +98,6 @@ def quantize(
     operations = {node.get_type_name() for node in conversion.graph.get_ops()}
     has_attention = "ScaledDotProductAttention" in operations or {"MVN", "Softmax"} <= operations
     nncf.set_log_level(logging.ERROR)
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"
     try:
         with redirect_stdout(console.file):  # its progress bars belong with ours
             graph = nncf.quantize(
