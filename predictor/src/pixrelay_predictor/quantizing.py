@@ -42,7 +42,7 @@ class Report:
     def __str__(self) -> str:
         caution = f" (few: {2 * _FEW} photos or more give a surer figure)" * (self.held_out < _FEW)
         is_slower = self.int8_seconds >= self.fp32_seconds
-        verdict = "\nINT8 is no faster for this model on this processor." * is_slower
+        verdict = "\nINT8 is no faster for this model on this processor." if is_slower else ""
         return (
             f"Calibrated on {self.calibrated} photos, and held out {self.held_out}{caution}.\n"
             f"Agreement with FP32: {self.agreement:.3f} ({self.measure})\n"
