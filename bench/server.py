@@ -15,7 +15,7 @@ from bench.load import DisqualifiedError
 from bench.processes import ProcessTree, wait_until_idle
 from bench.workloads import OUTPUT, Model, Workload
 
-START_LIMIT = 180
+START_LIMIT = 90
 
 
 def check_class(found: int, workload: Workload) -> None:

@@ -1,18 +1,12 @@
-"""KServe's predictor: tensors or the image in, the top 5 out. gRPC is on PORT + 1.
-
-kserve listens on every interface and has no option to stop that.
-"""
-
-import logging
+"""KServe's predictor: tensors or the image in, the top 5 out."""
 
 import kserve
 import numpy as np
 import torch
-from common import PORT, WORKERS, load_model, rows, to_tensor, top5
+from common import load_model, rows, to_tensor, top5
 from kserve import InferOutput, InferRequest, InferResponse
 from kserve.utils.utils import generate_uuid
-
-logging.disable(logging.INFO)  # no other contestant logs every request
+from kserve_common import serve
 
 
 class Predictor(kserve.Model):
@@ -39,6 +33,4 @@ class Predictor(kserve.Model):
 if __name__ == "__main__":
     model = Predictor("m")
     model.load()
-    kserve.ModelServer(
-        http_port=PORT, grpc_port=PORT + 1, workers=WORKERS, enable_latency_logging=False
-    ).start([model])
+    serve(model)

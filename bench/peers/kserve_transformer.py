@@ -1,15 +1,13 @@
 """KServe's transformer: v1 with base64 in. HOP is grpc-v2, v2 or v1; PREDICTOR is HOST:PORT."""
 
 import base64
-import logging
 import os
 
 import kserve
 import numpy as np
-from common import PORT, WORKERS, rows, to_tensor
+from common import rows, to_tensor
 from kserve import InferInput, InferRequest, PredictorConfig
-
-logging.disable(logging.INFO)  # no other contestant logs every request
+from kserve_common import serve
 
 HOP = os.environ["HOP"]
 CONFIG = PredictorConfig(os.environ["PREDICTOR"], HOP)
@@ -44,10 +42,4 @@ class Transformer(kserve.Model):
 if __name__ == "__main__":
     model = Transformer("m")
     model.ready = True
-    kserve.ModelServer(
-        http_port=PORT,
-        grpc_port=PORT + 1,
-        workers=WORKERS,
-        enable_latency_logging=False,
-        predictor_config=CONFIG,
-    ).start([model])
+    serve(model, predictor_config=CONFIG)
