@@ -79,7 +79,7 @@ def test_halves_and_own_files(release, namespace, tmp_path):
             )
             front.settle("transformer")
             with front.forward("transformer") as address:
-                assert predict(address, "colour") == {key: 2}
+                assert predict(address, "colour") == {"predictions": [{key: 2}]}
     finally:
         front.uninstall()
 

@@ -118,8 +118,8 @@ def test_service_returns_after_scaling_to_zero(pair, record_property):
             pair.scale("predictor", 0)
             pair.settle("predictor")
             first = len(replies)
-            # Longer than the liveness probe takes to give up on a pod.
-            time.sleep(35)
+            # Long enough for a liveness probe, and for readiness to give up on a pod.
+            time.sleep(12)
             outage = replies[first:]
         finally:
             pair.scale("predictor", 1)
@@ -132,5 +132,7 @@ def test_service_returns_after_scaling_to_zero(pair, record_property):
     assert {reply.status for reply in replies} == {200, 503}
     [status] = pair.pods("transformer")[transformer].status.container_statuses
     assert status.restart_count == 0
+    about_it = f"--field-selector=involvedObject.name={transformer}"
+    assert "Liveness probe failed" not in pair.namespace.kubectl("get", "events", about_it)
     record_property("outage", f"{len(outage)} replies of 503, the slowest in {slowest:.2f} s")
     record_property("back", f"{seconds:.0f} s after scaling")

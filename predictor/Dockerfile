@@ -33,8 +33,8 @@ FROM base AS predictor-list
 ARG EXTRAS=
 COPY predictor/pyproject.toml /src/
 RUN python -c "import sys, tomllib; ours = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
-extras = [line for name in sys.argv[1:] for line in ours['optional-dependencies'][name]]; \
-print(*ours['dependencies'], *extras, sep='\n')" ${EXTRAS} > /all.txt \
+extras = [line for name in sys.argv[1].replace(',', ' ').split() for line in ours['optional-dependencies'][name]]; \
+print(*ours['dependencies'], *extras, sep='\n')" "$EXTRAS" > /all.txt \
  && grep -v ^pixrelay /all.txt > /torch.txt && grep ^openvino /all.txt > /openvino.txt
 
 FROM base AS code
@@ -63,16 +63,23 @@ ENTRYPOINT ["pixrelay", "predictor"]
 
 FROM ${OPTIMIZER} AS optimizer
 ARG MODEL=timm/resnet18.a1_in1k
-USER root
+USER 0
 RUN --mount=type=secret,id=hf_token \
     HF_TOKEN_PATH=/run/secrets/hf_token pixrelay optimize --model "$MODEL" --output /optimized \
  && chmod -R a+rX /optimized
 
+# STORAGE_URI is only the default model, so --model and a mounted model still win.
 FROM no-torch AS optimized
 COPY --from=optimizer /optimized /opt/model
-# The default model, so that --model and KServe's storageUri still win.
 ENV STORAGE_URI=/opt/model
 
 FROM with-torch
+ARG MODEL=
+COPY predictor/bake_model.py /opt/venv/
+RUN --mount=type=secret,id=hf_token [ -z "$MODEL" ] || { \
+    HF_HOME=/tmp/hub HF_TOKEN_PATH=/run/secrets/hf_token HF_HUB_DISABLE_TELEMETRY=1 \
+      python /opt/venv/bake_model.py "$MODEL" /opt/model \
+ && chmod -R a+rX /opt/model && rm -r /tmp/hub; }
+ENV STORAGE_URI=${MODEL:+/opt/model}
 USER 10001:10001
 ENTRYPOINT ["pixrelay", "predictor"]
