@@ -1,4 +1,4 @@
-BUILD ?= docker build
+BUILDER ?= docker build
 HELM ?= helm
 CHART := charts/pixrelay
 TAG ?= $(shell sed -n 's/^appVersion: //p' $(CHART)/Chart.yaml)
@@ -10,7 +10,7 @@ MODEL ?=
 CLUSTER ?= kind
 
 IMAGE := $(if $(IMAGE_REGISTRY),$(IMAGE_REGISTRY)/)pixrelay
-BUILD_PREDICTOR = $(BUILD) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL))
+BUILD_PREDICTOR = $(BUILDER) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL))
 E2E_IMAGES := pixrelay-transformer:e2e pixrelay-predictor:e2e pixrelay-predictor:e2e-optimized
 # Helm 3 and 4 differ in the blank lines that they leave.
 RENDER = $(HELM) template pixrelay $(CHART) --skip-tests | grep -v -e '^$$' -e 'managed-by: Helm'
@@ -22,7 +22,7 @@ RENDER = $(HELM) template pixrelay $(CHART) --skip-tests | grep -v -e '^$$' -e '
 images: image-transformer image-predictor
 
 image-transformer:
-	$(BUILD) $(BUILD_ARGS) -f transformer/Dockerfile -t $(IMAGE)-transformer:$(TAG) .
+	$(BUILDER) $(BUILD_ARGS) -f transformer/Dockerfile -t $(IMAGE)-transformer:$(TAG) .
 
 image-predictor:
 	$(BUILD_PREDICTOR) -t $(IMAGE)-predictor:$(TAG) .
