@@ -148,6 +148,7 @@ class V1Connection(RestConnection):
 
 class V2Connection(RestConnection):
     _binary: bool | None = None
+    _binary_is_a_guess = False
 
     async def ready(self) -> bool:
         try:
@@ -174,7 +175,24 @@ class V2Connection(RestConnection):
         timeout: float,
         outputs: Sequence[TensorSpec] = (),
     ) -> Tensors:
-        as_binary = await self.is_binary(headers)
+        path = f"{_path('v2', model, version)}/infer"
+        send = partial(self._infer, path, inputs, headers, timeout)
+        if not await self.is_binary(headers):
+            return await send(as_binary=False)
+        guessed = self._binary_is_a_guess
+        try:
+            result = await send(as_binary=True)
+        except (errors.BadInputError, errors.ModelError):
+            if not guessed:
+                raise
+            result = await send(as_binary=False)
+            self._binary = False
+        self._binary_is_a_guess = False
+        return result
+
+    async def _infer(
+        self, path: str, inputs: Tensors, headers: Headers, timeout: float, *, as_binary: bool
+    ) -> Tensors:
         heavy = byte_total(inputs) > LARGE_BINARY if as_binary else _is_much_text(inputs)
         body, length = await offload_if(
             heavy, partial(v2.encode_request, inputs, as_binary=as_binary)
@@ -182,7 +200,6 @@ class V2Connection(RestConnection):
         framing = _JSON
         if length is not None:
             framing = {"content-type": "application/octet-stream", JSON_LENGTH: str(length)}
-        path = f"{_path('v2', model, version)}/infer"
         reply, received = await self._request("POST", path, {**headers, **framing}, body, timeout)
         json_length = received.get(JSON_LENGTH)
         with reading_reply():
@@ -194,9 +211,10 @@ class V2Connection(RestConnection):
             try:
                 server = await self._json("GET", "/v2", headers)
                 with reading_reply():
-                    # KServe takes binary tensors without saying so.
                     listed = "binary_tensor_data" in (server.get("extensions") or ())
-                    self._binary = listed or server.get("name") == "kserve"
+                    # KServe's newer releases take binary tensors without saying so.
+                    self._binary_is_a_guess = not listed and server.get("name") == "kserve"
+                    self._binary = listed or self._binary_is_a_guess
             except _UNSUPPORTED:
                 self._binary = False
         return self._binary

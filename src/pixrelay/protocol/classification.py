@@ -1,5 +1,6 @@
 """The top classes of a classifier's logits, in the two forms that callers ask for."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ Labels = Sequence[str] | None
 
 def top_classes(logits: Array, labels: Labels, k: int) -> list[list[dict[str, Any]]]:
     """For each row, the `k` likeliest classes with their softmax scores."""
-    rows = logits.reshape(len(logits), -1).astype(np.float64)
+    rows = logits.reshape(len(logits), math.prod(logits.shape[1:])).astype(np.float64)
     peaks = rows.max(axis=1, keepdims=True, initial=-np.inf)
     if not np.isfinite(peaks).all():
         raise ModelError("the model's logits are not finite")

@@ -1,19 +1,26 @@
 """The Open Inference Protocol's gRPC messages, to and from tensors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from pixrelay.errors import BadInputError, PixrelayError, quoted
+from pixrelay.errors import BadInputError, LimitError, PixrelayError, quoted
 from pixrelay.protocol import binary
 from pixrelay.protocol import inference_pb2 as pb
+from pixrelay.protocol.jsontext import MAX_VALUES
 from pixrelay.protocol.request import InferRequest, RequestedOutput, timeout_of
 from pixrelay.tensors import Array, Tensors, bytes_tensor, cast, datatype_of, dtype_of
 
 M = TypeVar("M", bound=Message)
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+
+MAX_FIELDS = 4096  # two bytes on the wire can make a tensor's whole record in memory
+_VARINT, _LENGTH_DELIMITED = 0, 2  # protobuf's wire types
+_FIXED_SIZES = {1: 8, 5: 4}
+_RAW_INPUT = pb.ModelInferRequest.DESCRIPTOR.fields_by_name["raw_input_contents"].number
 
 # The field of InferTensorContents for each datatype, and the type of the field's own elements.
 _CONTENTS = {
@@ -35,16 +42,51 @@ def parse(kind: type[M], data: bytes) -> M:
         raise BadInputError(f"not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def decode_request(message: pb.ModelInferRequest) -> InferRequest:
+@dataclass(frozen=True, slots=True)
+class SplitRequest:
+    """A ModelInferRequest with its raw contents left in place: protobuf would copy them twice."""
+
+    fields: bytes  # all the others
+    raw: list[memoryview]
+
+
+def split_request(data: bytes) -> SplitRequest:
+    others: list[memoryview] = []
+    raw: list[memoryview] = []
+    view, end = memoryview(data), 0
+    for _ in range(MAX_FIELDS + 1):
+        if (start := end) == len(data):
+            return SplitRequest(b"".join(others), raw)
+        key, content = _read_varint(data, start)
+        if key & 7 == _LENGTH_DELIMITED:
+            size, content = _read_varint(data, content)
+            end = content + size
+        elif key & 7 == _VARINT:
+            _, end = _read_varint(data, content)
+        else:
+            end = content + _FIXED_SIZES.get(key & 7, len(data))
+        if end > len(data):
+            raise BadInputError("not a valid ModelInferRequest")
+        if key == _RAW_INPUT << 3 | _LENGTH_DELIMITED:
+            raw.append(view[content:end])
+        else:
+            others.append(view[start:end])
+    raise LimitError(f"a request with over the fixed limit of {MAX_FIELDS} tensors and parameters")
+
+
+def decode_request(split: SplitRequest) -> tuple[str, str, InferRequest]:
+    """With the model's name and version."""
+    message = parse(pb.ModelInferRequest, split.fields)
     if not message.inputs:
         raise BadInputError("inputs: expected at least one tensor")
-    return InferRequest(
-        _read(message.inputs, message.raw_input_contents, "inputs"),
+    request = InferRequest(
+        _read(message.inputs, split.raw, "inputs"),
         {o.name: RequestedOutput.from_parameters(_values(o.parameters)) for o in message.outputs},
         id=message.id,
-        binary=bool(message.raw_input_contents),
+        binary=bool(split.raw),
         timeout=timeout_of(_values(message.parameters)),
     )
+    return message.model_name, message.model_version, request
 
 
 def encode_response(head: dict[str, Any], outputs: Tensors, request: InferRequest) -> bytes:
@@ -71,7 +113,7 @@ def decode_response(data: bytes) -> Tensors:
 
 def _with_raw_contents(message: Message, listed: Any, field: str, tensors: Tensors) -> bytes:
     """Appends each tensor as a field by hand: one copy, where protobuf would make four."""
-    key = _varint(message.DESCRIPTOR.fields_by_name[field].number << 3 | 2)  # 2: length-delimited
+    key = _varint(message.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED)
     pieces: list[binary.Buffer] = []
     for name, array in tensors.items():
         listed.add(name=name, datatype=datatype_of(array), shape=array.shape)
@@ -86,11 +128,21 @@ def _varint(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
+def _read_varint(data: bytes, start: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    number = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, start + index + 1
+    raise BadInputError("not a valid ModelInferRequest")
+
+
 def _values(parameters: Mapping[str, pb.InferParameter]) -> dict[str, Any]:
     return {key: value for key in parameters for _, value in parameters[key].ListFields()}
 
 
-def _read(listed: Sequence[Any], raw: Sequence[bytes], key: str) -> Tensors:
+def _read(listed: Sequence[Any], raw: Sequence[binary.Buffer], key: str) -> Tensors:
     if raw and len(raw) != len(listed):
         raise BadInputError(
             f"{len(listed)} {key} but {len(raw)} raw contents; send all of them raw, or none"
@@ -121,6 +173,8 @@ def _from_contents(tensor: Any) -> Array:
             raise BadInputError(f"{tensor.datatype} belongs in {field}, got {filled.name}")
     values = getattr(tensor.contents, field)
     if field_type == "BYTES":
+        if len(values) > MAX_VALUES:
+            raise LimitError(f"{len(values)} BYTES elements; the fixed limit is {MAX_VALUES}")
         flat = bytes_tensor(values)
     elif field_type in ("FP32", "FP64"):  # packed floats are their own bytes, at the message's end
         dtype, packed = dtype_of(field_type), type(tensor.contents)()

@@ -3,7 +3,9 @@
 import codecs
 import math
 import re
-from typing import Any, Final
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal
 
 import numpy as np
 import orjson
@@ -15,8 +17,15 @@ from pixrelay.tensors import FLOATS, Array, JsonText, cast, datatype_of
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # beside the numbers of tensors: each becomes a Python object
 
-_STARTS_AS_JSON = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*[\[{]")
-_NUMBER_TYPES: Final = (("i", np.int64), ("u", np.uint64), ("d", np.float64))
+_STARTS_AS_JSON = re.compile(
+    rb"(?:\xef\xbb\xbf)?[ \t\r\n]*[\[{]|(?:\xff\xfe|\xfe\xff)[ \t\r\n\0]*[\[{]"
+)
+_LONGEST_EXPLAINED = 2 << 20
+_NUMBER_TYPES: tuple[tuple[Literal["i", "u", "d"], type[np.generic]], ...] = (
+    ("i", np.int64),
+    ("u", np.uint64),
+    ("d", np.float64),
+)
 _TOO_DEEP = f"JSON nested over the fixed limit of {MAX_DEPTH} levels"
 
 
@@ -27,14 +36,16 @@ def looks_like_json(body: bytes) -> bool:
 
 def loads(text: bytes, *, arrays: bool = True) -> Any:
     """With `arrays`, every non-empty, regular array of numbers becomes an ndarray."""
-    text = text.removeprefix(codecs.BOM_UTF8)
+    text = _as_utf8(text)
     try:
         document = simdjson.Parser().parse(text)
     except (ValueError, RuntimeError) as error:
         if "DEPTH_ERROR" in str(error):
             raise LimitError(_TOO_DEEP) from None
-        reason = str(error).partition(": ")[2] or error
-        raise BadInputError(f"not valid JSON (starts with {quoted(text, 24)}): {reason}") from None
+        opening = quoted(text[:25].decode(errors="replace"), 24)
+        raise BadInputError(
+            f"not valid JSON (starts with {opening}): {_reason(text, error)}"
+        ) from None
     if arrays:
         reader = _Reader(arrays=True)
         value = reader.read(document, 0)
@@ -43,6 +54,26 @@ def loads(text: bytes, *, arrays: bool = True) -> Any:
         if not reader.made_array or reader.brackets == _count_brackets(text):
             return value
     return _Reader(arrays=False).read(document, 0)
+
+
+def _as_utf8(text: bytes) -> bytes:
+    # Windows PowerShell writes files as UTF-16.
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        with suppress(UnicodeDecodeError):
+            return text.decode("utf-16").encode()
+    return text.removeprefix(codecs.BOM_UTF8)
+
+
+def _reason(text: bytes, error: Exception) -> str:
+    """simdjson does not say where a fault is, and orjson does."""
+    if len(text) <= _LONGEST_EXPLAINED:
+        try:
+            orjson.loads(text)
+        except orjson.JSONDecodeError as located:
+            if located.doc.startswith(("NaN", "Infinity", "-Infinity"), located.pos):
+                return "JSON has no NaN or Infinity; send a binary tensor"
+            return str(located)
+    return str(error).partition(": ")[2] or str(error)
 
 
 def _count_brackets(text: bytes) -> int:
@@ -58,6 +89,8 @@ class _Reader:
 
     def read(self, node: Any, depth: int) -> Any:
         if not isinstance(node, simdjson.Object | simdjson.Array):
+            if isinstance(node, str) and "[" in node:
+                self.brackets += node.count("[")
             return node
         if depth >= MAX_DEPTH:
             raise LimitError(_TOO_DEEP)
@@ -117,14 +150,21 @@ def _is_regular(node: Any, shape: list[int]) -> bool:
     )
 
 
-def numbers(value: Any, datatype: str | None) -> Array:
-    """Parsed JSON as a tensor of `datatype`. With none, floats are FP32 and integers INT64."""
+def numbers(value: Any, datatype: str | None, *, nulls: bool = False) -> Array:
+    """Parsed JSON as a tensor of `datatype`. With none, floats are FP32 and integers INT64.
+
+    With `nulls`, null is NaN: `dumps` writes it for any float that is not finite.
+    """
+    # Asked before numpy sees the list: it would pad every string to the longest one's length.
+    kinds = set(map(_kind, _leaves(value)))
+    allowed = {"number", "null"} if nulls and datatype in FLOATS else {"number"}
+    if not kinds <= allowed and kinds != {"boolean"}:
+        stray = next(leaf for leaf in _leaves(value) if _kind(leaf) not in allowed)
+        raise BadInputError(f"expected numbers, got {shown(stray)}")
     try:
-        array = np.asarray(value) if _is_numeric(value) else None
+        array = np.asarray(value, np.float64 if "null" in kinds else None)
     except ValueError:
         raise BadInputError("expected a regular array, got rows of different lengths") from None
-    if array is None:
-        raise BadInputError(f"expected numbers, got {quoted(value)}")
     source = datatype_of(array)
     datatype = datatype or ("FP32" if source in FLOATS else source)
     if source == "BOOL" != datatype:
@@ -136,11 +176,31 @@ def numbers(value: Any, datatype: str | None) -> Array:
     return cast(array, datatype)
 
 
-def _is_numeric(value: Any) -> bool:
-    # Asked before numpy sees the list: it would pad every string to the longest one's length.
+def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list):
-        return all(map(_is_numeric, value))
-    return isinstance(value, np.ndarray | int | float)
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _kind(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray):
+        return "boolean" if leaf.dtype == bool else "number"
+    if isinstance(leaf, int | float):
+        return "boolean" if isinstance(leaf, bool) else "number"
+    return "null" if leaf is None else "other"
+
+
+def shown(value: Any, limit: int = 60) -> str:
+    """Parsed JSON as its sender wrote it, cut short, for use inside a message."""
+    if isinstance(value, str):
+        return quoted(value, limit)
+    try:
+        text = dumps(value)[: limit + 1].decode(errors="ignore")
+    except TypeError:  # a hook's result
+        return quoted(value, limit)
+    return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def dumps(value: Any) -> bytes:

@@ -4,7 +4,8 @@ An instance is a row of numbers, a string, an object of named inputs, or one of 
 clients put around those: `{"b64": S}`, `{"data": X}`, `{"image": X}`.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,19 +13,20 @@ import numpy as np
 import pybase64
 
 from pixrelay.contract import TensorSpec
-from pixrelay.errors import BadInputError, PixrelayError, quoted
-from pixrelay.imaging.payload import decode_base64
+from pixrelay.errors import BadInputError, PixrelayError
+from pixrelay.imaging.payload import decode_base64, media_type
 from pixrelay.protocol import jsontext
-from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor
+from pixrelay.protocol.jsontext import shown
+from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 
+_NUMBER = re.compile(r"[-+\d.,eE]{1,30}")
 _WRAPPERS = ("data", "image", "image_bytes", "body")
-_UNKNOWN = TensorSpec("BYTES", [-1])
 
 
 def decode_request(document: Any, specs: Sequence[TensorSpec]) -> Tensors:
     key = "inputs" if isinstance(document, dict) and "instances" not in document else "instances"
     if not isinstance(document, dict) or key not in document:
-        raise BadInputError(f'expected {{"instances": [...]}}, got {quoted(document)}')
+        raise BadInputError(f'expected {{"instances": [...]}}, got {shown(document)}')
     return decode_instances(document[key], specs)
 
 
@@ -46,33 +48,44 @@ def decode_instances(instances: Any, specs: Sequence[TensorSpec]) -> Tensors:
     if isinstance(instances, dict) and instances and set(instances) <= set(names or instances):
         columns = instances
     elif not isinstance(instances, list | np.ndarray) or not len(instances):
-        raise BadInputError(
-            f"instances: expected at least one in an array, got {quoted(instances)}"
-        )
+        raise BadInputError(f"instances: expected at least one in an array, got {shown(instances)}")
     elif len(names) > 1 and isinstance(instances[0], dict) and names[0] in instances[0]:
         columns = _columns(instances, names)
     else:
         columns = {names[0] if names else "input-0": instances}
     # BYTES is no type for numbers: read them as they are, and let the contract explain.
     datatypes = {spec.name: spec.dtype for spec in specs if spec.dtype != "BYTES"}
-    return {name: _tensor(rows, name, datatypes.get(name)) for name, rows in columns.items()}
+    inputs = {name: _tensor(rows, name, datatypes.get(name)) for name, rows in columns.items()}
+    return inputs | {s.name: _completed(inputs[s.name], s) for s in specs if s.name in inputs}
+
+
+def _completed(array: Array, spec: TensorSpec) -> Array:
+    """`[]` does not say what its rows would have held."""
+    if array.size:
+        return array
+    rest = [max(size, 0) for size in spec.shape[array.ndim :]]
+    return np.empty((*array.shape, *rest), dtype_of(spec.dtype))
 
 
 def _columns(rows: Any, names: Sequence[str]) -> dict[str, list[Any]]:
     for index, row in enumerate(rows):
         if not isinstance(row, dict) or not row.keys() >= set(names):
             got = list(row) if isinstance(row, dict) else row
-            raise BadInputError(f"instances[{index}]: expected keys {names}, got {quoted(got)}")
+            raise BadInputError(f"instances[{index}]: expected keys {names}, got {shown(got)}")
     return {name: [row[name] for row in rows] for name in names}
 
 
 def _tensor(instances: Any, name: str, datatype: str | None) -> Array:
-    if not isinstance(instances, list) or not instances:
-        try:
-            return jsontext.numbers(instances, datatype)
-        except PixrelayError as error:
-            raise error.at("instances") from None
-    rows: list[Any] = []
+    if isinstance(instances, list) and instances:
+        return _stacked(instances, name, datatype, "instances")
+    try:
+        return _row(instances, name, datatype)
+    except PixrelayError as error:
+        raise error.at("instances") from None
+
+
+def _stacked(instances: list[Any], name: str, datatype: str | None, label: str) -> Array:
+    rows: list[Array] = []
     for index, instance in enumerate(instances):
         try:
             rows.append(_row(instance, name, datatype))
@@ -81,37 +94,51 @@ def _tensor(instances: Any, name: str, datatype: str | None) -> Array:
                     f"expected {_kind(rows[0])} like the first, got {_kind(rows[-1])}"
                 )
         except PixrelayError as error:
-            raise error.at(f"instances[{index}]") from None
-    if isinstance(rows[0], bytes):
-        return bytes_tensor(rows)
-    return rows[0][np.newaxis] if len(rows) == 1 else np.stack(rows)
+            raise error.at(f"{label}[{index}]") from None
+    stack = rows[0][np.newaxis] if len(rows) == 1 else np.stack(rows)
+    # With no datatype, whole numbers in one row and fractions in another have made FP64.
+    return stack if datatype or stack.dtype != np.float64 else jsontext.numbers(stack, None)
 
 
-def _kind(row: bytes | Array) -> str:
-    return "an image or text" if isinstance(row, bytes) else f"shape {list(row.shape)}"
+def _kind(row: Array) -> str:
+    if row.dtype != object:
+        return f"shape {list(row.shape)}"
+    return f"{list(row.shape)} images or texts" if row.ndim else "an image or text"
 
 
-def _row(instance: Any, name: str, datatype: str | None) -> bytes | Array:
+def _row(instance: Any, name: str, datatype: str | None) -> Array:
     if isinstance(instance, str):
-        return instance.encode()
-    if isinstance(instance, list) and len(instance) == 1 and isinstance(instance[0], str | dict):
-        return _row(instance[0], name, datatype)
+        return _scalar(instance.encode())
     if not isinstance(instance, dict):
+        first = instance
+        while isinstance(first, list) and first:
+            first = first[0]
+        if isinstance(first, str | dict) and not (datatype and _is_number(first)):
+            return _stacked(instance, name, datatype, "item")
         return jsontext.numbers(instance, datatype)
     if "b64" in instance:
         if not isinstance(instance["b64"], str):
-            raise BadInputError(f"b64: expected a string, got {quoted(instance['b64'])}")
-        return decode_base64(instance["b64"].encode())
+            raise BadInputError(f"b64: expected a string, got {shown(instance['b64'])}")
+        return _scalar(decode_base64(instance["b64"].encode()))
     encoded = [key for key, value in instance.items() if isinstance(value, dict) and "b64" in value]
     for key in (name, *encoded, *_WRAPPERS):
         if key in instance:
             return _row(instance[key], name, datatype)
-    return JsonText(jsontext.dumps(instance))  # only a hook can say what it means
+    return _scalar(JsonText(jsontext.dumps(instance)))  # only a hook can say what it means
+
+
+def _is_number(value: Any) -> bool:
+    """A number in quotes is a mistake to name, and no image."""
+    return isinstance(value, str) and _NUMBER.fullmatch(value) is not None
+
+
+def _scalar(element: bytes) -> Array:
+    return bytes_tensor([element]).reshape(())
 
 
 def rows_of(tensors: Tensors) -> Any:
     """One tensor's rows; for several, an object for each row, or whole tensors if they differ."""
-    values = {name: _values(array) for name, array in tensors.items()}
+    values = {name: _values(array, _as_json) for name, array in tensors.items()}
     if len(values) == 1:
         return next(iter(values.values()))
     if len(lengths := {array.shape[:1] for array in tensors.values()}) != 1 or () in lengths:
@@ -119,46 +146,65 @@ def rows_of(tensors: Tensors) -> Any:
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
 
-def _values(value: Array | bytes) -> Any:
-    if isinstance(value, np.ndarray):
-        if value.dtype != object:
-            return value
-        return [_values(row) for row in value] if value.ndim else _values(value.item())
-    if isinstance(value, JsonText):
-        return value
+def _values(array: Array, convert: Callable[[bytes], Any]) -> Any:
+    if array.dtype != object:
+        return array
+    return np.fromiter(map(convert, array.flat), object).reshape(array.shape).tolist()
+
+
+def _as_json(element: bytes) -> Any:
+    if isinstance(element, JsonText):
+        return element
     try:
-        return value.decode()
+        return element.decode()
     except UnicodeDecodeError:
-        return {"b64": pybase64.b64encode_as_string(value)}
+        return _as_base64(element)
+
+
+def _as_base64(element: bytes) -> dict[str, str]:
+    if is_base64_image(element):  # as its caller sent it: encoded twice, it would be no image
+        element = decode_base64(element)
+    return {"b64": pybase64.b64encode_as_string(element)}
+
+
+def is_base64_image(payload: bytes) -> bool:
+    with suppress(BadInputError):
+        return payload.isascii() and media_type(decode_base64(payload)) is not None
+    return False
 
 
 def encode_request(inputs: Tensors) -> bytes:
     first, *others = inputs.values()
-    if not others and first.dtype == object:
-        instances: Any = [{"b64": pybase64.b64encode_as_string(item)} for item in first.flat]
-    elif others or not first.size:
+    instances: Any
+    if any(array.shape[:1] == (0,) for array in inputs.values()):
+        instances = {name: _values(array, _as_json) for name, array in inputs.items()}
+    elif others:
         instances = rows_of(inputs)
+    elif first.dtype == object:
+        is_list = first.shape[1:] in ((), (1,))  # of payloads, in any of the usual shapes
+        instances = _values(first.reshape(-1) if is_list else first, _as_base64)
     elif first.ndim == 0:
-        instances = {name: array.item() for name, array in inputs.items()}
+        instances = inputs
     else:  # KServe's image predictors read "data"; its tabular ones take bare rows
         instances = [{"data": row} for row in first] if first.ndim == 4 else first
     return jsontext.dumps({"instances": instances})
 
 
 def decode_response(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
-    """Tensors where the predictions are numeric or `specs` describe them; else each as JSON."""
+    """Tensors where the predictions fit `specs` or are numeric; else each row as JSON."""
     predictions = _predictions(jsontext.loads(body))
     if len(specs) > 1:
         names = [spec.name for spec in specs]
         whole = predictions if isinstance(predictions, dict) else _columns(predictions, names)
         return {spec.name: _output(whole.get(spec.name), spec) for spec in specs}
-    if specs:
-        return {specs[0].name: _output(predictions, specs[0])}
+    name = specs[0].name if specs else "output-0"
     with suppress(BadInputError):
-        return {"output-0": jsontext.numbers(predictions, None)}
+        return {
+            name: _output(predictions, specs[0]) if specs else jsontext.numbers(predictions, None)
+        }
     exact = _predictions(jsontext.loads(body, arrays=False))
     rows = exact if isinstance(exact, list) else [exact]
-    return {"output-0": bytes_tensor(JsonText(jsontext.dumps(row)) for row in rows)}
+    return {name: bytes_tensor(JsonText(jsontext.dumps(row)) for row in rows)}
 
 
 def _predictions(document: Any) -> Any:
@@ -166,14 +212,15 @@ def _predictions(document: Any) -> Any:
 
 
 def _output(value: Any, spec: TensorSpec) -> Array:
-    if spec.dtype != "BYTES":
-        return jsontext.numbers(value, spec.dtype)
-    if len(spec.shape) > 1:
-        inner = TensorSpec("BYTES", spec.shape[1:])
-        return np.stack([_output(row, inner) for row in value])
-    return (
-        bytes_tensor(map(_element, value)) if spec.shape else _output([value], _UNKNOWN).reshape(())
-    )
+    if spec.dtype == "BYTES":
+        return _completed(_elements(value, len(spec.shape)), spec)
+    return _completed(jsontext.numbers(value, spec.dtype, nulls=True), spec)
+
+
+def _elements(value: Any, rank: int) -> Array:
+    if not rank:
+        return _scalar(_element(value))
+    return np.stack([_elements(row, rank - 1) for row in value]) if len(value) else bytes_tensor([])
 
 
 def _element(value: Any) -> bytes:

@@ -14,6 +14,7 @@ import pybase64
 from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.protocol import binary, jsontext
+from pixrelay.protocol.jsontext import shown
 from pixrelay.protocol.request import InferRequest, RequestedOutput, count, flag, timeout_of
 from pixrelay.tensors import Array, Tensors, bytes_tensor, datatype_of, dtype_of
 
@@ -127,7 +128,7 @@ def _decode(body: bytes, json_length: str | None, key: str) -> tuple[Any, Tensor
             datatype, shape = _member(entry, "datatype", str), _shape(entry)
             size = count(_member(entry, "parameters", dict, {}), "binary_data_size")
             if size is None:
-                tensors[name] = _from_json(entry.get("data"), datatype, shape)
+                tensors[name] = _from_json(entry.get("data"), datatype, shape, key == "outputs")
             elif entry.get("data") is not None:
                 raise BadInputError("has both data and binary_data_size")
             elif size > len(rest):
@@ -163,30 +164,30 @@ def _split(body: bytes, json_length: str | None) -> tuple[Any, memoryview]:
 
 def _member(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:
     if not isinstance(parent, dict):
-        raise BadInputError(f"expected an object with {key}, got {quoted(parent)}")
+        raise BadInputError(f"expected an object with {key}, got {shown(parent)}")
     value = default if parent.get(key) is None else parent[key]
     if not isinstance(value, kind):
-        got = "nothing" if value is None else quoted(value)
+        got = "nothing" if value is None else shown(value)
         raise BadInputError(f"{key}: expected {_JSON_NAMES[kind]}, got {got}")
     return value
 
 
 def _shape(entry: dict[str, Any]) -> list[int]:
     shape = entry.get("shape")
-    if isinstance(shape, np.ndarray):
+    if isinstance(shape, np.ndarray) and shape.ndim == 1:
         shape = shape[: jsontext.MAX_VALUES].tolist()
     if not isinstance(shape, list) or not all(type(size) is int for size in shape):
-        raise BadInputError(f"shape: expected an array of whole numbers, got {quoted(shape)}")
+        raise BadInputError(f"shape: expected an array of whole numbers, got {shown(shape)}")
     return shape
 
 
-def _from_json(data: Any, datatype: str, shape: list[int]) -> Array:
+def _from_json(data: Any, datatype: str, shape: list[int], is_output: bool) -> Array:
     dtype_of(datatype)
     if data is None:
         raise BadInputError("has neither data nor binary_data_size")
     if datatype == "BYTES":
         return binary.shaped(bytes_tensor(_strings(data)), shape)
-    array = jsontext.numbers(data, datatype)
+    array = jsontext.numbers(data, datatype, nulls=is_output)
     # Flat rows are common and safe. Other nesting that differs from the shape would be scrambled.
     nesting = [size for size in array.shape if size != 1]
     sizes = [size for size in shape if size != 1]
@@ -202,4 +203,4 @@ def _strings(data: Any) -> Iterator[bytes]:
         for item in data:
             yield from _strings(item)
     else:
-        raise BadInputError(f"BYTES data: expected strings, got {quoted(data)}")
+        raise BadInputError(f"BYTES data: expected strings, got {shown(data)}")

@@ -144,13 +144,10 @@ class _Inference:
         service.gate.take_slot(call)  # first, since gRPC does not say how large a message will be
         data = await self._read(call, context)
         with call.stage("parse"):
-            message = await offload_if(
-                len(data) > LARGE_BINARY, grpc_v2.parse, pb.ModelInferRequest, data
-            )
-            heavy = len(data) > (LARGE_BINARY if message.raw_input_contents else LARGE_TEXT)
-            request = await offload_if(heavy, grpc_v2.decode_request, message)
-        name, version = message.model_name, message.model_version
-        del data, message  # two more copies of the tensors, for as long as they wait in a queue
+            split = grpc_v2.split_request(data)
+            heavy = len(split.fields) > LARGE_TEXT or len(data) > LARGE_BINARY
+            name, version, request = await offload_if(heavy, grpc_v2.decode_request, split)
+        del data, split  # they may be more copies of the tensors, kept while those wait in a queue
 
         async def work(model: Model) -> bytes:
             outputs = await service.infer(call, model, request)

@@ -74,6 +74,13 @@ class Pipeline:
                     inputs = {name: inputs[name].reshape(-1, 1)}
                 case [TensorSpec("BYTES", [_])] if inputs[name].shape[1:] in ((), (1,)):
                     inputs = {name: inputs[name].reshape(-1)}
+                case [TensorSpec("BYTES", [])] if inputs[name].size == 1:
+                    inputs = {name: inputs[name].reshape(())}
+                case [TensorSpec(datatype) as spec] if datatype != "BYTES":
+                    raise BadInputError(
+                        f"input {spec.name!r}: expected {spec}, got an image or text; "
+                        "the model has no recipe for images (see --config)"
+                    )
         return await self.from_tensors(call, model, inputs)
 
     async def answers(self, call: Call, model: Model, inputs: Tensors, top_k: int) -> Any:
@@ -102,7 +109,7 @@ class Pipeline:
 
     async def present(self, call: Call, info: ModelInfo, outputs: Tensors, top_k: int) -> Any:
         logits = next(iter(outputs.values()))
-        if info.task != "classification" or logits.dtype == object or not logits.ndim:
+        if info.task != "classification" or logits.dtype == object or logits.ndim < 2:
             return v1.rows_of(outputs)
         with call.stage("postprocess"):
             heavy = logits.size > MANY_NUMBERS
@@ -118,6 +125,7 @@ class Pipeline:
         if not rows or rows == 1:
             return await model.infer(call, checked)
         images = recipe is not None and next(iter(checked.values())).shape[1:] == recipe.shape
+        images &= all(spec.shape[:1] == (-1,) for spec in model.info.inputs)
         most = model.rows_per_part(math.ceil(size / rows), images=images)
 
         async def run(start: int, stop: int) -> Tensors:

@@ -7,7 +7,7 @@ from typing import Any
 from pixrelay.client.connection import Connection, Headers, reading_reply
 from pixrelay.config import describe, overlay
 from pixrelay.contract import TensorSpec
-from pixrelay.errors import NotFoundError, StartupError, UnavailableError
+from pixrelay.errors import NotFoundError, StartupError, UnavailableError, first_line
 from pixrelay.model_info import ModelInfo, published_fingerprint
 from pixrelay.settings import TransformerSettings
 from pixrelay.tensors import FLOATS
@@ -52,8 +52,10 @@ async def describe_model(
     if known and known.metadata == metadata:
         return known
     with reading_reply():
-        stated = replace(ModelInfo.from_metadata(metadata), name=name)
-    fingerprint = published_fingerprint(metadata)
+        fingerprint = published_fingerprint(metadata)
+        stated = replace(_read(metadata, fingerprint), name=name)
+    if not fingerprint and settings.predictor_protocol == "v1":
+        stated = replace(stated, outputs=_over_v1(stated.outputs))
     try:
         info = overlay(stated, settings) if fingerprint else _foreign(stated, settings)
     except StartupError as error:
@@ -65,19 +67,41 @@ async def describe_model(
     # Only our predictor is known to widen floats; others get what their metadata asks for.
     may_narrow = first.dtype in FLOATS and (fingerprint or not info.inputs)
     narrow = settings.wire_dtype == "FP16" and may_narrow and await connection.is_binary(headers)
+    if settings.wire_dtype == "FP16" and info.recipe and not narrow and first.dtype != "FP16":
+        log.warning(
+            "%s: --wire-dtype FP16 is ignored, as this hop takes only %s", name, first.dtype
+        )
     return Description(
         metadata,
         fingerprint,
         replace(info, hooked=info.hooked or bool(settings.preprocess)),
         remote_name,
-        # Over v1, someone else's predictions need not be what its v2 metadata says.
-        remote_outputs=stated.outputs if fingerprint else (),
+        remote_outputs=stated.outputs,
         relays_payloads=stated.hooked,
         image_input=(settings.input_name or first.name, "FP16" if narrow else first.dtype),
     )
 
 
+def _read(metadata: dict[str, Any], fingerprint: str | None) -> ModelInfo:
+    try:
+        return ModelInfo.from_metadata(metadata)
+    except (ValueError, TypeError, LookupError) as error:
+        if fingerprint:
+            raise
+        log.warning("the predictor's metadata is ignored: %s", first_line(error))
+        return ModelInfo("")
+
+
+def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+    """Another server's predictions need not be what its v2 metadata says: trust the plain case."""
+    return outputs if len(outputs) == 1 and outputs[0].dtype != "BYTES" else ()
+
+
 def _foreign(stated: ModelInfo, settings: TransformerSettings) -> ModelInfo:
     """Images get the default recipe. With no inputs stated, any tensor passes through."""
+    match stated.inputs:
+        case [TensorSpec(_, [rows, -1, height, width]) as spec] if width not in (1, 3):
+            # Its channels are left free, and its shape is not enforced here.
+            stated = replace(stated, inputs=(replace(spec, shape=(rows, 3, height, width)),))
     info = describe(stated, settings)
     return info if overlay(stated, settings).inputs else replace(info, inputs=())

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from starlette.types import Receive
@@ -10,6 +11,8 @@ from starlette.types import Receive
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.imaging.payload import media_type
 from pixrelay.offload import offload_if
+from pixrelay.protocol.jsontext import looks_like_json
+from pixrelay.protocol.v1 import is_base64_image
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate, body_too_large
 from pixrelay.settings import MIB, ServerSettings
@@ -50,25 +53,34 @@ async def read_body(receive: Receive, call: Call, gate: Gate, settings: ServerSe
 
 
 async def _inflate(data: bytes, call: Call, gate: Gate, limit: int) -> bytes:
-    # Some clients send deflate without zlib's header. 32 more bits accept gzip's and zlib's alike.
-    has_header = data[:2] == b"\x1f\x8b" or int.from_bytes(data[:2]) % 31 == 0
-    inflater = zlib.decompressobj(zlib.MAX_WBITS + 32 if has_header else -zlib.MAX_WBITS)
-    chunks, size = [], 0
-    while not inflater.eof:
-        try:
-            chunk = await offload_if(True, inflater.decompress, data, 4 * MIB)
-        except zlib.error as error:
-            raise BadInputError(f"the body does not match its Content-Encoding: {error}") from None
-        if not chunk and not inflater.eof:
-            raise BadInputError("the compressed body is cut short")
-        if (size := size + len(chunk)) > limit:
-            raise body_too_large(limit)
+    pending, chunks = inflated(data, limit), []
+    while chunk := await offload_if(True, next, pending, b""):
         gate.hold(call, len(chunk))
         chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def inflated(data: bytes, limit: int) -> Iterator[bytes]:
+    """A gzip or deflate body in pieces, none empty, so that a bomb is stopped early."""
+    # Some clients send deflate without zlib's header. 32 more bits accept gzip's and zlib's alike.
+    header = int.from_bytes(data[:2])
+    has_header = header == 0x1F8B or (header & 0x8F00 == 0x0800 and header % 31 == 0)
+    inflater = zlib.decompressobj(zlib.MAX_WBITS + 32 if has_header else -zlib.MAX_WBITS)
+    size = 0
+    while not inflater.eof:
+        try:
+            chunk = inflater.decompress(data, 4 * MIB)
+        except zlib.error as error:
+            raise BadInputError(f"the body does not match its Content-Encoding: {error}") from None
+        if (size := size + len(chunk)) > limit:
+            raise body_too_large(limit)
+        if chunk:
+            yield chunk
+        elif not inflater.eof:
+            raise BadInputError("the compressed body is cut short")
         data = inflater.unconsumed_tail
     if inflater.unused_data:
         raise BadInputError("the body goes on after its compressed stream ends")
-    return b"".join(chunks)
 
 
 @dataclass
@@ -80,8 +92,10 @@ class Part:
 
 
 def is_multipart(body: bytes, content_type: str) -> bool:
+    if _MULTIPART_START.match(body):
+        return True
     declared = content_type.lower().startswith("multipart/") and "boundary" in content_type.lower()
-    return declared or _MULTIPART_START.match(body) is not None
+    return declared and not media_type(body) and not looks_like_json(body)
 
 
 def multipart_parts(body: bytes, content_type: str, max_images: int) -> list[Part]:
@@ -90,9 +104,8 @@ def multipart_parts(body: bytes, content_type: str, max_images: int) -> list[Par
     from python_multipart.multipart import MultipartParser, parse_options_header
 
     opening = _MULTIPART_START.match(body)
-    boundary = (
-        opening[1] if opening else parse_options_header(content_type)[1].get(b"boundary", b"")
-    )
+    declared = parse_options_header(content_type.encode())[1].get(b"boundary", b"")
+    boundary = opening[1] if opening else declared
     parts: list[Part] = []
     field, value, data, ended = bytearray(), bytearray(), bytearray(), []
 
@@ -138,5 +151,10 @@ def multipart_parts(body: bytes, content_type: str, max_images: int) -> list[Par
 
 def uploaded_files(parts: list[Part]) -> list[bytes]:
     """Other fields may stand beside the files; with no file, every field is a payload."""
-    files = [part for part in parts if part.is_file or media_type(part.data)]
+    files = [
+        part
+        for part in parts
+        # A browser sends an empty file for a field that was left alone.
+        if (part.is_file and part.data) or media_type(part.data) or is_base64_image(part.data)
+    ]
     return [part.data for part in files or parts]

@@ -10,7 +10,7 @@ from starlette.routing import Route
 from pixrelay.imaging.payload import media_type
 from pixrelay.model_info import ModelInfo
 from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
-from pixrelay.protocol import v2
+from pixrelay.protocol import jsontext, v2
 from pixrelay.protocol.headers import JSON_LENGTH
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
 from pixrelay.protocol.request import InferRequest
@@ -43,7 +43,7 @@ async def _infer(exchange: Exchange, model: Model) -> Response:
     if json_length is not None:
         headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(json_length)}
     # Most libraries offer several codings unasked. One alone is a client that means it.
-    if (coding := call.headers.get("accept-encoding", "")) in _WINDOW_BITS:
+    if (coding := call.headers.get("accept-encoding", "").lower()) in _WINDOW_BITS:
         body = await offload_if(
             len(body) > MANY_NUMBERS, zlib.compress, body, 1, _WINDOW_BITS[coding]
         )
@@ -58,10 +58,10 @@ async def _request(exchange: Exchange, info: ModelInfo) -> InferRequest:
             return InferRequest({"image": bytes_tensor([body])}, binary=True)
         return v2.decode_raw_request(body, info.inputs)
     if json_length is None:
-        if media_type(body):
-            return InferRequest({"image": bytes_tensor([body])})
         if parts := await exchange.parts():
             return InferRequest({"image": bytes_tensor(uploaded_files(parts))})
+        if body and not jsontext.looks_like_json(body) and (info.recipe or media_type(body)):
+            return InferRequest({"image": bytes_tensor([body])})
     small_json = json_length is not None and len(json_length) < 5
     heavy = len(body) > (LARGE_BINARY if small_json else LARGE_TEXT)
     return await offload_if(heavy, v2.decode_request, body, json_length)
