@@ -7,12 +7,15 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+
 
 @cache
 def cpu_count() -> int:
     """The affinity mask, capped by the container's CPU limit rounded up."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    quotas = cpu_quotas(MEMBERSHIP, CGROUPS)
     return min([cores or 1, *map(math.ceil, quotas)])
 
 

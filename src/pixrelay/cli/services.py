@@ -1,6 +1,7 @@
 """The commands that run the services."""
 
 import os
+import signal
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -37,6 +38,8 @@ def require(module: str) -> ModuleType:
 
 
 def _run(service: str, settings: ServerSettings, **options: bool) -> None:
+    # Until the ports open there is nothing to drain. A container's first process has no default.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # Before numpy loads: its BLAS would start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(cpu_count()))
     backend = require(f"pixrelay_{service}.backend").create(settings)

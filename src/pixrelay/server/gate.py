@@ -3,15 +3,24 @@
 Everything here runs on the event loop, so the counts need no lock.
 """
 
+import asyncio
 import hmac
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from time import monotonic
 
 from pixrelay.errors import LimitError, OverloadedError, UnauthenticatedError
 from pixrelay.protocol.headers import API_KEY
 from pixrelay.server import metrics
 from pixrelay.server.call import Call
+from pixrelay.server.turns import Turns
 from pixrelay.settings import ServerSettings
+
+# Callers that retry the moment they are refused would take the cores from the model.
+_PROMPT_REFUSALS = 256  # in a burst
+_PROMPT_REFUSALS_A_SECOND = 100
+_LATE_REFUSAL = 0.5
+_MOST_LATE_REFUSALS = 512  # each keeps a connection's buffers
 
 
 class Gate:
@@ -21,6 +30,10 @@ class Gate:
         self._max_bytes = settings.max_buffered_bytes
         self._requests = 0
         self._bytes = 0
+        self._prompt_refusals = float(_PROMPT_REFUSALS)
+        self._last_refusal = 0.0
+        self._late_refusals = 0
+        self.grpc_reads = Turns()
 
     def authenticate(self, headers: Mapping[str, str]) -> None:
         if not self._key:
@@ -72,6 +85,25 @@ class Gate:
         if call.has_slot:
             self._requests -= 1
             metrics.IN_PROGRESS.set(self._requests)
+
+    def count_unsent(self, change: int) -> None:
+        """Replies that wait for slow readers take room from new requests."""
+        self._bytes += change
+
+    async def pace_refusal(self) -> None:
+        """Returns at once, unless refusals have been pouring out."""
+        now = monotonic()
+        earned = (now - self._last_refusal) * _PROMPT_REFUSALS_A_SECOND
+        self._prompt_refusals = min(self._prompt_refusals + earned, _PROMPT_REFUSALS)
+        self._last_refusal = now
+        if self._prompt_refusals >= 1:
+            self._prompt_refusals -= 1
+        elif self._late_refusals < _MOST_LATE_REFUSALS:
+            self._late_refusals += 1
+            try:
+                await asyncio.sleep(_LATE_REFUSAL)
+            finally:
+                self._late_refusals -= 1
 
 
 def body_too_large(limit: int) -> LimitError:

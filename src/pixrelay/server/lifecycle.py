@@ -27,6 +27,7 @@ from pixrelay.user_code import THREAD_PREFIX
 
 log = logging.getLogger(__name__)
 
+_EXIT_WAIT = 2.0
 _SAMPLE = Path("examples/coffee.jpg")  # there when started from a clone
 _PHOTO = _SAMPLE if _SAMPLE.exists() else "PHOTO.jpg"
 
@@ -46,6 +47,10 @@ def run(
         # A model is still loading, or hung. Finalising Python under it could abort the process.
         logging.shutdown()
         os._exit(0)
+    # Python waits at exit for pools and for other people's threads, which may be hung too.
+    give_up = threading.Timer(_EXIT_WAIT, os._exit, [0])
+    give_up.daemon = True
+    give_up.start()
 
 
 def _keep_tensors_on_the_heap() -> None:

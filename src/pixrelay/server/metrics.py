@@ -48,12 +48,18 @@ def _labelled(metric: Counter | Histogram | Summary, *labels: str | int) -> Any:
     return metric.labels(*labels)
 
 
+_MOST_MODELS = 256  # someone else's predictor may answer to any name
+_models: set[str] = set()
+
+
 def record(call: Call, status: int, seconds: float) -> None:
-    _labelled(_REQUESTS, call.model, call.protocol, status).inc()
+    model = call.model if call.model in _models or len(_models) < _MOST_MODELS else "other"
+    _models.add(model)
+    _labelled(_REQUESTS, model, call.protocol, status).inc()
     if status == 200:  # quick refusals would flatter the percentiles
-        _labelled(_LATENCY, call.model).observe(seconds)
+        _labelled(_LATENCY, model).observe(seconds)
         for stage, spent in call.stage_seconds().items():
-            _labelled(_STAGES, call.model, stage).observe(spent)
+            _labelled(_STAGES, model, stage).observe(spent)
 
 
 _MOST_CUSTOM_SERIES = 1000

@@ -20,16 +20,22 @@ async def in_parts(count: int, size: int, run: Callable[[int, int], Awaitable[T]
     starts = range(0, count, size)
     pending = iter(starts)
     results: dict[int, T] = {}
+    running = 0
 
     async def work() -> None:
+        nonlocal running
         for start in pending:
             while start not in results:
+                running += 1
                 try:
                     results[start] = await run(start, min(start + size, count))
                 except OverloadedError:
-                    # The first part decides for the request. Once it is in, the rest wait.
-                    if start == 0 and not results:
+                    # Once a part is in, the rest wait for room. It may be what fills the queue.
+                    if running == 1 and not results:
                         raise
+                finally:
+                    running -= 1
+                if start not in results:
                     await asyncio.sleep(_PAUSE)
 
     workers = [asyncio.create_task(work()) for _ in starts[:WINDOW]]

@@ -9,6 +9,7 @@ from pixrelay.errors import (
     BadInputError,
     DeadlineError,
     ModelError,
+    OverloadedError,
     PixrelayError,
     StaleModelError,
     StartupError,
@@ -19,7 +20,7 @@ from pixrelay.errors import (
 from pixrelay.offload import MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.classification import triton_classes
-from pixrelay.protocol.headers import FINGERPRINT
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
 from pixrelay.protocol.request import InferRequest
 from pixrelay.server import metrics
 from pixrelay.server.backend import Backend, Headers, Model
@@ -103,6 +104,14 @@ class Service:
 
     async def attend(self, call: Call, work: Callable[[], Awaitable[T]]) -> T:
         """Run an inference request: admitted, within its deadline, counted, and failing cleanly."""
+        try:
+            return await self._counted(call, work)
+        except OverloadedError as error:
+            refusal = str(error)  # without the traceback, whose frames hold the request's tensors
+        await self.gate.pace_refusal()
+        raise OverloadedError(refusal)
+
+    async def _counted(self, call: Call, work: Callable[[], Awaitable[T]]) -> T:
         span = self._tracing.begin(call) if self._tracing else None
         status, message = _ABANDONED, "the caller hung up"
         try:
@@ -162,7 +171,7 @@ class Service:
             try:
                 return await work(model)
             except StaleModelError:
-                continue
+                call.headers.pop(ANSWERS, None)  # the pipeline asked them of a model that has gone
         raise UnavailableError("the predictor's model is being replaced; retry soon")
 
     async def outputs(self, call: Call, model: Model, inputs: Tensors, label: str) -> Tensors:

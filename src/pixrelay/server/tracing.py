@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from pixrelay.errors import StartupError
 from pixrelay.server.call import Call
 
 _W3C = TraceContextTextMapPropagator()
@@ -19,6 +20,8 @@ _W3C = TraceContextTextMapPropagator()
 
 class Tracing:
     def __init__(self, service: str, endpoint: str) -> None:
+        if not endpoint.lower().startswith(("http://", "https://")):
+            raise StartupError(f"--otlp-endpoint: expected http://HOST:PORT, got {endpoint!r}")
         named = Resource.create({"service.name": f"pixrelay-{service}"})
         # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES win.
         self._provider = TracerProvider(resource=named.merge(OTELResourceDetector().detect()))

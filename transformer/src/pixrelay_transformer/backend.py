@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -33,6 +34,7 @@ T = TypeVar("T")
 
 _PART_BYTES = 4_000_000  # under gRPC's default limit of 4 MiB, which other predictors keep
 _MOST_ATTEMPTS = 3
+_RESENDS_WHEN_STALE = 7
 _BACK_OFF = 0.05  # how long a predictor that said 429 is believed, unless it answers first
 _ANSWERS = (TensorSpec("BYTES", [-1], name="answers"),)
 
@@ -96,6 +98,9 @@ class Forwarder(Backend):
                 endpoint.ready = False
                 if len(tried) >= _MOST_ATTEMPTS or not self.pool.may_retry():
                     raise self.pool.unreachable(error) from None
+            except OverloadedError:
+                if all(e in tried for e in candidates if e.ready and not e.is_full()):
+                    raise
             except (UnavailableError, NotFoundError, StaleModelError):
                 # Midway through a rollout, another pod may have what this one lacks.
                 if all(e in tried for e in candidates if e.ready):
@@ -115,8 +120,8 @@ class RemoteModel(Model):
         return self._description.image_input
 
     def check_room(self) -> None:
-        now = monotonic()
-        if all(endpoint.full_until > now for endpoint in self._forwarder.pool.candidates()):
+        candidates = self._forwarder.pool.candidates()
+        if all(e.is_full() for e in candidates if e.ready == candidates[0].ready):
             raise OverloadedError("the predictor's queue is full; retry soon")
 
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
@@ -144,7 +149,32 @@ class RemoteModel(Model):
         endpoint.in_flight += 1
         endpoint.last_used = monotonic()
         try:
-            outputs = await endpoint.connection.infer(
+            outputs = await self._until_taken(endpoint, call, inputs, headers)
+        except OverloadedError:
+            endpoint.full_until = monotonic() + _BACK_OFF
+            raise
+        except StaleModelError as error:
+            endpoint.forget(name)
+            raise error if description.fingerprint else ModelError(str(error)) from None
+        except NotFoundError:
+            endpoint.forget(name)
+            if (await endpoint.description(name, headers)).remote_name != description.remote_name:
+                raise StaleModelError("the model has another name now") from None
+            raise
+        finally:
+            endpoint.in_flight -= 1
+        endpoint.full_until = 0
+        self._forwarder.pool.credit_success()
+        return outputs
+
+    async def _until_taken(
+        self, endpoint: Endpoint, call: Call, inputs: Tensors, headers: Headers
+    ) -> Tensors:
+        """Old and new pods may share one address, so one refusal does not mean ours has gone."""
+        description = self._description
+
+        async def send() -> Tensors:
+            return await endpoint.connection.infer(
                 description.remote_name,
                 self._version,
                 inputs,
@@ -152,19 +182,11 @@ class RemoteModel(Model):
                 timeout=call.remaining,
                 outputs=_ANSWERS if ANSWERS in headers else description.remote_outputs,
             )
-        except OverloadedError:
-            endpoint.full_until = monotonic() + _BACK_OFF
-            raise
-        except (StaleModelError, NotFoundError) as error:
-            endpoint.forget(name)
-            if description.fingerprint:  # a renamed model is a changed one too
-                raise StaleModelError(str(error)) from None
-            raise error if isinstance(error, NotFoundError) else ModelError(str(error)) from None
-        finally:
-            endpoint.in_flight -= 1
-        endpoint.full_until = 0
-        self._forwarder.pool.credit_success()
-        return outputs
+
+        for _ in range(_RESENDS_WHEN_STALE if description.fingerprint else 0):
+            with suppress(StaleModelError):
+                return await send()
+        return await send()
 
 
 create = Forwarder

@@ -17,6 +17,7 @@ _PROBE_WHILE_READY = 0.5
 _PROBE_WHILE_UNREADY = 0.05
 _SLOW_PROBE = 1.0
 _REREAD_METADATA = 5.0
+_MOST_MODELS = 256  # someone else's predictor may answer to any name
 
 
 class Endpoint:
@@ -40,6 +41,9 @@ class Endpoint:
             task.cancel()
         await self.connection.close()
 
+    def is_full(self) -> bool:
+        return self.full_until > monotonic()
+
     async def description(self, name: str, headers: Headers) -> Description:
         if name not in self._descriptions:
             async with self._describing:  # callers that arrive together share one answer
@@ -54,6 +58,8 @@ class Endpoint:
         self._descriptions[name] = await describe_model(
             self.connection, name, headers, self._settings, self._descriptions.get(name)
         )
+        if len(self._descriptions) > _MOST_MODELS:
+            self.forget(next(iter(self._descriptions)))
 
     async def _reread(self) -> None:
         """Our own predictor refuses stale work at once. Others' changes show up only here."""

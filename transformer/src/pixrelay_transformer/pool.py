@@ -59,17 +59,18 @@ class Pool:
         return any(endpoint.ready for endpoint in self._endpoints.values())
 
     def candidates(self) -> list[Endpoint]:
-        """Those that answer, best first: ready, then least busy, then longest unused."""
+        """Those that answer, best first: ready, with room, least busy, longest unused."""
         usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
         if not usable:
             raise self.unreachable()
-        return sorted(usable, key=lambda e: (not e.ready, e.in_flight, e.last_used))
+        return sorted(usable, key=lambda e: (not e.ready, e.is_full(), e.in_flight, e.last_used))
 
     def unreachable(self, failure: object = None) -> UnavailableError:
         """The error for callers. Addresses and causes go to the log alone."""
         protocol = self._settings.predictor_protocol
         advice = (
-            f"if it is running, check {self._flag} and --predictor-protocol (PREDICTOR_PROTOCOL)"
+            f"if it is running, check {self._flag}, --predictor-protocol (PREDICTOR_PROTOCOL) "
+            "and --predictor-tls"
         )
         if monotonic() - self._warned > _WARN_EVERY:
             self._warned = monotonic()

@@ -1,28 +1,35 @@
-"""uvicorn, with bounds on slow or oversized headers, and with our own signal handling."""
+"""uvicorn, with bounds on slow senders and readers, and with our own signal handling."""
 
 import asyncio
 import ssl
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from pixrelay.errors import LimitError, StartupError
+from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupError
 from pixrelay.protocol import jsontext
 from pixrelay.server.http.app import create_app
 from pixrelay.server.service import Service
 
 MAX_HEADER_BYTES = 64 << 10
+_HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
+_H2C = b"\r\nUpgrade: h2c"
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
 _SHORTEST_DRAIN = 0.1  # lets a busy connection be told to close, where a bare close would race
+_LAST_CALL = 1.0  # for a request that is on its way when the ports close
 
 
 class _Connection(HttpToolsProtocol):
-    """Times the bytes that no handler waits for: the headers, and a refused request's body."""
+    """Bounds what no handler waits for: headers, a refused request's body, and unread replies."""
 
-    read_timeout: float
+    service: Service
     _timer: asyncio.TimerHandle | None = None
-    _header_bytes: int | None = 0  # None inside a body
+    _reply_timer: asyncio.TimerHandle | None = None
+    _in_body = False
+    _framing = 0  # bytes of headers, or of chunk sizes and trailers, since the last of a body
+    _unsent = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -30,64 +37,120 @@ class _Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._reply_taken()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._header_bytes is not None:
-            end = data.find(b"\r\n\r\n")
-            self._header_bytes += len(data) if end < 0 else end
-            if self._header_bytes > MAX_HEADER_BYTES:
-                self._refuse(f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes")
-                return
-            # Java's client offers HTTP/2 by default, and httptools would then drop the body.
-            if data.find(b"\r\nUpgrade: h2c", 0, end) >= 0:
-                data = data.replace(b"\r\nUpgrade: h2c", b"\r\nIgnored: h2c", 1)
-        super().data_received(data)
+        # Java's client offers HTTP/2 by default, and httptools would then drop the body.
+        if not self._in_body and data.find(_H2C, 0, data.find(b"\r\n\r\n")) >= 0:
+            data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
+        rest = memoryview(data)
+        while rest and not self.transport.is_closing():
+            # Headers are fed up to their limit: only the parser knows where they end.
+            size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
+            piece, rest = rest[:size], rest[size:]
+            self._framing += len(piece)
+            super().data_received(piece)  # type: ignore[arg-type]
+            if self._framing >= MAX_HEADER_BYTES:
+                self._refuse(LimitError(_HEADERS_TOO_LARGE))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._start_timer()
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
+        self._in_body, self._framing = True, 0
         self._stop_timer()
         super().on_headers_complete()
+        self.cycle.transport = _Lingering(self)  # type: ignore[assignment]
+
+    def on_body(self, body: bytes) -> None:
+        self._framing = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
+        self._in_body, self._framing = False, 0
         self._stop_timer()
         super().on_message_complete()
-        if self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
+        if self.cycle.response_complete and not self.cycle.keep_alive:
+            self.transport.close()
+        elif self.cycle.response_complete and not self.timeout_keep_alive_task:
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        if self._header_bytes is None and self.cycle.response_complete:
+        if self.is_discarding():
             self._start_timer()
 
+    def is_discarding(self) -> bool:
+        """Whether a request was answered before all of its body had come."""
+        return self._in_body and self.cycle.response_complete
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._unsent = self.transport.get_write_buffer_size()
+        self.service.gate.count_unsent(self._unsent)
+        timeout = self.service.settings.request_timeout
+        self._reply_timer = self.loop.call_later(timeout, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        self._reply_taken()
+        super().resume_writing()
+
+    def shutdown(self) -> None:
+        if self.cycle is None or self._framing or self.is_discarding():
+            self.loop.call_later(_LAST_CALL, super().shutdown)
+        else:
+            super().shutdown()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(BadInputError("not a valid HTTP/1.1 request; gRPC has a port of its own"))
+
+    def _reply_taken(self) -> None:
+        if self._reply_timer:
+            self._reply_timer.cancel()
+            self.service.gate.count_unsent(-self._unsent)
+            self._reply_timer = None
+
     def _start_timer(self) -> None:
-        self._timer = self._timer or self.loop.call_later(self.read_timeout, self._timed_out)
+        timeout = self.service.settings.read_timeout
+        self._timer = self._timer or self.loop.call_later(timeout, self._timed_out, timeout)
 
     def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
-    def _timed_out(self) -> None:
-        if self._header_bytes:
-            self._refuse(f"the headers took over {self.read_timeout:g} s (--read-timeout)")
+    def _timed_out(self, timeout: float) -> None:
+        if self._framing and not self._in_body:
+            self._refuse(LimitError(f"the headers took over {timeout:g} s (--read-timeout)"))
         self.transport.close()
 
-    def _refuse(self, message: str) -> None:
-        body = jsontext.dumps({"error": message})
+    def _refuse(self, error: PixrelayError) -> None:
+        if self.transport.is_closing():
+            return
+        body = jsontext.dumps({"error": str(error)})
         self.transport.write(
-            b"HTTP/1.1 %d Limit Exceeded\r\ncontent-type: application/json\r\n"
-            b"content-length: %d\r\nconnection: close\r\n\r\n%b"
-            % (LimitError.http_status, len(body), body)
+            b"%bcontent-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"
+            % (STATUS_LINE[error.http_status], len(body), body)
         )
         self.transport.close()
+
+
+class _Lingering:
+    """A reply's transport. Closing on a caller that still sends would reset it, reply unread."""
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = weakref.ref(connection)
+        self._transport = connection.transport
+        self.write = self._transport.write
+        self.is_closing = self._transport.is_closing
+
+    def close(self) -> None:
+        if not ((connection := self._connection()) and connection.is_discarding()):
+            self._transport.close()
 
 
 class HttpServer(uvicorn.Server):
@@ -95,7 +158,7 @@ class HttpServer(uvicorn.Server):
         settings = service.settings
         config = uvicorn.Config(
             create_app(service),
-            http=type("Connection", (_Connection,), {"read_timeout": settings.read_timeout}),
+            http=type("Connection", (_Connection,), {"service": service}),
             ws="none",
             lifespan="off",
             log_config=None,
