@@ -1,5 +1,7 @@
 """Every setting, defined once. Flags, variables, `--help` and the manual are made from these."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -95,6 +97,12 @@ class ServerSettings(DescriptionSettings):
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key must be given together")
+        # A header must carry it, and an empty one would leave the service open.
+        if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):
+            raise StartupError("--api-key: expected one line of printable ASCII")
+        for name, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise StartupError(f"--{name.replace('_', '-')}: expected seconds, got {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
