@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import textwrap
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
@@ -30,7 +31,7 @@ from pixrelay.offload import offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
 from pixrelay.settings import PROTOCOLS
-from pixrelay.tensors import JsonText, Tensors, bytes_tensor
+from pixrelay.tensors import Tensors, bytes_tensor
 
 T = TypeVar("T")
 Protocol = Literal["v1", "v2", "grpc-v2"]
@@ -145,7 +146,8 @@ class AsyncClient:
         port = "gRPC" if self._protocol == "grpc-v2" else "HTTP"
         if "Connect call failed" in reason or "Connection refused" in reason:
             return f"nothing answers at {self._url}; is the server up, with that {port} port?"
-        return f"can't reach {self._url}; is that the server's {port} port? ({reason[:200]})"
+        reason = textwrap.shorten(reason.removeprefix("the connection failed: "), 160)
+        return f"can't reach {self._url}; is that the server's {port} port? ({reason})"
 
     async def _describe(self) -> _Model:
         name = self._name or await self._only_name()
@@ -172,11 +174,7 @@ class AsyncClient:
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
         outputs = await self._send(model, {name: payloads}, _ANSWERS, {ANSWERS: str(top_k)})
         with reading_reply():
-            return [self._answer(text) for text in outputs["answers"]]
-
-    def _answer(self, text: bytes) -> Any:
-        is_json = self._protocol != "v1" or isinstance(text, JsonText)  # v1 unquotes a string
-        return orjson.loads(bytes(text)) if is_json else text.decode()
+            return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
     async def _send(
         self, model: _Model, inputs: Tensors, specs: tuple[TensorSpec, ...], headers: dict[str, str]
