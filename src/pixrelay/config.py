@@ -1,5 +1,6 @@
 """What the user says about a model (--config, --labels, --task), laid over what it states."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -35,7 +36,7 @@ class _Tensor(_Section):
 
 class _Model(_Section):
     task: Task | None = None
-    labels: list[str] | dict[str, str] | str | None = None
+    labels: Any = None  # names, a map, or the name of a file
     recipe: dict[str, Any] | None = None
     inputs: list[_Tensor] | None = None
     outputs: list[_Tensor] | None = None
@@ -74,6 +75,15 @@ def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     return replace(info, task=settings.task or task or info.task)
 
 
+def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
+    """A section under a misspelt name would otherwise be ignored."""
+    for name in _read_config(settings.config).models if settings.config else ():
+        if name not in names:
+            raise StartupError(
+                f"{settings.config}: models.{name}: no such model; there is {', '.join(names)}"
+            )
+
+
 @cache
 def _read_config(path: Path) -> _Config:
     import yaml  # most starts have no config file
@@ -82,8 +92,8 @@ def _read_config(path: Path) -> _Config:
         """Reads every scalar but null as text: the label `no` or `007` stays as it was written."""
 
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            keys = [key.value for key, _ in node.value]
-            if twice := [key for key in keys if keys.count(key) > 1]:
+            keys = Counter(str(key.value) for key, _ in node.value)
+            if twice := [key for key, count in keys.items() if count > 1]:
                 raise yaml.MarkedYAMLError(None, None, f"{twice[0]} is set twice", node.start_mark)
             return super().construct_mapping(node, deep)
 
@@ -133,22 +143,40 @@ def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
 def _specs(
     written: list[_Tensor], stated: Sequence[TensorSpec], folder: Path, role: str
 ) -> tuple[TensorSpec, ...]:
-    """Each written tensor, completed from its sample, else from the model's at its position."""
+    """Each written tensor, completed from the model's of its name, or else at its position."""
+    stated = _named(stated, role)
+    known = {spec.name: spec for spec in stated}
+    by_name = all(tensor.name in known for tensor in written)
     specs = []
     for index, tensor in enumerate(written):
-        fields = tensor.model_dump(exclude_none=True, exclude={"sample"})
-        if isinstance(tensor.sample, str):
-            spec = TensorSpec.from_sample(np.load(folder / tensor.sample), **fields)
-        elif tensor.sample is not None:  # text does not say how wide a number is
-            spec = TensorSpec.from_sample(np.array(tensor.sample, np.float32), **fields)
-        elif index < len(stated):
-            spec = replace(stated[index], **fields)
-        elif "shape" in fields:
-            spec = TensorSpec(**{"dtype": "FP32", **fields})
-        else:
-            raise ValueError(f"{role}s.{index}: give a shape or a sample")
-        specs.append(spec)
+        own = known[str(tensor.name)] if by_name else next(iter(stated[index:]), None)
+        try:
+            specs.append(_spec(tensor, own, folder))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{role}s.{index}: {error}") from None
+    names = [spec.name for spec in _named(specs, role)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two {role}s are called {twice[0]}")
+    if role == "input":  # the model takes them all, in its own order
+        changed = {spec.name: spec for spec in specs}
+        specs = [*(known | changed).values()] if by_name else [*specs, *stated[len(specs) :]]
     return _named(specs, role)
+
+
+def _spec(tensor: _Tensor, own: TensorSpec | None, folder: Path) -> TensorSpec:
+    fields = tensor.model_dump(exclude_none=True, exclude={"sample"})
+    if isinstance(tensor.sample, str):
+        if not isinstance(array := np.load(folder / tensor.sample), np.ndarray):
+            raise ValueError(f"{tensor.sample} must hold one array, as numpy.save writes it")
+        sampled = TensorSpec.from_sample(array)
+        fields = {"dtype": sampled.dtype, "shape": sampled.shape} | fields
+    elif tensor.sample is not None:  # text does not say how wide a number is, so only the shape
+        fields = {"shape": TensorSpec.from_sample(tensor.sample).shape} | fields
+    if own:
+        return replace(own, **fields)
+    if "shape" not in fields:
+        raise ValueError("give a shape or a sample")
+    return TensorSpec(**{"dtype": "FP32", **fields})
 
 
 def _named(specs: Sequence[TensorSpec], role: str) -> tuple[TensorSpec, ...]:

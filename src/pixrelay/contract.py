@@ -1,5 +1,6 @@
 """What a model takes and gives, and the checks that hold tensors to it."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -30,7 +31,7 @@ class TensorSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", _datatype_named(self.dtype))
-        object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
+        object.__setattr__(self, "shape", tuple(map(operator.index, self.shape)))
         if any(size < -1 for size in self.shape):
             raise ValueError(f"shape {list(self.shape)}: a size is 0 or more, or -1 for any")
 
@@ -39,17 +40,22 @@ class TensorSpec:
         """The spec of an example batch: its dtype and shape, with any number of rows."""
         array = np.asarray(sample)
         shape = (-1, *array.shape[1:]) if array.ndim else ()
-        return cls(**{"dtype": array.dtype.name, "shape": shape, **fields})
+        return cls(**{"dtype": array.dtype, "shape": shape, **fields})
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
 
 
 def _datatype_named(dtype: Any) -> str:
-    if isinstance(dtype, str) and dtype.upper() in DTYPES:
-        return dtype.upper()
+    if isinstance(dtype, str) or str(dtype).startswith("torch."):
+        dtype = str(dtype).removeprefix("torch.").removeprefix("TYPE_")  # the latter is Triton's
+        if dtype.upper() in DTYPES:
+            return dtype.upper()
+        if dtype.lower() in ("float", "int"):  # numpy and torch disagree
+            raise ValueError(f"dtype {dtype!r} has no fixed width; write {dtype}32 or {dtype}64")
+        dtype = "bytes" if dtype.lower() == "string" else dtype.lower()
     try:
-        sample = np.empty(0, dtype)
+        sample = np.empty(0, "none" if dtype is None else dtype)
         return "BYTES" if sample.dtype.kind in "SU" else datatype_of(sample)
     except (TypeError, BadInputError):
         raise ValueError(f"unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}") from None

@@ -2,10 +2,13 @@
 
 import asyncio
 import importlib.util
+import os
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from types import ModuleType
@@ -18,22 +21,64 @@ Ts = TypeVarTuple("Ts")
 
 THREAD_PREFIX = "pixrelay-"  # of threads that may be stuck in someone else's code at exit
 _serial = count()
+_folders: set[Path] = set()  # that code has been loaded from
 
 
-def import_file(path: Path) -> ModuleType:
-    """Runs a Python file, which may import its neighbours."""
+@contextmanager
+def user_file(path: Path) -> Iterator[ModuleType]:
+    """Runs a Python file. Within the block, a failure becomes one line that names the place."""
     # Two files may share a name, and neither may shadow an installed package.
-    spec = importlib.util.spec_from_file_location(f"pixrelay_user_{next(_serial)}", path)
+    file = path.absolute()
+    spec = importlib.util.spec_from_file_location(f"pixrelay_user_{next(_serial)}", file)
     if spec is None or spec.loader is None:
         raise StartupError(f"{path}: expected a Python file, with a name that ends in .py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.absolute().parent)) not in sys.path:
-        sys.path.append(folder)
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise StartupError(f"{path}: {first_line(error)}") from error
-    return module
+        with importing_from(file.parent):
+            spec.loader.exec_module(module)
+            yield module
+    except StartupError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(file)]
+        raise StartupError(f"{path}{''.join(lines[-1:])}: {first_line(error)}") from error
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Puts the folder's modules first, as for a script; afterwards they come last."""
+    _forget_namesakes(folder)
+    _folders.add(folder)
+    sys.path.insert(0, entry := str(folder))
+    try:
+        yield
+    finally:
+        if entry in sys.path:
+            sys.path.remove(entry)
+        if entry not in sys.path:
+            sys.path.append(entry)
+
+
+def _forget_namesakes(folder: Path) -> None:
+    """Every model has a `model.py` or a `utils.py`, and must not be handed an earlier model's."""
+    if not (earlier := _folders - {folder}):
+        return
+    for name in {entry.name.removesuffix(".py") for entry in folder.iterdir()} & {*sys.modules}:
+        module = sys.modules[name]
+        places = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or ""]
+        if any(Path(place).parent in earlier for place in places):
+            for loaded in [key for key in list(sys.modules) if key.partition(".")[0] == name]:
+                del sys.modules[loaded]
+
+
+def hook_model(specs: Sequence[str]) -> tuple[str | None, str | None]:
+    """The first model's given name, and its file or folder, which a hook's `load` receives."""
+    spec = specs[0] if specs else os.environ.get("STORAGE_URI", "").removeprefix("file://")
+    name, equals, rest = spec.partition("=")
+    named = bool(equals) and "/" not in name and not Path(spec).exists()
+    path = Path(spec := rest if named else spec).expanduser()
+    return name if named else None, str(path.absolute()) if spec and path.exists() else None
 
 
 async def in_daemon_thread(work: Callable[[*Ts], T], *args: *Ts) -> T:

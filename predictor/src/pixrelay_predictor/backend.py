@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
-from pixrelay.contract import TensorSpec
-from pixrelay.errors import BadInputError, UnavailableError
+from pixrelay.config import check_sections
+from pixrelay.errors import BadInputError, StartupError, UnavailableError
 from pixrelay.model_info import ModelInfo
 from pixrelay.server.backend import Backend, Headers, Model, check_version, unknown_model
 from pixrelay.server.call import Call
 from pixrelay.server.hooks import Hooks
 from pixrelay.settings import PredictorSettings
 from pixrelay.tensors import Tensors
-from pixrelay.user_code import in_daemon_thread
+from pixrelay.user_code import hook_model, in_daemon_thread
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor.sources import Kind, model_sources
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,7 @@ class HookModel(Model):
     """Stands in for the model when the user's `process` method is the model."""
 
     def __init__(self, name: str) -> None:
-        payloads = TensorSpec("BYTES", [-1], name="input-0", enforce_shape=False)
-        self.info = ModelInfo(name, (payloads,), hooked=True, platform="python")
+        self.info = ModelInfo(name, hooked=True, platform="python")
 
     def check_room(self) -> None:
         """It has no queue."""
@@ -58,8 +57,7 @@ class Predictor(Backend):
         self._settings = settings
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._batchers: list[Batcher] = []
-        if settings.model and Path(settings.model[0]).exists():
-            self.model_path = settings.model[0]
+        self._given_name, self.model_path = hook_model(settings.model)
         # With a hook, --model may be any file, and only the loaded class can tell.
         if not settings.preprocess:
             self._models = dict.fromkeys(source.name for source in model_sources(settings))
@@ -67,11 +65,20 @@ class Predictor(Backend):
     async def start(self, hooks: Hooks | None) -> None:
         settings = self._settings
         if hooks and hooks.has("process"):
-            name = settings.model_name or Path(self.model_path or settings.preprocess or "").stem
+            if settings.config or settings.labels or settings.model[1:]:
+                raise StartupError(
+                    "a Preprocess class with process is the whole model: "
+                    "it takes no --config, --labels or second --model"
+                )
+            stem = Path(self.model_path or settings.preprocess or "").stem
+            name = settings.model_name or self._given_name or stem
             self._models = {name: HookModel(name)}
             return
         sources = model_sources(settings)
+        if hooks and any(source.kind is Kind.ARCHIVE for source in sources):
+            raise StartupError("with an archive, --preprocess belongs on the transformer")
         self._models = dict.fromkeys(source.name for source in sources)
+        check_sections(settings, list(self._models))
         for source in sources:
             log.info("loading %s from %s", source.name, source.spec)
             started = monotonic()

@@ -40,6 +40,10 @@ def load_model(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     with explained(source):
         if source.kind is Kind.OPTIMIZED:
             return _load_optimized(source, settings)
+        if source.kind is Kind.ARCHIVE:
+            from pixrelay_predictor.torchserve.loader import load_archive
+
+            return LoadedModel(*load_archive(source, settings))
         return _load_module(source, settings)
 
 

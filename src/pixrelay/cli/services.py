@@ -37,12 +37,15 @@ def require(module: str) -> ModuleType:
         ) from None
 
 
-def _run(service: str, settings: ServerSettings, **options: bool) -> None:
+def _run(
+    service: str, settings: ServerSettings, model_path: str | None = None, **options: bool
+) -> None:
     # Until the ports open there is nothing to drain. A container's first process has no default.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # Before numpy loads: its BLAS would start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(cpu_count()))
     backend = require(f"pixrelay_{service}.backend").create(settings)
+    backend.model_path = backend.model_path or model_path
     import_module("pixrelay.server.lifecycle").run(service, settings, backend, **options)
 
 
@@ -117,6 +120,9 @@ def serve(**values: Any) -> None:
     )
     # Most of the cores go to the model.
     transformers = _transformers(front, cpu_count() // 4)
+    if front.preprocess:  # the hook's `load` is given the model, which only the predictor knows
+        _, path = import_module("pixrelay.user_code").hook_model(back.model)
+        transformers = [partial(run, model_path=path) for run in transformers]
     supervise([[partial(_run, "predictor", back, announce=False)], transformers])
 
 

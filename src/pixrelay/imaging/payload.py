@@ -27,6 +27,11 @@ _AVIF_BRANDS = {b"avif", b"avis"}
 _HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs"}
 _HEIF_BRANDS = {b"mif1", b"msf1"}
 
+# WAV, AVI, FLAC, Ogg, MP3, MP4, Matroska, PDF, numpy and zip, which only a user's code can read.
+_OTHER_FILES = re.compile(
+    rb"RIFF|fLaC|OggS|ID3[\x02-\x04]|....ftyp|\x1aE\xdf\xa3|%PDF|\x93NUMPY|PK\x03\x04", re.DOTALL
+)
+
 _DATA_URI = re.compile(rb"\s{0,16}data:([^,]{0,256}),", re.IGNORECASE)
 _URL = re.compile(rb"\s{0,16}[a-z][a-z0-9+.-]{0,15}://", re.IGNORECASE)
 _BASE64_START = re.compile(rb"[A-Za-z0-9+/_=\s-]{1,64}")
@@ -115,9 +120,13 @@ def _opening(data: bytes) -> str:
 
 
 def unwrap_base64(payload: bytes) -> bytes:
-    """Any kind of file that came as base64, decoded; text and other bytes as they are."""
-    # A word is valid base64 too, but prose has no 60 characters without a space or a stop.
-    if _DATA_URI.match(payload) or re.match(rb"[A-Za-z0-9+/_-]{60}", payload):
-        with contextlib.suppress(BadInputError):
+    """A `data:` URI or base64 of a known kind of file, decoded; anything else as it is."""
+    # A word or a hash is valid base64 too, so only a file's signature can tell.
+    with contextlib.suppress(BadInputError):
+        if _DATA_URI.match(payload):
             return decode_base64(payload)
+        if re.match(rb"[A-Za-z0-9+/_-]{32}", payload):
+            opening = decode_base64(payload[:32])
+            if media_type(opening) or _OTHER_FILES.match(opening):
+                return decode_base64(payload)
     return payload

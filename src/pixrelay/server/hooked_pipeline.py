@@ -4,7 +4,6 @@ Hooks see one payload at a time, as bytes or parsed JSON. Ready tensors pass the
 that the class leaves out stays the built-in one.
 """
 
-import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -12,11 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pixrelay.contract import TensorSpec
-from pixrelay.errors import BadInputError, PixrelayError
+from pixrelay.errors import BadInputError, HookError, PixrelayError, first_line, quoted, redact
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model_info import ModelInfo
-from pixrelay.offload import LARGE_TEXT, offload_if
-from pixrelay.protocol import jsontext, v1
+from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, offload_if
+from pixrelay.protocol import jsontext
+from pixrelay.protocol.plain import plain_json
 from pixrelay.server.backend import Model
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate
@@ -40,15 +40,15 @@ class HookedPipeline(Pipeline):
     ) -> Tensors:
         name = payload_input(inputs, model.info)
         if name is None and self._hooks.has("process"):
-            return _as_outputs(await self._hooks.run("process", call, _as_value(inputs), {}))
+            result = await self._hooks.run("process", call, _as_value(inputs), {})
+            return await offload_if(True, _as_outputs, result)
         if name is None or not self._reads_payloads:
             return await super().outputs(call, model, inputs, label)
 
-        async def one(body: bytes) -> Tensors:
-            result = await self._process(call, model, body, {})
-            return _as_outputs([result]) if self._hooks.has("process") else result
-
-        return await join(await self._each(inputs[name], label, one))
+        results = await self._each(inputs[name], label, lambda b: self._process(call, model, b, {}))
+        if self._hooks.has("process"):
+            return await offload_if(True, _as_outputs, results)
+        return await join(results)
 
     async def answers(self, call: Call, model: Model, inputs: Tensors, top_k: int) -> Any:
         if len(inputs) > 1:
@@ -64,13 +64,11 @@ class HookedPipeline(Pipeline):
         result = await self._process(call, model, body, state)
         if hooks.has("postprocess"):
             value = result if hooks.has("process") else _as_value(result)
-            return await hooks.run("postprocess", call, value, state)
-        if hooks.has("process"):
-            return result
-        if model.info.task != "classification":
-            return v1.rows_of(result)
-        answers = await self.present(call, model.info, result, top_k)
-        return answers[0] if row_count(result) == 1 else answers
+            result = await hooks.run("postprocess", call, value, state)
+        elif not hooks.has("process"):
+            answers = await self.present(call, model.info, result, top_k)
+            return answers[0] if row_count(result) == 1 else answers
+        return await offload_if(True, _as_json, result)
 
     async def _process(self, call: Call, model: Model, body: bytes, state: dict[str, Any]) -> Any:
         """What `process` returned if there is one, else the model's outputs."""
@@ -84,7 +82,8 @@ class HookedPipeline(Pipeline):
         if self._hooks.has("process"):
             return await self._hooks.run("process", call, value, state)
         try:
-            inputs = _as_inputs(value, model.info)
+            light = isinstance(value, np.ndarray) and value.nbytes < LARGE_BINARY
+            inputs = await offload_if(not light, _as_inputs, value, model.info)
         except BadInputError as error:
             raise error.at("the result of preprocess") from None
         return await super().outputs(call, model, inputs, None)
@@ -106,8 +105,7 @@ class HookedPipeline(Pipeline):
 def _as_body(payload: bytes) -> Any:
     if jsontext.looks_like_json(payload):
         with suppress(BadInputError):
-            jsontext.loads(payload)  # for its limits: hooks expect plain lists
-            return json.loads(payload)
+            return plain_json(payload)
     return bytes(payload)
 
 
@@ -134,13 +132,15 @@ def _as_input(value: Any, spec: TensorSpec | None) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise BadInputError("expected a regular array, got rows of different lengths") from None
+    except Exception as error:  # a tensor on a GPU, or with gradients
+        raise BadInputError(f"expected an array: {redact(first_line(error))}") from None
     if array.dtype.kind in "SU":
         texts = np.asarray(value, object).flat
         array = bytes_tensor(t.encode() if isinstance(t, str) else t for t in texts).reshape(
             array.shape
         )
     elif array.dtype == object:
-        raise BadInputError(f"expected an array, got {type(value).__name__}")
+        raise BadInputError(f"expected an array, got {quoted(value)}")
     elif spec is None or array.dtype != dtype_of(spec.dtype):
         array = jsontext.numbers(array, spec.dtype if spec else None)
     return array[np.newaxis] if spec and array.ndim == len(spec.shape) - 1 else array
@@ -148,7 +148,17 @@ def _as_input(value: Any, spec: TensorSpec | None) -> Array:
 
 def _as_outputs(rows: Any) -> Tensors:
     """What `process` returned, for a protocol that carries only tensors."""
-    with suppress(BadInputError):
-        return {"output-0": jsontext.numbers(rows, None)}
     each = rows if isinstance(rows, list) else [rows]
-    return {"output-0": bytes_tensor(JsonText(jsontext.dumps(row)) for row in each)}
+    if not any(isinstance(row, dict | str | bytes) for row in each):
+        with suppress(ValueError, TypeError, RuntimeError):
+            if (array := np.asarray(rows)).dtype.kind in "biuf":
+                return {"output-0": array}
+    return {"output-0": bytes_tensor(map(_as_json, each))}
+
+
+def _as_json(result: Any) -> JsonText:
+    try:
+        return JsonText(jsontext.dumps(result))
+    except TypeError as error:
+        cause = first_line(error.__cause__ or error)
+        raise HookError(f"the hook's result is not JSON: {cause}") from None

@@ -6,7 +6,10 @@ loop of their own, so that a method that blocks holds up no probe.
 
 import asyncio
 import inspect
+import json
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,42 +28,53 @@ from pixrelay.errors import (
 )
 from pixrelay.server import metrics
 from pixrelay.server.call import Call
-from pixrelay.user_code import import_file
+from pixrelay.user_code import THREAD_PREFIX, user_file
 
 log = logging.getLogger(__name__)
+
+_STAGES = ("preprocess", "process", "postprocess")
+_THREADS = f"{THREAD_PREFIX}hook"
+_BASE_URL = "CLEARML_DEFAULT_BASE_SERVE_URL"
+_SEND_TIMEOUT = 60
 
 
 class Hooks:
     def __init__(self, path: Path, model_path: str | None) -> None:
         """Blocks while the user's code loads."""
-        self._threads = ThreadPoolExecutor(max(4, cpu_count()), "hook")
+        self._threads = ThreadPoolExecutor(max(4, cpu_count()), _THREADS)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="async-hooks", daemon=True).start()
-        kind = getattr(import_file(path), "Preprocess", None)
-        if kind is None:
-            raise StartupError(f"{path} has no class named Preprocess")
-        try:
+        with user_file(path) as module:
+            if not inspect.isclass(kind := getattr(module, "Preprocess", None)):
+                raise StartupError(f"{path} has no class named Preprocess")
+            # As in ClearML, this replaces the placeholder that its template declares.
+            is_async = any(inspect.iscoroutinefunction(getattr(kind, s, None)) for s in _STAGES)
+            kind.send_request = staticmethod(_send_request_async if is_async else _send_request)
             self._instance = kind()
+            for method in filter(self.has, _STAGES):
+                _check_arguments(path, method, getattr(self._instance, method))
             if self.has("load"):
-                # ClearML keeps the result here, and classes rely on finding it.
+                # ClearML's template says that the result is kept here.
                 loaded = self._call_now("load", model_path)
                 if loaded is not None and getattr(self._instance, "_model", None) is None:
                     self._instance._model = loaded
-        except Exception as error:
-            raise StartupError(f"{path}: {first_line(error)}") from error
 
     def has(self, method: str) -> bool:
         return callable(getattr(self._instance, method, None))
 
     async def run(self, method: str, call: Call, value: Any, state: dict[str, Any]) -> Any:
         function = getattr(self._instance, method)
-        args = (value, state, partial(metrics.record_statistics, call.model))
+        work = partial(function, value, state, partial(metrics.record_statistics, call.model))
         try:
             with call.stage(method):
-                if not inspect.iscoroutinefunction(function):
-                    return await asyncio.wrap_future(self._threads.submit(_guarded, function, args))
-                future = asyncio.run_coroutine_threadsafe(_awaited(function, args), self._loop)
-                return await asyncio.wrap_future(future)
+                if inspect.iscoroutinefunction(function):
+                    result = work()
+                else:
+                    result = await asyncio.wrap_future(self._threads.submit(_guarded, work))
+                if inspect.iscoroutine(result):  # also from an async method under a decorator
+                    future = asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
+                    return await asyncio.wrap_future(future)
+                return result
         except PixrelayError:
             raise
         except Exception as error:
@@ -70,26 +84,64 @@ class Hooks:
             raise kind(f"{method} raised {redact(first_line(error))}") from None
 
     def close(self) -> None:
-        if self.has("unload"):
-            self._call_now("unload")
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for thread in threading.enumerate():
+            if thread.name.startswith(_THREADS):
+                thread.join(timeout=0.5)
+        try:
+            if self.has("unload"):
+                self._call_now("unload")
+        except Exception:
+            log.exception("unload raised")
+        sys.stdout.flush()  # a stuck hook makes the process leave without doing so
 
     def _call_now(self, method: str, *args: Any) -> Any:
         result = getattr(self._instance, method)(*args)
         if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, self._loop).result()
+            return asyncio.run_coroutine_threadsafe(_awaited(result), self._loop).result()
         return result
 
 
-# SystemExit would stop the loop that met it, and a future can't carry StopIteration.
-def _guarded(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> None:
     try:
-        return function(*args)
+        inspect.signature(function, follow_wrapped=False).bind(None, None, None)
+    except TypeError:
+        raise StartupError(
+            f"{path}: {method} must take (self, value, state, collect_custom_statistics_fn)"
+        ) from None
+
+
+# SystemExit would stop the loop that met it, and a future can't carry StopIteration.
+def _guarded(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
     except (SystemExit, StopIteration) as error:
         raise RuntimeError(repr(error)) from error
 
 
-async def _awaited(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+async def _awaited(coroutine: Any) -> Any:
     try:
-        return await function(*args)
+        return await coroutine
     except SystemExit as error:
         raise RuntimeError(repr(error)) from error
+
+
+def _send_request(endpoint: str, version: str | None = None, data: Any = None) -> Any:
+    """Another endpoint's answer, or None if it refuses. ClearML's ensembles are built on this."""
+    from urllib.error import HTTPError
+    from urllib.request import Request, urlopen
+
+    if not (base := os.environ.get(_BASE_URL)):
+        raise RuntimeError(f"send_request needs {_BASE_URL}, the URL of a /serve route")
+    url = "/".join(part.strip("/") for part in (base, endpoint, version) if part)
+    request = Request(url, json.dumps(data).encode(), {"content-type": "application/json"})
+    try:
+        with urlopen(request, timeout=_SEND_TIMEOUT) as reply:
+            return json.load(reply)
+    except HTTPError as refusal:
+        refusal.close()
+        return None
+
+
+async def _send_request_async(endpoint: str, version: str | None = None, data: Any = None) -> Any:
+    return await asyncio.to_thread(_send_request, endpoint, version, data)

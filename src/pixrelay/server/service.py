@@ -18,7 +18,7 @@ from pixrelay.errors import (
     quoted,
 )
 from pixrelay.offload import MANY_NUMBERS, offload_if
-from pixrelay.protocol import jsontext
+from pixrelay.protocol import handler, jsontext
 from pixrelay.protocol.classification import triton_classes
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
 from pixrelay.protocol.request import InferRequest
@@ -26,6 +26,7 @@ from pixrelay.server import metrics
 from pixrelay.server.backend import Backend, Headers, Model
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate
+from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.hooked_pipeline import HookedPipeline
 from pixrelay.server.hooks import Hooks
 from pixrelay.server.pipeline import Pipeline, payload_input
@@ -168,6 +169,8 @@ class Service:
                     "the request was prepared for another model; read its metadata"
                 )
             model.check_room()
+            if model.info.platform == handler.PLATFORM:
+                model = HandlerModel(model, self.settings)
             try:
                 return await work(model)
             except StaleModelError:

@@ -10,6 +10,7 @@ from pixrelay.offload import LARGE_TEXT, offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.headers import FINGERPRINT
 from pixrelay.server.backend import Model
+from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.http.body import uploaded_files
 from pixrelay.server.http.exchange import (
     Exchange,
@@ -20,12 +21,15 @@ from pixrelay.server.http.exchange import (
     model_path,
     service_of,
 )
+from pixrelay.server.http.torchserve_routes import predict_instances
 from pixrelay.server.pipeline import payload_input
 from pixrelay.tensors import Tensors, bytes_tensor
 
 
 async def _predict(exchange: Exchange, model: Model) -> Response:
     service, call, top_k = exchange.service, exchange.call, exchange.top_k
+    if isinstance(model, HandlerModel) and _has_handler_rows(exchange):
+        return await predict_instances(exchange, model)
     with call.stage("parse"):
         inputs = await _inputs(exchange, model.info.inputs)
     # A transformer wants the model's rows, and makes the answers itself.
@@ -40,6 +44,12 @@ async def _predict(exchange: Exchange, model: Model) -> Response:
             pybase64.b64encode_as_string(png) for _, png in sorted(call.crops.items())
         ]
     return await exchange.reply(reply)
+
+
+def _has_handler_rows(exchange: Exchange) -> bool:
+    """Unless a hook comes before the handler, or a transformer has made the rows already."""
+    direct = not exchange.service.settings.preprocess and FINGERPRINT not in exchange.call.headers
+    return direct and jsontext.looks_like_json(exchange.body)
 
 
 async def _inputs(exchange: Exchange, specs: tuple[TensorSpec, ...]) -> Tensors:

@@ -1,0 +1,1 @@
+"""Runs the handler of a TorchServe archive in this process."""
