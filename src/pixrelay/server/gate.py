@@ -16,6 +16,7 @@ from pixrelay.server.call import Call
 from pixrelay.server.turns import Turns
 from pixrelay.settings import ServerSettings
 
+MAX_HEADER_BYTES = 64 << 10
 # Callers that retry the moment they are refused would take the cores from the model.
 _PROMPT_REFUSALS = 256  # in a burst
 _PROMPT_REFUSALS_A_SECOND = 100

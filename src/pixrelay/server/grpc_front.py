@@ -16,7 +16,7 @@ from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
 from pixrelay.server.backend import Headers, Model
 from pixrelay.server.call import Call
-from pixrelay.server.gate import body_too_large
+from pixrelay.server.gate import MAX_HEADER_BYTES, body_too_large
 from pixrelay.server.ports import address
 from pixrelay.server.service import Service, response_head
 from pixrelay.tensors import element_total
@@ -35,6 +35,9 @@ def create_server(service: Service, *, share_port: bool) -> grpc.aio.Server:
             # Up to twice the limit, the refusal is ours, with our code and the setting's name.
             ("grpc.max_receive_message_length", min(2 * settings.max_body_bytes, 2**31 - 1)),
             ("grpc.max_send_message_length", -1),
+            ("grpc.max_metadata_size", MAX_HEADER_BYTES),
+            ("grpc.absolute_max_metadata_size", MAX_HEADER_BYTES),
+            ("grpc.keepalive_time_ms", 60_000),  # frees the replies of a caller that has frozen
             ("grpc.so_reuseport", int(share_port)),
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
             ("grpc.keepalive_permit_without_calls", 1),
@@ -136,6 +139,10 @@ class _Inference:
         except PixrelayError as error:
             await _refuse(context, error, *call.reply_headers().items())
         context.set_trailing_metadata(tuple(call.reply_headers().items()))
+        if len(reply) > LARGE_TEXT:  # it may have to wait for its reader
+            gate, size = self._service.gate, len(reply)
+            gate.count_unsent(size)
+            context.add_done_callback(lambda _: gate.count_unsent(-size))  # type: ignore[arg-type]
         return reply
 
     async def _answer(self, call: Call, context: Context) -> bytes:
@@ -160,7 +167,7 @@ class _Inference:
     async def _read(self, call: Call, context: Context) -> bytes:
         settings = self._service.settings
         try:
-            async with asyncio.timeout(settings.read_timeout):
+            async with self._service.gate.grpc_reads.take(), asyncio.timeout(settings.read_timeout):
                 data = await context.read()
         except TimeoutError:
             raise LimitError(

@@ -160,14 +160,18 @@ class Pipeline:
         size = min(most or 1, math.ceil(len(images) / WINDOW))  # so that every core decodes
         target, datatype = model.image_input
         unbatched = bool(info.inputs) and len(info.inputs[0].shape) == 3
+        decoded: dict[int, Array] = {}  # a part that must wait for room is not decoded again
 
         async def run(start: int, stop: int) -> Tensors:
-            with call.stage("preprocess"):
-                work = (call, images[start:stop], start, recipe, datatype, label)
-                loop = asyncio.get_running_loop()
-                batch = await loop.run_in_executor(self._decoders, self._decode, *work)
+            if start not in decoded:
+                with call.stage("preprocess"):
+                    work = (call, images[start:stop], start, recipe, datatype, label)
+                    loop = asyncio.get_running_loop()
+                    decoded[start] = await loop.run_in_executor(self._decoders, self._decode, *work)
+            batch = decoded[start]
             part = {target: batch[0] if unbatched else batch, **rows_between(others, start, stop)}
             outputs = await model.infer(call, part)
+            del decoded[start]
             return outputs if info.max_batch_size else _as_one_row(outputs)
 
         with self._gate.holding(call, row_bytes * min(len(images), size * WINDOW)):

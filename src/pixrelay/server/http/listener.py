@@ -10,10 +10,10 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupError
 from pixrelay.protocol import jsontext
+from pixrelay.server.gate import MAX_HEADER_BYTES
 from pixrelay.server.http.app import create_app
 from pixrelay.server.service import Service
 
-MAX_HEADER_BYTES = 64 << 10
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
 _H2C = b"\r\nUpgrade: h2c"
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
