@@ -57,13 +57,14 @@ class Predictor(Backend):
         self._settings = settings
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._batchers: list[Batcher] = []
+        self._hooks: Hooks | None = None
         self._given_name, self.model_path = hook_model(settings.model)
         # With a hook, --model may be any file, and only the loaded class can tell.
         if not settings.preprocess:
             self._models = dict.fromkeys(source.name for source in model_sources(settings))
 
     async def start(self, hooks: Hooks | None) -> None:
-        settings = self._settings
+        settings, self._hooks = self._settings, hooks
         if hooks and hooks.has("process"):
             if settings.config or settings.labels or settings.model[1:]:
                 raise StartupError(
@@ -93,7 +94,8 @@ class Predictor(Backend):
             await in_daemon_thread(batcher.close)
 
     def live(self) -> bool:
-        return all(b.longest_run() < self._settings.hang_timeout for b in self._batchers)
+        runners = (*self._batchers, self._hooks)
+        return all(r.longest_run() < self._settings.hang_timeout for r in runners if r)
 
     def ready(self) -> bool:
         return bool(self._models) and all(self._models.values()) and self.live()

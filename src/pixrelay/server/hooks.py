@@ -12,9 +12,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from pixrelay.cpus import cpu_count
@@ -43,6 +44,7 @@ class Hooks:
         """Blocks while the user's code loads."""
         self._threads = ThreadPoolExecutor(max(4, cpu_count()), _THREADS)
         self._loop = asyncio.new_event_loop()
+        self._running_since: dict[Future[Any], float] = {}
         threading.Thread(target=self._loop.run_forever, name="async-hooks", daemon=True).start()
         with user_file(path) as module:
             if not inspect.isclass(kind := getattr(module, "Preprocess", None)):
@@ -62,6 +64,11 @@ class Hooks:
     def has(self, method: str) -> bool:
         return callable(getattr(self._instance, method, None))
 
+    def longest_run(self) -> float:
+        """Seconds since the oldest unfinished call of a plain method was made."""
+        now = monotonic()
+        return now - min(self._running_since.copy().values(), default=now)
+
     async def run(self, method: str, call: Call, value: Any, state: dict[str, Any]) -> Any:
         function = getattr(self._instance, method)
         work = partial(function, value, state, partial(metrics.record_statistics, call.model))
@@ -70,7 +77,10 @@ class Hooks:
                 if inspect.iscoroutinefunction(function):
                     result = work()
                 else:
-                    result = await asyncio.wrap_future(self._threads.submit(_guarded, work))
+                    future = self._threads.submit(_guarded, work)
+                    self._running_since[future] = monotonic()
+                    future.add_done_callback(self._running_since.pop)
+                    result = await asyncio.wrap_future(future)
                 if inspect.iscoroutine(result):  # also from an async method under a decorator
                     future = asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
                     return await asyncio.wrap_future(future)
