@@ -66,8 +66,11 @@ class GrpcConnection(Connection):
 
     async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
         with suppress(errors.ModelError):
-            metadata = await self._ask("ModelMetadata", headers, name=model)
-            return MessageToDict(metadata, preserving_proto_field_name=True)
+            reply = await self._ask("ModelMetadata", headers, name=model)
+            metadata = MessageToDict(reply, preserving_proto_field_name=True)
+            for tensor in (*metadata.get("inputs", ()), *metadata.get("outputs", ())):
+                tensor["shape"] = list(map(int, tensor.get("shape", ())))  # int64 comes as text
+            return metadata
         # KServe's gRPC server has no code of its own for a model that it lacks.
         try:
             await self._ask("ModelReady", headers, name=model)

@@ -149,6 +149,7 @@ class V1Connection(RestConnection):
 class V2Connection(RestConnection):
     _binary: bool | None = None
     _binary_is_a_guess = False
+    _is_kserve = False
 
     async def ready(self) -> bool:
         try:
@@ -177,7 +178,9 @@ class V2Connection(RestConnection):
     ) -> Tensors:
         path = f"{_path('v2', model, version)}/infer"
         send = partial(self._infer, path, inputs, headers, timeout)
-        if not await self.is_binary(headers):
+        as_binary = await self.is_binary(headers)
+        # KServe reads binary BYTES as UTF-8, so a file must go as base64.
+        if not as_binary or (self._is_kserve and any(a.dtype == object for a in inputs.values())):
             return await send(as_binary=False)
         guessed = self._binary_is_a_guess
         try:
@@ -213,7 +216,8 @@ class V2Connection(RestConnection):
                 with reading_reply():
                     listed = "binary_tensor_data" in (server.get("extensions") or ())
                     # KServe's newer releases take binary tensors without saying so.
-                    self._binary_is_a_guess = not listed and server.get("name") == "kserve"
+                    self._is_kserve = server.get("name") == "kserve"
+                    self._binary_is_a_guess = self._is_kserve and not listed
                     self._binary = listed or self._binary_is_a_guess
             except _UNSUPPORTED:
                 self._binary = False

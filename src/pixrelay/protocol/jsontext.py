@@ -165,6 +165,8 @@ def numbers(value: Any, datatype: str | None, *, nulls: bool = False) -> Array:
         array = np.asarray(value, np.float64 if "null" in kinds else None)
     except ValueError:
         raise BadInputError("expected a regular array, got rows of different lengths") from None
+    if datatype == "UINT64" and array.dtype == np.float64 and isinstance(value, list):
+        array = _as_unsigned(value, array)
     source = datatype_of(array)
     datatype = datatype or ("FP32" if source in FLOATS else source)
     if source == "BOOL" != datatype:
@@ -174,6 +176,13 @@ def numbers(value: Any, datatype: str | None, *, nulls: bool = False) -> Array:
     elif source in FLOATS and array.size and np.abs(array).max() >= 2**53:
         raise BadInputError(f"expected {datatype}, got floats too large to be exact")
     return cast(array, datatype)
+
+
+def _as_unsigned(value: list[Any], floats: Array) -> Array:
+    """numpy joins integers from both sides of 2**63 as floats, which loses digits."""
+    if all(np.asarray(leaf).dtype.kind in "iu" for leaf in _leaves(value)) and (floats >= 0).all():
+        return np.array(value, np.uint64)
+    return floats
 
 
 def _leaves(value: Any) -> Iterator[Any]:

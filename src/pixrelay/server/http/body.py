@@ -11,13 +11,13 @@ from starlette.types import Receive
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.imaging.payload import media_type
 from pixrelay.offload import offload_if
-from pixrelay.protocol.jsontext import looks_like_json
 from pixrelay.protocol.v1 import is_base64_image
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate, body_too_large
 from pixrelay.settings import MIB, ServerSettings
 
 _MULTIPART_START = re.compile(rb"\s{0,4}--([ -~]{1,70}?)[ \t]*\r\ncontent-", re.IGNORECASE)
+_PART_HEADER = re.compile(rb"\ncontent-disposition:", re.IGNORECASE)
 _SPARE_FIELDS = 64  # beside the images of an upload
 
 
@@ -94,8 +94,8 @@ class Part:
 def is_multipart(body: bytes, content_type: str) -> bool:
     if _MULTIPART_START.match(body):
         return True
-    declared = content_type.lower().startswith("multipart/") and "boundary" in content_type.lower()
-    return declared and not media_type(body) and not looks_like_json(body)
+    # Text may come before the first boundary.
+    return content_type.lower().startswith("multipart/") and _PART_HEADER.search(body) is not None
 
 
 def multipart_parts(body: bytes, content_type: str, max_images: int) -> list[Part]:
