@@ -10,7 +10,7 @@ import numpy as np
 from bench import load
 from bench.processes import wait_until_idle
 from bench.server import check_class
-from bench.workloads import Model, Workload
+from bench.workloads import CACHE, Model, Workload
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import LoadedModel, load_model
@@ -18,7 +18,7 @@ from pixrelay_predictor.sources import model_sources
 
 
 def load_by_default(model: Model) -> LoadedModel:
-    settings = PredictorSettings(model=(model.spec,))
+    settings = PredictorSettings(model=(model.spec,), cache_dir=CACHE)
     return load_model(model_sources(settings)[0], settings)
 
 

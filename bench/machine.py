@@ -19,14 +19,14 @@ from bench.contestants import CORES
 from bench.processes import launch_environment
 from bench.run import Plan
 from bench.venvs import REQUIREMENTS
-from bench.workloads import INPUTS, LARGE_PHOTO, PHOTO
+from bench.workloads import CACHE, LARGE_PHOTO, PHOTO
 
 _TOOLS = {"wrk": "wrk", "unshare": "util-linux", "java": "default-jre-headless"}
 _TUNING = re.compile("PIXRELAY_|PREDICTOR_|STORAGE_URI|OTEL_|OMP_|MKL_|PYTHONDONTWRITEBYTECODE")
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "BENTOML_DO_NOT_TRACK": "True",
-    "PIXRELAY_CACHE_DIR": str(INPUTS / "cache"),
+    "PIXRELAY_CACHE_DIR": str(CACHE),
 }
 
 

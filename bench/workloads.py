@@ -7,6 +7,7 @@ from bench.venvs import ROOT
 
 OUTPUT = ROOT / "build" / "bench"
 INPUTS = OUTPUT / "inputs"
+CACHE = INPUTS / "cache"  # of pixrelay's conversions
 PEER_APPS = ROOT / "bench" / "peers"
 PHOTO = ROOT / "examples" / "coffee.jpg"
 LARGE_PHOTO = INPUTS / "coffee-12mp.jpg"
