@@ -60,7 +60,11 @@ class GrpcConnection(Connection):
 
     async def names(self, headers: Headers) -> list[str] | None:
         with suppress(errors.ModelError, errors.BadInputError):
-            index = await self._ask("RepositoryIndex", headers)
+            try:
+                index = await self._ask("RepositoryIndex", headers)
+            except errors.UnauthenticatedError:
+                await self._ask("ServerMetadata", headers)  # Triton may restrict the index alone
+                return None
             return list(dict.fromkeys(model.name for model in index.models))
         return None
 

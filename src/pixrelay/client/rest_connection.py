@@ -50,7 +50,7 @@ class RestConnection(Connection):
             listing = await self._json("GET", "/v1/models", headers)
             with reading_reply():
                 return [str(name) for name in listing["models"]]
-        with suppress(*_UNSUPPORTED):
+        with suppress(*_UNSUPPORTED, errors.UnauthenticatedError):  # Triton may restrict it alone
             index = await self._json("POST", "/v2/repository/index", {**headers, **_JSON}, b"{}")
             with reading_reply():
                 return list(dict.fromkeys(str(model["name"]) for model in index))

@@ -19,8 +19,8 @@ def element_count(shape: Sequence[int]) -> int:
     """Checks a declared shape. Nothing is ever allocated from one: data must back it."""
     if len(shape) > MAX_DEPTH:
         raise LimitError(f"a shape of {len(shape)} dimensions; the fixed limit is {MAX_DEPTH}")
-    if any(size < 0 for size in shape):
-        raise BadInputError(f"shape {quoted(list(shape))} has a negative size")
+    if not all(0 <= size < 2**63 for size in shape):
+        raise BadInputError(f"shape {quoted(list(shape))} has a negative size, or one beyond INT64")
     if 0 in shape and math.prod(filter(None, shape)) > MAX_VALUES:
         raise LimitError(f"shape {quoted(list(shape))} is empty, with over {MAX_VALUES} rows")
     return math.prod(shape)

@@ -176,9 +176,10 @@ def _shape(entry: dict[str, Any]) -> list[int]:
     shape = entry.get("shape")
     if isinstance(shape, np.ndarray) and shape.ndim == 1:
         shape = shape[: jsontext.MAX_VALUES].tolist()
-    if not isinstance(shape, list) or not all(type(size) is int for size in shape):
+    # Some writers of JSON give every number a point.
+    if not isinstance(shape, list) or any(type(n) not in (int, float) or n % 1 for n in shape):
         raise BadInputError(f"shape: expected an array of whole numbers, got {shown(shape)}")
-    return shape
+    return list(map(int, shape))
 
 
 def _from_json(data: Any, datatype: str, shape: list[int], is_output: bool) -> Array:
