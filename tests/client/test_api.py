@@ -3,6 +3,7 @@ import io
 import socket
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 import pixrelay
+from bench.venvs import ensure, python_of
 from pixrelay import AsyncClient, Client
 from tests.support.requests import png, v1_raw, v2_grpc
 from tests.support.services import HOPS, ROOT, running, transformer_for
@@ -231,3 +233,22 @@ def test_the_public_names_are_few_and_documented():
     for kind in (Client, AsyncClient):
         public = {name for name in dir(kind) if not name.startswith("_")}
         assert public == {"predict", "infer", "metadata", "close"}
+
+
+def test_it_shares_a_process_with_kserve(tiny_fronts):
+    """KServe's environment comes first on the path, so its protobuf and gRPC are the ones used."""
+    code = """if True:
+        import asyncio, site, sys, kserve
+        site.addsitedir(sys.argv[1])
+        import pixrelay
+        async def main(url):
+            theirs = kserve.InferenceGRPCClient(url)
+            async with pixrelay.AsyncClient(url, protocol="grpc-v2") as ours:
+                print(await theirs.is_model_ready((await ours.metadata())["name"]))
+            print(len(pixrelay.Client(url, protocol="grpc-v2").predict("examples/coffee.jpg")))
+        asyncio.run(main(sys.argv[2]))
+    """
+    ensure("kserve")
+    command = [python_of("kserve"), "-c", code, sysconfig.get_path("purelib")]
+    output = subprocess.check_output([*command, tiny_fronts["v2"].grpc_host], cwd=ROOT, timeout=120)
+    assert output.split()[-2:] == [b"True", b"5"]

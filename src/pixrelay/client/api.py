@@ -138,6 +138,9 @@ class AsyncClient:
                         self._model = None
         except TimeoutError:
             raise DeadlineError(f"no answer within {self._timeout:g} s") from None
+        except NotFoundError:
+            self._model = None  # the server's only model may have a new name
+            raise
         except UnreachableError as error:
             raise UnreachableError(self._why_unreachable(str(error))) from None
         raise UnavailableError("the server's model is being replaced; retry soon")
@@ -146,6 +149,8 @@ class AsyncClient:
         port = "gRPC" if self._protocol == "grpc-v2" else "HTTP"
         if "Connect call failed" in reason or "Connection refused" in reason:
             return f"nothing answers at {self._url}; is the server up, with that {port} port?"
+        if "CERTIFICATE_VERIFY_FAILED" in reason:
+            return f"the certificate of {self._url} is not trusted for that name; see ca (--ca)"
         reason = textwrap.shorten(reason.removeprefix("the connection failed: "), 160)
         return f"can't reach {self._url}; is that the server's {port} port? ({reason})"
 
