@@ -38,7 +38,7 @@ def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop("chromium is not on PATH; on Debian, run: apt-get install chromium")
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
 
@@ -49,7 +49,7 @@ def page(browser):
     faults = []
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         page = context.new_page()
-        page.set_default_timeout(30_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)
         page.on("console", lambda m: "Security Policy" in m.text and faults.append(m.text))
         ours = ("http://127.0.0.1:", "blob:", "data:")

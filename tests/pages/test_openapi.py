@@ -4,6 +4,7 @@ import pytest
 from jsonschema import validate
 from openapi_spec_validator import validate as validate_document
 
+import pixrelay
 from tests.support.requests import ok, png
 from tests.support.services import running
 
@@ -69,6 +70,16 @@ def test_without_the_key_it_names_no_model(service, headers):
     assert not re.search("colours|tokens|digits", response.text)
     assert "/v1/models/{model}:predict" in document["paths"]
     assert document["security"] == [{"key": []}]
+
+
+def test_a_client_is_told_to_choose_among_several_models(zoo):
+    url = zoo["transformer"].url
+    with pytest.raises(pixrelay.BadInputError, match="name one of colours, rows, table"):
+        pixrelay.Client(url, api_key="sesame").metadata()
+    outputs = pixrelay.Client(url, "tokens", api_key="sesame").infer(
+        {"mask": [[True, False, True]], "ids": [[0, 1, 1]]}
+    )
+    assert (outputs["sum"].shape, outputs["count"].tolist()) == ((1, 3), [2])
 
 
 def test_while_a_model_loads_it_says_so(tmp_path):

@@ -78,7 +78,7 @@ async def document(service: Service, headers: Headers) -> Json:
         "security": security,
         "paths": paths,
         "components": {
-            "securitySchemes": {"key": scheme} if security else {},
+            **({"securitySchemes": {"key": scheme}} if security else {}),
             "schemas": {"Error": record(error={"type": "string"})},
         },
     }

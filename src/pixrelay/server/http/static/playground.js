@@ -133,9 +133,8 @@ function showAnswer(answer) {
   const isClass = (entry) => typeof entry?.score === "number" && "label" in entry;
   const classes = Array.isArray(answer) && answer.every(isClass) ? answer : [];
   const nameOf = (entry) => entry.label ?? `class ${entry.index}`;
-  $("classes").replaceChildren(
-    ...classes.map((entry) => bar(nameOf(entry), entry.score, `${(entry.score * 100).toFixed(1)}%`)),
-  );
+  const percent = (score) => (score < 0.0005 ? "<0.1%" : `${(score * 100).toFixed(1)}%`);
+  $("classes").replaceChildren(...classes.map((each) => bar(nameOf(each), each.score, percent(each.score))));
   const text = Array.isArray(answer)
     ? JSON.stringify(answer, null, 1).replace(/\n\s*/g, " ")
     : JSON.stringify(answer ?? null, null, 2);
@@ -165,7 +164,8 @@ function showSnippets(model, route) {
     ...(key ? ['-H "X-API-Key: $PIXRELAY_API_KEY"'] : []),
     shellWord(base + route),
   ].join(" \\\n  ");
-  const settings = [base.slice(0, -1), model].map((text) => JSON.stringify(text));
+  const names = [base.slice(0, -1), ...($("model").hidden ? [] : [model])];
+  const settings = names.map((text) => JSON.stringify(text));
   if (key) settings.push('api_key=os.environ["PIXRELAY_API_KEY"]');
   $("python").textContent = [
     ...(key ? ["import os"] : []),
