@@ -40,9 +40,9 @@ async def _predict(exchange: Exchange, model: Model) -> Response:
         call.crops = {}
     reply = {"predictions": await service.pipeline.answers(call, model, inputs, top_k)}
     if call.crops is not None:
-        reply["crops"] = [
-            pybase64.b64encode_as_string(png) for _, png in sorted(call.crops.items())
-        ]
+        # Hooks take images one by one, so that several leave one crop, of no known image.
+        crops = sorted(call.crops.items()) if len(call.crops) == len(reply["predictions"]) else []
+        reply["crops"] = [pybase64.b64encode_as_string(png) for _, png in crops]
     return await exchange.reply(reply)
 
 
