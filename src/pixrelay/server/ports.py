@@ -2,7 +2,6 @@
 
 import errno
 import socket
-from contextlib import ExitStack
 from typing import Literal
 
 from pixrelay.errors import StartupError
@@ -36,6 +35,13 @@ def address(host: str, port: int) -> str:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:  # all at once, so that they differ
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    return [_reserved_port() for _ in range(count)]
+
+
+def _reserved_port() -> int:
+    """Left in TIME_WAIT: for a minute the kernel gives it only to a server that asks for it."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()):
+            server.accept()[0].close()
+        port: int = server.getsockname()[1]
+        return port
