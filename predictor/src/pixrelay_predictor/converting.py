@@ -68,6 +68,8 @@ def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
         example = behaviour.trials[0].inputs
     try:
         graph = _trace(eager, example)
+        if not asked and any(op.get_type_name().endswith("DFT") for op in graph.get_ops()):
+            raise NotConvertibleError("its Fourier transform would be quadratic at most lengths")
         if by_row and not fixed_rows and _dense_weights(graph) < _CACHED_WEIGHTS:
             # Row by row is as fast as a batch then, in less memory, and never meets a new shape.
             graph.reshape({i: [1, *spec.shape[1:]] for i, spec in enumerate(eager.info.inputs)})
