@@ -49,8 +49,8 @@ class TensorSpec:
 def _datatype_named(dtype: Any) -> str:
     if isinstance(dtype, str) or str(dtype).startswith("torch."):
         dtype = str(dtype).removeprefix("torch.").removeprefix("TYPE_")  # the latter is Triton's
-        if dtype.upper() in DTYPES:
-            return dtype.upper()
+        if (name := str(dtype).upper()) in DTYPES:
+            return name
         if dtype.lower() in ("float", "int"):  # numpy and torch disagree
             raise ValueError(f"dtype {dtype!r} has no fixed width; write {dtype}32 or {dtype}64")
         dtype = "bytes" if dtype.lower() == "string" else dtype.lower()

@@ -47,7 +47,8 @@ class Hooks:
         self._running_since: dict[Future[Any], float] = {}
         threading.Thread(target=self._loop.run_forever, name="async-hooks", daemon=True).start()
         with user_file(path) as module:
-            if not inspect.isclass(kind := getattr(module, "Preprocess", None)):
+            kind: Any = getattr(module, "Preprocess", None)
+            if not callable(kind):
                 raise StartupError(f"{path} has no class named Preprocess")
             # As in ClearML, this replaces the placeholder that its template declares.
             is_async = any(inspect.iscoroutinefunction(getattr(kind, s, None)) for s in _STAGES)

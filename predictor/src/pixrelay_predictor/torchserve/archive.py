@@ -64,9 +64,8 @@ def _members(archive: Path) -> Iterator[_Member]:
         with zipfile.ZipFile(archive) as zipped:
             for info in zipped.infolist():
                 plain = stat.S_IFMT(info.external_attr >> 16) in (0, stat.S_IFREG)
-                is_folder, opener = info.is_dir(), partial(zipped.open, info)
-                is_file = plain and not is_folder
-                yield _Member(info.filename, info.file_size, is_folder, is_file, opener)
+                kind = info.is_dir(), plain and not info.is_dir()
+                yield _Member(info.filename, info.file_size, *kind, partial(zipped.open, info))
     else:
         raise StartupError(f"{archive} is neither a zip nor a tar file, or it is cut short")
 

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from multiprocessing.util import Finalize
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import ts
 from PIL import Image
@@ -116,16 +116,14 @@ def _initialised(folder: Path, context: Any) -> Handle:
     file, _, function = model["handler"].partition(":")
     try:
         module = _import_handler(file.rpartition("/")[2].removesuffix(".py"))
-        handle: Handle
-        if hasattr(module, function or "handle"):
-            handle = getattr(module, function or "handle")
+        if handle := getattr(module, function or "handle", None):
             handle(None, context)
-            return handle
-        handler = _handler_class(module, function or "handle")()
-        if hasattr(handler, "initialize"):
-            handler.initialize(context)
-        handle = handler.handle
-        return handle
+        else:
+            handler = _handler_class(module, function or "handle")()
+            if hasattr(handler, "initialize"):
+                handler.initialize(context)
+            handle = handler.handle
+        return cast(Handle, handle)
     except StartupError:
         raise
     except (Exception, SystemExit) as error:

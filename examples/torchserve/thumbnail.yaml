@@ -1,0 +1,3 @@
+batchSize: 4
+handler:
+  side: 64

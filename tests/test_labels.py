@@ -1,0 +1,85 @@
+import pytest
+
+from pixrelay.errors import StartupError
+from pixrelay.labels import read_labels
+
+NAMES = ("cat", "tench, Tinca tinca", "café")
+
+
+def read(tmp_path, suffix, text, encoding="utf-8"):
+    (path := tmp_path / f"labels.{suffix}").write_bytes(text.encode(encoding))
+    return read_labels(path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        ("txt", "cat\ntench, Tinca tinca\ncafé\n\n"),
+        ("txt", " cat \r\ntench, Tinca tinca\r\ncafé"),
+        ("txt", "2 café\n\n0 cat\n1: tench, Tinca tinca"),
+        ("txt", "n02123045 cat\nn01440764 tench, Tinca tinca\nn07920052 café"),
+        ("txt", "{0: 'cat',\n 1: 'tench, Tinca tinca',\n 2: 'café'}"),
+        ("json", '["cat", "tench, Tinca tinca", "caf\\u00e9",]'),
+        ("json", '{"2": "café", "0": "cat", "1": "tench, Tinca tinca"}'),
+        ("json", '{"café": 2, "cat": 0, "tench, Tinca tinca": 1}'),
+        ("json", '{"0": ["n1", "cat"], "1": ["n2", "tench, Tinca tinca"], "2": ["n3", "café"]}'),
+        ("json", '{"x": 1, "id2label": {"0": "cat", "1": "tench, Tinca tinca", "2": "café"}}'),
+        ("csv", 'cat\n"tench, Tinca tinca"\ncafé'),
+        ("csv", 'Label\ncat\n"tench, Tinca tinca"\ncafé'),
+        ("csv", '"1","tench, Tinca tinca"\n"0","cat"\n"2","café"'),
+        ("csv", "sep=;\nMy classes;\n;\nname;id\ncafé;2\n;\ncat;0\ntench, Tinca tinca;1\n"),
+        ("csv", 'index,mid,display_name\n0,/m/a,cat\n1,/m/b,"tench, Tinca tinca"\n2,/m/c,café'),
+        ("csv", ',name\n0,cat\n1,"tench, Tinca tinca"\n2,café'),
+        ("tsv", "0\tcat\n1\ttench, Tinca tinca\n2\tcafé"),
+    ],
+)
+def test_the_forms_that_people_keep(tmp_path, suffix, text):
+    assert read(tmp_path, suffix, text) == NAMES
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_encodings(tmp_path, encoding):
+    assert read(tmp_path, "txt", "\n".join(NAMES), encoding) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "names"),
+    [
+        ("txt", "1\n0\n007", ("1", "0", "007")),
+        ("txt", "30 km/h\n20 km/h", ("30 km/h", "20 km/h")),
+        ("json", '{"0": 0, "1": 1, "10": 2, "2": 3}', ("0", "1", "10", "2")),
+        ("csv", "index,name\n0,7\n1,3", ("7", "3")),
+        ("csv", "7\n3", ("7", "3")),
+    ],
+)
+def test_names_that_are_numbers(tmp_path, suffix, text, names):
+    assert read(tmp_path, suffix, text) == names
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "message"),
+    [
+        ("txt", " \n", "the file is empty"),
+        ("txt", "cat\n\ndog", "line 2 is empty"),
+        ("txt", "1 cat\n2 dog", "there is no label 0"),
+        ("txt", "0 cat\n1 dog\n3 eel", "there is no label 2"),
+        ("json", '{"0": "cat", "0": "dog"}', "'0' is there twice"),
+        ("json", '["cat", null]', "label 1: expected a name"),
+        ("json", '["cat", "dog"', "not valid JSON"),
+        ("csv", "cat\n\ndog", "a row is empty"),
+        ("csv", "# Exported today\nname\ncat", "row 2 may be a header"),
+        ("csv", "index,name\n0,\n1,", "no column of names"),
+        ("csv", "cat,chat\ndog,chien", "can't tell which columns"),
+        ("csv", "Nummer,Klasse\n0,cat\n1,dog", "can't tell which columns"),
+        ("csv", "index,name\n0,cat\n1,dog\nTotal,2", "can't tell which columns"),
+        ("csv", "index,name\n0,tench, Tinca tinca", "put quotes around"),
+    ],
+)
+def test_doubt_is_an_error(tmp_path, suffix, text, message):
+    with pytest.raises(StartupError, match=f"labels.{suffix}: .*{message}"):
+        read(tmp_path, suffix, text)
+
+
+def test_a_legacy_encoding_is_not_guessed(tmp_path):
+    with pytest.raises(StartupError, match="save it as UTF-8"):
+        read(tmp_path, "txt", "café\nthé", "cp1252")
