@@ -62,9 +62,10 @@ class GrpcConnection(Connection):
         with suppress(errors.ModelError, errors.BadInputError):
             try:
                 index = await self._ask("RepositoryIndex", headers)
-            except errors.UnauthenticatedError:
-                await self._ask("ServerMetadata", headers)  # Triton may restrict the index alone
-                return None
+            except errors.UnavailableError as error:
+                if "is restricted" in str(error):  # Triton may keep its index to itself
+                    return None
+                raise
             return list(dict.fromkeys(model.name for model in index.models))
         return None
 
