@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from time import monotonic
 
 from pixrelay.errors import LimitError, OverloadedError, UnauthenticatedError
+from pixrelay.offload import LARGE_BINARY
 from pixrelay.protocol.headers import API_KEY
+from pixrelay.protocol.jsontext import looks_like_json
 from pixrelay.server import metrics
 from pixrelay.server.call import Call
 from pixrelay.server.turns import Turns
 from pixrelay.settings import ServerSettings
 
 MAX_HEADER_BYTES = 64 << 10
+_BYTES_A_JSON_VALUE = 24
 # Callers that retry the moment they are refused would take the cores from the model.
 _PROMPT_REFUSALS = 256  # in a burst
 _PROMPT_REFUSALS_A_SECOND = 100
@@ -68,6 +71,11 @@ class Gate:
             )
         self._bytes += size
         call.held_bytes += size
+
+    def hold_for_parsing(self, call: Call, body: bytes) -> None:
+        """Two bytes of JSON can be a value, which costs far more once it is parsed."""
+        if len(body) > LARGE_BINARY and looks_like_json(body):
+            self.hold(call, _BYTES_A_JSON_VALUE * body.count(b","))
 
     @contextmanager
     def holding(self, call: Call, size: int) -> Iterator[None]:

@@ -1,14 +1,12 @@
 """A service's life: open the ports, load, serve; then go unready, drain and release."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import multiprocessing
 import os
 import shlex
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,12 +15,12 @@ import uvloop
 
 from pixrelay.cpus import cpu_count
 from pixrelay.errors import PixrelayError
-from pixrelay.server import grpc_front, logs
+from pixrelay.server import grpc_front, heap, logs
 from pixrelay.server.backend import Backend
 from pixrelay.server.http.listener import HttpServer
 from pixrelay.server.ports import address, listen
 from pixrelay.server.service import Service
-from pixrelay.settings import MIB, ServerSettings
+from pixrelay.settings import ServerSettings
 from pixrelay.user_code import THREAD_PREFIX
 
 log = logging.getLogger(__name__)
@@ -41,7 +39,7 @@ def run(
     share_ports: bool = False,
 ) -> None:
     logs.configure(name, settings)
-    _keep_tensors_on_the_heap()
+    heap.keep_tensors()
     uvloop.run(_serve(Service(name, settings, backend), announce, share_ports))
     if any(thread.name.startswith(THREAD_PREFIX) for thread in threading.enumerate()):
         # A model is still loading, or hung. Finalising Python under it could abort the process.
@@ -51,14 +49,6 @@ def run(
     give_up = threading.Timer(_EXIT_WAIT, os._exit, [0])
     give_up.daemon = True
     give_up.start()
-
-
-def _keep_tensors_on_the_heap() -> None:
-    """By default glibc gives tensor-sized blocks back, and every request faults them in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 16 * MIB)
-        mallopt(trim_threshold, 32 * MIB)
 
 
 async def _serve(service: Service, announce: bool, share_ports: bool) -> None:
@@ -75,7 +65,9 @@ async def _serve(service: Service, announce: bool, share_ports: bool) -> None:
         await asyncio.wait([stop, starting], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
+            trimming = asyncio.create_task(heap.trim_after_bursts())
             await stop
+            trimming.cancel()
     finally:
         delay = settings.drain_delay if starting.done() and stop.done() else 0
         starting.cancel()

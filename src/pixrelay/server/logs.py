@@ -32,9 +32,15 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a stack trace whenever a caller hangs up while its reply is on the way."""
+    return not record.exc_info or type(record.exc_info[1]).__name__ != "ExecuteBatchError"
+
+
 def configure(service: str, settings: ServerSettings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(service, settings.log_format == "json"))
+    handler.addFilter(_is_news)
     level = getattr(logging, settings.log_level.upper())
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.captureWarnings(True)

@@ -107,10 +107,11 @@ class Service:
         """Run an inference request: admitted, within its deadline, counted, and failing cleanly."""
         try:
             return await self._counted(call, work)
-        except OverloadedError as error:
-            refusal = str(error)  # without the traceback, whose frames hold the request's tensors
-        await self.gate.pace_refusal()
-        raise OverloadedError(refusal)
+        except PixrelayError as error:
+            _drop_frames(error)
+            if isinstance(error, OverloadedError):
+                await self.gate.pace_refusal()
+            raise
 
     async def _counted(self, call: Call, work: Callable[[], Awaitable[T]]) -> T:
         span = self._tracing.begin(call) if self._tracing else None
@@ -212,6 +213,12 @@ def response_head(call: Call, model: Model, version: str, request: InferRequest)
         "model_version": version or next(reversed(model.info.versions), ""),
         "id": request.id or call.id,
     }
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They hold the request's tensors, in cycles that would last until the next collection."""
+    while error:
+        error.__traceback__, error = None, error.__context__
 
 
 def _check_output_names(request: InferRequest, names: list[str]) -> None:

@@ -27,7 +27,7 @@ class Endpoint:
         self.ready = False
         # An unready predictor that answers may be draining, and still serves if nothing else does.
         self.answering = False
-        self.failure = "no answer yet"
+        self.failure = ""  # why it last did not answer
         self.in_flight = 0
         self.last_used = 0.0
         self.full_until = 0.0

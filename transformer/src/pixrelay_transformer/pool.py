@@ -72,10 +72,11 @@ class Pool:
             f"if it is running, check {self._flag}, --predictor-protocol (PREDICTOR_PROTOCOL) "
             "and --predictor-tls"
         )
-        if monotonic() - self._warned > _WARN_EVERY:
+        cause = failure or "; ".join({e.failure for e in self._endpoints.values() if e.failure})
+        if self._resolved and not any(self._resolved.values()):
+            cause = cause or "the name has no address"
+        if cause and monotonic() - self._warned > _WARN_EVERY:  # no cause: the first probe is out
             self._warned = monotonic()
-            causes = {endpoint.failure for endpoint in self._endpoints.values()}
-            cause = failure or "; ".join(causes) or "the name has no address"
             where = ", ".join(target.address for target in self._targets)
             log.warning(
                 "can't reach the predictor at %s by %s (%s); %s", where, protocol, cause, advice

@@ -120,6 +120,7 @@ def inference(
 
         async def work() -> Response:
             body = await read_body(request.receive, call, service.gate, service.settings)
+            service.gate.hold_for_parsing(call, body)
             exchange = Exchange(service, request, call, body)
             watcher = asyncio.create_task(_abandon_on_hang_up(request, call))
             try:
