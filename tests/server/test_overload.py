@@ -1,0 +1,99 @@
+"""Work and bytes in progress are bounded. The rest is refused, and large requests go in parts."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from pixrelay.server.gate import Gate
+from pixrelay.settings import ServerSettings
+from tests.support.calls import PROTOCOLS, metric, send
+from tests.support.requests import v2_grpc
+from tests.support.services import running, transformer_for
+from tests.support.theatre import BATCH, QUEUE, pictures
+
+ONE = pictures([[1, 2, 3]])
+MANY = [[n, 255 - n, n % 7] for n in range(5 * QUEUE + 1)]
+
+
+def fill_queue(theatre, pool):
+    futures = [pool.submit(send, theatre.predictor, "v1", "puppet", ONE) for _ in range(QUEUE)]
+    theatre.wait_for_queue(QUEUE)
+    return futures
+
+
+def test_a_full_queue_refuses_on_every_protocol_while_probes_answer(theatre, stage):
+    with theatre.held() as pool:
+        queued = fill_queue(theatre, pool)
+        for protocol in PROTOCOLS:
+            for images in (ONE, pictures(MANY)):
+                reply = send(stage, protocol, "puppet", images)
+                assert (reply.status, "queue" in reply.error) == (429, True)
+                assert protocol == "grpc" or reply.headers["retry-after"] == "1"
+        for path in ("/v2/health/live", "/v2/health/ready", "/v1/models/puppet", "/metrics"):
+            assert stage.status(path) == 200
+    assert {future.result().status for future in queued} == {200}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_refusal_comes_before_decoding(theatre, protocol):
+    with theatre.held() as pool:
+        fill_queue(theatre, pool)
+        assert send(theatre.predictor, protocol, "puppet", [b"no image"]).status == 429
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_more_images_than_the_queue_holds_are_served_in_parts(theatre, stage, protocol):
+    assert send(stage, protocol, "puppet", pictures(MANY)).rows == MANY
+    assert max(map(len, theatre.batches())) <= BATCH
+    assert sorted(theatre.seen()) == MANY
+
+
+def test_more_tensors_than_the_queue_holds_are_served_in_parts(theatre, stage):
+    tensors = np.array(MANY, np.float32)[:, :, None, None] * np.ones((8, 8), np.float32)
+    assert v2_grpc(stage, "puppet", tensors).tolist() == MANY
+    assert max(map(len, theatre.batches())) <= BATCH
+
+
+def test_a_request_that_is_partly_in_waits_for_room(theatre):
+    with theatre.held() as pool:
+        for _ in range(QUEUE - BATCH):
+            pool.submit(send, theatre.predictor, "v1", "puppet", ONE)
+        theatre.wait_for_queue(QUEUE - BATCH)
+        large = pool.submit(send, theatre.predictor, "v1", "puppet", pictures(MANY))
+        theatre.wait_for_queue(QUEUE)
+    assert large.result().rows == MANY
+
+
+def test_a_request_is_never_refused_for_its_own_parts(colours):
+    tight = ("--model", colours, "--max-queue-size", 1, "--max-batch-size", 2)
+    with running("predictor", *tight) as predictor:
+        for _ in range(20):
+            assert send(predictor, "v2", "colours", pictures(MANY)).rows == MANY
+
+
+def test_a_transformer_bounds_its_own_requests(theatre):
+    with (
+        transformer_for(theatre.predictor, "v2", "--max-concurrent-requests", 2) as transformer,
+        theatre.held() as pool,
+    ):
+        for protocol in ("v1", "grpc"):
+            pool.submit(send, transformer, protocol, "puppet", ONE)
+        theatre.wait_for_queue(2)
+        assert metric(transformer, "requests_in_progress") == 2
+        for protocol in PROTOCOLS:
+            reply = send(transformer, protocol, "puppet", [b"no image"])
+            assert (reply.status, "--max-concurrent-requests" in reply.error) == (429, True)
+
+
+def test_a_burst_of_refusals_is_prompt_and_a_flood_is_paced():
+    async def left_waiting(gate, refusals):
+        tasks = [asyncio.create_task(gate.pace_refusal()) for _ in range(refusals)]
+        await asyncio.sleep(0)
+        return sum(not task.done() for task in tasks)
+
+    async def flood():
+        gate = Gate(ServerSettings())
+        return [await left_waiting(gate, refusals) for refusals in (256, 2000)]
+
+    assert asyncio.run(flood()) == [0, 512]
