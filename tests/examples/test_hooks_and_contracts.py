@@ -65,6 +65,7 @@ def test_tabular(predictor):
         assert ok(front.http.post("/serve/iris", json=flowers)) == [0, 2]
         for body, message in {
             "[[5,4,3]]": "expected FP32 [-1, 4], got FP32 [1, 3]",
+            '[["long",4,3,2]]': "expected numbers, got 'long'",
             "[[true,false,true,true]]": "expected FP32, got true or false",
         }.items():
             reply = front.http.post("/serve/iris", content=body)

@@ -113,7 +113,9 @@ def _row(instance: Any, name: str, datatype: str | None) -> Array:
         first = instance
         while isinstance(first, list) and first:
             first = first[0]
-        if isinstance(first, str | dict) and not (datatype and _is_number(first)):
+        if isinstance(first, str | dict) and not (
+            datatype and (_is_number(first) or isinstance(instance[-1], int | float))
+        ):
             return _stacked(instance, name, datatype, "item")
         return jsontext.numbers(instance, datatype)
     if "b64" in instance:
