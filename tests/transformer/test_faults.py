@@ -11,7 +11,7 @@ from pixrelay.server.ports import free_ports
 from tests.support.balancer import Balancer
 from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.services import HOPS, running, transformer_for, wait_until
-from tests.support.theatre import pictures
+from tests.support.theatre import QUEUE, pictures
 
 ROW = [1, 2, 3]
 
@@ -113,6 +113,22 @@ def test_a_broken_connection_is_retried(theatre, hop):
                 wire.cut()
             assert (caller.result().error, caller.result().rows) == ("", [ROW])
             assert metric(front, "retries_total") >= 1
+
+
+def test_a_full_pod_is_passed_over(theatre, colours):
+    with (
+        running("predictor", "--model", colours, "--model-name", "puppet") as spare,
+        transformer_for(at(theatre.predictor.ports, spare.ports), "grpc-v2") as front,
+        theatre.held() as pool,
+    ):
+        wait_until(lambda: metric(front, "predictors_ready") == 2, "both pods")
+        for _ in range(QUEUE):
+            pool.submit(send, theatre.predictor, "v1", "puppet", pictures([ROW]))
+        theatre.wait_for_queue(QUEUE)
+        refused = metric(theatre.predictor, "requests_total", status=429)
+        for protocol in PROTOCOLS * 2:
+            assert send(front, protocol, "puppet", pictures([ROW])).status == 200
+        assert metric(theatre.predictor, "requests_total", status=429) > refused
 
 
 @pytest.mark.parametrize("hop", HOPS)

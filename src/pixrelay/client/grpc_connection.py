@@ -1,6 +1,7 @@
 """The Open Inference Protocol over gRPC."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,8 @@ from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.tensors import Tensors, byte_total
 
 _PRINTABLE = "".join(map(chr, range(32, 127)))
+# How gRPC words a lost connection. The channel's state alone may lag, or have recovered.
+_LOST = re.compile(r"Stream removed|Socket closed|Connection reset|GOAWAY|recvmsg|sendmsg")
 
 
 class GrpcConnection(Connection):
@@ -126,7 +129,8 @@ class GrpcConnection(Connection):
 
     def _translated(self, code: str, details: str) -> errors.PixrelayError:
         connected = self._channel.get_state() == grpc.ChannelConnectivity.READY
-        if code == "CANCELLED" or (code == "UNAVAILABLE" and not connected):
+        lost = not connected or _LOST.search(details)
+        if code == "CANCELLED" or (code == "UNAVAILABLE" and lost):
             return unreachable(details)
         if code == "RESOURCE_EXHAUSTED" and "larger than max" in details:  # gRPC's own size limit
             return errors.LimitError(errors.redact(details))

@@ -27,7 +27,7 @@ class Endpoint:
         self.ready = False
         # An unready predictor that answers may be draining, and still serves if nothing else does.
         self.answering = False
-        self.failure = ""  # why it last did not answer
+        self.failure = ""  # why the last probe got no answer
         self.in_flight = 0
         self.last_used = 0.0
         self.full_until = 0.0
@@ -90,15 +90,17 @@ class Endpoint:
     async def _probe(self) -> None:
         slow = asyncio.get_running_loop().call_later(_SLOW_PROBE, setattr, self, "ready", False)
         try:
-            self.ready, self.answering = await self.connection.ready(), True
+            self.ready, self.answering, self.failure = await self.connection.ready(), True, ""
         except (UnreachableError, DeadlineError) as error:
-            self.ready, self.answering, self.failure = False, False, str(error)
+            # One failure may be one pod's, of several behind this address.
+            self.answering &= not self.failure and isinstance(error, UnreachableError)
+            self.ready, self.failure = False, str(error)
             self._descriptions.clear()  # whatever comes back may be another model
             if isinstance(error, DeadlineError):  # its node may be gone: free the calls that wait
                 silent = self.connection
                 self.connection = connect(self._settings.predictor_protocol, self.target)
                 await silent.close()
         except PixrelayError:
-            self.ready, self.answering = False, True
+            self.ready, self.answering, self.failure = False, True, ""
         finally:
             slow.cancel()
