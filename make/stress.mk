@@ -1,0 +1,5 @@
+.PHONY: stress
+
+# ARGS names scenarios; with none, all of them run.
+stress: install
+	$(BIN)/python -m stress $(ARGS)

@@ -1,0 +1,1 @@
+"""The scenarios behind `make stress`; docs/operating.md has their method and figures."""
