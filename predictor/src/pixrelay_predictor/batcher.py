@@ -94,8 +94,9 @@ class Batcher:
         try:
             return await entry.result
         except asyncio.CancelledError:
-            with self._changed, suppress(ValueError):  # a lane may have taken it
-                self._remove(entry)
+            with self._changed:
+                if entry in self._queue:  # a lane may have taken it
+                    self._remove(entry)
             raise
 
     def close(self) -> None:
