@@ -13,7 +13,7 @@ from pixrelay.protocol.handler import JSON, Field
 from pixrelay.server.backend import Model, check_version
 from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.http.body import uploaded_files
-from pixrelay.server.http.exchange import Exchange, error_response, inference, json_response
+from pixrelay.server.http.exchange import Exchange, error_response, inference
 
 # The hop keeps an error's status and message, so the message tells whether a hook raised.
 _FROM_HOOK = re.compile(r"(?:(?:pre|post)?process raised|the hook's result is not JSON)")
@@ -45,11 +45,9 @@ async def _serve(exchange: Exchange, model: Model) -> Response:
 
 def _error(error: PixrelayError) -> Response:
     """ClearML's clients read `detail`, and expect 422 when user code raises."""
-    from_hook = _FROM_HOOK.match(str(error))
-    status = 422 if from_hook else error.http_status
-    response = json_response({"error": str(error), "detail": str(error)}, status)
-    for name, value in error_response(error).headers.items():
-        response.headers.setdefault(name, value)
+    response = error_response(error, detail=str(error))
+    if _FROM_HOOK.match(str(error)):
+        response.status_code = 422
     return response
 
 

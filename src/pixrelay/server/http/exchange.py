@@ -52,8 +52,9 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(jsontext.dumps(value), status, media_type="application/json")
 
 
-def error_response(error: PixrelayError) -> Response:
-    response = json_response({"error": str(error)}, error.http_status)
+def error_response(error: PixrelayError, **fields: object) -> Response:
+    """`fields` go beside `error`, for the clients of other servers."""
+    response = json_response({"error": str(error), **fields}, error.http_status)
     if isinstance(error, OverloadedError):
         response.headers["retry-after"] = "1"
     elif isinstance(error, UnauthenticatedError):

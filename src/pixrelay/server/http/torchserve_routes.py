@@ -90,7 +90,8 @@ def _form_fields(text: bytes) -> list[Field]:
 
 def _response(reply: HandlerReply) -> Response:
     if reply.kind == "error":
-        return json_response(_error_body(reply.status, reply.body.decode()), reply.status)
+        text = reply.body.decode()
+        return json_response({"error": text, **_error_fields(reply.status, text)}, reply.status)
     body = b"" if reply.status in (204, 304) else reply.body
     return Response(body, reply.status, reply.headers, _MEDIA_TYPES[reply.kind])
 
@@ -98,16 +99,13 @@ def _response(reply: HandlerReply) -> Response:
 def _error(error: PixrelayError) -> Response:
     if isinstance(error, _RefusedError):
         return error.response
-    response = json_response(_error_body(error.http_status, str(error)), error.http_status)
-    for name, value in error_response(error).headers.items():
-        response.headers.setdefault(name, value)
-    return response
+    return error_response(error, **_error_fields(error.http_status, str(error)))
 
 
-def _error_body(status: int, message: str) -> dict[str, Any]:
-    """Our `error`, beside the keys that TorchServe's clients read."""
+def _error_fields(status: int, message: str) -> dict[str, Any]:
+    """The keys that TorchServe's clients read."""
     kind = _ERROR_TYPES.get(status, "InternalServerException")
-    return {"error": message, "code": status, "type": kind, "message": message}
+    return {"code": status, "type": kind, "message": message}
 
 
 async def predict_instances(exchange: Exchange, model: HandlerModel) -> Response:
