@@ -15,7 +15,7 @@ import orjson
 from numpy.typing import ArrayLike, NDArray
 
 from pixrelay.client.arguments import ImageLike, image_files, is_batch, target_of, tensors_of
-from pixrelay.client.connection import Connection, connect, reading_reply
+from pixrelay.client.connection import ANSWER_OUTPUTS, Connection, connect, reading_reply
 from pixrelay.contract import TensorSpec
 from pixrelay.errors import (
     BadInputError,
@@ -36,7 +36,6 @@ from pixrelay.tensors import Tensors, bytes_tensor
 T = TypeVar("T")
 Protocol = Literal["v1", "v2", "grpc-v2"]
 
-_ANSWERS = (TensorSpec("BYTES", [-1], name="answers"),)
 _MOST_RESTARTS = 12  # old and new pods may alternate behind one address
 
 
@@ -177,7 +176,7 @@ class AsyncClient:
             outputs = await self._send(model, {name: payloads}, (), {})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
-        outputs = await self._send(model, {name: payloads}, _ANSWERS, {ANSWERS: str(top_k)})
+        outputs = await self._send(model, {name: payloads}, ANSWER_OUTPUTS, {ANSWERS: str(top_k)})
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 

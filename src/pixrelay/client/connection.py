@@ -15,6 +15,8 @@ Headers = Mapping[str, str]  # with lower-case names
 
 CONNECT_TIMEOUT = 2.0
 METADATA_TIMEOUT = 10.0
+# What a pixrelay server gives when a request has the ANSWERS header.
+ANSWER_OUTPUTS = (TensorSpec("BYTES", [-1], name="answers"),)
 
 
 @dataclass(frozen=True)

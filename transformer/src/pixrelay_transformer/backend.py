@@ -7,8 +7,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
+from pixrelay.client.connection import ANSWER_OUTPUTS
 from pixrelay.config import overlay
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import (
     ModelError,
     NotFoundError,
@@ -36,7 +36,6 @@ _PART_BYTES = 4_000_000  # under gRPC's default limit of 4 MiB, which other pred
 _MOST_ATTEMPTS = 3
 _RESENDS_WHEN_STALE = 7
 _BACK_OFF = 0.05  # how long a predictor that said 429 is believed, unless it answers first
-_ANSWERS = (TensorSpec("BYTES", [-1], name="answers"),)
 
 
 class Forwarder(Backend):
@@ -180,7 +179,7 @@ class RemoteModel(Model):
                 inputs,
                 headers=headers,
                 timeout=call.remaining,
-                outputs=_ANSWERS if ANSWERS in headers else description.remote_outputs,
+                outputs=ANSWER_OUTPUTS if ANSWERS in headers else description.remote_outputs,
             )
 
         for _ in range(_RESENDS_WHEN_STALE if description.fingerprint else 0):
