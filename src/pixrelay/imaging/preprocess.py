@@ -15,7 +15,7 @@ from pixrelay.imaging.budget import Budget
 from pixrelay.imaging.formats import OPENERS
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.resample import best_shrink, resample
-from pixrelay.imaging.source import Source
+from pixrelay.imaging.source import Source, check_pixels
 
 # libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
 _MAX_SIDE = 1_000_000
@@ -76,11 +76,7 @@ class Preprocessor:
         return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
     def _check_size(self, width: int, height: int) -> None:
-        if width * height > self._max_pixels:
-            raise LimitError(
-                f"the image has {width:,} x {height:,} pixels, "
-                f"over the limit of {self._max_pixels:,} (--max-pixels)"
-            )
+        check_pixels(width, height, self._max_pixels)
         if max(width, height) > _MAX_SIDE:
             raise LimitError(
                 f"the image has {width:,} x {height:,} pixels, "

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from pixrelay.errors import LimitError
+
 _ORIENTATION_TAG = 0x0112
 _LONG = 4
 
@@ -28,6 +30,14 @@ class Source:
     def memory(self, shrink: int) -> int:
         width, height = self.size
         return self.fixed_bytes + self.bytes_per_pixel * width * height // shrink**2
+
+
+def check_pixels(width: int, height: int, limit: int) -> None:
+    if width * height > limit:
+        raise LimitError(
+            f"the image has {width:,} x {height:,} pixels, "
+            f"over the limit of {limit:,} (--max-pixels)"
+        )
 
 
 def exif_orientation(exif: bytes | None) -> int:

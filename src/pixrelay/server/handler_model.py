@@ -17,6 +17,7 @@ from pixrelay.errors import (
 )
 from pixrelay.imaging.formats import OPENERS
 from pixrelay.imaging.payload import media_type, unwrap_base64
+from pixrelay.imaging.source import check_pixels
 from pixrelay.offload import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.handler import JSON, SIGNATURE, Field, HandlerReply, HandlerRequest
@@ -88,12 +89,7 @@ class HandlerModel(Model):
     def _screened(self, request: HandlerRequest) -> HandlerRequest:
         """Without our key, and within our limit on pixels, though the handler does the decoding."""
         for field in request.fields:
-            width, height = _image_size(unwrap_base64(field.data))
-            if width * height > (most := self._settings.max_pixels):
-                raise LimitError(
-                    f"the image has {width:,} x {height:,} pixels, "
-                    f"over the limit of {most:,} (--max-pixels)"
-                )
+            check_pixels(*_image_size(unwrap_base64(field.data)), self._settings.max_pixels)
         key = (self._settings.api_key or "").strip()
         headers = {
             name: value
