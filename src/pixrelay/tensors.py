@@ -54,6 +54,12 @@ def bytes_tensor(elements: Iterable[bytes]) -> Array:
     return np.fromiter(elements, dtype=object)
 
 
+def encoded(texts: Array) -> Array:
+    """An array of strings or bytes, as a BYTES tensor of the same shape."""
+    elements = (text.encode() if isinstance(text, str) else bytes(text) for text in texts.flat)
+    return bytes_tensor(elements).reshape(texts.shape)
+
+
 def cast(array: Array, datatype: str) -> Array:
     """`array` as `datatype`. A float may round to a narrower float; no other value may change."""
     source = datatype_of(array)

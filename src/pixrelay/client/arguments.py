@@ -15,7 +15,7 @@ from pixrelay.client.connection import Target
 from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.protocol import jsontext
-from pixrelay.tensors import Array, Tensors, bytes_tensor, datatype_of
+from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 
@@ -126,6 +126,5 @@ def _tensor(value: Any, datatype: str | None) -> Array:
         datatype_of(array)
         return array
     if all(isinstance(item, str | bytes) for item in array.flat):
-        texts = (item.encode() if isinstance(item, str) else bytes(item) for item in array.flat)
-        return bytes_tensor(texts).reshape(array.shape)
+        return encoded(array)
     return jsontext.numbers(array.tolist(), datatype)

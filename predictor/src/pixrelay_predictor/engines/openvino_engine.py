@@ -24,9 +24,8 @@ from pixrelay.tensors import Tensors
 log = logging.getLogger(__name__)
 
 _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
-_LIGHT_SECONDS = (
-    0.002  # for a run shorter than this, waking another thread costs more than it saves
-)
+# For a run shorter than this, waking another thread costs more than it saves.
+_LIGHT_SECONDS = 0.002
 
 
 @cache

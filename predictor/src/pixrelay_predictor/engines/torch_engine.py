@@ -9,7 +9,7 @@ import torch
 
 from pixrelay.cpus import cpu_count
 from pixrelay.errors import ModelError
-from pixrelay.tensors import DTYPES, Array, Tensors, bytes_tensor
+from pixrelay.tensors import DTYPES, Array, Tensors, encoded
 
 _AUTOCAST = {"FP16": torch.float16, "BF16": torch.bfloat16}
 
@@ -55,8 +55,7 @@ def to_array(value: Any) -> Array:
         return array
     if not all(isinstance(item, str | bytes) for item in array.flat):
         raise ModelError(f"the model returned {type(value).__name__} where a tensor belongs")
-    texts = (item.encode() if isinstance(item, str) else bytes(item) for item in array.flat)
-    return bytes_tensor(texts).reshape(array.shape)
+    return encoded(array)
 
 
 def named_outputs(result: Any) -> dict[str, Any]:
