@@ -72,13 +72,18 @@ def _forget_namesakes(folder: Path) -> None:
                 del sys.modules[loaded]
 
 
+def split_name(text: str) -> tuple[str | None, str]:
+    """The two parts of `[NAME=]SPEC`. A path may hold an equals sign too."""
+    name, equals, spec = text.partition("=")
+    return (name, spec) if equals and "/" not in name and not Path(text).exists() else (None, text)
+
+
 def hook_model(specs: Sequence[str]) -> tuple[str | None, str | None]:
     """The first model's given name, and its file or folder, which a hook's `load` receives."""
-    spec = specs[0] if specs else os.environ.get("STORAGE_URI", "").removeprefix("file://")
-    name, equals, rest = spec.partition("=")
-    named = bool(equals) and "/" not in name and not Path(spec).exists()
-    path = Path(spec := rest if named else spec).expanduser()
-    return name if named else None, str(path.absolute()) if spec and path.exists() else None
+    text = specs[0] if specs else os.environ.get("STORAGE_URI", "").removeprefix("file://")
+    name, spec = split_name(text)
+    path = Path(spec).expanduser()
+    return name, str(path.absolute()) if spec and path.exists() else None
 
 
 async def in_daemon_thread(work: Callable[[*Ts], T], *args: *Ts) -> T:

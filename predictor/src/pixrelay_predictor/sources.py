@@ -12,6 +12,7 @@ from typing import Any
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import DEFAULT_MODEL, ModelSettings
+from pixrelay.user_code import split_name
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +80,12 @@ def _storage_path() -> str | None:
 
 
 def _source(text: str, name: str | None) -> ModelSource:
-    prefix, equals, rest = text.partition("=")
-    if equals and "/" not in prefix and not Path(text).exists():
+    prefix, rest = split_name(text)
+    if prefix is not None:
         if name not in (None, prefix):
             raise StartupError(f"--model-name {name} contradicts --model {text}")
-        name, text = prefix, rest
-    spec, kind = _identify(text)
+        name = prefix
+    spec, kind = _identify(rest)
     if name is None:
         name = re.sub(r"[^\w.-]+", "-", _short_name(spec, kind), flags=re.ASCII).strip(".-")
         name = name or "model"
