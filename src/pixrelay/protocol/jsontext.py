@@ -1,6 +1,7 @@
 """JSON in which arrays of numbers are numpy arrays, and never pass through Python lists."""
 
 import codecs
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -54,6 +55,12 @@ def loads(text: bytes, *, arrays: bool = True) -> Any:
         if not reader.made_array or reader.brackets == _count_brackets(text):
             return value
     return _Reader(arrays=False).read(document, 0)
+
+
+def plain(text: bytes) -> Any:
+    """As a user's own code expects it: with lists, where `loads` makes arrays."""
+    loads(text)  # for its limits and its messages
+    return json.loads(text)
 
 
 def _as_utf8(text: bytes) -> bytes:

@@ -16,7 +16,6 @@ from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model_info import ModelInfo
 from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, offload_if
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.plain import plain_json
 from pixrelay.server.backend import Model
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate
@@ -105,7 +104,7 @@ class HookedPipeline(Pipeline):
 def _as_body(payload: bytes) -> Any:
     if jsontext.looks_like_json(payload):
         with suppress(BadInputError):
-            return plain_json(payload)
+            return jsontext.plain(payload)
     return bytes(payload)
 
 

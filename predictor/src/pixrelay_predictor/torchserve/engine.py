@@ -16,7 +16,6 @@ from ts.utils.util import PredictionException
 from pixrelay.errors import BadInputError, LimitError, ModelError, first_line, quoted
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.handler import JSON, Field, HandlerReply, HandlerRequest
-from pixrelay.protocol.plain import plain_json
 from pixrelay.tensors import Tensors, bytes_tensor
 
 Handle = Callable[[list[dict[str, Any]] | None, Any], Any]
@@ -93,7 +92,7 @@ def _row(request: HandlerRequest) -> dict[str, Any]:
 def _value(field: Field) -> Any:
     with suppress(BadInputError, UnicodeDecodeError):
         if field.content_type == JSON:
-            return plain_json(field.data)
+            return jsontext.plain(field.data)
         if field.content_type.startswith("text"):
             return field.data.decode()
     return bytearray(field.data)

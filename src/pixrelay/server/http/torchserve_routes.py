@@ -13,7 +13,6 @@ from pixrelay.imaging.payload import decode_base64, unwrap_base64
 from pixrelay.offload import LARGE_TEXT, offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.handler import JSON, Field, HandlerReply, HandlerRequest
-from pixrelay.protocol.plain import plain_json
 from pixrelay.server.backend import Model
 from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.http import clearml_routes
@@ -112,7 +111,7 @@ async def predict_instances(exchange: Exchange, model: HandlerModel) -> Response
     """The v1 route with a JSON body: each instance is a row, with all its keys."""
 
     def rows() -> list[list[Field]]:
-        document = plain_json(exchange.body)
+        document = jsontext.plain(exchange.body)
         instances = document.get("instances") if isinstance(document, dict) else None
         if not isinstance(instances, list) or not instances:
             raise BadInputError(f'expected {{"instances": [...]}}, got {quoted(document)}')
