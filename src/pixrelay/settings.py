@@ -51,7 +51,7 @@ class DescriptionSettings:
         _choice("classification", "raw"),
         "What v1 answers for images. Default: classification when labels are known.",
     )
-    labels: Path | None = setting(None, _FILE, "Class names: one a line, or JSON.")
+    labels: Path | None = setting(None, _FILE, "Class names: one a line, JSON or CSV.")
     config: Path | None = setting(None, _FILE, "YAML with the recipe, labels and tensor contract.")
 
 
@@ -110,8 +110,8 @@ class TransformerSettings(ServerSettings):
     predictor_host: str | None = setting(
         None,
         str,
-        "The predictor; required. Port 80 if none. Every address of the name gets traffic, "
-        "and commas separate several names.",
+        "The predictor; required. Without a port: 80, or 443 with TLS. Every address of the "
+        "name gets traffic, and commas separate several names.",
         variables=("PREDICTOR_HOST",),
         metavar="HOST[:PORT]",
     )
@@ -144,7 +144,9 @@ class TransformerSettings(ServerSettings):
     forward_header: tuple[str, ...] = setting(
         (), str, "Another request header to pass to the predictor; repeatable.", metavar="NAME"
     )
-    workers: int | None = setting(None, _COUNT, "Processes. Default: one for every four cores.")
+    workers: int | None = setting(
+        None, _COUNT, "Processes. Default: one for every 4 cores (16 under serve), at most 8."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,5 +182,5 @@ class ModelSettings(DescriptionSettings):
 class PredictorSettings(ServerSettings, ModelSettings):
     max_queue_size: int = setting(256, _COUNT, "Rows that may wait for a model; more get 429.")
     hang_timeout: float = setting(
-        120.0, _SECONDS, "Seconds that one batch may run before liveness fails."
+        120.0, _SECONDS, "Seconds that one batch or hook may run before liveness fails."
     )
