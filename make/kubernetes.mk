@@ -10,7 +10,8 @@ MODEL ?=
 CLUSTER ?= kind
 
 IMAGE := $(if $(IMAGE_REGISTRY),$(IMAGE_REGISTRY)/)pixrelay
-BUILD_PREDICTOR = $(BUILDER) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL))
+BUILD_PREDICTOR = $(BUILDER) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL)) \
+	$(if $(TORCH_INDEX_URL),--build-arg TORCH_INDEX_URL=$(TORCH_INDEX_URL))
 E2E_IMAGES := pixrelay-transformer:e2e pixrelay-predictor:e2e pixrelay-predictor:e2e-optimized
 # Helm 3 and 4 differ in the blank lines that they leave.
 RENDER = $(HELM) template pixrelay $(CHART) --skip-tests | grep -v -e '^$$' -e 'managed-by: Helm'

@@ -3,7 +3,7 @@
 #   (no target)          loads any model; --build-arg MODEL=OWNER/NAME bakes one in from the hub
 #   --target no-torch    serves only folders written by `pixrelay optimize`
 #   --target optimized   no-torch, with MODEL optimized and baked in
-ARG BASE_IMAGE=docker.io/library/python:3.12-slim
+ARG BASE_IMAGE=python:3.12-slim
 # The stage, or a predictor image built earlier, that optimizes MODEL.
 ARG OPTIMIZER=with-torch
 
@@ -47,7 +47,7 @@ RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -r /opt/venv/openvino.txt
 
 FROM openvino-dependencies AS torch-dependencies
 # Empty takes pip's default torch, which is built for CUDA. A base that has torch keeps its own.
-ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
+ARG TORCH_INDEX_URL=
 COPY --from=predictor-list /torch.txt /opt/venv/
 RUN export SOURCE_DATE_EPOCH=1600000000 \
  && python -m pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch torchvision \

@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f transformer/Dockerfile -t pixrelay-transformer .
-ARG BASE_IMAGE=docker.io/library/python:3.12-slim
+ARG BASE_IMAGE=python:3.12-slim
 
 # Up to "core", both Dockerfiles are the same, so that the images share those layers.
 FROM ${BASE_IMAGE} AS base

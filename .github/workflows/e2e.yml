@@ -10,7 +10,7 @@ permissions:
   contents: read
 
 env:
-  TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
+  TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
 
 jobs:
   e2e:

@@ -21,6 +21,9 @@ jobs:
     permissions:
       contents: read
       packages: write
+    env:
+      IMAGE_REGISTRY: ${{ vars.IMAGE_REGISTRY }}
+      TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
     steps:
       - uses: actions/checkout@v4
       - uses: azure/setup-helm@v4
@@ -30,6 +33,6 @@ jobs:
         env:
           TOKEN: ${{ github.token }}
         run: |
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-          helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-      - run: make release IMAGE_REGISTRY="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}" TAG="${GITHUB_REF_NAME#v}"
+          docker login "${IMAGE_REGISTRY%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
+          helm registry login "${IMAGE_REGISTRY%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
+      - run: make release TAG="${GITHUB_REF_NAME#v}"
