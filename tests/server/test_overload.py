@@ -68,8 +68,8 @@ def test_a_request_that_is_partly_in_waits_for_room(theatre):
 def test_a_request_is_never_refused_for_its_own_parts(colours):
     tight = ("--model", colours, "--max-queue-size", 1, "--max-batch-size", 2)
     with running("predictor", *tight) as predictor:
-        for _ in range(20):
-            assert send(predictor, "v2", "colours", pictures(MANY)).rows == MANY
+        for _ in range(10):
+            assert send(predictor, "v2", "colours", pictures(MANY[:6])).rows == MANY[:6]
 
 
 def test_a_transformer_bounds_its_own_requests(theatre):

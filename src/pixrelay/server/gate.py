@@ -22,8 +22,8 @@ MAX_HEADER_BYTES = 64 << 10
 _BYTES_A_JSON_VALUE = 24
 # Callers that retry the moment they are refused would take the cores from the model.
 _PROMPT_REFUSALS = 256  # in a burst
-_PROMPT_REFUSALS_A_SECOND = 100
-_LATE_REFUSAL = 0.5
+_PROMPT_REFUSALS_A_SECOND = 150
+_LATE_REFUSAL = 0.7
 _MOST_LATE_REFUSALS = 512  # each keeps a connection's buffers
 
 
@@ -103,11 +103,10 @@ class Gate:
         """Returns at once, unless refusals have been pouring out."""
         now = monotonic()
         earned = (now - self._last_refusal) * _PROMPT_REFUSALS_A_SECOND
-        self._prompt_refusals = min(self._prompt_refusals + earned, _PROMPT_REFUSALS)
-        self._last_refusal = now
-        if self._prompt_refusals >= 1:
-            self._prompt_refusals -= 1
-        elif self._late_refusals < _MOST_LATE_REFUSALS:
+        # Late ones are paid for too, so that none is prompt until the flood has ebbed.
+        left = min(self._prompt_refusals + earned, _PROMPT_REFUSALS) - 1
+        self._prompt_refusals, self._last_refusal = max(left, -_PROMPT_REFUSALS), now
+        if left < 0 and self._late_refusals < _MOST_LATE_REFUSALS:
             self._late_refusals += 1
             try:
                 await asyncio.sleep(_LATE_REFUSAL)
