@@ -101,9 +101,11 @@ def _cached_snapshot(repo: str, revision: str) -> Path:
 
 
 def _download(repo: str, revision: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
+        if name == "config.json":  # the first file: a download would retry for half a minute
+            get_hf_file_metadata(hf_hub_url(repo, name, revision=revision))
         return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the HTTP client, and so its errors, change between releases
         raise _MissingFileError(name) from error
