@@ -1,5 +1,6 @@
 """Small real models, each served as small_models.py:NAME, and helpers to load them."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -156,3 +157,11 @@ def not_a_module():
 
 def imports_what_is_missing():
     import no_such_package  # noqa: F401
+
+
+def sleeps():
+    return Function(lambda x: time.sleep(0.001) or x * 2)
+
+
+def obeys_a_file():
+    return Function(lambda x: x * (3 if Path(__file__).with_suffix(".flag").exists() else 2))

@@ -81,6 +81,8 @@ def test_rows_that_affect_each_other_are_never_batched(name):
         ("branches_on_rows", "disagrees with torch"),
         ("unconvertible", "does not convert: .*bessel"),
         ("large_integers", "INT64"),
+        ("sleeps", "calls sleep"),
+        ("obeys_a_file", "calls stat"),
     ],
 )
 def test_auto_says_why_it_stays_on_torch(name, reason, caplog):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from pixrelay_predictor.probing import Trial, among_others, attempt, difference
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
 _UNSUPPORTED = {"FP64", "FP16", "BF16", "BYTES"}
+_OUTSIDE = {"time", "posix", "io", "_io", "_socket", "random"}
+_HARMLESS = {"fspath", "getpid", "write", "flush", "perf_counter"}  # printing and timing, mostly
 _LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
 _CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
 
@@ -56,6 +59,25 @@ class _ValueWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextmanager
+def _outside_calls() -> Iterator[list[str]]:
+    """Notices Python using the clock, files, sockets or chance. A trace would drop all that."""
+    calls: list[str] = []
+
+    def notice(_: object, event: str, function: Any) -> None:
+        if event == "c_call":
+            owner = function.__module__ or type(function.__self__).__module__
+            if owner in _OUTSIDE and function.__name__ not in _HARMLESS:
+                calls.append(function.__name__)
+
+    profiler = sys.getprofile()
+    sys.setprofile(notice)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(profiler)
+
+
 def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
     """The conversion and its FP32 engine. `asked` says that the user chose OpenVINO."""
     _check_contract(eager, asked)
@@ -67,7 +89,7 @@ def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
     elif fixed_rows:
         example = behaviour.trials[0].inputs
     try:
-        graph = _trace(eager, example)
+        graph = _trace(eager, example, asked)
         if not asked and any(op.get_type_name().endswith("DFT") for op in graph.get_ops()):
             raise NotConvertibleError("its Fourier transform would be quadratic at most lengths")
         if by_row and not fixed_rows and _dense_weights(graph) < _CACHED_WEIGHTS:
@@ -109,16 +131,18 @@ def _check_contract(eager: Eager, asked: bool) -> None:
         raise NotConvertibleError(f"{risk.name} is {risk.dtype}, which it handles differently")
 
 
-def _trace(eager: Eager, example: Tensors) -> ov.Model:
+def _trace(eager: Eager, example: Tensors, asked: bool) -> ov.Model:
     module = _Flat(eager.model.module).eval()
 
     def arguments() -> tuple[torch.Tensor, ...]:
         return tuple(to_tensor(array.copy()) for array in example.values())
 
-    with torch.no_grad(), _ValueWatch() as watch:
+    with torch.no_grad(), _ValueWatch() as watch, _outside_calls() as calls:
         module(*arguments())
     if watch.read:
         raise NotConvertibleError(f"its Python code reads tensor values (by {watch.read})")
+    if calls and not asked:
+        raise NotConvertibleError(f"its Python code does more than compute (it calls {calls[0]})")
     signature = [
         (
             ov.PartialShape(
