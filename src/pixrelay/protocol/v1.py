@@ -201,12 +201,17 @@ def decode_response(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
         return {spec.name: _output(whole.get(spec.name), spec) for spec in specs}
     name = specs[0].name if specs else "output-0"
     with suppress(BadInputError):
-        return {
-            name: _output(predictions, specs[0]) if specs else jsontext.numbers(predictions, None)
-        }
+        return {name: _output(predictions, specs[0]) if specs else _unstated(predictions)}
     exact = _predictions(jsontext.loads(body, arrays=False))
     rows = exact if isinstance(exact, list) else [exact]
     return {name: bytes_tensor(JsonText(jsontext.dumps(row)) for row in rows)}
+
+
+def _unstated(predictions: Any) -> Array:
+    """Rows are taken for FP32. Lone numbers, such as prices, keep every digit."""
+    array = jsontext.numbers(predictions, None)
+    lone = array.ndim < 2 and array.dtype == np.float32
+    return jsontext.numbers(predictions, "FP64") if lone else array
 
 
 def _predictions(document: Any) -> Any:

@@ -111,6 +111,11 @@ class Pipeline:
         logits = next(iter(outputs.values()))
         if info.task != "classification" or logits.dtype == object or logits.ndim < 2:
             return v1.rows_of(outputs)
+        if info.labels and len(info.labels) != math.prod(logits.shape[1:]):
+            raise ModelError(
+                f"there are {len(info.labels)} labels, but the model scores "
+                f"{list(logits.shape[1:])} for each image; see --labels and --task"
+            )
         with call.stage("postprocess"):
             heavy = logits.size > MANY_NUMBERS
             return await offload_if(heavy, top_classes, logits, info.labels, top_k)

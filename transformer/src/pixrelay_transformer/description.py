@@ -45,10 +45,13 @@ async def describe_model(
     except NotFoundError:
         # KServe's controller tells the transformer the service's name, and the predictor nothing.
         names = await connection.names(headers) if settings.model_name else None
-        if not names or len(names) > 1:
+        if names is None and settings.model_name and settings.predictor_protocol == "v1":
+            metadata = {"name": name}  # it may have no route but :predict; take the user's word
+        elif names and len(names) == 1:
+            remote_name = names[0]
+            metadata = await connection.metadata(remote_name, headers)
+        else:
             raise
-        remote_name = names[0]
-        metadata = await connection.metadata(remote_name, headers)
     if known and known.metadata == metadata:
         return known
     with reading_reply():
