@@ -14,7 +14,7 @@ import pixrelay
 from bench.venvs import ensure, python_of
 from pixrelay import AsyncClient, Client
 from tests.support.requests import png, v1_raw, v2_grpc
-from tests.support.services import HOPS, ROOT, running, transformer_for
+from tests.support.services import HOPS, ROOT, running, transformer_for, wait_until
 
 COLOURS = ["red", "blue", "yellow", "cyan", "magenta", "black", "white"]
 
@@ -165,6 +165,9 @@ def test_failures_are_our_classes(hooked, protocol):
         for name in ("LimitError", "ModelError", "OverloadedError"):
             with pytest.raises(getattr(pixrelay, name), match="as asked"):
                 client.predict(f"raise {name}".encode())
+    # The transformer believes that 429 for a moment, and would pass it to the next test.
+    probe = {"content": b"say 1", "headers": {"x-api-key": "sesame"}}
+    wait_until(lambda: hooked.http.post("/serve/hook", **probe).status_code != 429, "room")
 
 
 def test_a_server_that_is_silent_or_absent(protocol):
