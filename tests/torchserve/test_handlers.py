@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pixrelay.server.ports import free_ports
 from tests.support.requests import b64, ok, png, v2_binary, v2_grpc
-from tests.support.services import HOPS, every_front, running, transformer_for, wait_until
+from tests.support.services import HOPS, every_front, run, running, transformer_for, wait_until
 from tests.torchserve.archives import FUNCTION, by_archiver
 
 URL = "/predictions/probe"
@@ -207,3 +208,19 @@ def test_other_models_answer_as_on_serve(tiny_fronts):
     answer = ok(http.put("/predictions/tiny", content=RED))
     assert answer == ok(http.post("/serve/tiny", content=RED))
     assert answer[0]["label"] == "red"
+
+
+def test_chained_transformers_are_refused(fronts):
+    with transformer_for(fronts["v2"], "v2") as outer:
+        response = outer.http.post(URL, content=RED)
+    assert response.status_code == 400
+    assert "don't chain transformers" in response.json()["error"]
+
+
+def test_a_hook_beside_an_archive_stops_the_predictor(store, tmp_path):
+    (hook := tmp_path / "hook.py").write_text("class Preprocess: pass")
+    http_port, grpc_port = free_ports(2)
+    ports = ("--http-port", http_port, "--grpc-port", grpc_port)
+    result = run("predictor", "--model", store / "probe.mar", "--preprocess", hook, *ports)
+    assert result.returncode == 1
+    assert "--preprocess belongs on the transformer" in result.stderr
