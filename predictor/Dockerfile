@@ -47,7 +47,7 @@ RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -r /opt/venv/openvino.txt
 
 FROM openvino-dependencies AS torch-dependencies
 # Empty takes pip's default torch, which is built for CUDA. A base that has torch keeps its own.
-ARG TORCH_INDEX_URL=
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 COPY --from=predictor-list /torch.txt /opt/venv/
 RUN export SOURCE_DATE_EPOCH=1600000000 \
  && python -m pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch torchvision \
