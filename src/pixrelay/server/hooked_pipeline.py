@@ -135,9 +135,8 @@ def _as_input(value: Any, spec: TensorSpec | None) -> Array:
         raise BadInputError(f"expected an array: {redact(first_line(error))}") from None
     if array.dtype.kind in "SU":
         texts = np.asarray(value, object).flat
-        array = bytes_tensor(t.encode() if isinstance(t, str) else t for t in texts).reshape(
-            array.shape
-        )
+        elements = (text if isinstance(text, bytes) else str(text).encode() for text in texts)
+        array = bytes_tensor(elements).reshape(array.shape)
     elif array.dtype == object:
         raise BadInputError(f"expected an array, got {quoted(value)}")
     elif spec is None or array.dtype != dtype_of(spec.dtype):
