@@ -1,7 +1,8 @@
-"""How many cores this process may really use. Every pool is sized from it."""
+"""How many cores this process may really use, and how its threads share them."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -17,6 +18,17 @@ def cpu_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = cpu_quotas(MEMBERSHIP, CGROUPS)
     return min([cores or 1, *map(math.ceil, quotas)])
+
+
+def take_turns() -> None:
+    """Threads started from now on wait for a core when they wake, and preempt nobody.
+
+    A request wakes a dozen threads. Each preemption would cost the running one its caches.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:

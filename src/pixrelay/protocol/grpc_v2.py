@@ -112,14 +112,15 @@ def decode_response(data: bytes) -> Tensors:
 
 
 def _with_raw_contents(message: Message, listed: Any, field: str, tensors: Tensors) -> bytes:
-    """Appends each tensor as a field by hand: one copy, where protobuf would make four."""
+    """Writes each tensor as a field by hand: one copy, where protobuf would make four."""
     key = _varint(message.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED)
     pieces: list[binary.Buffer] = []
     for name, array in tensors.items():
         listed.add(name=name, datatype=datatype_of(array), shape=array.shape)
         data = binary.to_bytes(array)
         pieces += key, _varint(len(data)), data
-    return b"".join([message.SerializeToString(), *pieces])
+    # In front, an image's key and length take four bytes, which leaves its floats aligned.
+    return b"".join([*pieces, message.SerializeToString()])
 
 
 def _varint(number: int) -> bytes:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from pixrelay.cpus import cpu_count
+from pixrelay.cpus import cpu_count, take_turns
 from pixrelay.errors import PixrelayError
 from pixrelay.server import grpc_front, heap, logs
 from pixrelay.server.backend import Backend
@@ -40,6 +40,7 @@ def run(
 ) -> None:
     logs.configure(name, settings)
     heap.keep_tensors()
+    take_turns()
     uvloop.run(_serve(Service(name, settings, backend), announce, share_ports))
     if any(thread.name.startswith(THREAD_PREFIX) for thread in threading.enumerate()):
         # A model is still loading, or hung. Finalising Python under it could abort the process.
