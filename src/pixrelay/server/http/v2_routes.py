@@ -54,7 +54,7 @@ async def _infer(exchange: Exchange, model: Model) -> Response:
 async def _request(exchange: Exchange, info: ModelInfo) -> InferRequest:
     body, json_length = exchange.body, exchange.call.headers.get(JSON_LENGTH)
     if json_length == "0":
-        if info.hooked or (media_type(body) and not _is_one_row(body, info)):
+        if (info.hooked or media_type(body)) and not _is_one_row(body, info):
             return InferRequest({"image": bytes_tensor([body])}, binary=True)
         return v2.decode_raw_request(body, info.inputs)
     if json_length is None:
