@@ -54,6 +54,8 @@ def _serve(*flags: str, folder: str | None = None) -> Launch:
 
 def _peer(venv: str, argv: list[str], model: Model, port: int, **settings: object) -> Command:
     defaults = {"MODEL": model.name, "WEIGHTS": model.weights, "PORT": port, "OMP_NUM_THREADS": 1}
+    if model == NEAR_EMPTY:  # a second thread would only spin
+        settings["OMP_NUM_THREADS"] = 1
     return Command([str(python_of(venv)), *argv], {**defaults, "PYTHONPATH": PEER_APPS, **settings})
 
 
