@@ -5,6 +5,7 @@ turn it afterwards, so every rounding here repeats one of torchvision's or timm'
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from pixrelay.imaging.recipe import CROP_RATIO, Recipe
@@ -37,6 +38,7 @@ class Span(NamedTuple):
         return Span(self.start / factor, self.stop / factor, self.length)
 
 
+@lru_cache(256)  # cameras make few sizes
 def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[Span, Span]:
     """The spans along the stored x and y. They fall short of the recipe's size where it pads."""
     sideways = orientation > 4

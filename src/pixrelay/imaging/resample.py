@@ -1,5 +1,7 @@
 """Resizing of a window, with the same filters as Pillow and so as torchvision."""
 
+from functools import lru_cache
+
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
@@ -18,6 +20,7 @@ _MIN_RATIO = 2.9
 _MAX_RATIO = 64
 
 
+@lru_cache(256)
 def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) -> int:
     """The largest of a decoder's shrinks that leaves the result as it would be without."""
     if interpolation in ("nearest", "box"):  # These keep detail that a shrink would blur.

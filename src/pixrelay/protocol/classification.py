@@ -15,20 +15,17 @@ Labels = Sequence[str] | None
 def top_classes(logits: Array, labels: Labels, k: int) -> list[list[dict[str, Any]]]:
     """For each row, the `k` likeliest classes with their softmax scores."""
     rows = logits.reshape(len(logits), math.prod(logits.shape[1:])).astype(np.float64)
-    peaks = rows.max(axis=1, keepdims=True, initial=-np.inf)
-    if not np.isfinite(peaks).all():
+    return [_top_of(row, labels, k) for row in rows]
+
+
+def _top_of(row: Array, labels: Labels, k: int) -> list[dict[str, Any]]:
+    if not row.size or not math.isfinite(peak := row[row.argmax()]):  # argmax finds a NaN too
         raise ModelError("the model's logits are not finite")
-    weights = np.exp(rows - peaks)
+    weights = np.exp(row - peak)
+    total = float(np.add.reduce(weights))
     return [
-        [
-            {
-                "label": _label(labels, index),
-                "index": index,
-                "score": np.float32(row[index] / total),
-            }
-            for index in _ranked(row, k)
-        ]
-        for row, total in zip(weights, weights.sum(axis=1), strict=True)
+        {"label": _label(labels, i), "index": i, "score": np.float32(weights.item(i) / total)}
+        for i in _ranked(weights, k)
     ]
 
 

@@ -4,8 +4,8 @@ import asyncio
 import math
 import random
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 
 from pixrelay.errors import BadInputError, quoted
@@ -54,18 +54,14 @@ class Call:
             raise BadInputError(f"{names.TIMEOUT}: expected seconds, got {quoted(text)}")
         self.limit_to(seconds)
 
-    def abandon(self) -> None:
+    def abandon(self, _: object) -> None:
         """The caller has gone: stop the work wherever it is."""
         self.abandoned = True
-        self.limit_to(0)
+        with suppress(RuntimeError):  # the work ended while the news was on its way
+            self.limit_to(0)
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        start = monotonic()
-        try:
-            yield
-        finally:
-            self.stages.append((name, start, monotonic()))
+    def stage(self, name: str) -> "_Stage":
+        return _Stage(self.stages, name, monotonic())
 
     def stage_seconds(self) -> dict[str, float]:
         """Summed over a request's parts, which may overlap in time."""
@@ -75,6 +71,23 @@ class Call:
         return totals
 
     def reply_headers(self) -> dict[str, str]:
+        if names.FINGERPRINT in self.headers:  # a transformer reads neither
+            return {}
         stages = {**self.stage_seconds(), "total": monotonic() - self.started}
         timing = ", ".join(f"{name};dur={seconds * 1000:.2f}" for name, seconds in stages.items())
         return {names.REQUEST_ID: self.id, "server-timing": timing}
+
+
+@dataclass(slots=True)
+class _Stage:
+    """Times a `with` block. Every request has several, and a generator would cost more."""
+
+    stages: list[tuple[str, float, float]]
+    name: str
+    start: float
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.stages.append((self.name, self.start, monotonic()))

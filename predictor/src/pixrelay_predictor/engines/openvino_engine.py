@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import openvino as ov
 
 from pixrelay.cpus import cpu_count
 from pixrelay.errors import first_line
-from pixrelay.tensors import Tensors
+from pixrelay.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,17 @@ def core() -> ov.Core:
     return ov.Core()
 
 
+def _shareable(array: Array) -> Array:
+    """OpenVINO only reads its inputs, but copies any that is marked read-only, as a body is."""
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        return array.copy()
+    if array.flags.writeable:
+        return array
+    interface = array.__array_interface__
+    interface["data"] = (interface["data"][0], False)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
 class _Requests:
     """One request for each of `compiled`, lent to one thread at a time."""
 
@@ -43,10 +55,12 @@ class _Requests:
             self._idle.put(model.create_infer_request())
 
     def run(self, inputs: Tensors) -> Tensors:
-        arrays = [np.require(array, requirements=("C", "A", "W")) for array in inputs.values()]
+        arrays = [_shareable(array) for array in inputs.values()]
         request = self._idle.get()
         try:
-            results = request.infer(arrays, share_inputs=True)  # the outputs are copies
+            for index, array in enumerate(arrays):
+                request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
+            results = request.infer()  # the outputs are copies
             return dict(zip(self._outputs, results.to_tuple(), strict=True))
         finally:
             self._idle.put(request)

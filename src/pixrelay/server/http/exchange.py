@@ -1,6 +1,5 @@
 """What every HTTP route shares: headers in, JSON and errors out, and the inference envelope."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +25,7 @@ from pixrelay.server.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 DEFAULT_TOP_K = 5
+HUNG_UP = "pixrelay.hung_up"  # from our listener; ASGI's own way costs a task a request
 
 
 def service_of(request: Request) -> Service:
@@ -123,12 +123,13 @@ def inference(
             body = await read_body(request.receive, call, service.gate, service.settings)
             service.gate.hold_for_parsing(call, body)
             exchange = Exchange(service, request, call, body)
-            watcher = asyncio.create_task(_abandon_on_hang_up(request, call))
+            hung_up = request.scope["extensions"][HUNG_UP]["future"]
+            hung_up.add_done_callback(call.abandon)
             try:
                 name, version = model_path(request)
                 return await service.with_model(call, name, version, lambda m: handle(exchange, m))
             finally:
-                watcher.cancel()
+                hung_up.remove_done_callback(call.abandon)
 
         try:
             response = await service.attend(call, work)
@@ -138,9 +139,3 @@ def inference(
         return response
 
     return endpoint
-
-
-async def _abandon_on_hang_up(request: Request, call: Call) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    call.abandon()

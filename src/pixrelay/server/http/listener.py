@@ -12,6 +12,7 @@ from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupErr
 from pixrelay.protocol import jsontext
 from pixrelay.server.gate import MAX_HEADER_BYTES
 from pixrelay.server.http.app import create_app
+from pixrelay.server.http.exchange import HUNG_UP
 from pixrelay.server.service import Service
 
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
@@ -33,11 +34,13 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._hung_up = self.loop.create_future()
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         self._reply_taken()
+        self._hung_up.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -56,13 +59,14 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["extensions"] = {HUNG_UP: {"future": self._hung_up}}
         self._start_timer()
 
     def on_headers_complete(self) -> None:
         self._in_body, self._framing = True, 0
         self._stop_timer()
         super().on_headers_complete()
-        self.cycle.transport = _Lingering(self)  # type: ignore[assignment]
+        self.cycle.transport = _ReplyTransport(self)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
@@ -72,6 +76,8 @@ class _Connection(HttpToolsProtocol):
         self._in_body, self._framing = False, 0
         self._stop_timer()
         super().on_message_complete()
+        if not self.pipeline:
+            self.flow.resume_reading()  # or a hang-up would go unseen
         if self.cycle.response_complete and not self.cycle.keep_alive:
             self.transport.close()
         elif self.cycle.response_complete and not self.timeout_keep_alive_task:
@@ -139,16 +145,25 @@ class _Connection(HttpToolsProtocol):
         self.transport.close()
 
 
-class _Lingering:
-    """A reply's transport. Closing on a caller that still sends would reset it, reply unread."""
-
+class _ReplyTransport:
     def __init__(self, connection: _Connection) -> None:
         self._connection = weakref.ref(connection)
         self._transport = connection.transport
-        self.write = self._transport.write
+        self._head: bytes | None = b"" if connection.scope["method"] == "HEAD" else None
         self.is_closing = self._transport.is_closing
 
+    def write(self, data: bytes) -> None:
+        """The headers wait for the body: one system call, and the caller wakes once."""
+        if self._head is None and not data.startswith(STATUS_LINE[100]):
+            self._head = data
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
     def close(self) -> None:
+        """Closing on a caller that still sends would reset it, with the reply unread."""
         if not ((connection := self._connection()) and connection.is_discarding()):
             self._transport.close()
 
