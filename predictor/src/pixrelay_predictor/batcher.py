@@ -86,6 +86,10 @@ class Batcher:
         else:
             rows, kind = 1, object()
         entry = _Entry(inputs, rows, kind, call, self._loop.create_future(), monotonic())
+        # Only this thread adds to the queue, so lanes that are idle now stay so.
+        if rows == 1 and self._engine.instant and not (self._queue or self._busy_since):
+            _deliver(self._run([entry], alone=False))
+            return await entry.result
         with self._changed:
             self.check_room(rows)
             self._queue.append(entry)

@@ -31,6 +31,10 @@ _PRINTABLE = "".join(map(chr, range(32, 127)))
 _LOST = re.compile(r"Stream removed|Socket closed|Connection reset|GOAWAY|recvmsg|sendmsg")
 
 
+def _printable(text: str) -> str:
+    return text if text.isascii() and text.isprintable() else quote(text, _PRINTABLE)
+
+
 class GrpcConnection(Connection):
     def __init__(self, target: Target) -> None:
         options = [
@@ -115,7 +119,7 @@ class GrpcConnection(Connection):
             return grpc_v2.parse(getattr(pb, f"{method}Response"), reply)
 
     async def _call(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes:
-        metadata = tuple((name, quote(value, _PRINTABLE)) for name, value in headers.items())
+        metadata = tuple((name, _printable(text)) for name, text in headers.items())
         try:
             reply: bytes = await self._methods[method](request, timeout=timeout, metadata=metadata)
         except grpc.aio.AioRpcError as error:

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from pixrelay import errors
@@ -23,12 +24,28 @@ from pixrelay.client.connection import (
 from pixrelay.contract import TensorSpec
 from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1, v2
+from pixrelay.protocol.binary import Buffer
 from pixrelay.protocol.headers import JSON_LENGTH, TIMEOUT
 from pixrelay.tensors import Tensors, byte_total, element_total
 
 _JSON = {"content-type": "application/json"}
 # What a server answers when it lacks an optional route.
 _UNSUPPORTED = (errors.NotFoundError, errors.BadInputError, errors.ModelError)
+
+
+class _Pieces(aiohttp.Payload):
+    """A body that is written as it is, where aiohttp would join it to the headers."""
+
+    def __init__(self, pieces: list[Buffer]) -> None:
+        super().__init__(pieces)
+        self._size = sum(map(len, pieces))
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for piece in self._value:
+            await writer.write(piece)
 
 
 class RestConnection(Connection):
@@ -86,7 +103,7 @@ class RestConnection(Connection):
         method: str,
         path: str,
         headers: Headers,
-        body: bytes | None = None,
+        body: bytes | _Pieces | None = None,
         timeout: float = METADATA_TIMEOUT,
     ) -> tuple[bytes, Mapping[str, str]]:
         if self._session.closed:
@@ -136,7 +153,7 @@ class V1Connection(RestConnection):
         timeout: float,
         outputs: Sequence[TensorSpec] = (),
     ) -> Tensors:
-        body = await offload_if(_is_much_text(inputs), v1.encode_request, inputs)
+        body = _Pieces(await offload_if(_is_much_text(inputs), v1.encode_request, inputs))
         path = f"{_path('v1', model, version)}:predict"
         reply, _ = await self._request("POST", path, {**headers, **_JSON}, body, timeout)
         with reading_reply():

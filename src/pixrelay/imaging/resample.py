@@ -1,5 +1,6 @@
 """Resizing of a window, with the same filters as Pillow and so as torchvision."""
 
+import threading
 from functools import lru_cache
 
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
@@ -18,6 +19,15 @@ _SIMD_FILTERS = {
 _MIN_RATIO = 2.9
 # Past this ratio, kernels and the intermediate image grow large: average blocks first.
 _MAX_RATIO = 64
+_SMALL_SCRATCH = 1 << 19  # pixels of the resizer's intermediate image that a thread may keep
+
+
+class _Kept(threading.local):
+    def __init__(self) -> None:
+        self.resizer = Resizer()
+
+
+_kept = _Kept()
 
 
 @lru_cache(256)
@@ -39,7 +49,13 @@ def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.
     if interpolation not in _SIMD_FILTERS or (x.ratio < 1 and interpolation != "bilinear"):
         box = x.start, y.start, x.stop, y.stop
         return image.resize(size, Image.Resampling[interpolation.upper()], box)
-    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
     result = Image.new(image.mode, size, None)
-    Resizer().resize_pil(image, result, ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop))
+    small = max(image.height * x.length, image.width * y.length) <= _SMALL_SCRATCH
+    (_kept.resizer if small else Resizer()).resize_pil(image, result, _options(x, y, interpolation))
     return result
+
+
+@lru_cache(256)
+def _options(x: Span, y: Span, interpolation: str) -> ResizeOptions:
+    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
+    return ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop)

@@ -11,6 +11,8 @@ from pixrelay.tensors import Array, bytes_tensor
 
 Labels = Sequence[str] | None
 
+_FEW = 10
+
 
 def top_classes(logits: Array, labels: Labels, k: int) -> list[list[dict[str, Any]]]:
     """For each row, the `k` likeliest classes with their softmax scores."""
@@ -21,7 +23,8 @@ def top_classes(logits: Array, labels: Labels, k: int) -> list[list[dict[str, An
 def _top_of(row: Array, labels: Labels, k: int) -> list[dict[str, Any]]:
     if not row.size or not math.isfinite(peak := row[row.argmax()]):  # argmax finds a NaN too
         raise ModelError("the model's logits are not finite")
-    weights = np.exp(row - peak)
+    row -= peak
+    weights = np.exp(row, out=row)
     total = float(np.add.reduce(weights))
     return [
         {"label": _label(labels, i), "index": i, "score": np.float32(weights.item(i) / total)}
@@ -45,9 +48,22 @@ def triton_classes(output: Array, labels: Labels, k: int) -> Array:
 
 def _ranked(row: Array, k: int) -> list[int]:
     """Highest first; equal values in index order."""
+    if k <= min(_FEW, len(row)) and (picked := _picked(row.copy(), k)):
+        return picked
     threshold = np.partition(row, -k)[-k] if k < len(row) else -np.inf
     best = np.flatnonzero(~(row < threshold))
     return best[np.argsort(-row[best], kind="stable")][:k].tolist()  # type: ignore[no-any-return]
+
+
+def _picked(row: Array, k: int) -> list[int] | None:
+    """One call repeated is quicker than a sort's many. None if it meets NaN, or runs out."""
+    picked = []
+    for _ in range(k):
+        picked.append(index := int(row.argmax()))
+        if not row.item(index) > -math.inf:
+            return None
+        row[index] = -math.inf
+    return picked
 
 
 def _label(labels: Labels, index: int) -> str | None:

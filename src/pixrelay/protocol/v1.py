@@ -16,7 +16,9 @@ from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.imaging.payload import decode_base64, media_type
 from pixrelay.protocol import jsontext
+from pixrelay.protocol.binary import Buffer
 from pixrelay.protocol.jsontext import shown
+from pixrelay.protocol.planes import image_pieces
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 
 _NUMBER = re.compile(r"[-+\d.,eE]{1,30}")
@@ -175,7 +177,8 @@ def is_base64_image(payload: bytes) -> bool:
     return False
 
 
-def encode_request(inputs: Tensors) -> bytes:
+def encode_request(inputs: Tensors) -> list[Buffer]:
+    """The body in pieces, since joining them would copy megabytes."""
     first, *others = inputs.values()
     instances: Any
     if any(array.shape[:1] == (0,) for array in inputs.values()):
@@ -187,9 +190,19 @@ def encode_request(inputs: Tensors) -> bytes:
         instances = _values(first.reshape(-1) if is_list else first, _as_base64)
     elif first.ndim == 0:
         instances = inputs
-    else:  # KServe's image predictors read "data"; its tabular ones take bare rows
-        instances = [{"data": row} for row in first] if first.ndim == 4 else first
-    return jsontext.dumps({"instances": instances})
+    elif first.ndim == 4:
+        return _images_request(first)
+    else:
+        instances = first
+    return [jsontext.dumps({"instances": instances})]
+
+
+def _images_request(images: Array) -> list[Buffer]:
+    """KServe's image predictors read "data", where its tabular ones take bare rows."""
+    pieces: list[Buffer] = []
+    for image in images:
+        pieces += b'},{"data":' if pieces else b'{"instances":[{"data":', *image_pieces(image)
+    return [*pieces, b"}]}"]
 
 
 def decode_response(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:

@@ -11,8 +11,8 @@ from time import monotonic
 
 from pixrelay.errors import LimitError, OverloadedError, UnauthenticatedError
 from pixrelay.offload import LARGE_BINARY
+from pixrelay.protocol import jsontext
 from pixrelay.protocol.headers import API_KEY
-from pixrelay.protocol.jsontext import looks_like_json
 from pixrelay.server import metrics
 from pixrelay.server.call import Call
 from pixrelay.server.turns import Turns
@@ -74,8 +74,8 @@ class Gate:
 
     def hold_for_parsing(self, call: Call, body: bytes) -> None:
         """Two bytes of JSON can be a value, which costs far more once it is parsed."""
-        if len(body) > LARGE_BINARY and looks_like_json(body):
-            self.hold(call, _BYTES_A_JSON_VALUE * body.count(b","))
+        if len(body) > LARGE_BINARY and jsontext.looks_like_json(body):
+            self.hold(call, _BYTES_A_JSON_VALUE * jsontext.count(body, ","))
 
     @contextmanager
     def holding(self, call: Call, size: int) -> Iterator[None]:

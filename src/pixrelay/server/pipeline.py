@@ -4,10 +4,9 @@ A payload is an element of a BYTES input: usually an image. Each request is deco
 here, before any batching, so that a bad one fails alone.
 """
 
-import asyncio
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from pixrelay.server.backend import Model
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate
 from pixrelay.server.parts import WINDOW, in_parts
+from pixrelay.server.workers import Workers
 from pixrelay.settings import ServerSettings
 from pixrelay.tensors import (
     DTYPES,
@@ -57,7 +57,7 @@ class Pipeline:
         self._gate = gate
         self._preprocessor = Preprocessor(settings.max_pixels, settings.max_decode_bytes)
         # At least two, so that one huge photo does not hold up every other.
-        self._decoders = ThreadPoolExecutor(max(2, cpu_count()), "decode")
+        self._decoders = Workers(max(2, cpu_count()), "decode")
 
     async def outputs(
         self, call: Call, model: Model, inputs: Tensors, label: str | None
@@ -171,8 +171,7 @@ class Pipeline:
             if start not in decoded:
                 with call.stage("preprocess"):
                     work = (call, images[start:stop], start, recipe, datatype, label)
-                    loop = asyncio.get_running_loop()
-                    decoded[start] = await loop.run_in_executor(self._decoders, self._decode, *work)
+                    decoded[start] = await self._decoders.run(partial(self._decode, *work))
             batch = decoded[start]
             part = {target: batch[0] if unbatched else batch, **rows_between(others, start, stop)}
             outputs = await model.infer(call, part)

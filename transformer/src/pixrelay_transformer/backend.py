@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -78,8 +77,9 @@ class Forwarder(Backend):
     async def model(self, name: str, version: str, headers: Headers) -> Model:
         if self.settings.model_name not in (None, name):
             raise unknown_model(name, await self.names(headers))
-        sent = self.hop_headers(headers)
-        description = await self.on_any(lambda endpoint: endpoint.description(name, sent))
+        description = self.pool.candidates()[0].known(name) or await self.on_any(
+            lambda endpoint: endpoint.description(name, self.hop_headers(headers))
+        )
         check_version(description.info, version)
         return RemoteModel(self, description, version)
 
@@ -88,7 +88,7 @@ class Forwarder(Backend):
         tried: list[Endpoint] = []
         while True:
             candidates = self.pool.candidates()
-            endpoint = next((e for e in candidates if e not in tried), candidates[0])
+            endpoint = min(candidates, key=tried.__contains__)
             tried.append(endpoint)
             try:
                 return await work(endpoint)
@@ -171,21 +171,20 @@ class RemoteModel(Model):
     ) -> Tensors:
         """Old and new pods may share one address, so one refusal does not mean ours has gone."""
         description = self._description
-
-        async def send() -> Tensors:
-            return await endpoint.connection.infer(
-                description.remote_name,
-                self._version,
-                inputs,
-                headers=headers,
-                timeout=call.remaining,
-                outputs=ANSWER_OUTPUTS if ANSWERS in headers else description.remote_outputs,
-            )
-
-        for _ in range(_RESENDS_WHEN_STALE if description.fingerprint else 0):
-            with suppress(StaleModelError):
-                return await send()
-        return await send()
+        resends = _RESENDS_WHEN_STALE if description.fingerprint else 0
+        while True:
+            try:
+                return await endpoint.connection.infer(
+                    description.remote_name,
+                    self._version,
+                    inputs,
+                    headers=headers,
+                    timeout=call.remaining,
+                    outputs=ANSWER_OUTPUTS if ANSWERS in headers else description.remote_outputs,
+                )
+            except StaleModelError:
+                if (resends := resends - 1) < 0:
+                    raise
 
 
 create = Forwarder

@@ -44,6 +44,9 @@ class Endpoint:
     def is_full(self) -> bool:
         return self.full_until > monotonic()
 
+    def known(self, name: str) -> Description | None:
+        return self._descriptions.get(name)
+
     async def description(self, name: str, headers: Headers) -> Description:
         if name not in self._descriptions:
             async with self._describing:  # callers that arrive together share one answer

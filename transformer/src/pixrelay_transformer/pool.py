@@ -63,7 +63,9 @@ class Pool:
         usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
         if not usable:
             raise self.unreachable()
-        return sorted(usable, key=lambda e: (not e.ready, e.is_full(), e.in_flight, e.last_used))
+        if len(usable) > 1:
+            usable.sort(key=lambda e: (not e.ready, e.is_full(), e.in_flight, e.last_used))
+        return usable
 
     def unreachable(self, failure: object = None) -> UnavailableError:
         """The error for callers. Addresses and causes go to the log alone."""

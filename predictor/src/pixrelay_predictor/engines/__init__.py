@@ -10,6 +10,10 @@ class Engine(Protocol):
     def lanes(self) -> int:
         """How many batches may run at once. Each lane calls `run` from a thread of its own."""
 
+    @property
+    def instant(self) -> bool:
+        """Whether one row is certain to take less time than handing it to a lane would."""
+
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         """Run one batch, and return arrays that no later call overwrites.
 

@@ -19,6 +19,10 @@ class FixedRows:
     def lanes(self) -> int:
         return self.engine.lanes
 
+    @property
+    def instant(self) -> bool:
+        return self.engine.instant
+
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         total = len(next(iter(inputs.values())))
         if total == self.rows:
@@ -45,6 +49,10 @@ class Renamed:
     @property
     def lanes(self) -> int:
         return self.engine.lanes
+
+    @property
+    def instant(self) -> bool:
+        return self.engine.instant
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         outputs = self.engine.run(inputs, alone=alone)

@@ -15,6 +15,7 @@ from pixrelay_predictor.engines.torch_engine import autocast, named_outputs, to_
 
 class CudaEngine:
     lanes = 2  # one computes while the other copies
+    instant = False
 
     def __init__(self, module: torch.nn.Module, device: str, precision: str = "FP32") -> None:
         # cuDNN otherwise rounds FP32 convolutions to TF32's ten bits.

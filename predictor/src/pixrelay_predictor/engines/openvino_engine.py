@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
 # For a run shorter than this, waking another thread costs more than it saves.
 _LIGHT_SECONDS = 0.002
+_INSTANT_SECONDS = 0.0003
 
 
 @cache
@@ -72,6 +73,7 @@ class OpenVinoEngine:
     ) -> None:
         self._weights = weights  # the graph points into this mapping, so it must stay open
         self.lanes = cpu_count()
+        self.instant = False
         self._graph = graph
         self._outputs = outputs
         self._precision = precision
@@ -93,6 +95,7 @@ class OpenVinoEngine:
         try:
             if self.lanes > 1:
                 self._specialize(sample)
+            self.instant = self._takes_fixed_time() and self._runs_within(_INSTANT_SECONDS, sample)
         except RuntimeError as error:
             log.warning("a lone request will use one core only: %s", first_line(error))
         # Compiling repacked the weights. Any page that is still needed comes back from the file.
@@ -103,7 +106,7 @@ class OpenVinoEngine:
 
     def _specialize(self, sample: Tensors) -> None:
         # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.
-        if self._is_light(sample):
+        if self._runs_within(_LIGHT_SECONDS, sample):
             copies = [self._compile(streams=1, threads=1) for _ in range(self.lanes)]
             self._shared = self._alone = _Requests(copies, self._outputs)
         else:
@@ -111,12 +114,16 @@ class OpenVinoEngine:
             wide.run(sample)
             self._alone = wide
 
-    def _is_light(self, sample: Tensors) -> bool:
+    def _takes_fixed_time(self) -> bool:
+        branches = any(op.get_type_name() in ("Loop", "If") for op in self._graph.get_ops())
+        return not (branches or self._graph.is_dynamic())
+
+    def _runs_within(self, seconds: float, sample: Tensors) -> bool:
         # The best of a few runs, because the rest of start-up competes for the cores.
         deadline = time.perf_counter() + 20 * _LIGHT_SECONDS
         while (started := time.perf_counter()) < deadline:
             self._shared.run(sample)
-            if time.perf_counter() - started < _LIGHT_SECONDS:
+            if time.perf_counter() - started < seconds:
                 return True
         return False
 

@@ -15,6 +15,8 @@ _AUTOCAST = {"FP16": torch.float16, "BF16": torch.bfloat16}
 
 
 class TorchEngine:
+    instant = False  # the model is Python code, which may do anything
+
     def __init__(self, module: torch.nn.Module, precision: str = "FP32") -> None:
         self.module = module
         self.precision = precision

@@ -32,6 +32,7 @@ class HandlerEngine:
     context: Any
     thread: ThreadPoolExecutor
     lanes = 1  # handlers keep a request's state on themselves
+    instant = False
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         requests = [HandlerRequest.unpack(row) for row in inputs["input-0"]]

@@ -1,27 +1,50 @@
 """The HTTP application: every route, and one shape for every error."""
 
+from functools import lru_cache
+
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pixrelay.errors import PixrelayError, quoted
 from pixrelay.server.http import clearml_routes, pages, torchserve_routes, v1_routes, v2_routes
-from pixrelay.server.http.exchange import error_response, json_response
+from pixrelay.server.http.exchange import Inference, error_response, json_response
 from pixrelay.server.service import Service
 
+_MODULES = (v1_routes, v2_routes, clearml_routes, torchserve_routes, pages)
+_ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
-def create_app(service: Service) -> FastAPI:
+
+def create_app(service: Service) -> ASGIApp:
     # The routes read their own bodies, so FastAPI has nothing to validate or to describe.
-    modules = (v1_routes, v2_routes, clearml_routes, torchserve_routes, pages)
     app = FastAPI(
-        routes=[route for module in modules for route in module.ROUTES],
+        routes=list(_ROUTES),
         openapi_url=None,
         exception_handlers={PixrelayError: _refused, HTTPException: _unrouted},
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
-    return app
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """Inference handles its own errors, so it need not pass through a dozen middlewares."""
+        found = _match(scope["method"], scope["path"])
+        scope.update(found, app=app)
+        await found.get("endpoint", app)(scope, receive, send)
+
+    return dispatch
+
+
+@lru_cache(64)
+def _match(method: str, path: str) -> Scope:
+    """What the router would add to the scope of an inference request."""
+    for route in _ROUTES:
+        match, found = route.matches({"type": "http", "method": method, "path": path})
+        if match is Match.FULL:
+            return found if isinstance(found["endpoint"], Inference) else {}
+    return {}
 
 
 async def _refused(request: Request, error: PixrelayError) -> Response:

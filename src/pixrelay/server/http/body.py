@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.imaging.payload import media_type
@@ -19,21 +19,26 @@ from pixrelay.settings import MIB, ServerSettings
 _MULTIPART_START = re.compile(rb"\s{0,4}--([ -~]{1,70}?)[ \t]*\r\ncontent-", re.IGNORECASE)
 _PART_HEADER = re.compile(rb"\ncontent-disposition:", re.IGNORECASE)
 _SPARE_FIELDS = 64  # beside the images of an upload
+SENDER = "pixrelay.sender"  # the ASGI extension by which our listener gives a Sender
 
 
-async def read_body(receive: Receive, call: Call, gate: Gate, settings: ServerSettings) -> bytes:
+@dataclass(slots=True)
+class Sender:
+    """What ASGI tells only at the cost of a task and a timer for each request."""
+
+    hung_up: asyncio.Future[None]
+    finished: bool = False  # the whole body is here
+
+
+async def read_body(
+    receive: Receive, sender: Sender, call: Call, gate: Gate, settings: ServerSettings
+) -> bytes:
     limit = settings.max_body_bytes
     if int(call.headers.get("content-length", 0)) > limit:
         raise body_too_large(limit)
     chunks, size, more = [], 0, True
     while more:
-        try:
-            async with asyncio.timeout(settings.read_timeout):
-                message = await receive()
-        except TimeoutError:
-            raise LimitError(
-                f"the body paused for over {settings.read_timeout:g} s (--read-timeout)"
-            ) from None
+        message = await (receive() if sender.finished else _within(settings.read_timeout, receive))
         if message["type"] == "http.disconnect":
             call.abandoned = True
             raise BadInputError("the body was cut short")
@@ -50,6 +55,14 @@ async def read_body(receive: Receive, call: Call, gate: Gate, settings: ServerSe
         case "gzip" | "x-gzip" | "deflate":
             return await _inflate(body, call, gate, limit)
     raise BadInputError(f"Content-Encoding: expected gzip or deflate, got {quoted(coding)}")
+
+
+async def _within(seconds: float, receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout(seconds):
+            return await receive()
+    except TimeoutError:
+        raise LimitError(f"the body paused for over {seconds:g} s (--read-timeout)") from None
 
 
 async def _inflate(data: bytes, call: Call, gate: Gate, limit: int) -> bytes:

@@ -13,7 +13,7 @@ from pixrelay.protocol.handler import JSON, Field
 from pixrelay.server.backend import Model, check_version
 from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.http.body import uploaded_files
-from pixrelay.server.http.exchange import Exchange, error_response, inference
+from pixrelay.server.http.exchange import Exchange, Inference, error_response
 
 # The hop keeps an error's status and message, so the message tells whether a hook raised.
 _FROM_HOOK = re.compile(r"(?:(?:pre|post)?process raised|the hook's result is not JSON)")
@@ -52,6 +52,6 @@ def _error(error: PixrelayError) -> Response:
 
 
 ROUTES = [
-    Route(path, inference("serve", _serve, _error), methods=["POST"])
+    Route(path, Inference("serve", _serve, _error), methods=["POST"])
     for path in ("/serve/{name}", "/serve/{name}/", "/serve/{name}/{version}")
 ]

@@ -2,10 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from pixrelay.errors import (
     BadInputError,
@@ -20,12 +22,10 @@ from pixrelay.offload import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.server.backend import Model
 from pixrelay.server.call import Call
-from pixrelay.server.http.body import Part, is_multipart, multipart_parts, read_body
+from pixrelay.server.http.body import SENDER, Part, Sender, is_multipart, multipart_parts, read_body
 from pixrelay.server.service import Service
 
-Endpoint = Callable[[Request], Awaitable[Response]]
 DEFAULT_TOP_K = 5
-HUNG_UP = "pixrelay.hung_up"  # from our listener; ASGI's own way costs a task a request
 
 
 def service_of(request: Request) -> Service:
@@ -104,38 +104,38 @@ class Exchange:
 def _is_large(value: Any) -> bool:
     """A guess from the first item at each level, since rows are alike."""
     size = 1
-    while isinstance(value, list | dict) and value:
+    while isinstance(value, (list, dict)) and value:
         size *= len(value)
         value = next(iter(value.values() if isinstance(value, dict) else value))
     return bool(size * getattr(value, "size", 1) > MANY_NUMBERS)
 
 
-def inference(
-    protocol: str,
-    handle: Callable[[Exchange, Model], Awaitable[Response]],
-    on_error: Callable[[PixrelayError], Response] = error_response,
-) -> Endpoint:
-    async def endpoint(request: Request) -> Response:
+@dataclass(frozen=True)
+class Inference:
+    """An ASGI endpoint that admits a request, reads it, and has `handle` answer it."""
+
+    protocol: str
+    handle: Callable[[Exchange, Model], Awaitable[Response]]
+    on_error: Callable[[PixrelayError], Response] = error_response
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
         service = service_of(request)
-        call = service.open_call(protocol, headers_of(request))
-
-        async def work() -> Response:
-            body = await read_body(request.receive, call, service.gate, service.settings)
-            service.gate.hold_for_parsing(call, body)
-            exchange = Exchange(service, request, call, body)
-            hung_up = request.scope["extensions"][HUNG_UP]["future"]
-            hung_up.add_done_callback(call.abandon)
-            try:
-                name, version = model_path(request)
-                return await service.with_model(call, name, version, lambda m: handle(exchange, m))
-            finally:
-                hung_up.remove_done_callback(call.abandon)
-
+        call = service.open_call(self.protocol, headers_of(request))
         try:
-            response = await service.attend(call, work)
+            response = await service.attend(call, partial(self._answer, service, request, call))
         except PixrelayError as error:
-            response = on_error(error)
+            response = self.on_error(error)
         response.raw_headers += [(k.encode(), v.encode()) for k, v in call.reply_headers().items()]
-        return response
+        await response(scope, receive, send)
 
-    return endpoint
+    async def _answer(self, service: Service, request: Request, call: Call) -> Response:
+        sender: Sender = request.scope["extensions"][SENDER]
+        body = await read_body(request.receive, sender, call, service.gate, service.settings)
+        service.gate.hold_for_parsing(call, body)
+        handle = partial(self.handle, Exchange(service, request, call, body))
+        sender.hung_up.add_done_callback(call.abandon)
+        try:
+            return await service.with_model(call, *model_path(request), handle)
+        finally:
+            sender.hung_up.remove_done_callback(call.abandon)

@@ -12,11 +12,12 @@ from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupErr
 from pixrelay.protocol import jsontext
 from pixrelay.server.gate import MAX_HEADER_BYTES
 from pixrelay.server.http.app import create_app
-from pixrelay.server.http.exchange import HUNG_UP
+from pixrelay.server.http.body import SENDER, Sender
 from pixrelay.server.service import Service
 
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
 _H2C = b"\r\nUpgrade: h2c"
+_HEAD_END = b"\r\n\r\n"
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
 _SHORTEST_DRAIN = 0.1  # lets a busy connection be told to close, where a bare close would race
 _LAST_CALL = 1.0  # for a request that is on its way when the ports close
@@ -28,7 +29,7 @@ class _Connection(HttpToolsProtocol):
     service: Service
     _timer: asyncio.TimerHandle | None = None
     _reply_timer: asyncio.TimerHandle | None = None
-    _in_body = False
+    _in_head = _in_body = False
     _framing = 0  # bytes of headers, or of chunk sizes and trailers, since the last of a body
     _unsent = 0
 
@@ -45,35 +46,47 @@ class _Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         # Java's client offers HTTP/2 by default, and httptools would then drop the body.
-        if not self._in_body and data.find(_H2C, 0, data.find(b"\r\n\r\n")) >= 0:
+        head_end = -1 if self._in_body else data.find(_HEAD_END)
+        if not self._in_body and data.find(_H2C, 0, head_end) >= 0:
             data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
         rest = memoryview(data)
         while rest and not self.transport.is_closing():
             # Headers are fed up to their limit: only the parser knows where they end.
             size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
+            if head_end >= 0:  # so that the body stays in one piece
+                size, head_end = min(size, head_end + len(_HEAD_END)), -1
             piece, rest = rest[:size], rest[size:]
             self._framing += len(piece)
             super().data_received(piece)  # type: ignore[arg-type]
             if self._framing >= MAX_HEADER_BYTES:
                 self._refuse(LimitError(_HEADERS_TOO_LARGE))
+        if self._in_head:
+            self._start_timer()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope["extensions"] = {HUNG_UP: {"future": self._hung_up}}
-        self._start_timer()
+        self._sender = Sender(self._hung_up)
+        self.scope["extensions"] = {SENDER: self._sender}  # type: ignore[dict-item]
+        self._in_head = True
 
     def on_headers_complete(self) -> None:
-        self._in_body, self._framing = True, 0
+        self._in_head, self._in_body, self._framing = False, True, 0
         self._stop_timer()
         super().on_headers_complete()
         self.cycle.transport = _ReplyTransport(self)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
+        cycle = self.cycle
+        if not (cycle.body or cycle.response_complete):
+            # uvicorn would copy it into a bytearray, and out again.
+            cycle.body, body = body, b""  # type: ignore[assignment]
+        elif isinstance(cycle.body, bytes):
+            cycle.body = bytearray(cycle.body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._in_body, self._framing = False, 0
+        self._in_body, self._framing, self._sender.finished = False, 0, True
         self._stop_timer()
         super().on_message_complete()
         if not self.pipeline:

@@ -18,8 +18,8 @@ from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.http import clearml_routes
 from pixrelay.server.http.exchange import (
     Exchange,
+    Inference,
     error_response,
-    inference,
     json_response,
     service_of,
 )
@@ -151,7 +151,7 @@ async def _ping(request: Request) -> Response:
 
 ROUTES = [
     *(
-        Route(path, inference("torchserve", _predict, _error), methods=["POST", "PUT"])
+        Route(path, Inference("torchserve", _predict, _error), methods=["POST", "PUT"])
         for path in ("/predictions/{name}", "/predictions/{name}/", "/predictions/{name}/{version}")
     ),
     Route("/ping", _ping),

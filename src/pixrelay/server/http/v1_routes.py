@@ -14,9 +14,9 @@ from pixrelay.server.handler_model import HandlerModel
 from pixrelay.server.http.body import uploaded_files
 from pixrelay.server.http.exchange import (
     Exchange,
+    Inference,
     authenticated,
     headers_of,
-    inference,
     json_response,
     model_path,
     service_of,
@@ -74,9 +74,9 @@ async def model_ready(request: Request) -> Response:
 
 
 ROUTES = [
-    Route("/v1/models/{name}:predict", inference("v1", _predict), methods=["POST"]),
+    Route("/v1/models/{name}:predict", Inference("v1", _predict), methods=["POST"]),
     Route(
-        "/v1/models/{name}/versions/{version}:predict", inference("v1", _predict), methods=["POST"]
+        "/v1/models/{name}/versions/{version}:predict", Inference("v1", _predict), methods=["POST"]
     ),
     Route("/v1/models", list_models),
     Route("/v1/models/{name}", model_ready),

@@ -18,8 +18,8 @@ from pixrelay.server.backend import Model
 from pixrelay.server.http.body import uploaded_files
 from pixrelay.server.http.exchange import (
     Exchange,
+    Inference,
     authenticated,
-    inference,
     json_response,
     model_path,
     service_of,
@@ -113,7 +113,7 @@ ROUTES = [
         route
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         for route in (
-            Route(f"{model}/infer", inference("v2", _infer), methods=["POST"]),
+            Route(f"{model}/infer", Inference("v2", _infer), methods=["POST"]),
             Route(f"{model}/ready", model_ready),
             Route(f"{model}/config", _model_config),
             Route(model, _model_metadata),
