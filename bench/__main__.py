@@ -31,6 +31,13 @@ def main() -> None:
 @click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0.1, 600), help="Length of every window.")
 @click.option(
+    "--duel-seconds",
+    type=click.FloatRange(0, 600),
+    default=12,
+    show_default=True,
+    help="How long each side of a duel runs; 0 for no duels.",
+)
+@click.option(
     "--calibration",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     envvar="CALIBRATION",
@@ -43,6 +50,7 @@ def run_command(
     workloads: str | None,
     rounds: int,
     seconds: float | None,
+    duel_seconds: float,
     calibration: Path | None,
     prepare_only: bool,
     isolated: bool,
@@ -52,7 +60,7 @@ def run_command(
     if not calibration and (int8 := CONTESTANTS["pixrelay-int8"]) in chosen:
         chosen.remove(int8)
         notes.append("INT8 was left out: `CALIBRATION` named no folder of photos.")
-    plan = Plan(chosen, _choose(workloads, WORKLOADS), rounds, seconds)
+    plan = Plan(chosen, _choose(workloads, WORKLOADS), rounds, seconds, duel_seconds)
     if not isolated:
         machine.require_tools(plan)
         machine.use_default_settings()
@@ -69,7 +77,7 @@ def run_command(
     Run(plan, results, path).run()
     print("", report.workload_tables(results), report.targets_table(results), sep="\n\n")
     print(f"\nSaved as {path}")
-    if any(one.error for one in results.rounds):
+    if any(one.error for one in (*results.rounds, *results.duels)):
         sys.exit(f"Some rounds were disqualified. The servers' logs are in {OUTPUT / 'logs'}")
 
 

@@ -51,6 +51,7 @@ _v2_base64 = _in_json(
 )
 
 PIXRELAY = Api(_V1, _v1_base64, lambda reply: reply["predictions"][0][0]["index"])
+PIXRELAY_RAW = Api(_V1, _raw, PIXRELAY.top_class)
 KSERVE_PAIR = Api(_V1, _v1_base64, lambda reply: _row_class(reply["predictions"][0]))
 KSERVE_ALONE = Api(_V1, _raw, KSERVE_PAIR.top_class)
 TRITON = Api(_V2, _v2_binary, _v2_class)

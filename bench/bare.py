@@ -2,16 +2,21 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
+from statistics import fmean
 
 import numpy as np
 
 from bench import load
+from bench.duel import Turn
 from bench.processes import wait_until_idle
 from bench.server import check_class
 from bench.workloads import CACHE, Model, Workload
 from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.server import heap
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import LoadedModel, load_model
 from pixrelay_predictor.sources import model_sources
@@ -24,6 +29,7 @@ def load_by_default(model: Model) -> LoadedModel:
 
 class Bare:
     def __init__(self, model: Model) -> None:
+        heap.keep_tensors()
         self._model = load_by_default(model)
         limits = PredictorSettings()
         self._preprocessor = Preprocessor(limits.max_pixels, limits.max_decode_bytes)
@@ -50,6 +56,25 @@ class Bare:
                 list(streams)  # raises what a stream raised
         cpu_ms = 1000 * (time.process_time() - cpu_before) / sum(map(len, answers))
         return {**asdict(window), "cpu_ms": cpu_ms}
+
+    @contextmanager
+    def in_turns(self, workload: Workload, seconds: float) -> Iterator[Turn]:
+        photo, lanes = workload.photo.read_bytes(), self._model.engine.lanes
+
+        def stream(length: float) -> tuple[int, float]:
+            count, started = 0, time.monotonic()
+            while (taken := time.monotonic() - started) < length:
+                self._classify(photo, alone=False)
+                count += 1
+            return count, taken
+
+        def turn(length: float) -> tuple[int, float]:
+            """A thread can't be paused, so each finishes its photo and is timed by itself."""
+            counts, times = zip(*pool.map(stream, [length] * lanes), strict=True)
+            return sum(counts), fmean(times)
+
+        with ThreadPoolExecutor(lanes) as pool:
+            yield turn
 
     def _classify(self, photo: bytes, alone: bool) -> int:
         info = self._model.info

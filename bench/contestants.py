@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from bench import apis
-from bench.venvs import python_of
+from bench.venvs import ROOT, python_of
 from bench.workloads import NEAR_EMPTY, PEER_APPS, WORKLOADS, Model
 from pixrelay.cpus import cpu_count
 
@@ -50,6 +50,16 @@ def _serve(*flags: str, folder: str | None = None) -> Launch:
         return [Command([PIXRELAY, "serve", f"--model={spec}", *where, *task, *flags])]
 
     return launch
+
+
+def _skeleton(model: Model, port: int) -> list[Command]:
+    return [
+        Command(
+            [sys.executable, "-m", "bench.skeleton", role, model.name, str(port)],
+            {"PYTHONPATH": ROOT},
+        )
+        for role in ("predictor", "transformer")
+    ]
 
 
 def _peer(venv: str, argv: list[str], model: Model, port: int, **settings: object) -> Command:
@@ -102,6 +112,10 @@ _ALL = (
                _serve("--metrics=false"), workloads=_HOP),
     Contestant("bare", "Bare work, no server", "reference", None,
                workloads=(*_RESNET18, "resnet50", "vit")),
+    Contestant("pixrelay-raw", "pixrelay, the photo as the body", "ours",
+               _serve(), apis.PIXRELAY_RAW, workloads=("near-empty",)),
+    Contestant("skeleton", "Skeleton of two services", "reference",
+               _skeleton, apis.PIXRELAY_RAW, workloads=("near-empty",)),
     Contestant("mosec", "Mosec", "peer",
                _app("mosec", OMP_NUM_THREADS=CORES, BATCH=4), apis.MOSEC, "mosec",
                (*_RESNET18, "resnet50", "vit")),

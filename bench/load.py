@@ -10,7 +10,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -62,8 +63,19 @@ def run_wrk(
     url: str, payload: Payload, connections: int, warm_up: float, seconds: float
 ) -> tuple[Window, int]:
     """The window, and how many requests were sent in all. Every one has been answered."""
+    with callers(url, payload, connections, warm_up + seconds) as (answers, finish):
+        window = watch(answers, warm_up, seconds)
+        finish()
+        return window, sum(map(len, answers()))
+
+
+@contextmanager
+def callers(
+    url: str, payload: Payload, connections: int, seconds: float
+) -> Iterator[tuple[Callable[[], Answers], Callable[[], None]]]:
+    """Gives their answers so far, and a way to have each leave after its next one."""
     headers, body = payload
-    limit = warm_up + seconds + 3 * PATIENCE
+    limit = seconds + 3 * PATIENCE
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "body").write_bytes(body)
@@ -82,18 +94,18 @@ def run_wrk(
                 raise DisqualifiedError(f"wrk ended early, with status {wrk.returncode}")
             return [_answer_times(log.read_text()) for log in logs]
 
+        def finish() -> None:
+            (folder / "stop").touch()
+            _wait_until(lambda: all(log.read_text().endswith("done\n") for log in logs))
+
         with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as wrk:
             try:
-                window = watch(answers, warm_up, seconds)
-                (folder / "stop").touch()
-                _wait_until(lambda: all(log.read_text().endswith("done\n") for log in logs))
-                count = sum(map(len, answers()))
+                yield answers, finish
             finally:
                 wrk.send_signal(signal.SIGINT)
                 summary = wrk.communicate()[0]
             if errors := re.search("Socket errors: .*", summary):
                 raise DisqualifiedError(errors[0])
-    return window, count
 
 
 def _answer_times(log: str) -> list[float]:

@@ -78,5 +78,6 @@ def describe(plan: Plan) -> dict[str, str]:
         "Peers": ", ".join(REQUIREMENTS[name][0].replace("==", " ") for name in venvs),
         "Photos": "examples/coffee.jpg, {}; the 12 MP photo, {}".format(*kilobytes),
         "Rounds": str(plan.rounds),
+        "Duels": f"{plan.duel_seconds:g} s a side",
         "Windows": "; ".join(windows),
     }

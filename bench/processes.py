@@ -61,15 +61,22 @@ class ProcessTree:
                 total += figure(process)
         return total
 
-    def send(self, number: signal.Signals) -> None:
-        """Signal by group: some servers leave children behind, or give them groups of their own."""
+    def groups(self) -> set[int]:
+        """Some servers leave children behind, or give them groups of their own."""
         groups = set()
         for process in self.members():
             with suppress(ProcessLookupError):
                 groups.add(os.getpgid(process.pid))
-        for group in groups:
-            with suppress(ProcessLookupError):
-                os.killpg(group, number)
+        return groups
+
+    def send(self, number: signal.Signals) -> None:
+        signal_groups(self.groups(), number)
+
+
+def signal_groups(groups: Iterable[int], number: signal.Signals) -> None:
+    for group in groups:
+        with suppress(ProcessLookupError):
+            os.killpg(group, number)
 
 
 def wait_until_idle(cpu_seconds: Callable[[], float], limit: float = 20) -> None:

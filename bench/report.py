@@ -39,8 +39,9 @@ def write_docs(results: Results, page: Path) -> None:
 
 
 def targets_table(results: Results) -> str:
-    header = ("Work", "Against", "Target", "Measured", "Result")
-    table = _table(header, (_target_cells(target, results) for target in TARGETS))
+    header = ("Work", "Against", "Target", "Measured", "Result", "Duel's quarters", "By rounds")
+    rows = (_target_cells(target, results) for target in TARGETS)
+    table = _table(header, (cells + [""] * (len(header) - len(cells)) for cells in rows))
     return "\n\n".join([table, *results.notes])
 
 
@@ -57,16 +58,20 @@ def workload_tables(results: Results) -> str:
 def _target_cells(target: Target, results: Results) -> list[str]:
     bound = "at least" if target.more_is_better else "at most"
     goal = f"under {target.goal} MiB" if target.rivals is None else f"{bound} {target.goal}x"
+    goal = goal if target.judged else ""
     found = standing(target, results)
     if found is None:
         return [target.title, "", goal, "", "not measured"]
-    result = "met" if found.met else "**missed**"
+    result = ("met" if found.met else "**missed**") if target.judged else "for comparison"
     if not found.complete:
         result += ", with rounds disqualified"
     if found.rival is None:
         return [target.title, "", goal, f"{found.value:.0f} MiB", result]
     rival = ("" if target.rivals else "best peer: ") + CONTESTANTS[found.rival].title
-    return [target.title, rival, goal, f"{found.value:.2f}x", result]
+    cells = [target.title, rival, goal, f"{found.value:.2f}x", result]
+    if found.parts:
+        cells += f"{min(found.parts):.2f} to {max(found.parts):.2f}", f"{found.by_rounds:.2f}x"
+    return cells
 
 
 def _cells(row: Row) -> list[str]:

@@ -29,6 +29,13 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Duel:
+    target: str  # its title
+    rates: dict[str, list[float]] = field(default_factory=dict)  # by contestant, in each part
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Row:
     """One contestant on one workload."""
 
@@ -44,6 +51,7 @@ class Results:
     notes: list[str] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
+    duels: list[Duel] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=1))
@@ -53,11 +61,10 @@ class Results:
         saved = json.loads(path.read_text())
         if saved.get("version") != VERSION:
             raise SystemExit(f"{path} doesn't hold benchmark results of version {VERSION}")
-        rounds, starts = (
-            [Round(**r) for r in saved["rounds"]],
-            [Start(**s) for s in saved["starts"]],
-        )
-        return cls(saved["setup"], saved["notes"], rounds, starts)
+        rounds = [Round(**one) for one in saved["rounds"]]
+        starts = [Start(**one) for one in saved["starts"]]
+        duels = [Duel(**one) for one in saved.get("duels", ())]
+        return cls(saved["setup"], saved["notes"], rounds, starts, duels)
 
     def rows(self, workload: str) -> list[Row]:
         """Fastest first."""

@@ -4,13 +4,16 @@ import tempfile
 from dataclasses import dataclass
 from itertools import count, groupby
 from pathlib import Path
+from statistics import fmean
 
 from bench import processes
 from bench.bare import Bare
 from bench.contestants import PORTS_EACH, Contestant
+from bench.duel import duel
 from bench.load import DisqualifiedError
-from bench.results import Results, Round, Start
+from bench.results import Duel, Results, Round, Start
 from bench.server import Server
+from bench.targets import TARGETS, Target, duellists
 from bench.workloads import RESNET18, Workload
 
 WARM_UP, FIRST_WARM_UP = 0.5, 1.5
@@ -22,6 +25,7 @@ class Plan:
     workloads: list[Workload]
     rounds: int
     seconds: float | None  # None: each workload's own
+    duel_seconds: float  # for each side; 0: no duels
 
     def entrants(self, workload: Workload) -> list[Contestant]:
         return [c for c in self.contestants if workload.name in c.workloads]
@@ -61,6 +65,20 @@ class Run:
                         warm_up = WARM_UP if contestant.name in warm else FIRST_WARM_UP
                         warm.add(contestant.name)
                         self._measure(contestant.name, runner, workload, warm_up)
+        for workload in workloads if self._plan.duel_seconds else ():
+            for target in (target for target in TARGETS if target.workload == workload.name):
+                names = duellists(target, self._results)
+                if runners := {name: runner for name in names if (runner := started[name])}:
+                    self._duel(target, runners, workload)
+
+    def _duel(self, target: Target, runners: dict[str, Server | Bare], workload: Workload) -> None:
+        try:
+            outcome = Duel(target.title, duel(runners, workload, self._plan.duel_seconds))
+        except DisqualifiedError as error:
+            outcome = Duel(target.title, error=str(error))
+        self._results.duels.append(outcome)
+        rates = "  ".join(f"{name} {fmean(parts):.1f}" for name, parts in outcome.rates.items())
+        print(f"{workload.name:11} {'duel':20} {rates or f'DISQUALIFIED: {outcome.error}'}")
 
     def _entrants(self, workload: Workload) -> list[Contestant]:
         entrants = self._plan.entrants(workload)

@@ -5,14 +5,16 @@ import json
 import signal
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from bench import load
 from bench.contestants import Contestant
+from bench.duel import Turn
 from bench.load import DisqualifiedError
-from bench.processes import ProcessTree, wait_until_idle
+from bench.processes import ProcessTree, signal_groups, wait_until_idle
 from bench.workloads import OUTPUT, Model, Workload
 
 START_LIMIT = 90
@@ -27,6 +29,7 @@ class Server:
     def __init__(self, contestant: Contestant, model: Model, port: int, scratch: Path) -> None:
         assert contestant.launch
         self._api, self._port = contestant.api, port
+        self._url = f"http://127.0.0.1:{port}{self._api.path}"
         log = OUTPUT / "logs" / f"{model.name}-{contestant.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -42,17 +45,44 @@ class Server:
         return seconds
 
     def measure(self, workload: Workload, warm_up: float, seconds: float) -> dict[str, float]:
-        url = f"http://127.0.0.1:{self._port}{self._api.path}"
         payload = self._api.encode(workload.photo.read_bytes())
         self.processes.send(signal.SIGCONT)
         try:
             self._check(workload, load.PATIENCE)
             cpu_before = self.processes.cpu_seconds()
-            window, count = load.run_wrk(url, payload, workload.connections, warm_up, seconds)
+            window, count = load.run_wrk(self._url, payload, workload.connections, warm_up, seconds)
             cpu_ms = 1000 * (self.processes.cpu_seconds() - cpu_before) / count
             return {**asdict(window), "cpu_ms": cpu_ms, "rss_mib": self.processes.rss_mib()}
         finally:
             self.processes.send(signal.SIGSTOP)
+
+    @contextmanager
+    def in_turns(self, workload: Workload, seconds: float) -> Iterator[Turn]:
+        payload, groups = self._api.encode(workload.photo.read_bytes()), self.processes.groups()
+
+        def turn(length: float) -> tuple[int, float]:
+            nonlocal counted
+            started = time.monotonic()
+            signal_groups(groups, signal.SIGCONT)
+            time.sleep(length)
+            signal_groups(groups, signal.SIGSTOP)
+            taken = time.monotonic() - started
+            before, counted = counted, sum(map(len, answers()))
+            return counted - before, taken
+
+        signal_groups(groups, signal.SIGCONT)
+        try:
+            self._check(workload, load.PATIENCE)
+            with load.callers(self._url, payload, workload.connections, seconds) as calling:
+                answers, finish = calling
+                counted = 0
+                load.watch(answers, warm_up=0, seconds=0.1)  # connections spread over its workers
+                signal_groups(groups, signal.SIGSTOP)
+                yield turn
+                signal_groups(groups, signal.SIGCONT)
+                finish()
+        finally:
+            signal_groups(groups, signal.SIGSTOP)
 
     def _check(self, workload: Workload, limit: float) -> None:
         """Ask until there is an answer, which must be the right one."""

@@ -1,8 +1,8 @@
 """The project's targets for speed, and how a run stands against them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from bench.results import Results, Row
+from bench.results import Duel, Results, Row
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Target:
     figure: str = "rate"  # more is better only for the rate
     # Compared with the best of these. Empty: of all peers. None: the goal is an amount.
     rivals: tuple[str, ...] | None = ()
+    judged: bool = True  # False: it only helps to explain another target's figure
 
     @property
     def more_is_better(self) -> bool:
@@ -26,6 +27,8 @@ class Standing:
     rival: str | None
     met: bool
     complete: bool  # no round of ours or of a rival was disqualified
+    by_rounds: float | None = None  # the ratio of the medians, which `value` is without a duel
+    parts: list[float] = field(default_factory=list)  # the ratio in each part of the duel
 
 
 _PAIR, _UNMETERED = ("kserve-grpc",), ("pixrelay-no-metrics",)
@@ -34,6 +37,8 @@ TARGETS = (
     Target("ResNet-18, share of the bare work", "resnet18", 0.9, rivals=("bare",)),
     Target("12 MP photo", "12mp", 2),
     Target("Near-empty model", "near-empty", 1.2),
+    Target("The same, the photo as the body", "near-empty", 1.2, "pixrelay-raw", judged=False),
+    Target("The same, by the skeleton", "near-empty", 1.2, "skeleton", judged=False),
     Target("ResNet-18, INT8", "resnet18", 2.7, "pixrelay-int8"),
     Target("One caller's median latency", "one-caller", 0.8, figure="p50_ms"),
     Target("Start from an optimized folder", "resnet18", 0.3, "pixrelay-folder", "start_s"),
@@ -53,11 +58,16 @@ TARGETS = (
 )
 
 
+def duellists(target: Target, results: Results) -> list[str]:
+    """Ours and its two best rivals, since the rounds may have ranked those wrongly."""
+    rivals = [row.contestant for row in _rivals(target, results) if row.medians]
+    is_rate = target.figure == "rate"
+    return [target.ours, *rivals[:2]] if is_rate and rivals and _ours(target, results) else []
+
+
 def standing(target: Target, results: Results) -> Standing | None:
     """None when the run lacks one of the two sides."""
-    rows = results.rows(target.workload)
-    ours = next((row for row in rows if row.contestant == target.ours and row.medians), None)
-    if ours is None:
+    if (ours := _ours(target, results)) is None:
         return None
 
     def figure(row: Row) -> float:
@@ -65,12 +75,31 @@ def standing(target: Target, results: Results) -> Standing | None:
 
     if target.rivals is None:
         return Standing(figure(ours), None, figure(ours) < target.goal, not ours.errors)
-    named = [row for row in rows if row.contestant in target.rivals]
-    rivals = named if target.rivals else results.peers(target.workload)
+    rivals = _rivals(target, results)
     measured = [row for row in rivals if row.medians]
     if not measured:
         return None
     best = max(measured, key=figure) if target.more_is_better else min(measured, key=figure)
-    ratio = figure(ours) / figure(best)
+    rival, ratio = best.contestant, figure(ours) / figure(best)
+    duel = next((duel for duel in results.duels if duel.target == target.title), Duel(target.title))
+    by_rounds, parts = ratio, []
+    if rates := duel.rates:
+        rival = max(rates.keys() - {target.ours}, key=lambda name: sum(rates[name]))
+        ratio = sum(rates[target.ours]) / sum(rates[rival])
+        pairs = zip(rates[target.ours], rates[rival], strict=True)
+        parts = [own / other for own, other in pairs if other]
     met = ratio >= target.goal if target.more_is_better else ratio <= target.goal
-    return Standing(ratio, best.contestant, met, not any(row.errors for row in [ours, *rivals]))
+    complete = not duel.error and not any(row.errors for row in [ours, *rivals])
+    return Standing(ratio, rival, met, complete, by_rounds, parts)
+
+
+def _ours(target: Target, results: Results) -> Row | None:
+    rows = results.rows(target.workload)
+    return next((row for row in rows if row.contestant == target.ours and row.medians), None)
+
+
+def _rivals(target: Target, results: Results) -> list[Row]:
+    """Fastest first."""
+    if target.rivals == ():
+        return results.peers(target.workload)
+    return [row for row in results.rows(target.workload) if row.contestant in (target.rivals or ())]

@@ -7,6 +7,7 @@ import struct
 import time
 import zlib
 from collections import Counter
+from contextlib import AsyncExitStack
 
 import numpy as np
 from PIL import Image
@@ -119,7 +120,7 @@ async def scaling(report, folder, length):
     model = write_colours(folder / "colours", size=224)
     with predictors(("--model", model)) as pods:
         for what, pair in pairs.items():
-            (seconds, memory), (more_seconds, more_memory) = [await _cost(pods, i) for i in pair]
+            (seconds, memory), (more_seconds, more_memory) = await _costs(pods, pair)
             times, growth = more_seconds / seconds, more_memory / memory
             figure = f"{seconds * 1000:.0f} to {more_seconds * 1000:.0f} ms, {times:.1f} times"
             report.check(f"{what}: time", figure, "10 times at most", times <= 10)
@@ -127,14 +128,24 @@ async def scaling(report, folder, length):
             report.check(f"{what}: memory", figure, "10 times at most", growth <= 10)
 
 
-async def _cost(pods, images):
-    """The median time of a request, and what it adds to the peak of a new transformer."""
-    request, times = encoded("v1", "colours", images), []
-    with transformer(pods, "grpc-v2") as front:
-        idle = mib(front)
-        async with connection(front, "v1") as post:
-            for _ in range(15):
-                started = time.monotonic()
-                assert (await post(*request)).status == 200
-                times.append(time.monotonic() - started)
-        return np.median(times), peak_mib(front) - idle
+async def _costs(pods, pair):
+    """For each request, its median time and what it adds to the peak of a new transformer.
+
+    They alternate, so that a machine whose speed drifts slows both alike.
+    """
+    async with AsyncExitStack() as stack:
+        fronts = [stack.enter_context(transformer(pods, "grpc-v2")) for _ in pair]
+        posts = [await stack.enter_async_context(connection(front, "v1")) for front in fronts]
+        requests = [encoded("v1", "colours", images) for images in pair]
+        idle = list(map(mib, fronts))
+        times = [
+            [await _timed(*one) for one in zip(posts, requests, strict=True)] for _ in range(25)
+        ]
+        growth = np.subtract(list(map(peak_mib, fronts)), idle)
+    return zip(np.median(times, axis=0), growth, strict=True)
+
+
+async def _timed(post, request):
+    started = time.monotonic()
+    assert (await post(*request)).status == 200
+    return time.monotonic() - started

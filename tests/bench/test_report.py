@@ -5,8 +5,8 @@ import pytest
 
 from bench.contestants import CONTESTANTS
 from bench.report import targets_table, workload_tables, write_docs
-from bench.results import Results, Round, Start
-from bench.targets import TARGETS
+from bench.results import Duel, Results, Round, Start
+from bench.targets import TARGETS, duellists
 from bench.venvs import ROOT
 
 
@@ -36,7 +36,17 @@ def test_medians_are_held_against_the_best_peer_as_normally_set_up(results):
         " | 0.32x | **missed** |",
         "| Memory from that folder |  | under 500 MiB | 600 MiB | **missed** |",
         "| ResNet-18, INT8 |  | at least 2.7x |  | not measured |",
-    } <= set(targets_table(results).splitlines())
+    } <= {line.removesuffix("  |  |") for line in targets_table(results).splitlines()}
+
+
+def test_a_duel_decides_and_may_show_another_peer_to_be_the_best(results):
+    assert duellists(TARGETS[0], results) == ["pixrelay", "mosec", "kserve-grpc"]
+    rates = {"pixrelay": [40, 44], "mosec": [25, 25], "kserve-grpc": [32, 28]}
+    results.duels.append(Duel("ResNet-18", rates))
+    assert (
+        "| ResNet-18 | best peer: KServe pair, gRPC hop | at least 1.5x | 1.40x | **missed** "
+        "| 1.25 to 1.57 | 1.60x |"
+    ) in targets_table(results)
 
 
 def test_a_disqualified_peer_shows_in_the_tables_and_in_the_verdict(results):

@@ -91,3 +91,12 @@ def test_cuda_lanes_agree_with_the_cpu(precision, allowed):
     expected = small_models.convnet()(images).detach()
     outputs = np.concatenate(list(answers)).astype(np.float32)
     np.testing.assert_allclose(outputs, expected, atol=allowed)
+
+
+@pytest.mark.parametrize(("name", "engine"), [("tabular", "openvino"), ("convnet", "torch")])
+def test_a_model_whose_time_is_not_fixed_never_runs_on_the_event_loop(name, engine):
+    model = load(here(name), engine=engine)
+    for thread in threading.enumerate():
+        if thread.name == "tune":
+            thread.join()
+    assert not model.engine.instant

@@ -222,3 +222,20 @@ def test_unread_replies_count_as_bytes_until_their_readers_are_dropped(tmp_path)
             wait_for(429)
             unread.cancel()
             wait_for(200)
+
+
+def test_an_offer_of_http2_is_passed_over(strict):
+    path, body = rest_request("v1", "colours", GOOD)
+    offer = b"\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
+    with connect(strict) as connection:
+        connection.sendall(post_head(path, len(body)).replace(b"\r\n\r\n", offer) + body)
+        assert outcome(connection) == (200, "")
+
+
+def test_the_body_of_an_upgrade_is_not_taken_for_a_request(strict):
+    inner = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n"
+    offer = b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+    with connect(strict) as connection:
+        connection.sendall(post_head(PREDICT, len(inner)).replace(b"\r\n\r\n", offer) + inner)
+        replies = connection.makefile("rb").read()
+    assert replies.startswith(b"HTTP/1.1 400") and replies.count(b"HTTP/1.1 ") == 1

@@ -21,6 +21,7 @@ from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
+from pixrelay_predictor.engines.winograd import with_winograd
 from pixrelay_predictor.probing import Shapes, sample
 from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, read_json
 
@@ -52,7 +53,12 @@ class Conversion:
 
     def compile(self, precision: str = "FP32") -> OpenVinoEngine:
         names = [spec.name for spec in self.outputs]
-        return OpenVinoEngine(self.graph, names, precision, self.weights)
+        # In fewer bits, the transforms would magnify the rounding too much.
+        exact = precision == "FP32" and not self.quantization
+        # In a map, such as a segmentation, one wild pixel would spoil more of its neighbours.
+        has_maps = any(len(spec.shape) > 2 for spec in self.outputs)
+        graph = with_winograd(self.graph) if exact and not has_maps else self.graph
+        return OpenVinoEngine(graph, names, precision, self.weights)
 
     @property
     def fixed_rows(self) -> int | None:

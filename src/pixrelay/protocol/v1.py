@@ -22,6 +22,7 @@ from pixrelay.protocol.planes import image_pieces
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 
 _NUMBER = re.compile(r"[-+\d.,eE]{1,30}")
+_MOST_PADDED = 1_000_000  # numbers; `image_pieces` makes a body longer, which limits may mind
 _WRAPPERS = ("data", "image", "image_bytes", "body")
 
 
@@ -190,15 +191,14 @@ def encode_request(inputs: Tensors) -> list[Buffer]:
         instances = _values(first.reshape(-1) if is_list else first, _as_base64)
     elif first.ndim == 0:
         instances = inputs
-    elif first.ndim == 4:
+    elif first.ndim == 4 and first.size <= _MOST_PADDED:
         return _images_request(first)
-    else:
-        instances = first
+    else:  # KServe's image predictors read "data"; its tabular ones take bare rows
+        instances = [{"data": row} for row in first] if first.ndim == 4 else first
     return [jsontext.dumps({"instances": instances})]
 
 
 def _images_request(images: Array) -> list[Buffer]:
-    """KServe's image predictors read "data", where its tabular ones take bare rows."""
     pieces: list[Buffer] = []
     for image in images:
         pieces += b'},{"data":' if pieces else b'{"instances":[{"data":', *image_pieces(image)

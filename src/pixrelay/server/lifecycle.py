@@ -70,7 +70,9 @@ async def _serve(service: Service, announce: bool, share_ports: bool) -> None:
             await stop
             trimming.cancel()
     finally:
-        delay = settings.drain_delay if starting.done() and stop.done() else 0
+        # A probe can find a transformer ready a moment before its start has ended.
+        has_served = starting.done() or service.ready(strict=False)
+        delay = settings.drain_delay if has_served and stop.done() else 0
         starting.cancel()
         service.draining = True
         if stop.done():

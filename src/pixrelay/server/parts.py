@@ -35,8 +35,8 @@ async def in_parts(count: int, size: int, run: Callable[[int, int], Awaitable[T]
                         raise
                 finally:
                     running -= 1
-                if start not in results:
-                    await asyncio.sleep(_PAUSE)
+                # Also after a part that never waited, or it would keep the loop to itself.
+                await asyncio.sleep(0 if start in results else _PAUSE)
 
     workers = [asyncio.create_task(work()) for _ in starts[:WINDOW]]
     try:

@@ -17,7 +17,8 @@ class Workers:
     def __init__(self, count: int, name: str) -> None:
         self._jobs: SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]]] = SimpleQueue()
         self._unstarted = [
-            threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)
+            threading.Thread(target=self._work, name=f"{name}_{n}", daemon=True)
+            for n in range(count)
         ]
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
@@ -41,6 +42,8 @@ def _do(future: asyncio.Future[T], job: Callable[[], T]) -> None:
         outcome = future.set_result, job()
     except Exception as error:
         outcome = future.set_exception, error
+    except BaseException as error:  # a panic in Rust is one, and must not end the thread
+        outcome = future.set_exception, RuntimeError(repr(error))
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
     del future, outcome  # an error's traceback holds this frame, which must not hold the error

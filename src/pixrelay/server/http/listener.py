@@ -29,7 +29,7 @@ class _Connection(HttpToolsProtocol):
     service: Service
     _timer: asyncio.TimerHandle | None = None
     _reply_timer: asyncio.TimerHandle | None = None
-    _in_head = _in_body = False
+    _in_head = _in_body = _upgrade_asked = False
     _framing = 0  # bytes of headers, or of chunk sizes and trailers, since the last of a body
     _unsent = 0
 
@@ -50,7 +50,7 @@ class _Connection(HttpToolsProtocol):
         if not self._in_body and data.find(_H2C, 0, head_end) >= 0:
             data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
         rest = memoryview(data)
-        while rest and not self.transport.is_closing():
+        while rest and not (self._upgrade_asked or self.transport.is_closing()):
             # Headers are fed up to their limit: only the parser knows where they end.
             size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
             if head_end >= 0:  # so that the body stays in one piece
@@ -74,6 +74,8 @@ class _Connection(HttpToolsProtocol):
         self._stop_timer()
         super().on_headers_complete()
         self.cycle.transport = _ReplyTransport(self)  # type: ignore[assignment]
+        if self.parser.should_upgrade():  # the parser would take its body for another request
+            self._upgrade_asked, self.cycle.keep_alive = True, False
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0

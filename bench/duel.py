@@ -1,0 +1,46 @@
+"""A ratio of rates that a drifting machine can't bend: contestants alternate in short slices.
+
+Every contestant's callers stay connected, and all but one contestant are paused. What is in
+progress at a pause goes on in the next slice, so only the ends of the whole duel have edges.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from bench.workloads import Workload
+
+if TYPE_CHECKING:
+    from bench.bare import Bare
+    from bench.server import Server
+
+SLICE = 0.25
+PARTS = 4  # of a duel; how far they disagree shows how far the whole can be trusted
+_WARM_UP_SLICES = 4
+
+# Works for about so many seconds; returns the answers that it gave and the seconds that it took.
+Turn = Callable[[float], tuple[int, float]]
+
+
+def duel(
+    runners: Mapping[str, "Server | Bare"], workload: Workload, seconds: float
+) -> dict[str, list[float]]:
+    """Each contestant's rate in each part. Each runs for `seconds` in all."""
+    with ExitStack() as stack:
+        turns = {
+            name: stack.enter_context(runner.in_turns(workload, seconds * len(runners)))
+            for name, runner in runners.items()
+        }
+        alternate(turns, _WARM_UP_SLICES)
+        parts = [alternate(turns, max(1, round(seconds / SLICE / PARTS))) for _ in range(PARTS)]
+    return {name: [part[name] for part in parts] for name in runners}
+
+
+def alternate(turns: Mapping[str, Turn], slices: int) -> dict[str, float]:
+    answers, seconds = dict.fromkeys(turns, 0), dict.fromkeys(turns, 0.0)
+    for _ in range(slices):
+        for name, turn in turns.items():
+            count, taken = turn(SLICE)
+            answers[name] += count
+            seconds[name] += taken
+    return {name: answers[name] / seconds[name] for name in turns}
