@@ -3,23 +3,32 @@
 import asyncio
 import statistics
 import time
+from collections import defaultdict
 
 from pixrelay.cpus import cpu_count
-from stress.load import loading, own_rows, predictors, transformer
+from stress.load import Load, loading, own_rows, predictors, transformer
 from stress.report import peak_mib
 from tests.support.services import HOPS
 
 SLOW = ("--model", "stress/slow.py:Slow", "--engine", "torch", "--device", "cpu")
+CALM, FLOOD = (2 * cpu_count(), 8 * cpu_count()), 256
 
 
 async def overload(report, folder, length):
     with predictors(SLOW) as pods:
         for hop in HOPS:
             with transformer(pods, hop) as front:
-                calm = [await _measure(front, n * cpu_count(), 5 * length) for n in (2, 8)]
-                peak = max(goodput for goodput, _ in calm)
-                goodput, load = await _measure(front, 256, 15 * length, settle=4)
+                # In turns, so that a machine whose speed drifts slows calm and flood alike.
+                rates, load = defaultdict(list), Load()
+                for callers in (*CALM, FLOOD) * 3:
+                    settle, seconds = (4, 10) if callers == FLOOD else (1, 3)
+                    rate, outcomes = await _measure(front, callers, settle, seconds * length)
+                    rates[callers].append(rate)
+                    if callers == FLOOD:
+                        load.outcomes += outcomes
                 memory, statuses = peak_mib(front), load.statuses()
+            peak = max(statistics.fmean(rates[callers]) for callers in CALM)
+            goodput = statistics.fmean(rates[FLOOD])
             report.check(f"{hop}: statuses", statuses, "200 and 429", statuses.keys() == {200, 429})
             figure = f"{goodput:.1f} of {peak:.1f} a second, {goodput / peak:.0%}"
             report.check(f"{hop}: goodput", figure, "90% or more", goodput >= 0.9 * peak)
@@ -28,10 +37,10 @@ async def overload(report, folder, length):
             print(f"       {hop}: median answer in {statistics.median(answers):.1f} s")
 
 
-async def _measure(front, callers, seconds, settle=1):
+async def _measure(front, callers, settle, seconds):
     async with loading(front, callers, own_rows("slow")) as load:
         await asyncio.sleep(settle)
         start = time.monotonic()
         await asyncio.sleep(seconds)
         end = time.monotonic()
-    return load.goodput(start, end), load
+    return load.goodput(start, end), load.outcomes

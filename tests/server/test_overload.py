@@ -1,13 +1,15 @@
 """Work and bytes in progress are bounded. The rest is refused, and large requests go in parts."""
 
 import asyncio
+import json
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
 
 from pixrelay.server.gate import Gate
 from pixrelay.settings import ServerSettings
-from tests.support.calls import PROTOCOLS, metric, send
+from tests.support.calls import PROTOCOLS, metric, rest_request, send
 from tests.support.requests import v2_grpc
 from tests.support.services import running, transformer_for
 from tests.support.theatre import BATCH, QUEUE, pictures
@@ -84,6 +86,21 @@ def test_a_transformer_bounds_its_own_requests(theatre):
         for protocol in PROTOCOLS:
             reply = send(transformer, protocol, "puppet", [b"no image"])
             assert (reply.status, "--max-concurrent-requests" in reply.error) == (429, True)
+
+
+@pytest.mark.parametrize("protocol", ["v1", "v2"])
+def test_a_queued_request_holds_its_tensors_and_not_their_json(theatre, protocol):
+    row = np.ones((1, 3, 8, 8)).tolist()
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3, 8, 8], "data": row}
+    path, _ = rest_request(protocol, "puppet", ONE)
+    document = {"instances": row} if protocol == "v1" else {"inputs": [tensor]}
+    body = json.dumps(document).encode().ljust(ServerSettings.max_buffered_bytes // 3 - 1)
+    with theatre.held() as pool:
+        futures = []
+        for queued in range(1, 5):
+            futures.append(pool.submit(urlopen, theatre.predictor.url + path, body))
+            theatre.wait_for_queue(queued)
+    assert {future.result().status for future in futures} == {200}
 
 
 def test_a_burst_of_refusals_is_prompt_and_a_flood_is_paced():

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class LocalModel(Model):
+    replaceable = False
+
     def __init__(self, info: ModelInfo, batcher: Batcher) -> None:
         self.info = info
         self._batcher = batcher

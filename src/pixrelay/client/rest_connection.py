@@ -37,15 +37,15 @@ class _Pieces(aiohttp.Payload):
     """A body that is written as it is, where aiohttp would join it to the headers."""
 
     def __init__(self, pieces: list[Buffer]) -> None:
-        super().__init__(pieces)
+        super().__init__(pieces[::-1])
         self._size = sum(map(len, pieces))
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._value).decode(encoding, errors)
+        return b"".join(self._value[::-1]).decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for piece in self._value:
-            await writer.write(piece)
+        while self._value:  # each is let go once written, as the answer may be long in coming
+            await writer.write(self._value.pop())
 
 
 class RestConnection(Connection):

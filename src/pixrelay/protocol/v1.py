@@ -16,6 +16,7 @@ from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.imaging.payload import decode_base64, media_type
 from pixrelay.protocol import jsontext
+from pixrelay.protocol.b64_instances import b64_instances
 from pixrelay.protocol.binary import Buffer
 from pixrelay.protocol.jsontext import shown
 from pixrelay.protocol.planes import image_pieces
@@ -24,6 +25,12 @@ from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 _NUMBER = re.compile(r"[-+\d.,eE]{1,30}")
 _MOST_PADDED = 1_000_000  # numbers; `image_pieces` makes a body longer, which limits may mind
 _WRAPPERS = ("data", "image", "image_bytes", "body")
+
+
+def read_request(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
+    if len(specs) < 2 and (payloads := b64_instances(body)):
+        return {specs[0].name if specs else "input-0": bytes_tensor(payloads)}
+    return decode_request(jsontext.loads(body), specs)
 
 
 def decode_request(document: Any, specs: Sequence[TensorSpec]) -> Tensors:

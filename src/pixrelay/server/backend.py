@@ -16,6 +16,8 @@ class Model(ABC):
     info: ModelInfo
     # True for a predictor that reads payloads with code of its own.
     relays_payloads = False
+    # False if it can't be replaced under a request, which would then start again.
+    replaceable = True
 
     @property
     def image_input(self) -> tuple[str, str]:

@@ -84,13 +84,15 @@ class Gate:
             yield
         finally:
             # A cancelled part may unwind after its call has been released.
-            size = min(size, call.held_bytes)
-            self._bytes -= size
-            call.held_bytes -= size
+            self.hold_at_most(call, max(0, call.held_bytes - size))
+
+    def hold_at_most(self, call: Call, size: int) -> None:
+        freed = max(0, call.held_bytes - size)
+        self._bytes -= freed
+        call.held_bytes -= freed
 
     def release(self, call: Call) -> None:
-        self._bytes -= call.held_bytes
-        call.held_bytes = 0
+        self.hold_at_most(call, 0)
         if call.has_slot:
             self._requests -= 1
             metrics.IN_PROGRESS.set(self._requests)

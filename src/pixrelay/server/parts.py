@@ -9,7 +9,8 @@ from pixrelay.errors import OverloadedError
 
 T = TypeVar("T")
 
-WINDOW = max(2, min(cpu_count(), 16))  # parts of one request in progress
+WIDTH = max(2, min(cpu_count(), 16))  # parts of one request that can be worked on at once
+WINDOW = WIDTH + 1  # parts in progress: no core waits while one of them is on its way
 _PAUSE = 0.05
 
 

@@ -25,7 +25,7 @@ from pixrelay.protocol.headers import ANSWERS
 from pixrelay.server.backend import Model
 from pixrelay.server.call import Call
 from pixrelay.server.gate import Gate
-from pixrelay.server.parts import WINDOW, in_parts
+from pixrelay.server.parts import WIDTH, WINDOW, in_parts
 from pixrelay.server.workers import Workers
 from pixrelay.settings import ServerSettings
 from pixrelay.tensors import (
@@ -162,7 +162,7 @@ class Pipeline:
             others = self._companions(others, info, len(images))
         row_bytes = 4 * math.prod(recipe.shape)
         most = model.rows_per_part(row_bytes, images=True) if info.max_batch_size else 1
-        size = min(most or 1, math.ceil(len(images) / WINDOW))  # so that every core decodes
+        size = min(most or 1, math.ceil(len(images) / WIDTH))  # so that every core decodes
         target, datatype = model.image_input
         unbatched = bool(info.inputs) and len(info.inputs[0].shape) == 3
         decoded: dict[int, Array] = {}  # a part that must wait for room is not decoded again

@@ -24,6 +24,7 @@ from pixrelay.server.backend import Model
 from pixrelay.server.call import Call
 from pixrelay.server.http.body import SENDER, Part, Sender, is_multipart, multipart_parts, read_body
 from pixrelay.server.service import Service
+from pixrelay.tensors import Tensors, byte_total
 
 DEFAULT_TOP_K = 5
 
@@ -92,6 +93,17 @@ class Exchange:
         heavy = len(self.body) > LARGE_TEXT
         return await offload_if(heavy, multipart_parts, self.body, content_type, most)
 
+    def keep_only(self, inputs: Tensors, model: Model) -> None:
+        """Numbers as JSON take several times their tensors' room, which the queue can use."""
+        is_large_text = len(self.body) > LARGE_TEXT and jsontext.looks_like_json(self.body)
+        if (
+            is_large_text
+            and not model.replaceable
+            and all(a.dtype != object for a in inputs.values())
+        ):
+            self.body = b""
+            self.service.gate.hold_at_most(self.call, byte_total(inputs))
+
     async def reply(self, value: Any) -> Response:
         try:
             return await offload_if(_is_large(value), json_response, value)
@@ -134,6 +146,7 @@ class Inference:
         body = await read_body(request.receive, sender, call, service.gate, service.settings)
         service.gate.hold_for_parsing(call, body)
         handle = partial(self.handle, Exchange(service, request, call, body))
+        del body  # the exchange may drop it early
         sender.hung_up.add_done_callback(call.abandon)
         try:
             return await service.with_model(call, *model_path(request), handle)

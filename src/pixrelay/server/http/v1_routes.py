@@ -32,6 +32,7 @@ async def _predict(exchange: Exchange, model: Model) -> Response:
         return await predict_instances(exchange, model)
     with call.stage("parse"):
         inputs = await _inputs(exchange, model.info.inputs)
+    exchange.keep_only(inputs, model)
     # A transformer wants the model's rows, and makes the answers itself.
     if payload_input(inputs, model.info) is None or FINGERPRINT in call.headers:
         outputs = await service.outputs(call, model, inputs, "instances")
@@ -56,7 +57,7 @@ async def _inputs(exchange: Exchange, specs: tuple[TensorSpec, ...]) -> Tensors:
     body = exchange.body
     if jsontext.looks_like_json(body):
         heavy = len(body) > LARGE_TEXT
-        return await offload_if(heavy, lambda: v1.decode_request(jsontext.loads(body), specs))
+        return await offload_if(heavy, v1.read_request, body, specs)
     parts = await exchange.parts()
     return {"input-0": bytes_tensor(uploaded_files(parts) if parts else [body])}
 

@@ -35,6 +35,8 @@ async def _infer(exchange: Exchange, model: Model) -> Response:
     call = exchange.call
     with call.stage("parse"):
         request = await _request(exchange, model.info)
+    if JSON_LENGTH not in call.headers:  # binary tensors lie in the body itself
+        exchange.keep_only(request.inputs, model)
     outputs = await exchange.service.infer(call, model, request)
     head = response_head(call, model, model_path(exchange.request)[1], request)
     heavy = element_total(outputs) > (LARGE_BINARY if request.binary else MANY_NUMBERS)
