@@ -12,6 +12,7 @@ from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.imaging.payload import decode_base64, image_file, unwrap_base64
 from pixrelay.protocol import grpc_v2, jsontext, v1, v2
 from pixrelay.protocol import inference_pb2 as pb
+from pixrelay.protocol.b64_instances import b64_instances
 from pixrelay.protocol.classification import triton_classes
 from pixrelay.protocol.request import InferRequest
 from pixrelay.server.http.body import inflated, is_multipart, multipart_parts, uploaded_files
@@ -41,7 +42,10 @@ def _json(body):
 
 
 def v1_json(body, specs):
-    return InferRequest(v1.decode_request(_json(body), specs))
+    if b64_instances(body) is None:
+        return InferRequest(v1.decode_request(_json(body), specs))
+    json.loads(body)  # the short cut must take nothing but JSON
+    return InferRequest(v1.read_request(body, specs))
 
 
 def bare(body, specs):
