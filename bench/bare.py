@@ -61,16 +61,20 @@ class Bare:
     def in_turns(self, workload: Workload, seconds: float) -> Iterator[Turn]:
         photo, lanes = workload.photo.read_bytes(), self._model.engine.lanes
 
-        def stream(length: float) -> tuple[int, float]:
+        def stream(length: float, timed: list[tuple[int, float]]) -> None:
             count, started = 0, time.monotonic()
             while (taken := time.monotonic() - started) < length:
                 self._classify(photo, alone=False)
                 count += 1
-            return count, taken
+            timed.append((count, taken))
+            while len(timed) < lanes:  # or the others would speed up, left to themselves
+                self._classify(photo, alone=False)
 
         def turn(length: float) -> tuple[int, float]:
             """A thread can't be paused, so each finishes its photo and is timed by itself."""
-            counts, times = zip(*pool.map(stream, [length] * lanes), strict=True)
+            timed: list[tuple[int, float]] = []
+            list(pool.map(stream, [length] * lanes, [timed] * lanes))
+            counts, times = zip(*timed, strict=True)
             return sum(counts), fmean(times)
 
         with ThreadPoolExecutor(lanes) as pool:
