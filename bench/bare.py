@@ -80,6 +80,9 @@ class Bare:
         with ThreadPoolExecutor(lanes) as pool:
             yield turn
 
+    def resume(self) -> None:
+        """It has no work in progress between turns."""
+
     def _classify(self, photo: bytes, alone: bool) -> int:
         info = self._model.info
         assert info.recipe

@@ -31,6 +31,9 @@ def duel(
             name: stack.enter_context(runner.in_turns(workload, seconds * len(runners)))
             for name, runner in runners.items()
         }
+        # No pause may outlast a round of turns: Triton takes a second's silence for a dead model.
+        for runner in runners.values():
+            stack.callback(runner.resume)
         alternate(turns, _WARM_UP_SLICES)
         parts = [alternate(turns, max(1, round(seconds / SLICE / PARTS))) for _ in range(PARTS)]
     return {name: [part[name] for part in parts] for name in runners}

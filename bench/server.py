@@ -58,6 +58,7 @@ class Server:
 
     @contextmanager
     def in_turns(self, workload: Workload, seconds: float) -> Iterator[Turn]:
+        """It runs until its first turn has ended, and must be resumed after its last."""
         payload, groups = self._api.encode(workload.photo.read_bytes()), self.processes.groups()
 
         def turn(length: float) -> tuple[int, float]:
@@ -77,12 +78,13 @@ class Server:
                 answers, finish = calling
                 counted = 0
                 load.watch(answers, warm_up=0, seconds=0.1)  # connections spread over its workers
-                signal_groups(groups, signal.SIGSTOP)
                 yield turn
-                signal_groups(groups, signal.SIGCONT)
                 finish()
         finally:
             signal_groups(groups, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self.processes.send(signal.SIGCONT)
 
     def _check(self, workload: Workload, limit: float) -> None:
         """Ask until there is an answer, which must be the right one."""
