@@ -51,15 +51,29 @@ def _labelled(metric: Counter | Histogram | Summary, *labels: str | int) -> Any:
 _MOST_MODELS = 256  # someone else's predictor may answer to any name
 _models: set[str] = set()
 
+# Counted in a run, with warm caches, requests cost a fraction of what each would alone. A scrape
+# counts what is waiting, which it can't do for other workers.
+_HAS_OTHER_WORKERS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+_MOST_WAITING = 0 if _HAS_OTHER_WORKERS else 32
+_waiting: list[tuple[str, str, int, float, dict[str, float]]] = []
+
 
 def record(call: Call, status: int, seconds: float) -> None:
-    model = call.model if call.model in _models or len(_models) < _MOST_MODELS else "other"
-    _models.add(model)
-    _labelled(_REQUESTS, model, call.protocol, status).inc()
-    if status == 200:  # quick refusals would flatter the percentiles
-        _labelled(_LATENCY, model).observe(seconds)
-        for stage, spent in call.stage_seconds().items():
-            _labelled(_STAGES, model, stage).observe(spent)
+    _waiting.append((call.model, call.protocol, status, seconds, call.stage_seconds()))
+    if len(_waiting) > _MOST_WAITING:
+        _count_waiting()
+
+
+def _count_waiting() -> None:
+    for name, protocol, status, seconds, stages in _waiting:
+        model = name if name in _models or len(_models) < _MOST_MODELS else "other"
+        _models.add(model)
+        _labelled(_REQUESTS, model, protocol, status).inc()
+        if status == 200:  # quick refusals would flatter the percentiles
+            _labelled(_LATENCY, model).observe(seconds)
+            for stage, spent in stages.items():
+                _labelled(_STAGES, model, stage).observe(spent)
+    _waiting.clear()
 
 
 _MOST_CUSTOM_SERIES = 1000
@@ -82,7 +96,8 @@ def record_statistics(model: str, statistics: Mapping[str, Any]) -> None:
 
 
 def exposition() -> bytes:
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+    _count_waiting()
+    if not _HAS_OTHER_WORKERS:
         return generate_latest(REGISTRY)
     every_worker = CollectorRegistry()
     multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
