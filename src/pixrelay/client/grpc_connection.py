@@ -35,6 +35,18 @@ def _printable(text: str) -> str:
     return text if text.isascii() and text.isprintable() else quote(text, _PRINTABLE)
 
 
+async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
+    """grpc.aio leaks a kilobyte when the task that awaits a call is cancelled, as `cancel` does.
+
+    `_cancel` ends the call in gRPC's core alone, so that the task runs on and frees it.
+    """
+    try:
+        return await asyncio.shield(call)
+    except asyncio.CancelledError:
+        getattr(call, "_cancel", lambda _: call.cancel())("the caller has gone")
+        raise
+
+
 class GrpcConnection(Connection):
     def __init__(self, target: Target) -> None:
         options = [
@@ -121,7 +133,7 @@ class GrpcConnection(Connection):
     async def _call(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes:
         metadata = tuple((name, _printable(text)) for name, text in headers.items())
         try:
-            reply: bytes = await self._methods[method](request, timeout=timeout, metadata=metadata)
+            reply = await _reply(self._methods[method](request, timeout=timeout, metadata=metadata))
         except grpc.aio.AioRpcError as error:
             raise self._translated(error.code().name, error.details() or "") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):

@@ -168,7 +168,8 @@ class _Inference:
         settings = self._service.settings
         try:
             async with self._service.gate.grpc_reads.take(), asyncio.timeout(settings.read_timeout):
-                data = await context.read()
+                # grpc.aio leaks a read that is cancelled. This one ends with the call.
+                data = await asyncio.shield(context.read())
         except TimeoutError:
             raise LimitError(
                 f"the message took over {settings.read_timeout:g} s to arrive (--read-timeout)"
