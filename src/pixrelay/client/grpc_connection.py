@@ -24,6 +24,7 @@ from pixrelay.contract import TensorSpec
 from pixrelay.offload import LARGE_BINARY, offload_if
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
+from pixrelay.shielding import shielded
 from pixrelay.tensors import Tensors, byte_total
 
 _PRINTABLE = "".join(map(chr, range(32, 127)))
@@ -41,7 +42,7 @@ async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
     `_cancel` ends the call in gRPC's core alone, so that the task runs on and frees it.
     """
     try:
-        return await asyncio.shield(call)
+        return await shielded(call)
     except asyncio.CancelledError:
         getattr(call, "_cancel", lambda _: call.cancel())("the caller has gone")
         raise

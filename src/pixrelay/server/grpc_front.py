@@ -19,6 +19,7 @@ from pixrelay.server.call import Call
 from pixrelay.server.gate import MAX_HEADER_BYTES, body_too_large
 from pixrelay.server.ports import address
 from pixrelay.server.service import Service, response_head
+from pixrelay.shielding import shielded
 from pixrelay.tensors import element_total
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -168,8 +169,7 @@ class _Inference:
         settings = self._service.settings
         try:
             async with self._service.gate.grpc_reads.take(), asyncio.timeout(settings.read_timeout):
-                # grpc.aio leaks a read that is cancelled. This one ends with the call.
-                data = await asyncio.shield(context.read())
+                data = await shielded(context.read())
         except TimeoutError:
             raise LimitError(
                 f"the message took over {settings.read_timeout:g} s to arrive (--read-timeout)"
