@@ -4,16 +4,24 @@ BIN := $(VENV)/bin
 # PyPI's torch is a CUDA build of several GB. Name an index of CPU builds here to avoid it.
 TORCH_INDEX_URL ?=
 MANIFESTS := pyproject.toml transformer/pyproject.toml predictor/pyproject.toml
+SERVING := '.[tracing]' ./transformer './predictor[int8,torchserve,transformers]'
+LOCK := requirements-lock.txt
+TORCH_LOCK := requirements-torch.txt
 
 .PHONY: install run test lint format docs protos dist
 
 install: $(VENV)/installed
 
-$(VENV)/installed: $(MANIFESTS)
+# A torch that the environment already has is kept, whichever build it is.
+$(VENV)/installed: $(MANIFESTS) $(LOCK) $(TORCH_LOCK)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip
-	$(if $(TORCH_INDEX_URL),$(BIN)/pip install --index-url $(TORCH_INDEX_URL) torch torchvision)
-	$(BIN)/pip install -e '.[tracing,dev]' -e transformer/ -e 'predictor/[int8,torchserve,transformers]'
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "$(VENV) was made by $$($(BIN)/python -V), and pixrelay needs 3.11 or later." \
+			"Delete $(VENV), then name a newer one: make install PYTHON=python3.12"; exit 1; }
+	$(BIN)/pip install --quiet --upgrade -c $(LOCK) pip
+	$(BIN)/python -c 'import torch, torchvision' 2>/dev/null || \
+		$(BIN)/pip install --no-deps $(if $(TORCH_INDEX_URL),--index-url $(TORCH_INDEX_URL)) -r $(TORCH_LOCK)
+	$(BIN)/pip install -c $(LOCK) --build-constraint $(LOCK) $(addprefix -e ,$(SERVING) '.[dev]')
 	touch $@
 
 run: install

@@ -9,7 +9,7 @@ spec:
     enableServiceLinks: false
     containers:
       - name: kserve-container
-        image: pixrelay-predictor:0.1.0
+        image: pixrelay-predictor:0.2.0
         # The name must be the InferenceService's. For a model in storage, leave out --model and
         # set the variable STORAGE_URI.
         args: [--model_name, resnet18, --model, timm/resnet18.a1_in1k, --drain_delay, "5"]
@@ -25,7 +25,7 @@ spec:
     enableServiceLinks: false
     containers:
       - name: kserve-container
-        image: pixrelay-transformer:0.1.0
+        image: pixrelay-transformer:0.2.0
         # KServe routes one port of the predictor, here REST's.
         args: [--predictor_protocol, v2, --drain_delay, "5"]
         readinessProbe:

@@ -8,7 +8,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: transformer
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   selector:
@@ -26,7 +26,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   selector:
@@ -46,7 +46,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor-headless
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
@@ -67,7 +67,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: transformer
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   type: ClusterIP
   selector:
@@ -87,7 +87,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   type: ClusterIP
   selector:
@@ -107,7 +107,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: transformer
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 1
   minReadySeconds: 0
@@ -128,7 +128,7 @@ spec:
         app.kubernetes.io/component: transformer
         app.kubernetes.io/instance: pixrelay
         app.kubernetes.io/name: pixrelay
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
       annotations:
         checksum/files: 44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a
     spec:
@@ -142,7 +142,7 @@ spec:
       terminationGracePeriodSeconds: 70
       containers:
         - name: transformer
-          image: "pixrelay-transformer:0.1.0"
+          image: "pixrelay-transformer:0.2.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: HOME
@@ -202,7 +202,7 @@ metadata:
     app.kubernetes.io/name: pixrelay
     app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 1
   minReadySeconds: 30
@@ -223,7 +223,7 @@ spec:
         app.kubernetes.io/component: predictor
         app.kubernetes.io/instance: pixrelay
         app.kubernetes.io/name: pixrelay
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
       annotations:
         checksum/files: 44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a
     spec:
@@ -237,7 +237,7 @@ spec:
       terminationGracePeriodSeconds: 70
       containers:
         - name: predictor
-          image: "pixrelay-predictor:0.1.0"
+          image: "pixrelay-predictor:0.2.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: HOME

@@ -26,8 +26,9 @@ print(*core['dependencies'], *core['optional-dependencies']['tracing'], sep='\n'
 
 FROM base AS core
 COPY --from=core-list /core.txt /opt/venv/
+COPY requirements-lock.txt /opt/venv/lock.txt
 # With SOURCE_DATE_EPOCH, bytecode is checked by hash, and not by a time that a layer may round.
-RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -r /opt/venv/core.txt
+RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -c /opt/venv/lock.txt -r /opt/venv/core.txt
 
 FROM base AS predictor-list
 ARG EXTRAS=
@@ -39,19 +40,23 @@ print(*ours['dependencies'], *extras, sep='\n')" "$EXTRAS" > /all.txt \
 
 FROM base AS code
 COPY . /src
-RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/predictor
+# The build tools are locked too. pip reads the first variable for them, and from 25.3 the second.
+RUN export PIP_CONSTRAINT=/src/requirements-lock.txt PIP_BUILD_CONSTRAINT=/src/requirements-lock.txt \
+ && SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/predictor
 
 FROM core AS openvino-dependencies
 COPY --from=predictor-list /openvino.txt /opt/venv/
-RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -r /opt/venv/openvino.txt
+RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -c /opt/venv/lock.txt -r /opt/venv/openvino.txt
 
 FROM openvino-dependencies AS torch-dependencies
 # Empty takes pip's default torch, which is built for CUDA. A base that has torch keeps its own.
 ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 COPY --from=predictor-list /torch.txt /opt/venv/
+COPY requirements-torch.txt /opt/venv/
 RUN export SOURCE_DATE_EPOCH=1600000000 \
- && python -m pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch torchvision \
- && python -m pip install -r /opt/venv/torch.txt
+ && { python -c 'import torch, torchvision' 2>/dev/null || python -m pip install --no-deps \
+      ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} -r /opt/venv/requirements-torch.txt; } \
+ && python -m pip install -c /opt/venv/lock.txt -r /opt/venv/torch.txt
 
 FROM torch-dependencies AS with-torch
 COPY --from=code /code/opt/venv /opt/venv

@@ -20,12 +20,15 @@ print(*core['dependencies'], *core['optional-dependencies']['tracing'], sep='\n'
 
 FROM base AS core
 COPY --from=core-list /core.txt /opt/venv/
+COPY requirements-lock.txt /opt/venv/lock.txt
 # With SOURCE_DATE_EPOCH, bytecode is checked by hash, and not by a time that a layer may round.
-RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -r /opt/venv/core.txt
+RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -c /opt/venv/lock.txt -r /opt/venv/core.txt
 
 FROM base AS code
 COPY . /src
-RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/transformer
+# The build tools are locked too. pip reads the first variable for them, and from 25.3 the second.
+RUN export PIP_CONSTRAINT=/src/requirements-lock.txt PIP_BUILD_CONSTRAINT=/src/requirements-lock.txt \
+ && SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/transformer
 
 FROM core
 COPY --from=code /code/opt/venv /opt/venv

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pixrelay.client.api import AsyncClient, Client
     from pixrelay.contract import TensorSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "BadInputError",

@@ -1,0 +1,32 @@
+# The lock hides what a new release of a library does to those who install without it.
+name: weekly
+
+on:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+env:
+  TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
+
+jobs:
+  versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { target: test-oldest, python: "3.11" }
+          - { target: test-newest, python: "3.11" }
+          - { target: test-newest, python: "3.13" }
+          - { target: check-wheels, python: "3.11" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.target }}
