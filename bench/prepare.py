@@ -74,7 +74,7 @@ def _convert_by_hand(model: Model) -> None:
 
     example = torch.zeros(1, 3, 224, 224)
     module = common.load_model(model.name, model.weights)
-    converted = openvino.convert_model(module, example_input=example, input=list(example.shape))
+    converted = openvino.convert_model(torch.export.export(module, (example,)))
     openvino.save_model(converted, model.openvino_xml, compress_to_fp16=False)
 
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torchvision.models import AlexNet_Weights, alexnet
 
-from tests.support.requests import v1_base64, v1_tensor, v2_grpc, v2_json
+from tests.support.requests import ok, v1_base64, v1_tensor, v2_grpc, v2_json
 from tests.support.services import HOPS, every_front, running
 
 
@@ -32,6 +32,10 @@ def fronts(seeded):
     model = "--model", "alexnet=examples/alexnet/model.py:TopFive", "--weights", seeded[0]
     with running("predictor", *model) as predictor, every_front(predictor) as fronts:
         yield fronts
+
+
+def test_it_runs_on_openvino(fronts):
+    assert ok(fronts["predictor"].http.get("/v2/models/alexnet"))["platform"] == "openvino"
 
 
 @pytest.mark.parametrize("hop", ["predictor", *HOPS])

@@ -11,6 +11,7 @@ from torchvision.models import AlexNet_Weights
 
 from examples.torchserve.build import HUES, archive, build
 from examples.torchserve.model import Colours
+from pixrelay_predictor.torchscript import restore_jit
 from tests.support.requests import b64, ok, png, v1_base64, v2_grpc
 from tests.support.services import HOPS, every_front, running
 
@@ -41,7 +42,7 @@ def store(tmp_path_factory):
     build(folder := tmp_path_factory.mktemp("store"))
     model = Colours()
     model.load_state_dict(torch.load(folder / "colours.pth"))
-    torch.jit.trace(model, torch.zeros(1, 3, 8, 8)).save(script := folder / "colours.pt")
+    restore_jit().trace(model, torch.zeros(1, 3, 8, 8)).save(script := folder / "colours.pt")
     archive(folder, "scripted", "--handler=image_classifier", f"--serialized-file={script}")
     (folder / "model.py").write_text(OTHER_MODEL)
     (folder / "handler.py").write_text(TENSOR_HANDLER)

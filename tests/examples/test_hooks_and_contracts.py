@@ -37,6 +37,11 @@ def as_png(digit):
     return file.getvalue()
 
 
+@pytest.mark.parametrize("model", ["digits", "iris"])
+def test_it_runs_on_openvino(predictor, model):
+    assert ok(predictor.http.get(f"/v2/models/{model}"))["platform"] == "openvino"
+
+
 def test_digits(predictor, folder):
     data = load_digits()
     images, targets = data.images[TRAINING_ROWS:][:200], data.target[TRAINING_ROWS:][:200]

@@ -1,6 +1,7 @@
 """Small real models, each served as small_models.py:NAME, and helpers to load them."""
 
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor.torchscript import restore_jit
 
 PHOTO = Path(__file__).parents[2] / "examples" / "coffee.jpg"
 ROWS_OF_4 = [TensorSpec("FP32", [-1, 4])]
@@ -43,6 +45,11 @@ def our_tensor(recipe):
 
 def levels_apart(ours, theirs, recipe):
     return (np.abs(ours - theirs.numpy()) * np.reshape(recipe.std, (3, 1, 1))).mean() / recipe.scale
+
+
+def scripted(module):
+    with warnings.catch_warnings(action="ignore"):
+        return restore_jit().script(module)
 
 
 class Function(nn.Module):
@@ -130,6 +137,28 @@ def identity():
 
 def in_place():
     return Function(lambda x: x.mul_(2))
+
+
+def writes_to_a_view():
+    def forward(x):
+        y = x.clone()
+        y[:, ::2] *= 3
+        y.view(-1, 2, 2)[:, 0].add_(1)
+        return y
+
+    return Function(forward)
+
+
+def holds_a_script():
+    module = Function(lambda x: module.inner(x).relu())
+    module.inner = scripted(tabular())
+    return module
+
+
+def branches_round_a_script():
+    module = Function(lambda x: module.inner(-x if x.max() > 100 else x))
+    module.inner = scripted(tabular())
+    return module
 
 
 def uses_view():

@@ -1,11 +1,12 @@
-import warnings
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
+import pixrelay_predictor
 from tests.predictor import small_models
-from tests.predictor.small_models import load, run
+from tests.predictor.small_models import load, run, scripted
 
 IMAGE = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
 
@@ -18,8 +19,7 @@ def serve(tmp_path, caplog):
 
     def serve(seed=0, cache=tmp_path / "cache", **settings):
         module = small_models.convnet(seed)
-        with warnings.catch_warnings(action="ignore"):
-            saved.setdefault(seed, torch.jit.script(module).save_to_buffer())
+        saved.setdefault(seed, scripted(module).save_to_buffer())
         (tmp_path / "model.pt").write_bytes(saved[seed])
         caplog.clear()
         model = load(tmp_path / "model.pt", cache_dir=cache, **settings)
@@ -54,6 +54,16 @@ def test_an_entry_from_another_torch_is_replaced(serve, tmp_path):
     serve()
     (path,) = (tmp_path / "cache").glob("*/pixrelay.json")
     path.write_text(path.read_text().replace('"torch": "', '"torch": "0.'))
+    assert [serve(), serve()] == [False, True]
+
+
+def test_an_entry_does_not_outlive_the_code_that_made_it(serve, tmp_path, monkeypatch):
+    serve()
+    clone = shutil.copytree(pixrelay_predictor.__path__[0], tmp_path / "clone")
+    monkeypatch.setattr(pixrelay_predictor, "__path__", [str(clone)])
+    assert serve()
+    with (clone / "capture.py").open("a") as source:
+        source.write("# changed\n")
     assert [serve(), serve()] == [False, True]
 
 

@@ -1,5 +1,6 @@
 """Real models from the Hugging Face hub, against the libraries that they were published for."""
 
+import platform
 import socket
 import sys
 from pathlib import Path
@@ -37,10 +38,10 @@ def reference(resnet18):
     return timm.create_model(f"local-dir:{snapshot(DEFAULT_MODEL)}", pretrained=True).eval()
 
 
-@pytest.mark.parametrize(("engine", "platform"), [("auto", "openvino"), ("torch", "torch")])
-def test_resnet18_gives_timms_logits(resnet18, reference, engine, platform):
+@pytest.mark.parametrize(("engine", "runs_on"), [("auto", "openvino"), ("torch", "torch")])
+def test_resnet18_gives_timms_logits(resnet18, reference, engine, runs_on):
     model = resnet18[engine]
-    assert model.info.platform == platform
+    assert model.info.platform == runs_on
     batch = np.concatenate([our_tensor(model.info.recipe), torch.randn(1, 3, 224, 224)])
     expected = reference(torch.from_numpy(batch)).detach()
     for alone in (True, False):
@@ -48,6 +49,14 @@ def test_resnet18_gives_timms_logits(resnet18, reference, engine, platform):
         np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
     assert model.info.labels[logits[0].argmax()] == "espresso"
     assert model.info.labels[281] == "tabby"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Winograd is for x86 alone")
+def test_resnet18_runs_row_by_row_with_winograd(resnet18):
+    by_row = resnet18["auto"].engine
+    kinds = [node.get_type_name() for node in by_row.engine._graph.get_ops()]
+    assert by_row.rows == 1
+    assert kinds.count("Convolution") == 10  # of 20
 
 
 def test_resnet18_has_timms_recipe(resnet18, reference):
@@ -94,6 +103,11 @@ def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
     ("repo", "builder", "outputs"),
     [
         ("microsoft/resnet-50", "AutoModelForImageClassification", {"output-0": "FP32 [-1, 1000]"}),
+        (
+            "google/vit-base-patch16-224",
+            "AutoModelForImageClassification",
+            {"output-0": "FP32 [-1, 1000]"},
+        ),
         (
             "facebook/dinov2-small",
             "AutoModel",

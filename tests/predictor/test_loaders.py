@@ -1,5 +1,4 @@
 import os
-import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from torch.export import Dim
 
 from pixrelay.errors import StartupError
 from tests.predictor import small_models
-from tests.predictor.small_models import contract, here, load, run
+from tests.predictor.small_models import contract, here, load, run, scripted
 
 IMAGES = torch.randn(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 ROWS = IMAGES[:, 0, 0, :4].contiguous()
@@ -65,8 +64,7 @@ def test_a_program_with_keyword_inputs_and_a_bounded_batch(tmp_path):
 @both_engines
 def test_torchscript(tmp_path, engine):
     module = small_models.convnet()
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.script(module).save(tmp_path / "model.pt")
+    scripted(module).save(tmp_path / "model.pt")
     model = load(tmp_path, engine=engine, cache_dir=tmp_path / ".cache")
     agrees(model, module, torch.randn(2, 3, 224, 224))
 

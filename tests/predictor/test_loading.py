@@ -90,6 +90,12 @@ def test_auto_says_why_it_stays_on_torch(name, reason, caplog):
     assert re.search(reason, caplog.text)
 
 
+def test_writing_to_a_view_survives_the_conversion():
+    model = load(here("writes_to_a_view"), engine="openvino")
+    expected = small_models.writes_to_a_view()(torch.from_numpy(ROWS))
+    np.testing.assert_allclose(run(model, ROWS)["output-0"], expected, atol=1e-6)
+
+
 def test_openvino_by_name_never_falls_back():
     with pytest.raises(StartupError, match=r"disagrees with torch.*--engine torch"):
         load(here("branches_on_rows"), engine="openvino")

@@ -10,14 +10,12 @@ import torch
 from torch import nn
 
 from pixrelay import TensorSpec
+from pixrelay_predictor.capture import capture
 from pixrelay_predictor.conversions import Conversion
 from pixrelay_predictor.engines.openvino_engine import core
 from pixrelay_predictor.engines.winograd import with_winograd
 
-pytestmark = [
-    pytest.mark.skipif(platform.machine() != "x86_64", reason="it is for x86 alone"),
-    pytest.mark.filterwarnings("ignore:`torch.jit.trace"),
-]
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it is for x86 alone")
 
 
 class Block(nn.Module):
@@ -37,7 +35,7 @@ class Block(nn.Module):
 def converted(module, shape):
     torch.manual_seed(0)
     example = torch.randn(shape)
-    return ov.convert_model(module.eval(), example_input=example, input=shape), example
+    return capture(module.eval(), {"x": example.numpy()}, [shape]), example
 
 
 def convolutions(graph):

@@ -12,6 +12,7 @@ from pathlib import Path
 import openvino as ov
 
 import pixrelay
+import pixrelay_predictor
 from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor import conversions
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def entry_for(source: ModelSource, files: list[Path], settings: ModelSettings) -> Path:
-    """The folder for this model's conversion, named after everything that shapes the graph."""
-    parts = [pixrelay.__version__, ov.__version__, str(conversions.FORMAT_VERSION)]
+    """The folder for this model's conversion, named after everything that decides it."""
+    # `--engine openvino` accepts conversions that `auto` refuses.
+    parts = [_code_digest(), ov.__version__, settings.engine]
     parts += map(_digest, files)
     if source.kind is Kind.TORCHVISION:
         parts.append(source.spec)
@@ -64,7 +66,7 @@ def installed(packages: Iterable[str]) -> dict[str, str]:
     versions: dict[str, str] = {}
     for package in packages:
         for found in metadata.distributions(name=package):
-            # A CPU build and a CUDA build of one release trace the same graph.
+            # A CPU build and a CUDA build of one release give the same graph.
             versions.setdefault(package, found.version.partition("+")[0])
     return versions
 
@@ -74,6 +76,13 @@ def _user_cache() -> Path:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     except RuntimeError:  # a container's user may have no home
         return Path("/.cache")
+
+
+def _code_digest() -> str:
+    """Of our own source, which changes in a clone without a change of version."""
+    folders = [*pixrelay.__path__, *pixrelay_predictor.__path__]
+    files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _digest(path: Path) -> str:

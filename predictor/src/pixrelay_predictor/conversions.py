@@ -74,15 +74,6 @@ class Conversion:
         return sample(self.inputs, self.sample_shapes)
 
 
-def inexact_input(info: ModelInfo) -> TensorSpec | None:
-    """An input for which OpenVINO may depart from torch in ways that no sample shows.
-
-    It narrows INT64 to 32 bits, and answers for an index out of range where torch refuses.
-    """
-    exact = ("FP32", "UINT8") if info.recipe else ("FP32",)
-    return next((spec for spec in info.inputs if spec.dtype not in exact), None)
-
-
 def write(conversion: Conversion, folder: Path) -> None:
     ov.save_model(conversion.graph, folder / GRAPH, compress_to_fp16=False)
     stated = conversion.stated

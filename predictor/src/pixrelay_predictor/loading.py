@@ -12,7 +12,7 @@ from pixrelay.model_info import ModelInfo
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor import cache, conversions
 from pixrelay_predictor.contracts import complete, described, hold_to
-from pixrelay_predictor.conversions import Conversion, inexact_input
+from pixrelay_predictor.conversions import Conversion
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
@@ -90,8 +90,7 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
         entry = cache.entry_for(source, files, settings)
         if cached := cache.fetch(entry):
             cached = _named(cached, source)
-            info = described(cached.stated, settings)
-            if cached.takes(info.inputs) and (asked or not inexact_input(info)):
+            if cached.takes(described(cached.stated, settings).inputs):
                 log.info("%s: using the conversion in %s", source.name, entry)
                 return _on_openvino(cached, settings)
 
@@ -103,7 +102,8 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     if not try_openvino:
         return _on_torch(eager, settings)
 
-    from pixrelay_predictor.converting import NotConvertibleError, convert
+    from pixrelay_predictor.capture import NotConvertibleError
+    from pixrelay_predictor.converting import convert
 
     # Before the conversion, which takes seconds: the reference shows a broken contract best.
     info = complete(eager.model.stated, eager.behaviour.outputs, settings)

@@ -55,7 +55,8 @@ def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
     if source.kind in (Kind.OPTIMIZED, Kind.ARCHIVE):
         raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")
 
-    from pixrelay_predictor.converting import NotConvertibleError, convert
+    from pixrelay_predictor.capture import NotConvertibleError
+    from pixrelay_predictor.converting import convert
     from pixrelay_predictor.eager import load_eager
 
     eager = load_eager(source, settings, "cpu")

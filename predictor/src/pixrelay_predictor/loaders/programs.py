@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch.export.passes import move_to_device_pass
-from torch.utils import _pytree as pytree
 
 from pixrelay.contract import TensorSpec
 from pixrelay.errors import StartupError
 from pixrelay.model_info import ModelInfo
+from pixrelay_predictor.engines.torch_engine import named_outputs
 from pixrelay_predictor.loaders import TorchModel
 from pixrelay_predictor.loaders.weights import load_weights, read_weights
 from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.torchscript import restore_jit
 
 
 class Exported(torch.nn.Module):
@@ -26,7 +27,7 @@ class Exported(torch.nn.Module):
         self.training = False
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        args, kwargs = pytree.tree_unflatten(inputs, self.program.call_spec.in_spec)
+        args, kwargs = self.program.call_spec.in_spec.unflatten(inputs)
         return self.graph_module(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Exported":
@@ -67,7 +68,7 @@ def load_exported(source: ModelSource, weights: Path | None) -> TorchModel:
         )
         for name, example in examples.items()
     )
-    saved = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
+    saved = named_outputs(program.example_inputs).values()
     return TorchModel(
         Exported(program),
         ModelInfo(source.name, inputs=inputs),
@@ -86,7 +87,7 @@ def _upper_bound(program: torch.export.ExportedProgram, size: Any) -> int | None
 
 def load_torchscript(source: ModelSource, weights: Path | None) -> TorchModel:
     with warnings.catch_warnings(action="ignore"):  # deprecated, but users have these files
-        module = torch.jit.load(source.spec, map_location="cpu")  # type: ignore[no-untyped-call]
+        module = restore_jit().load(source.spec, map_location="cpu")
     if weights:
         load_weights(module, read_weights(weights), weights)
     return TorchModel(module.eval(), ModelInfo(source.name))

@@ -12,10 +12,12 @@ from pixrelay.user_code import user_file
 from pixrelay_predictor.loaders import TorchModel
 from pixrelay_predictor.loaders.weights import load_weights, read_weights
 from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.torchscript import restore_jit
 
 
 def load_python(source: ModelSource, weights: Path | None) -> TorchModel:
     file, _, function = source.spec.rpartition(":")
+    restore_jit()
     with user_file(Path(file)) as code:
         if not callable(build := getattr(code, function, None)):
             raise StartupError(f"{file} defines no function or class {function!r}")

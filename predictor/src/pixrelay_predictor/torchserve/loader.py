@@ -41,6 +41,8 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
         raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # BaseHandler imports ONNX Runtime if it is there
     os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
+    if find_spec("torch"):  # a handler need not use it
+        importlib.import_module("pixrelay_predictor.torchscript").restore_jit()
     context = _context(source.name, folder := _folder(Path(source.spec)), choose_device(settings))
     # One thread for good: what `initialize` sets for its thread, such as no_grad, must last.
     thread = ThreadPoolExecutor(1, "handler")
