@@ -10,6 +10,7 @@ from typing import TypeVar
 import click
 
 from bench import machine, report
+from bench.against import compare
 from bench.contestants import CONTESTANTS
 from bench.prepare import prepare
 from bench.results import Results
@@ -79,6 +80,21 @@ def run_command(
     print(f"\nSaved as {path}")
     if any(one.error for one in (*results.rounds, *results.duels)):
         sys.exit(f"Some rounds were disqualified. The servers' logs are in {OUTPUT / 'logs'}")
+
+
+@main.command("against")
+@click.argument("other", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--workloads", metavar="A,B", default="resnet18,near-empty", show_default=True)
+@click.option("--duel-seconds", type=click.FloatRange(1, 600), default=20, show_default=True)
+def against_command(other: Path, workloads: str, duel_seconds: float) -> None:
+    """Duel with OTHER, the `pixrelay` command of another install, and print the ratios."""
+    plan = Plan([CONTESTANTS["pixrelay"]], _choose(workloads, WORKLOADS), 0, None, duel_seconds)
+    machine.require_tools(plan)
+    machine.use_default_settings()
+    prepare(plan, None)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for workload in plan.workloads:
+        print(compare(other.absolute(), workload, duel_seconds), flush=True)
 
 
 @main.command("report")

@@ -41,13 +41,13 @@ class Contestant:
     workloads: tuple[str, ...] = tuple(WORKLOADS)
 
 
-def _serve(*flags: str, folder: str | None = None) -> Launch:
+def serve(*flags: str, folder: str | None = None, program: str = PIXRELAY) -> Launch:
     def launch(model: Model, port: int) -> list[Command]:
         spec = model.folder(folder) if folder else model.spec
         where = [f"--http-port={port}", f"--grpc-port={port + 1}", "--model-name=m"]
         # It has no labels, so it would answer with 1,000 logits where the peers give the top 5.
         task = ["--task=classification"] if model == NEAR_EMPTY else []
-        return [Command([PIXRELAY, "serve", f"--model={spec}", *where, *task, *flags])]
+        return [Command([program, "serve", f"--model={spec}", *where, *task, *flags])]
 
     return launch
 
@@ -107,13 +107,13 @@ _TRITON_PATHS = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "PYTRITO
 
 # fmt: off
 _ALL = (
-    Contestant("pixrelay", "pixrelay", "ours", _serve()),
+    Contestant("pixrelay", "pixrelay", "ours", serve()),
     Contestant("pixrelay-no-metrics", "pixrelay, `--metrics false`", "ours",
-               _serve("--metrics=false"), workloads=_HOP),
+               serve("--metrics=false"), workloads=_HOP),
     Contestant("bare", "Bare work, no server", "reference", None,
                workloads=(*_RESNET18, "resnet50", "vit")),
     Contestant("pixrelay-raw", "pixrelay, the photo as the body", "ours",
-               _serve(), apis.PIXRELAY_RAW, workloads=("near-empty",)),
+               serve(), apis.PIXRELAY_RAW, workloads=("near-empty",)),
     Contestant("skeleton", "Skeleton of two services", "reference",
                _skeleton, apis.PIXRELAY_RAW, workloads=("near-empty",)),
     Contestant("mosec", "Mosec", "peer",
@@ -122,7 +122,7 @@ _ALL = (
     Contestant("mosec-decoders", "Mosec, a decoder a core", "peer",
                _app("mosec", PRE_WORKERS=CORES), apis.MOSEC, "mosec", ("12mp", "near-empty")),
     Contestant("pixrelay-int8", "pixrelay, INT8 folder", "ours",
-               _serve(folder="int8"), workloads=("resnet18", "one-caller")),
+               serve(folder="int8"), workloads=("resnet18", "one-caller")),
     Contestant("litserve", "LitServe", "peer",
                _app("litserve", WORKERS=CORES), apis.LITSERVE, "litserve"),
     Contestant("kserve-alone", "KServe predictor alone", "peer",
@@ -130,24 +130,24 @@ _ALL = (
     Contestant("kserve-grpc", "KServe pair, gRPC hop", "peer",
                _kserve_pair("grpc-v2"), apis.KSERVE_PAIR, "kserve"),
     Contestant("pixrelay-v2", "pixrelay, v2 hop", "ours",
-               _serve("--predictor-protocol=v2"), workloads=_HOP),
+               serve("--predictor-protocol=v2"), workloads=_HOP),
     Contestant("kserve-v2", "KServe pair, v2 hop", "peer",
                _kserve_pair("v2"), apis.KSERVE_PAIR, "kserve", _HOP),
     Contestant("pixrelay-v1", "pixrelay, v1 hop", "ours",
-               _serve("--predictor-protocol=v1"), workloads=_HOP),
+               serve("--predictor-protocol=v1"), workloads=_HOP),
     Contestant("kserve-v1", "KServe pair, v1 hop", "peer",
                _kserve_pair("v1", workers=1), apis.KSERVE_PAIR, "kserve", _HOP),
     Contestant("kserve-v1-workers", "KServe pair, v1 hop, a transformer a core", "peer",
                _kserve_pair("v1"), apis.KSERVE_PAIR, "kserve", ("near-empty",)),
     Contestant("pixrelay-folder", "pixrelay, FP32 folder", "ours",
-               _serve(folder="fp32"), workloads=("resnet18",)),
+               serve(folder="fp32"), workloads=("resnet18",)),
     Contestant("torchserve", "TorchServe", "peer",
                _app("torchserve", WORKERS=CORES), apis.TORCHSERVE, "torchserve"),
     Contestant("triton", "Triton (PyTriton)", "peer",
                _app("pytriton", OMP_NUM_THREADS=CORES, BATCH=4, **_TRITON_PATHS),
                apis.TRITON, "pytriton"),
     Contestant("pixrelay-torch", "pixrelay, `--engine torch`", "ours",
-               _serve("--engine=torch"), workloads=("resnet18", "one-caller")),
+               serve("--engine=torch"), workloads=("resnet18", "one-caller")),
     Contestant("mlserver", "MLServer", "peer",
                _app("mlserver", WORKERS=0, OMP_NUM_THREADS=CORES), apis.MLSERVER, "mlserver"),
     Contestant("bentoml", "BentoML", "peer", _bentoml, apis.BENTOML, "bentoml"),
