@@ -37,15 +37,20 @@ class _Pieces(aiohttp.Payload):
     """A body that is written as it is, where aiohttp would join it to the headers."""
 
     def __init__(self, pieces: list[Buffer]) -> None:
-        super().__init__(pieces[::-1])
-        self._size = sum(map(len, pieces))
+        super().__init__(None)
+        self._unwritten = pieces[::-1]
+        self._length = sum(map(len, pieces))
+
+    @property
+    def size(self) -> int:
+        return self._length
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._value[::-1]).decode(encoding, errors)
+        return b"".join(self._unwritten[::-1]).decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        while self._value:  # each is let go once written, as the answer may be long in coming
-            await writer.write(self._value.pop())
+        while self._unwritten:  # each is freed once written, as the answer may be long in coming
+            await writer.write(self._unwritten.pop())
 
 
 class RestConnection(Connection):

@@ -12,6 +12,7 @@ def view(pixels: NDArray[np.uint8]) -> Image.Image:
     height, width, depth = pixels.shape
     mode = "L" if depth == 1 else "RGB"
     # This is `Image.frombuffer`, which copies for RGB because it expects three bytes a pixel.
+    # That copy would add an eighth to a photo's preprocessing.
     mapped = _imaging.map_buffer(pixels, (width, height), "raw", 0, (mode, width * depth, 1))
     return Image.new(mode, (0, 0))._new(mapped)
 

@@ -1,33 +1,21 @@
 """Resizing of a window, with the same filters as Pillow and so as torchvision."""
 
-import threading
 from functools import lru_cache
 
-from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
 from pixrelay.imaging.geometry import Span
 
-# Pillow does the rest: the SIMD resizer has no Hamming, and breaks ties its own way.
-_SIMD_FILTERS = {
-    "bilinear": ResizeAlg.convolution(FilterType.bilinear),
-    "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),
-    "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
-}
+try:
+    from pixrelay.imaging import simd_resize
+except ImportError:  # cykooz.resizer has no wheels for Linux on Arm
+    simd_resize = None  # type: ignore[assignment]
+
 # A JPEG is decoded smaller only while this many of its pixels remain for each of the tensor's.
 # At 2, detailed photos are off by more than 1/255.
 _MIN_RATIO = 2.9
 # Past this ratio, kernels and the intermediate image grow large: average blocks first.
 _MAX_RATIO = 64
-_SMALL_SCRATCH = 1 << 19  # pixels of the resizer's intermediate image that a thread may keep
-
-
-class _Kept(threading.local):
-    def __init__(self) -> None:
-        self.resizer = Resizer()
-
-
-_kept = _Kept()
 
 
 @lru_cache(256)
@@ -43,19 +31,7 @@ def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.
     if max(x.ratio, y.ratio) > _MAX_RATIO and interpolation != "nearest":
         across, down = (max(1, int(2 * span.ratio / _MAX_RATIO)) for span in (x, y))
         image, x, y = image.reduce((across, down)), x.shrunk(across), y.shrunk(down)
-    size = x.length, y.length
-    # When it enlarges, the SIMD resizer takes the first and last kernels for the outermost. One
-    # with zeros inside can be narrower than its neighbour, which then reads out of bounds.
-    if interpolation not in _SIMD_FILTERS or (x.ratio < 1 and interpolation != "bilinear"):
-        box = x.start, y.start, x.stop, y.stop
-        return image.resize(size, Image.Resampling[interpolation.upper()], box)
-    result = Image.new(image.mode, size, None)
-    small = max(image.height * x.length, image.width * y.length) <= _SMALL_SCRATCH
-    (_kept.resizer if small else Resizer()).resize_pil(image, result, _options(x, y, interpolation))
-    return result
-
-
-@lru_cache(256)
-def _options(x: Span, y: Span, interpolation: str) -> ResizeOptions:
-    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
-    return ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop)
+    if simd_resize is not None and simd_resize.supports(x, interpolation):
+        return simd_resize.resize(image, x, y, interpolation)
+    box = x.start, y.start, x.stop, y.stop
+    return image.resize((x.length, y.length), Image.Resampling[interpolation.upper()], box)

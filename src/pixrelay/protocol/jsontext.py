@@ -1,6 +1,7 @@
-"""JSON in which arrays of numbers are numpy arrays, and never pass through Python lists."""
+"""JSON in which arrays of numbers are numpy arrays. With simdjson they never become lists."""
 
 import codecs
+import itertools
 import json
 import math
 import re
@@ -10,10 +11,18 @@ from typing import Any, Literal
 
 import numpy as np
 import orjson
-import simdjson
 
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.tensors import FLOATS, Array, JsonText, cast, datatype_of
+
+_ARRAYS: tuple[Any, ...]
+_OBJECTS: tuple[Any, ...]
+try:
+    import simdjson
+except ImportError:  # it has no wheels for Python 3.14
+    _HAS_SIMDJSON, _ARRAYS, _OBJECTS = False, (list,), (dict,)
+else:
+    _HAS_SIMDJSON, _ARRAYS, _OBJECTS = True, (simdjson.Array,), (simdjson.Object,)
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # beside the numbers of tensors: each becomes a Python object
@@ -28,8 +37,12 @@ _NUMBER_TYPES: tuple[tuple[Literal["i", "u", "d"], type[np.generic]], ...] = (
     ("d", np.float64),
 )
 _BLOCK = 512 << 10
-_CONTAINERS = simdjson.Object, simdjson.Array
+_CONTAINERS = _ARRAYS + _OBJECTS
 _TOO_DEEP = f"JSON nested over the fixed limit of {MAX_DEPTH} levels"
+_TOO_MANY = (
+    f"JSON with more than the fixed limit of {MAX_VALUES} values outside regular arrays of "
+    "numbers; send binary tensors"
+)
 
 
 def looks_like_json(body: bytes) -> bool:
@@ -41,9 +54,9 @@ def loads(text: bytes, *, arrays: bool = True) -> Any:
     """With `arrays`, every non-empty, regular array of numbers becomes an ndarray."""
     text = _as_utf8(text)
     try:
-        document = simdjson.Parser().parse(text)
+        document = _parse(text)
     except (ValueError, RuntimeError) as error:
-        if "DEPTH_ERROR" in str(error):
+        if "depth" in str(error).lower():
             raise LimitError(_TOO_DEEP) from None
         opening = quoted(text[:25].decode(errors="replace"), 24)
         raise BadInputError(
@@ -63,6 +76,16 @@ def plain(text: bytes) -> Any:
     """As a user's own code expects it: with lists, where `loads` makes arrays."""
     loads(text)  # for its limits and its messages
     return json.loads(text)
+
+
+def _parse(text: bytes) -> Any:
+    if _HAS_SIMDJSON:
+        return simdjson.Parser().parse(text)
+    # orjson builds every object at once, so they are counted first. A tensor's rows are among
+    # them, hence the margin.
+    if count(text, "[") + count(text, "{") + count(text, '"') // 2 > 4 * MAX_VALUES:
+        raise LimitError(_TOO_MANY)
+    return orjson.loads(text)
 
 
 def _as_utf8(text: bytes) -> bytes:
@@ -106,7 +129,7 @@ class _Reader:
             return node
         if depth >= MAX_DEPTH:
             raise LimitError(_TOO_DEEP)
-        if isinstance(node, simdjson.Array):
+        if isinstance(node, _ARRAYS):
             if self.arrays and (array := self._numbers(node, depth)) is not None:
                 return array
             self.brackets += 1
@@ -122,32 +145,43 @@ class _Reader:
     def _spend(self, values: int) -> None:
         self.values += values
         if self.values > MAX_VALUES:
-            raise LimitError(
-                f"JSON with more than the fixed limit of {MAX_VALUES} values outside regular "
-                "arrays of numbers; send binary tensors"
-            )
+            raise LimitError(_TOO_MANY)
 
-    def _numbers(self, node: simdjson.Array, depth: int) -> Array | None:
+    def _numbers(self, node: Any, depth: int) -> Array | None:
         shape: list[int] = []
         first: Any = node
-        while isinstance(first, simdjson.Array) and len(first):
+        while isinstance(first, _ARRAYS) and len(first):
             shape.append(len(first))
             first = first[0]
         if type(first) not in (int, float) or depth + len(shape) > MAX_DEPTH:
             return None
-        for code, dtype in _NUMBER_TYPES[2 if type(first) is float else 0 :]:
-            try:
-                flat = np.frombuffer(node.as_buffer(of_type=code), dtype)
-            except (TypeError, ValueError):
-                continue
-            if len(shape) == 1:
-                shape = [flat.size]  # len() stops counting at 2**24
-            if flat.size != math.prod(shape) or not _is_regular(node, shape):
-                return None
-            self.made_array = True
-            self.brackets += sum(math.prod(shape[:level]) for level in range(len(shape)))
-            return flat.reshape(shape)
-        return None
+        if not _is_regular(node, shape):
+            return None
+        flat = _flatten(node, len(shape), floats=type(first) is float)
+        if flat is not None and len(shape) == 1:
+            shape = [flat.size]  # len() stops counting at 2**24
+        if flat is None or flat.size != math.prod(shape):
+            return None
+        self.made_array = True
+        self.brackets += sum(math.prod(shape[:level]) for level in range(len(shape)))
+        return flat.reshape(shape)
+
+
+def _flatten(node: Any, rank: int, *, floats: bool) -> Array | None:
+    """In the first type that holds every value. None if any of them is not a number."""
+    if not _HAS_SIMDJSON:
+        for _ in range(rank - 1):
+            node = list(itertools.chain.from_iterable(node))
+        if not (kinds := set(map(type, node))) <= {int, float}:
+            return None
+        floats = float in kinds
+    for code, dtype in _NUMBER_TYPES[2 if floats else 0 :]:
+        with suppress(TypeError, ValueError, OverflowError):
+            if _HAS_SIMDJSON:
+                return np.frombuffer(node.as_buffer(of_type=code), dtype)
+            if dtype is not np.uint64 or min(node) >= 0:  # numpy 1 would wrap a negative round
+                return np.array(node, dtype)
+    return None
 
 
 def _is_regular(node: Any, shape: list[int]) -> bool:
@@ -155,9 +189,7 @@ def _is_regular(node: Any, shape: list[int]) -> bool:
         return True
     _, size, *rest = shape
     return all(
-        isinstance(row, simdjson.Array)
-        and len(row) == size
-        and (not rest or _is_regular(row, shape[1:]))
+        isinstance(row, _ARRAYS) and len(row) == size and (not rest or _is_regular(row, shape[1:]))
         for row in node
     )
 
