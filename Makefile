@@ -7,8 +7,10 @@ MANIFESTS := pyproject.toml transformer/pyproject.toml predictor/pyproject.toml
 SERVING := '.[tracing]' ./transformer './predictor[int8,torchserve,transformers]'
 LOCK := requirements-lock.txt
 TORCH_LOCK := requirements-torch.txt
+# A file's tests stay together, as they share its services. Each worker needs about 3 GB.
+PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test lint format docs protos dist
+.PHONY: install run test test-quick lint format docs protos dist
 
 install: $(VENV)/installed
 
@@ -28,12 +30,17 @@ run: install
 	$(BIN)/pixrelay serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# The codecs, the imaging and the data plane, without starting a service.
+test-quick: install
+	$(BIN)/pytest $(PARALLEL) -m 'not services' tests/protocol tests/imaging tests/serving $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 format: install
 	$(BIN)/ruff check --fix .

@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from statistics import fmean
 
-import numpy as np
-
 from bench import load
 from bench.duel import Turn
 from bench.processes import wait_until_idle
 from bench.server import check_class
 from bench.workloads import CACHE, Model, Workload
-from pixrelay.imaging.preprocess import Preprocessor
-from pixrelay.server import heap
+from pixrelay.imaging.preprocess import Preprocessor, normalise
+from pixrelay.process import malloc
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import LoadedModel, load_model
 from pixrelay_predictor.sources import model_sources
@@ -29,7 +27,7 @@ def load_by_default(model: Model) -> LoadedModel:
 
 class Bare:
     def __init__(self, model: Model) -> None:
-        heap.keep_tensors()
+        malloc.keep_tensors()
         self._model = load_by_default(model)
         limits = PredictorSettings()
         self._preprocessor = Preprocessor(limits.max_pixels, limits.max_decode_bytes)
@@ -63,10 +61,12 @@ class Bare:
 
         def stream(length: float, timed: list[tuple[int, float]]) -> None:
             count, started = 0, time.monotonic()
-            while (taken := time.monotonic() - started) < length:
-                self._classify(photo, alone=False)
-                count += 1
-            timed.append((count, taken))
+            try:
+                while time.monotonic() - started < length:
+                    self._classify(photo, alone=False)
+                    count += 1
+            finally:  # also after a failure, or the other streams would wait for ever
+                timed.append((count, time.monotonic() - started))
             while len(timed) < lanes:  # or the others would speed up, left to themselves
                 self._classify(photo, alone=False)
 
@@ -86,7 +86,6 @@ class Bare:
     def _classify(self, photo: bytes, alone: bool) -> int:
         info = self._model.info
         assert info.recipe
-        batch = np.empty((1, *info.recipe.shape), np.float32)
-        self._preprocessor.fill(batch[0], photo, info.recipe)
+        batch = normalise(self._preprocessor.prepare(photo, info.recipe).pixels, info.recipe)[None]
         [logits] = self._model.engine.run({info.inputs[0].name: batch}, alone=alone).values()
         return int(logits.argmax())

@@ -13,7 +13,7 @@ from typing import Literal
 from bench import apis
 from bench.venvs import ROOT, python_of
 from bench.workloads import NEAR_EMPTY, PEER_APPS, WORKLOADS, Model
-from pixrelay.cpus import cpu_count
+from pixrelay.process.cpus import cpu_count
 
 CORES = cpu_count()
 PIXRELAY = str(Path(sys.executable).with_name("pixrelay"))

@@ -15,14 +15,14 @@ import uvloop
 from starlette.types import Receive, Scope, Send
 
 from bench.workloads import WORKLOADS
-from pixrelay.cpus import cpu_count, take_turns
-from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.process import malloc
+from pixrelay.process.cpus import cpu_count, schedule_as_batch
+from pixrelay.process.threads import Workers
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.classification import top_classes
-from pixrelay.server import heap
-from pixrelay.server.workers import Workers
 from pixrelay.settings import ServerSettings
+from pixrelay.tasks.classification import top_classes
 
 RECIPE = Recipe()
 
@@ -52,9 +52,7 @@ async def transformer(workload: str, port: int) -> None:
     infer = channel.unary_unary("/Skeleton/Infer")
 
     def message_for(photo: bytes) -> bytes:
-        tensor = np.empty(RECIPE.shape, np.float32)
-        preprocessor.fill(tensor, photo, RECIPE)
-        return tensor.tobytes()
+        return normalise(preprocessor.prepare(photo, RECIPE).pixels, RECIPE).tobytes()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         pieces = [await receive()]
@@ -62,8 +60,8 @@ async def transformer(workload: str, port: int) -> None:
             pieces.append(await receive())
         photo = b"".join([piece["body"] for piece in pieces])
         reply = await infer(await decoders.run(partial(message_for, photo)))
-        logits = np.frombuffer(reply, np.float32)[np.newaxis]
-        body = jsontext.dumps({"predictions": top_classes(logits, None, 5)})
+        logits = np.frombuffer(reply, np.float32)
+        body = jsontext.dumps({"predictions": [top_classes(logits, None, 5)]})
         headers = [(b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
@@ -76,6 +74,6 @@ async def transformer(workload: str, port: int) -> None:
 
 if __name__ == "__main__":
     role, workload, port = sys.argv[1:]
-    heap.keep_tensors()
-    take_turns()
+    malloc.keep_tensors()
+    schedule_as_batch()
     uvloop.run({"predictor": predictor, "transformer": transformer}[role](workload, int(port)))

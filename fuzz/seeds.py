@@ -10,7 +10,7 @@ import numpy as np
 from fuzz import targets
 from pixrelay.protocol import grpc_v2, v2
 from pixrelay.protocol import inference_pb2 as pb
-from pixrelay.protocol.request import InferRequest
+from pixrelay.protocol.request import Request
 from pixrelay.tensors import DTYPES
 
 WORDS = [
@@ -69,7 +69,7 @@ def _v2_requests(array):
     yield targets.v2_any_header, 0, b"%d%b%b" % (length, targets.SEPARATOR, body)
     yield targets.grpc, 0, grpc_v2.encode_request("m", "1", tensors)
     if array.dtype.name not in ("float16", "bfloat16"):
-        reply = grpc_v2.encode_response({}, tensors, InferRequest({}))
+        reply = grpc_v2.encode_response({}, tensors, Request({}))
         (typed,) = pb.ModelInferResponse.FromString(reply).outputs
         request = pb.ModelInferRequest(parameters={"timeout": {"int64_param": 5}})
         request.inputs.add().ParseFromString(typed.SerializeToString())

@@ -7,15 +7,15 @@ import json
 
 import numpy as np
 
-from pixrelay.contract import TensorSpec, conform_inputs
 from pixrelay.errors import BadInputError, PixrelayError
+from pixrelay.fronts.http.body import inflated
 from pixrelay.imaging.payload import decode_base64, image_file, unwrap_base64
+from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.protocol import grpc_v2, jsontext, v1, v2
 from pixrelay.protocol import inference_pb2 as pb
-from pixrelay.protocol.b64_instances import b64_instances
-from pixrelay.protocol.classification import triton_classes
-from pixrelay.protocol.request import InferRequest
-from pixrelay.server.http.body import inflated, is_multipart, multipart_parts, uploaded_files
+from pixrelay.protocol.multipart import is_multipart, multipart_parts, uploaded_files
+from pixrelay.protocol.outputs import triton_classes
+from pixrelay.protocol.request import Request
 from pixrelay.tensors import DTYPES, bytes_tensor
 
 SEPARATOR = b"\x1e"  # between a header's value and the body
@@ -42,16 +42,14 @@ def _json(body):
 
 
 def v1_json(body, specs):
-    if b64_instances(body) is None:
-        return InferRequest(v1.decode_request(_json(body), specs))
-    json.loads(body)  # the short cut must take nothing but JSON
-    return InferRequest(v1.read_request(body, specs))
+    _json(body)
+    return Request(v1.decode_request(body, specs))
 
 
 def bare(body, specs):
     if jsontext.looks_like_json(body):
         _json(body)
-    return InferRequest(v1.decode_bare(body, specs))
+    return Request(v1.decode_bare(body, specs))
 
 
 def v2_json(body, specs):
@@ -89,7 +87,7 @@ def multipart(body, specs):
     content_type = header.decode(errors="replace")
     if is_multipart(body, content_type):
         files = uploaded_files(multipart_parts(body, content_type, max_images=2))
-        return InferRequest({"a": bytes_tensor(files)})
+        return Request({"a": bytes_tensor(files)})
     return None
 
 
@@ -99,7 +97,7 @@ def compressed(body, specs):
 
 def base64(body, specs):
     unwrap_base64(body)
-    return InferRequest({"a": bytes_tensor([decode_base64(body)])})
+    return Request({"a": bytes_tensor([decode_base64(body)])})
 
 
 PARSERS = [

@@ -21,11 +21,14 @@ check-wheels: install
 			-c $(LOCK) -c $(TORCH_LOCK) --python-platform $${target%:*} --python-version $${target#*:} \
 			> /dev/null && echo "$$target resolves from wheels" || exit; done
 
-# The tests, without the lock, at either end of the ranges. The test tools then fit round that.
+# The tests, without the lock, at either end of the ranges. The services get an environment of
+# their own, because the test tools need newer versions of some packages.
 test-newest: RESOLUTION := highest
 test-oldest: RESOLUTION := lowest-direct
 test-newest test-oldest: test-%: install kserve-venv
-	$(UV) venv --quiet --clear --seed --python $(BIN)/python .venv-$*
-	$(UV) pip install --quiet --python .venv-$* --resolution $(RESOLUTION) $(addprefix -e ,$(SERVING))
-	$(UV) pip install --python .venv-$* -e '.[dev]'
-	.venv-$*/bin/pytest -n auto $(ARGS)
+	for venv in .venv-$* .venv-$*-tools; do \
+		$(UV) venv --quiet --clear --seed --python $(BIN)/python $$venv && \
+		$(UV) pip install --quiet --python $$venv --resolution $(RESOLUTION) $(addprefix -e ,$(SERVING)) \
+		|| exit; done
+	$(UV) pip install --quiet --python .venv-$*-tools -e '.[dev]'
+	PIXRELAY_TEST_PYTHON=$(CURDIR)/.venv-$*/bin/python .venv-$*-tools/bin/pytest $(PARALLEL) $(ARGS)

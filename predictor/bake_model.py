@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.loaders.hub import locate
+from pixrelay_predictor.formats.hub import locate
 from pixrelay_predictor.sources import Kind, model_sources
 
 spec, parent = sys.argv[1:]

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 
-from pixrelay.cpus import cpu_count
+from pixrelay.process.cpus import cpu_count
 from stress.load import Load, loading, own_rows, predictors, transformer
 from stress.report import peak_mib
 from tests.support.services import HOPS

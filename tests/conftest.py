@@ -46,3 +46,8 @@ def tiny_fronts(tiny_folder):
 def front(request, tiny_fronts):
     """`tiny`, reached directly and through each hop in turn."""
     return tiny_fronts[request.param]
+
+
+def pytest_itemcollected(item):
+    if {"tiny_folder", "_theatre", "zoo_fronts"} & {*item.fixturenames}:
+        item.add_marker("services")

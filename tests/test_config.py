@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from pixrelay import TensorSpec
-from pixrelay.config import describe
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.model_info import ModelInfo
-from pixrelay.server.ports import free_ports
+from pixrelay.model.config import describe
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.ports import free_ports
 from pixrelay.settings import DescriptionSettings
 from tests.support.services import run
 

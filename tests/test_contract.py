@@ -6,7 +6,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from pixrelay import BadInputError, TensorSpec
-from pixrelay.contract import conform
+from pixrelay.model.contract import conform
 from tests.support.requests import ok, png, v1_raw
 from tests.support.services import HOPS, every_front, running
 

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from pixrelay.server.ports import free_ports
+from pixrelay.process.ports import free_ports
 from tests.support.services import ROOT, environment, wait_until
 
 README = (ROOT / "README.md").read_text()

@@ -1,7 +1,7 @@
 import pytest
 
 from pixrelay.errors import StartupError
-from pixrelay.labels import read_labels
+from pixrelay.model.labels import read_labels
 
 NAMES = ("cat", "tench, Tinca tinca", "café")
 

@@ -16,8 +16,8 @@ from PIL import Image, PngImagePlugin
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from pixrelay.fronts.http import listener
 from pixrelay.imaging import formats, pillow
-from pixrelay.server.http import listener
 from pixrelay_predictor import torchscript
 from tests.support.services import ROOT
 

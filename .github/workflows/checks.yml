@@ -21,6 +21,8 @@ jobs:
         python: ["3.11", "3.12"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # tests/released runs the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

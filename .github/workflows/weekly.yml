@@ -26,6 +26,8 @@ jobs:
           - { target: check-wheels, python: "3.11" }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # tests/released runs the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -19,7 +19,7 @@ from pixrelay.errors import (
 
 if TYPE_CHECKING:
     from pixrelay.client.api import AsyncClient, Client
-    from pixrelay.contract import TensorSpec
+    from pixrelay.model.contract import TensorSpec
 
 __version__ = "0.2.0"
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `pixrelay --help` does not wait for numpy and gRPC.
-_LAZY = {"AsyncClient": "client.api", "Client": "client.api", "TensorSpec": "contract"}
+_LAZY = {"AsyncClient": "client.api", "Client": "client.api", "TensorSpec": "model.contract"}
 
 
 def __getattr__(name: str) -> Any:

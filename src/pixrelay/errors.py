@@ -79,6 +79,10 @@ class HookInputError(BadInputError):
     """A user's `preprocess` raised, which is most likely the request's fault."""
 
 
+NOT_JSON = "the hook's result is not JSON"
+HOOK_RAISED = {stage: f"{stage} raised" for stage in ("preprocess", "process", "postprocess")}
+
+
 class StartupError(Exception):
     """A command can't do its job. The message is printed in place of a traceback."""
 
@@ -102,6 +106,17 @@ def from_http_status(status: int, message: str) -> PixrelayError:
 
 def from_grpc_code(code: str, message: str) -> PixrelayError:
     return _BY_GRPC_CODE.get(code, ModelError)(message)
+
+
+def about_lone_payload(error: PixrelayError) -> PixrelayError:
+    """A server's error for a list of one payload, for a caller who sent no list.
+
+    The protocols carry only a status and a message, so this is the one place that reads ours.
+    """
+    message = str(error).removeprefix("instances[0]: ")
+    if message.startswith((NOT_JSON, *HOOK_RAISED.values())):
+        return (HookInputError if isinstance(error, BadInputError) else HookError)(message)
+    return type(error)(message)
 
 
 def quoted(text: object, limit: int = 60) -> str:

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import click
 
@@ -14,6 +14,8 @@ T = TypeVar("T")
 MIB = 1 << 20
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 PROTOCOLS = ("grpc-v2", "v2", "v1")
+TaskName = Literal["classification", "raw"]  # each has a file in tasks/
+TASKS = get_args(TaskName)
 
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
@@ -46,9 +48,9 @@ class DescriptionSettings:
     model_name: str | None = setting(
         None, str, "Name in the routes. Default: the model's short name, or the predictor's models."
     )
-    task: Literal["classification", "raw"] | None = setting(
+    task: TaskName | None = setting(
         None,
-        _choice("classification", "raw"),
+        _choice(*TASKS),
         "What v1 answers for images. Default: classification when labels are known.",
     )
     labels: Path | None = setting(None, _FILE, "Class names: one a line, JSON or CSV.")
@@ -76,7 +78,7 @@ class ServerSettings(DescriptionSettings):
         192 * MIB, _COUNT, "Bodies and tensors held by requests in progress; more get 429."
     )
     max_decode_bytes: int = setting(
-        512 * MIB, _COUNT, "Pixels held by concurrent decodes; more wait their turn."
+        512 * MIB, _COUNT, "Pixels held by concurrent decodes; more wait."
     )
     api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
     tls_cert: Path | None = setting(None, _FILE, "PEM certificate chain: both ports use TLS.")

@@ -56,7 +56,7 @@ def bytes_tensor(elements: Iterable[bytes]) -> Array:
 
 def encoded(texts: Array) -> Array:
     """An array of strings or bytes, as a BYTES tensor of the same shape."""
-    elements = (text.encode() if isinstance(text, str) else bytes(text) for text in texts.flat)
+    elements = (bytes(t) if isinstance(t, bytes) else str(t).encode() for t in texts.flat)
     return bytes_tensor(elements).reshape(texts.shape)
 
 
@@ -105,3 +105,10 @@ def joined(parts: Sequence[Tensors]) -> Tensors:
     if len(parts) == 1:
         return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def ranked(row: Array, k: int) -> list[int]:
+    """The indexes of the `k` highest values, highest first. Equal ones come in index order."""
+    threshold = np.partition(row, -k)[-k] if k < len(row) else -np.inf
+    best = np.flatnonzero(~(row < threshold))
+    return [int(index) for index in best[np.argsort(-row[best], kind="stable")][:k]]

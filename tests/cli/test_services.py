@@ -10,7 +10,7 @@ import pytest
 
 from pixrelay.cli import pixrelay as group
 from pixrelay.cli import services
-from pixrelay.cpus import cpu_quotas
+from pixrelay.process.cpus import cpu_quotas
 from pixrelay.settings import PredictorSettings, TransformerSettings
 from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.services import environment, run, running, wait_until
@@ -163,7 +163,7 @@ def test_quotas_are_read_from_either_cgroup_version(tmp_path, membership, files,
 ON_A_LARGE_NODE = """
 import os, signal, threading
 from pathlib import Path
-from pixrelay import cpus
+from pixrelay.process import cpus
 
 cpus.CGROUPS = Path(__file__).parent
 cpus.MEMBERSHIP = cpus.CGROUPS / "membership"

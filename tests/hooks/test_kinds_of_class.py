@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pixrelay.errors import StartupError
-from pixrelay.server.hooks import Hooks
+from pixrelay.serving.hooks import Hooks
 from tests.support.requests import ok, png, v1_base64, v1_tensor, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, running, transformer_for
 
@@ -104,3 +104,12 @@ def test_start_up_says_why_in_one_line(tmp_path, code, message):
     (path := tmp_path / "hook.py").write_text(code)
     with pytest.raises(StartupError, match=rf"^\S*hook\.py.*{message}.*\Z"):
         Hooks(path, None)
+
+
+def test_serve_finds_a_process_method_that_is_inherited(tmp_path):
+    (tmp_path / "model.txt").write_text("no model that a predictor could load")
+    (hook := tmp_path / "hook.py").write_text(
+        "class Base:\n def process(self, body, *_): return len(body)\nclass Preprocess(Base): pass"
+    )
+    with running("serve", "--model", tmp_path / "model.txt", "--preprocess", hook) as front:
+        assert ok(front.http.post("/serve/model", content=b"abc")) == 3

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
 
 COFFEE = Path(__file__).parents[2] / "examples" / "coffee.jpg"
@@ -21,7 +21,7 @@ PREPROCESSOR = Preprocessor(max_pixels=256_000_000, max_decode_bytes=2**29)
 
 def tensor(data, recipe, preprocessor=PREPROCESSOR):
     out = np.full(recipe.shape, np.nan, np.float32)
-    preprocessor.fill(out, data, recipe)
+    normalise(preprocessor.prepare(data, recipe).pixels, recipe, out)
     return out
 
 

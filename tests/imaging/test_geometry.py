@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from pixrelay.imaging.preview import to_png
 from pixrelay.imaging.recipe import Recipe
-from tests.imaging.pictures import COFFEE, encode, error, exif, levels, photo, tensor
+from tests.imaging.pictures import COFFEE, PREPROCESSOR, encode, error, exif, levels, photo, tensor
 
 SHAPES = [(500, 375), (333, 500), (343, 256), (90, 61), (224, 224), (1500, 1001)]
 
@@ -128,5 +127,23 @@ def test_channels_and_layout():
 @pytest.mark.parametrize("fields", [{}, {"channels": "BGR", "layout": "HWC"}, {"channels": "L"}])
 def test_the_preview_is_the_crop(fields):
     recipe = Recipe(size=(48, 64), mode="squash", **fields)
-    shown = Image.open(io.BytesIO(to_png(tensor(encode(photo()), recipe), recipe)))
+    shown = Image.open(io.BytesIO(PREPROCESSOR.prepare(encode(photo()), recipe).to_png(recipe)))
     assert shown.tobytes() == photo().convert("L" if recipe.channels == "L" else "RGB").tobytes()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("fields", [{}, {"mode": "squash"}, {"mode": "pad"}, {"resize": 100}])
+def test_the_placement_maps_a_mark_back_to_the_upright_photo(orientation, fields):
+    stored = Image.new("RGB", (1800, 1100))
+    stored.paste("white", (700, 620, 780, 700))
+    data = encode(stored, "JPEG", exif=exif(orientation))
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))[..., 0]
+
+    def centre(plane):
+        rows, columns = np.indices(plane.shape) + 0.5
+        return [np.average(axis, weights=plane) for axis in (columns, rows)]
+
+    recipe = Recipe(size=(128, 160), background=0, **fields)
+    pixels, placement = PREPROCESSOR.prepare(data, recipe)
+    assert (pixels.dtype, placement.size) == (np.uint8, upright.shape[::-1])
+    assert placement.to_photo(*centre(pixels[0])) == pytest.approx(centre(upright), abs=2)

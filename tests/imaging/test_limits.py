@@ -20,7 +20,6 @@ FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"]
 MEASURE = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
-import numpy as np
 from pixrelay.errors import LimitError
 from pixrelay.imaging.preprocess import Preprocessor, Recipe
 
@@ -29,9 +28,9 @@ def peak():
 
 data, recipe = sys.stdin.buffer.read(), Recipe(mode=sys.argv[1])
 preprocessor, before = Preprocessor(256_000_000, 2**26), peak()
-outs = np.empty((int(sys.argv[2]), *recipe.shape), np.float32)
+copies = [data] * int(sys.argv[2])
 try:
-    list(ThreadPoolExecutor(8).map(lambda out: preprocessor.fill(out, data, recipe), outs))
+    list(ThreadPoolExecutor(8).map(lambda data: preprocessor.prepare(data, recipe), copies))
 except LimitError:
     print("refused", peak() - before)
 else:

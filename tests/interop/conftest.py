@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from bench.venvs import ensure, python_of
-from pixrelay.server.ports import free_ports
+from pixrelay.process.ports import free_ports
 from tests.support.services import HOPS, ROOT, wait_until
 
 

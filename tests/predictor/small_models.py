@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pixrelay import TensorSpec
-from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.sources import model_sources
@@ -38,9 +38,8 @@ def contract(specs):
 
 
 def our_tensor(recipe):
-    tensor = np.empty((1, *recipe.shape), np.float32)
-    Preprocessor(10**8, 10**9).fill(tensor[0], PHOTO.read_bytes(), recipe)
-    return tensor
+    pixels, _ = Preprocessor(10**8, 10**9).prepare(PHOTO.read_bytes(), recipe)
+    return normalise(pixels, recipe)[None]
 
 
 def levels_apart(ours, theirs, recipe):
@@ -74,6 +73,10 @@ def tabular(seed=0):
     module = nn.Linear(4, 3).eval()
     module.input_specs = ROWS_OF_4
     return module
+
+
+def one_row():
+    return Function(lambda x: x + 1, [TensorSpec("FP32", [1, 4])])
 
 
 def colour():

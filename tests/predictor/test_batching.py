@@ -2,7 +2,6 @@
 
 import pytest
 
-from pixrelay.cpus import cpu_count
 from tests.support.calls import PROTOCOLS, send
 from tests.support.theatre import BATCH, DROP_ROW, EXIT, QUEUE, RAISE, pictures
 
@@ -17,9 +16,9 @@ def queue_up(theatre, pool, front, requests):
 
 
 def assert_shared(theatre):
+    """A row's first number says which request it belongs to."""
     assert max(map(len, theatre.batches())) <= BATCH
-    if cpu_count() < QUEUE // 2:  # with more lanes, each may take a single row
-        assert max(map(len, theatre.batches())) > 1
+    assert any(len({row[0] for row in batch}) > 1 for batch in theatre.batches())
 
 
 def test_each_caller_in_a_batch_gets_its_own_rows(theatre, stage):

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from pixrelay.cpus import cpu_count
 from pixrelay.errors import StartupError
+from pixrelay.process.cpus import cpu_count
+from pixrelay.serving.call import Call
 from pixrelay.settings import ModelSettings
+from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.sources import model_sources
@@ -93,10 +96,32 @@ def test_cuda_lanes_agree_with_the_cpu(precision, allowed):
     np.testing.assert_allclose(outputs, expected, atol=allowed)
 
 
-@pytest.mark.parametrize(("name", "engine"), [("tabular", "openvino"), ("convnet", "torch")])
-def test_a_model_whose_time_is_not_fixed_never_runs_on_the_event_loop(name, engine):
+@pytest.mark.parametrize(("engine", "on_the_loop"), [("openvino", True), ("torch", False)])
+def test_only_a_light_graph_of_fixed_shape_runs_on_the_event_loop(engine, on_the_loop):
+    model, threads = tuned("one_row", engine), []
+    run_batch = model.engine.run
+
+    def noting_the_thread(inputs, alone):
+        threads.append(threading.current_thread())
+        return run_batch(inputs, alone=alone)
+
+    async def through_a_batcher():
+        batcher = Batcher(model.engine, model.info, max_queue_rows=1)
+        await batcher.run(Call("v2", {}, 60, ticket=None), {"input-0": ROWS[:1]})
+        await batcher.close()
+
+    model.engine.run = noting_the_thread
+    asyncio.run(through_a_batcher())
+    assert [thread is threading.current_thread() for thread in threads] == [on_the_loop]
+
+
+def test_a_graph_of_free_shape_never_runs_on_the_event_loop():
+    assert not tuned("tabular", "openvino").engine.is_instant()
+
+
+def tuned(name, engine):
     model = load(here(name), engine=engine)
     for thread in threading.enumerate():
         if thread.name == "tune":
             thread.join()
-    assert not model.engine.instant
+    return model

@@ -94,7 +94,7 @@ def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
     (tmp_path / "preprocessor_config.json").touch()
     (tmp_path / "model.safetensors").touch()
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "pixrelay_predictor.loaders.transformers_models", False)
+    monkeypatch.delitem(sys.modules, "pixrelay_predictor.formats.transformers_models", False)
     with pytest.raises(StartupError, match=r"pip install './predictor\[transformers\]'"):
         load(tmp_path, engine="torch")
 

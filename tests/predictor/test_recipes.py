@@ -6,7 +6,7 @@ import timm
 import transformers
 from PIL import Image
 
-from pixrelay_predictor.loaders import timm_models, transformers_models
+from pixrelay_predictor.formats import timm_models, transformers_models
 from tests.predictor.small_models import PHOTO, levels_apart, our_tensor
 
 

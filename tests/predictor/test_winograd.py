@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from pixrelay import TensorSpec
-from pixrelay_predictor.capture import capture
-from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.conversion.capture import capture
+from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.engines.openvino_engine import core
 from pixrelay_predictor.engines.winograd import with_winograd
 

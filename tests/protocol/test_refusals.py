@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from fuzz import seeds, targets
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, LimitError
+from pixrelay.fronts.http.body import inflated
+from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import grpc_v2, jsontext, v1, v2
 from pixrelay.protocol import inference_pb2 as pb
-from pixrelay.server.http.body import inflated
 
 
 def decode_json(**tensor):
@@ -103,7 +103,7 @@ def test_a_bracket_in_a_string_keeps_arrays_on_the_fast_path():
 
 
 def test_v1_rows_without_specs_are_fp32_if_any_has_a_fraction():
-    document = jsontext.loads(b'{"instances": [{"data": [1]}, {"data": [0.5]}]}')
+    document = b'{"instances": [{"data": [1]}, {"data": [0.5]}]}'
     assert v1.decode_request(document, ())["input-0"].dtype == np.float32
 
 

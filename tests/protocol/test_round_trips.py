@@ -11,9 +11,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
-from pixrelay.contract import TensorSpec
+from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import grpc_v2, jsontext, v1, v2
-from pixrelay.protocol.request import InferRequest, RequestedOutput
+from pixrelay.protocol.request import Request, RequestedOutput
 from tests.protocol import wire
 from tests.protocol.wire import NUMPY, TYPED_FIELDS, assert_same
 
@@ -86,7 +86,7 @@ def test_rest_binary(datatype, data):
 @given(data=st.data())
 def test_rest_json(datatype, data):
     tensors = draw_tensors(data, datatype, for_json=True)
-    reply, length = v2.encode_response(HEAD, tensors, InferRequest({}))
+    reply, length = v2.encode_response(HEAD, tensors, Request({}))
     assert length is None
     assert_same(v2.decode_response(reply, None), tensors)
     for output in json.loads(reply)["outputs"]:
@@ -112,7 +112,7 @@ def test_rest_mixes_json_and_binary(data):
     body, length = wire.triton_body(tensors, as_json)
     assert_same(v2.decode_request(body, text(length)).inputs, tensors)
     wanted = {name: RequestedOutput(binary=name not in as_json) for name in tensors}
-    reply, length = v2.encode_response(HEAD, tensors, InferRequest({}, wanted))
+    reply, length = v2.encode_response(HEAD, tensors, Request({}, wanted))
     assert {o["name"] for o in json.loads(reply[:length])["outputs"] if "data" in o} == as_json
     assert_same(v2.decode_response(reply, text(length)), tensors)
 
@@ -163,7 +163,7 @@ def test_v1_with_the_models_specs(datatype, data):
         specs = [TensorSpec(datatype, array.shape, name=name) for name, array in group.items()]
         reply = jsontext.dumps({"predictions": v1.rows_of(group)})
         assert_same(v1.decode_response(reply, specs), group)
-        sent = v1.decode_request(jsontext.loads(b"".join(v1.encode_request(group))), specs)
+        sent = v1.decode_request(b"".join(v1.encode_request(group)), specs)
         (name, first), *others = group.items()
         if datatype == "BYTES" and not others and first.size and first.shape[1:] in ((), (1,)):
             group = {name: first.reshape(-1)}  # a list of payloads, which the pipeline fits

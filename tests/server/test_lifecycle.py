@@ -1,11 +1,16 @@
 """Ready only when warm, live unless hung, and a stop that fails nobody."""
 
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from subprocess import PIPE
 
+import httpx
 import pytest
 
+from pixrelay.process.ports import free_ports
 from tests.support.calls import PROTOCOLS, connect, metric, post_head, rest_request, send
 from tests.support.services import running, transformer_for, wait_until
 from tests.support.theatre import HOLD, PUPPET, pictures
@@ -133,3 +138,34 @@ def test_shutdown_goes_unready_serves_on_closes_drains_and_releases(hook, tmp_pa
         assert service.process.wait(30) == 0
         assert "Traceback" not in service.log
     assert (tmp_path / "unloaded").exists()
+
+
+def test_a_service_that_a_probe_found_ready_drains_though_its_start_has_not_ended():
+    """A transformer's start ends a moment after it turns ready. Here it never ends."""
+    program = """
+import asyncio, sys
+from pixrelay import lifecycle
+from pixrelay.settings import TransformerSettings
+from pixrelay_transformer.registry import RemoteRegistry
+
+class Lingering(RemoteRegistry):
+    start = asyncio.Event().wait
+    def ready(self):
+        return True
+
+http, grpc = map(int, sys.argv[1:])
+settings = TransformerSettings(http_port=http, grpc_port=grpc, predictor_host="x", drain_delay=600)
+lifecycle.run("transformer", settings, Lingering(settings))
+"""
+    ports = free_ports(2)
+    with subprocess.Popen([sys.executable, "-c", program, *map(str, ports)], stderr=PIPE) as child:
+        try:
+            wait_until(lambda: not is_closed(ports[0]), "the port")
+            httpx.get(
+                f"http://127.0.0.1:{ports[0]}/v2/health/ready", trust_env=False
+            ).raise_for_status()
+            child.terminate()
+            stopping = next(line for line in child.stderr if b"stopping" in line)
+        finally:
+            child.kill()
+    assert b"closing the ports in 600 s" in stopping

@@ -2,16 +2,17 @@
 
 import asyncio
 import json
+from functools import partial
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
 
-from pixrelay.server.gate import Gate
+from pixrelay.serving.admission import Admission
 from pixrelay.settings import ServerSettings
 from tests.support.calls import PROTOCOLS, metric, rest_request, send
 from tests.support.requests import v2_grpc
-from tests.support.services import running, transformer_for
+from tests.support.services import running, transformer_for, wait_until
 from tests.support.theatre import BATCH, QUEUE, pictures
 
 ONE = pictures([[1, 2, 3]])
@@ -104,13 +105,32 @@ def test_a_queued_request_holds_its_tensors_and_not_their_json(theatre, protocol
 
 
 def test_a_burst_of_refusals_is_prompt_and_a_flood_is_paced():
-    async def left_waiting(gate, refusals):
-        tasks = [asyncio.create_task(gate.pace_refusal()) for _ in range(refusals)]
+    async def left_waiting(admission, refusals):
+        tasks = [asyncio.create_task(admission.pace_refusal()) for _ in range(refusals)]
         await asyncio.sleep(0)
         return sum(not task.done() for task in tasks)
 
     async def flood():
-        gate = Gate(ServerSettings())
-        return [await left_waiting(gate, refusals) for refusals in (256, 2000)]
+        admission = Admission(ServerSettings())
+        return [await left_waiting(admission, refusals) for refusals in (256, 2000)]
 
     assert asyncio.run(flood()) == [0, 512]
+
+
+def test_a_hook_runs_once_for_each_image_that_waits_for_room(theatre, tmp_path):
+    (hook := tmp_path / "hook.py").write_text(
+        "class Preprocess:\n def preprocess(self, body, _, collect):\n"
+        "  collect({'seen': 1})\n  return body"
+    )
+    with transformer_for(theatre.predictor, "v2", "--preprocess", hook) as front:
+        with theatre.held() as pool:
+            for _ in range(QUEUE - 1):
+                pool.submit(send, theatre.predictor, "v1", "puppet", ONE)
+            theatre.wait_for_queue(QUEUE - 1)
+            assert send(front, "v2", "puppet", [b"no image"]).status == 400  # it has the metadata
+            before = metric(theatre.predictor, "requests_total", status=429)
+            large = pool.submit(send, front, "v2", "puppet", pictures(MANY[:6]))
+            refusals = partial(metric, theatre.predictor, "requests_total", status=429)
+            wait_until(lambda: refusals() > before + 6, "parts to be sent again")
+        assert large.result().rows == MANY[:6]
+        assert metric(front, "custom_value_count") == 1 + 6

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from pixrelay.server import logs
+from pixrelay.process import logs
 from tests.support.calls import PROTOCOLS, metric, samples, send
 from tests.support.services import every_front, running, wait_until
 from tests.support.theatre import pictures
@@ -68,6 +68,7 @@ def test_callers_cannot_add_series(stage):
 
 def test_every_json_log_line_is_an_object(theatre):
     for front in theatre.fronts.values():
+        assert front.log
         for line in front.log.splitlines():
             assert json.loads(line).keys() >= {"time", "level", "service", "message"}
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import httpx
 
-from pixrelay.server.ports import free_ports
+from pixrelay.process.ports import free_ports
 
 ROOT = Path(__file__).parents[2]
-PIXRELAY = [sys.executable, "-m", "pixrelay"]
+# Another environment's Python keeps the services at versions that the test tools would raise.
+PIXRELAY = [os.environ.get("PIXRELAY_TEST_PYTHON", sys.executable), "-m", "pixrelay"]
 HOPS = ("grpc-v2", "v2", "v1")
 
 
@@ -41,7 +42,7 @@ def run(*args, env=None, timeout=240):
 
 
 class Running:
-    def __init__(self, command, *args, env=None, ports=None):
+    def __init__(self, command, *args, env=None, ports=None, cores=None):
         self.ports = self.http_port, self.grpc_port = ports or free_ports(2)
         self.host = f"127.0.0.1:{self.http_port}"
         self.grpc_host = f"127.0.0.1:{self.grpc_port}"
@@ -49,8 +50,9 @@ class Running:
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self._log = tempfile.NamedTemporaryFile(prefix="pixrelay-test-")  # noqa: SIM115
         listen = ("--http-port", self.http_port, "--grpc-port", self.grpc_port)
+        pinned = ("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()
         self.process = subprocess.Popen(
-            [*PIXRELAY, command, *map(str, (*listen, *args))],
+            [*pinned, *PIXRELAY, command, *map(str, (*listen, *args))],
             cwd=ROOT,
             env=environment(env),
             stdout=self._log,
@@ -80,8 +82,8 @@ class Running:
 
 
 @contextmanager
-def running(command, *args, env=None, ports=None, wait_for="/v2/health/ready"):
-    service = Running(command, *args, env=env, ports=ports)
+def running(command, *args, wait_for="/v2/health/ready", **options):
+    service = Running(command, *args, **options)
     try:
         if wait_for:
             service.wait_for(wait_for)

@@ -1,6 +1,7 @@
-"""Fixtures around the model in puppet.py, for tests that must hold or break a real model."""
+"""Fixtures around scripted_model.py, for tests that must hold or break a real model."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,15 +9,25 @@ from pathlib import Path
 
 import pytest
 
-from pixrelay.cpus import cpu_count
+from pixrelay.process.cpus import cpu_count
 from tests.support.calls import metric, send
 from tests.support.colours import write_colours
 from tests.support.requests import png
 from tests.support.services import HOPS, Running, every_front, running, wait_until
 
 HOLD, RAISE, DROP_ROW, STATUS, EXIT = range(200, 205)
-PUPPET = ("--model", "tests/support/puppet.py:Puppet", "--engine", "torch", "--device", "cpu")
+PUPPET = (
+    "--model",
+    "puppet=tests/support/scripted_model.py:Scripted",
+    "--engine",
+    "torch",
+    "--device",
+    "cpu",
+)
 BATCH, QUEUE = 4, 12
+# With more lanes, each might take a single row, and no batch would be shared.
+CORES = sorted(os.sched_getaffinity(0))[:2]
+LANES = min(len(CORES), cpu_count())
 
 
 def pictures(rows):
@@ -43,9 +54,9 @@ class Theatre:
     def held(self):
         """Every lane is busy until the block ends. Gives a pool for callers that will wait."""
         (self.folder / "hold").touch()
-        with ThreadPoolExecutor(cpu_count() + 2 * QUEUE) as pool:
+        with ThreadPoolExecutor(LANES + 2 * QUEUE) as pool:
             try:
-                for lane in range(cpu_count()):
+                for lane in range(LANES):
                     row = [HOLD, *divmod(lane, 256)]
                     pool.submit(send, self.predictor, "v1", "puppet", pictures([row]))
                     wait_until(lambda row=row: row in self.seen(), "a busy lane")
@@ -61,7 +72,9 @@ def _theatre(tmp_path_factory):
     bounds = ("--max-batch-size", BATCH, "--max-queue-size", QUEUE)
     env = {"PUPPET_FOLDER": folder}
     with (
-        running("predictor", *PUPPET, *bounds, *shared, env=env, wait_for=None) as predictor,
+        running(
+            "predictor", *PUPPET, *bounds, *shared, env=env, cores=CORES, wait_for=None
+        ) as predictor,
         every_front(predictor, *shared) as fronts,
     ):
         yield Theatre(folder, predictor, fronts)

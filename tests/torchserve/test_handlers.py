@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pixrelay.server.ports import free_ports
+from pixrelay.process.ports import free_ports
 from tests.support.requests import b64, ok, png, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, run, running, transformer_for, wait_until
 from tests.torchserve.archives import FUNCTION, by_archiver

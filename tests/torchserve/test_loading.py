@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from pixrelay.errors import StartupError
-from pixrelay.server.ports import free_ports
+from pixrelay.process.ports import free_ports
 from pixrelay_predictor.torchserve.archive import read_manifest, unpack
 from tests.support.services import run
 from tests.torchserve.archives import by_hand

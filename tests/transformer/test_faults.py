@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixrelay.server.ports import free_ports
+from pixrelay.process.ports import free_ports
 from tests.support.balancer import Balancer
 from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.services import HOPS, running, transformer_for, wait_until

@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from pixrelay.contract import conform_outputs
 from pixrelay.errors import (
     DeadlineError,
     ModelError,
@@ -22,11 +21,13 @@ from pixrelay.errors import (
     first_line,
     redact,
 )
-from pixrelay.model_info import ModelInfo
-from pixrelay.server import metrics
-from pixrelay.server.call import Call
+from pixrelay.model.contract import conform_outputs
+from pixrelay.model.info import ModelInfo
+from pixrelay.process import metrics
+from pixrelay.process.threads import THREAD_PREFIX, in_daemon_thread
+from pixrelay.serving.call import Call
+from pixrelay.serving.servable import Runner
 from pixrelay.tensors import Tensors, joined, row_count, rows_between
-from pixrelay.user_code import THREAD_PREFIX
 from pixrelay_predictor.engines import Engine
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class _Entry:
     queued: float
 
 
-class Batcher:
+class Batcher(Runner):
     def __init__(self, engine: Engine, info: ModelInfo, max_queue_rows: int) -> None:
         self._engine = engine
         self._info = info
@@ -57,9 +58,9 @@ class Batcher:
         self._busy_since: dict[int, float] = {}  # by lane
         self._calm = _CALM_BATCHES
         self._closed = False
-        self._queue_metric = metrics.QUEUE_ROWS.labels(info.name)
         self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
-        self._queue_metric.set_function(lambda: self._queued_rows)
+        queue = self._queue  # the metric outlives us, and must not hold the engine
+        metrics.QUEUE_ROWS.labels(info.name).set_function(lambda: sum(e.rows for e in queue.copy()))
         self._lanes = [
             threading.Thread(target=self._pull, args=(n,), name=f"{THREAD_PREFIX}lane", daemon=True)
             for n in range(engine.lanes)
@@ -67,11 +68,12 @@ class Batcher:
         for lane in self._lanes:
             lane.start()
 
-    def check_room(self, rows: int = 1) -> None:
-        if self._queued_rows and self._queued_rows + rows > self._max_queue_rows:
-            raise OverloadedError(
-                f"the queue is full, at {self._queued_rows} rows (--max-queue-size); retry soon"
-            )
+    def check_room(self) -> None:
+        if not self._has_room(1):
+            raise self._full()
+
+    def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
+        return self._info.max_batch_size or None
 
     def longest_run(self) -> float:
         """Seconds for which the oldest batch in progress has run."""
@@ -85,13 +87,16 @@ class Batcher:
             kind: object = [(array.dtype, array.shape[1:]) for array in inputs.values()]
         else:
             rows, kind = 1, object()
+        while not self._has_room(rows):
+            if not await call.wait_for_room():
+                raise self._full()
+        call.parts_in += 1
         entry = _Entry(inputs, rows, kind, call, self._loop.create_future(), monotonic())
         # Only this thread adds to the queue, so lanes that are idle now stay so.
-        if rows == 1 and self._engine.instant and not (self._queue or self._busy_since):
+        if rows == 1 and self._engine.is_instant() and not (self._queue or self._busy_since):
             _deliver(self._run([entry], alone=False))
             return await entry.result
         with self._changed:
-            self.check_room(rows)
             self._queue.append(entry)
             self._queued_rows += rows
             self._changed.notify()
@@ -103,12 +108,21 @@ class Batcher:
                     self._remove(entry)
             raise
 
-    def close(self) -> None:
+    async def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
         for lane in self._lanes:
-            lane.join(timeout=0.5)
+            await in_daemon_thread(lane.join, 0.5)
+        self._engine.close()
+
+    def _has_room(self, rows: int) -> bool:
+        return not self._queued_rows or self._queued_rows + rows <= self._max_queue_rows
+
+    def _full(self) -> OverloadedError:
+        return OverloadedError(
+            f"the queue is full, at {self._queued_rows} rows (--max-queue-size); retry soon"
+        )
 
     def _remove(self, entry: _Entry) -> None:
         self._queue.remove(entry)

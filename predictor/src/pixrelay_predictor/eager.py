@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from pixrelay.cpus import cpu_count
 from pixrelay.errors import StartupError
-from pixrelay.model_info import ModelInfo
+from pixrelay.model.config import describe
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.cpus import cpu_count
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.contracts import described
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.cuda_engine import CudaEngine
 from pixrelay_predictor.engines.torch_engine import TorchEngine
-from pixrelay_predictor.loaders import TorchModel, load_module
+from pixrelay_predictor.formats import TorchModel, load_module
 from pixrelay_predictor.probing import Behaviour, attempt, difference, probe
 from pixrelay_predictor.sources import ModelSource
 
@@ -35,7 +35,7 @@ def load_eager(source: ModelSource, settings: ModelSettings, device: str) -> Eag
     stated = replace(model.stated, task="classification" if model.stated.labels else "raw")
 
     def probed(model: TorchModel) -> Eager:
-        info = described(model.stated, settings)
+        info = describe(model.stated, settings)
         behaviour = probe(_engine(model, device), info, model.example_shapes, model.max_rows)
         return Eager(model, info, behaviour, device)
 

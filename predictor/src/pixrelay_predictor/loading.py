@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model_info import ModelInfo
+from pixrelay.model.config import describe
+from pixrelay.model.info import ModelInfo
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor import cache, conversions
-from pixrelay_predictor.contracts import complete, described, hold_to
-from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.conversion import cache, folder
+from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
-from pixrelay_predictor.loaders import model_files
+from pixrelay_predictor.formats import model_files
+from pixrelay_predictor.outputs import complete, hold_to
 from pixrelay_predictor.probing import attempt
 from pixrelay_predictor.sources import Kind, ModelSource
 
@@ -70,8 +71,8 @@ def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel
         raise StartupError(f"{source.spec} is an optimized folder: it runs on OpenVINO, on the CPU")
     if settings.weights:
         raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
-    conversion = _named(conversions.read(Path(source.spec)), source)
-    inputs = described(conversion.stated, settings).inputs
+    conversion = _named(folder.read(Path(source.spec)), source)
+    inputs = describe(conversion.stated, settings).inputs
     if not conversion.takes(inputs):
         made, asked = (", ".join(map(str, specs)) for specs in (conversion.inputs, inputs))
         raise StartupError(
@@ -90,7 +91,7 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
         entry = cache.entry_for(source, files, settings)
         if cached := cache.fetch(entry):
             cached = _named(cached, source)
-            if cached.takes(described(cached.stated, settings).inputs):
+            if cached.takes(describe(cached.stated, settings).inputs):
                 log.info("%s: using the conversion in %s", source.name, entry)
                 return _on_openvino(cached, settings)
 
@@ -102,8 +103,8 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     if not try_openvino:
         return _on_torch(eager, settings)
 
-    from pixrelay_predictor.capture import NotConvertibleError
-    from pixrelay_predictor.converting import convert
+    from pixrelay_predictor.conversion.capture import NotConvertibleError
+    from pixrelay_predictor.conversion.convert import convert
 
     # Before the conversion, which takes seconds: the reference shows a broken contract best.
     info = complete(eager.model.stated, eager.behaviour.outputs, settings)

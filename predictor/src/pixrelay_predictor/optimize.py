@@ -8,10 +8,10 @@ from rich.console import Console
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor import conversions
-from pixrelay_predictor.contracts import complete, hold_to
-from pixrelay_predictor.conversions import Conversion
+from pixrelay_predictor.conversion import folder
+from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.loading import explained
+from pixrelay_predictor.outputs import complete, hold_to
 from pixrelay_predictor.sources import (
     OPTIMIZED_MANIFEST,
     Kind,
@@ -31,7 +31,7 @@ def optimize(
     _check_output(output)
     if calibration:
         with explained(source):  # a missing extra is reported before any work is done
-            from pixrelay_predictor.quantizing import find_photos, quantize
+            from pixrelay_predictor.conversion.int8 import find_photos, quantize
         photos = find_photos(calibration)
 
     console = Console(stderr=True)
@@ -55,8 +55,8 @@ def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
     if source.kind in (Kind.OPTIMIZED, Kind.ARCHIVE):
         raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")
 
-    from pixrelay_predictor.capture import NotConvertibleError
-    from pixrelay_predictor.converting import convert
+    from pixrelay_predictor.conversion.capture import NotConvertibleError
+    from pixrelay_predictor.conversion.convert import convert
     from pixrelay_predictor.eager import load_eager
 
     eager = load_eager(source, settings, "cpu")
@@ -86,8 +86,8 @@ def _write(conversion: Conversion, output: Path) -> None:
     try:
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output, prefix=".partial-") as draft:
-            conversions.write(conversion, Path(draft))
-            for name in conversions.FILES:
+            folder.write(conversion, Path(draft))
+            for name in folder.FILES:
                 Path(draft, name).replace(output / name)
     except (OSError, RuntimeError) as error:
         raise StartupError(f"can't write to {output}: {first_line(error)}") from None

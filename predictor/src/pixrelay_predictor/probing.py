@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model_info import ModelInfo
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of
 from pixrelay_predictor.engines import Engine
 

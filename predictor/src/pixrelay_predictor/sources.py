@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.process.user_code import split_name
 from pixrelay.settings import DEFAULT_MODEL, ModelSettings
-from pixrelay.user_code import split_name
 
 log = logging.getLogger(__name__)
 

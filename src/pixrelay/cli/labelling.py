@@ -20,6 +20,7 @@ from pixrelay.errors import (
     UnauthenticatedError,
     UnavailableError,
     UnreachableError,
+    about_lone_payload,
 )
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.settings import MIB
@@ -110,7 +111,7 @@ class Labeller:
         except _ABOUT_THE_SERVER:
             raise
         except PixrelayError as error:
-            return Record(path, error=str(error).removeprefix("instances[0]: "))
+            return Record(path, error=str(about_lone_payload(error)))
         except OSError as error:
             return Record(path, error=error.strerror)
         return Record(path, answer)

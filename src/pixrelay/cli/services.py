@@ -12,10 +12,10 @@ from typing import Any
 import click
 
 from pixrelay.cli.options import options_for, settings_from
-from pixrelay.cli.supervisor import supervise
-from pixrelay.cpus import cpu_count
 from pixrelay.errors import StartupError
-from pixrelay.server.ports import free_ports, listen
+from pixrelay.process.cpus import cpu_count
+from pixrelay.process.ports import free_ports, listen
+from pixrelay.process.supervisor import supervise, true_in_child
 from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSettings
 
 _CORES_PER_WORKER = 4  # one event loop keeps about this many decoding threads busy
@@ -37,16 +37,13 @@ def require(module: str) -> ModuleType:
         ) from None
 
 
-def _run(
-    service: str, settings: ServerSettings, model_path: str | None = None, **options: bool
-) -> None:
+def _run(service: str, settings: ServerSettings, *arguments: object, **options: bool) -> None:
     # Until the ports open there is nothing to drain. A container's first process has no default.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # Before numpy loads: its BLAS would start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(cpu_count()))
-    backend = require(f"pixrelay_{service}.backend").create(settings)
-    backend.model_path = backend.model_path or model_path
-    import_module("pixrelay.server.lifecycle").run(service, settings, backend, **options)
+    registry = require(f"pixrelay_{service}.registry").create(settings, *arguments)
+    import_module("pixrelay.lifecycle").run(service, settings, registry, **options)
 
 
 def _check_ports(settings: ServerSettings) -> None:
@@ -121,22 +118,15 @@ def serve(**values: Any) -> None:
     # Most of the cores go to the model.
     transformers = _transformers(front, cpu_count() // 4)
     if front.preprocess:  # the hook's `load` is given the model, which only the predictor knows
-        _, path = import_module("pixrelay.user_code").hook_model(back.model)
-        transformers = [partial(run, model_path=path) for run in transformers]
+        _, path = import_module("pixrelay.process.user_code").hook_model(back.model)
+        transformers = [partial(run, path) for run in transformers]
     supervise([[partial(_run, "predictor", back, announce=False)], transformers])
 
 
 def _replaces_model(hook: Path) -> bool:
     """A hook with `process` is the model, and leaves nothing to forward."""
-    import ast
 
-    try:
-        tree = ast.parse(hook.read_bytes())
-    except (SyntaxError, ValueError):
-        return False  # loading it reports the error
-    return any(
-        getattr(member, "name", None) == "process"
-        for node in tree.body
-        if isinstance(node, ast.ClassDef) and node.name == "Preprocess"
-        for member in node.body
-    )
+    def defines_process() -> bool:
+        return bool(import_module("pixrelay.serving.hooks").defines_process(hook))
+
+    return true_in_child(defines_process)  # we could not fork safely after running user code

@@ -15,8 +15,8 @@ import orjson
 from numpy.typing import ArrayLike, NDArray
 
 from pixrelay.client.arguments import ImageLike, image_files, is_batch, target_of, tensors_of
-from pixrelay.client.connection import ANSWER_OUTPUTS, Connection, connect, reading_reply
-from pixrelay.contract import TensorSpec
+from pixrelay.client.connect import connect
+from pixrelay.client.connection import ANSWER_OUTPUTS, Connection, reading_reply
 from pixrelay.errors import (
     BadInputError,
     DeadlineError,
@@ -26,8 +26,9 @@ from pixrelay.errors import (
     UnreachableError,
     quoted,
 )
-from pixrelay.model_info import ModelInfo, published_fingerprint
-from pixrelay.offload import offload_if
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo, published_fingerprint
+from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
 from pixrelay.settings import PROTOCOLS

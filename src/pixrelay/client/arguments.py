@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from pixrelay.client.connection import Target
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError, quoted
+from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 

@@ -1,17 +1,16 @@
 """One server, called by one protocol. Failures are raised as the error table's kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import ModelError, PixrelayError, UnreachableError, redact
+from pixrelay.model.contract import TensorSpec
+from pixrelay.protocol.headers import Headers
 from pixrelay.tensors import Tensors
-
-Headers = Mapping[str, str]  # with lower-case names
 
 CONNECT_TIMEOUT = 2.0
 METADATA_TIMEOUT = 10.0
@@ -72,17 +71,6 @@ class Connection(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
-
-
-def connect(protocol: str, target: Target) -> Connection:
-    # Imported here, so that a transformer pays only for the protocol that it uses.
-    if protocol == "grpc-v2":
-        from pixrelay.client.grpc_connection import GrpcConnection
-
-        return GrpcConnection(target)
-    from pixrelay.client.rest_connection import V1Connection, V2Connection
-
-    return V1Connection(target) if protocol == "v1" else V2Connection(target)
 
 
 def unreachable(reason: object) -> UnreachableError:

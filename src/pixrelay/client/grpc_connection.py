@@ -15,16 +15,16 @@ from pixrelay.client.connection import (
     CONNECT_TIMEOUT,
     METADATA_TIMEOUT,
     Connection,
-    Headers,
     Target,
     reading_reply,
     unreachable,
 )
-from pixrelay.contract import TensorSpec
-from pixrelay.offload import LARGE_BINARY, offload_if
+from pixrelay.model.contract import TensorSpec
+from pixrelay.process.shielding import shielded
+from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
-from pixrelay.shielding import shielded
+from pixrelay.protocol.headers import Headers
 from pixrelay.tensors import Tensors, byte_total
 
 _PRINTABLE = "".join(map(chr, range(32, 127)))

@@ -16,16 +16,15 @@ from pixrelay.client.connection import (
     CONNECT_TIMEOUT,
     METADATA_TIMEOUT,
     Connection,
-    Headers,
     Target,
     reading_reply,
     unreachable,
 )
-from pixrelay.contract import TensorSpec
-from pixrelay.offload import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.model.contract import TensorSpec
+from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1, v2
 from pixrelay.protocol.binary import Buffer
-from pixrelay.protocol.headers import JSON_LENGTH, TIMEOUT
+from pixrelay.protocol.headers import JSON_LENGTH, TIMEOUT, Headers
 from pixrelay.tensors import Tensors, byte_total, element_total
 
 _JSON = {"content-type": "application/json"}

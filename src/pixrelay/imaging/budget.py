@@ -13,12 +13,12 @@ class Budget:
         self._held = 0
         self._released = threading.Condition()
         # Held while waiting, so that a stream of small claims can't starve a large one.
-        self._turn = threading.Lock()
+        self._first_in_line = threading.Lock()
 
     @contextmanager
     def hold(self, amount: int) -> Iterator[None]:
         amount = min(amount, self._total)
-        with self._turn, self._released:
+        with self._first_in_line, self._released:
             self._released.wait_for(lambda: self._held + amount <= self._total)
             self._held += amount
         try:

@@ -13,6 +13,7 @@ from PIL import Image, ImageFile
 
 from pixrelay.imaging.colour import MAX_PROFILE_BYTES
 from pixrelay.imaging.jpeg import open_jpeg
+from pixrelay.imaging.payload import media_type
 from pixrelay.imaging.pillow import load
 from pixrelay.imaging.source import Source, exif_orientation
 
@@ -167,3 +168,11 @@ OPENERS: dict[str, tuple[str, Callable[[bytes], Source]]] = {
     "image/bmp": ("BMP", _open_bmp),
     "image/tiff": ("TIFF", _open_tiff),
 }
+
+
+def image_size(data: bytes) -> tuple[int, int]:
+    """From its header. Zeros for anything but a sound image."""
+    try:
+        return OPENERS[kind][1](data).size if (kind := media_type(data)) else (0, 0)
+    except Exception:  # decoders raise nearly every type for bad bytes
+        return 0, 0

@@ -38,7 +38,33 @@ class Span(NamedTuple):
         return Span(self.start / factor, self.stop / factor, self.length)
 
 
+class Placement(NamedTuple):
+    """Where a photo lies in its tensor, so that a point of the tensor can be mapped back."""
+
+    size: tuple[int, int]  # of the photo, turned as the model saw it
+    scale: tuple[float, float]  # the photo's pixels for each of the tensor's
+    corner: tuple[int, int]  # the photo's top left: negative where cropped, positive where padded
+
+    def to_photo(self, x: float, y: float) -> tuple[float, float]:
+        return (x - self.corner[0]) * self.scale[0], (y - self.corner[1]) * self.scale[1]
+
+
 @lru_cache(256)  # cameras make few sizes
+def place(stored: tuple[int, int], orientation: int, recipe: Recipe) -> Placement:
+    width, height = stored[::-1] if orientation > 4 else stored
+    across, down = _scaled_size(width, height, recipe)
+    corner = _corner(across, recipe.size[1], recipe), _corner(down, recipe.size[0], recipe)
+    return Placement((width, height), (width / across, height / down), corner)
+
+
+def _corner(scaled: int, wanted: int, recipe: Recipe) -> int:
+    if scaled < wanted:
+        return (wanted - scaled) // 2
+    spare = scaled - wanted
+    return -(round(spare / 2) if recipe.rounding == "even" else spare // 2)
+
+
+@lru_cache(256)
 def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[Span, Span]:
     """The spans along the stored x and y. They fall short of the recipe's size where it pads."""
     sideways = orientation > 4
@@ -52,10 +78,9 @@ def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[S
 
 def _span(source: int, scaled: int, wanted: int, reverse: bool, recipe: Recipe) -> Span:
     length = min(scaled, wanted)
-    spare = scaled - length
-    offset = round(spare / 2) if recipe.rounding == "even" else spare // 2
+    offset = max(0, -_corner(scaled, wanted, recipe))
     if reverse:
-        offset = spare - offset
+        offset = scaled - length - offset
     return Span(offset * source / scaled, (offset + length) * source / scaled, length)
 
 

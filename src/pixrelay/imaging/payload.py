@@ -95,6 +95,12 @@ def image_file(data: bytes) -> tuple[bytes, str]:
     raise BadInputError(f"not an image ({_opening(data)}); send {FORMATS}{hint}")
 
 
+def is_base64_image(payload: bytes) -> bool:
+    with contextlib.suppress(BadInputError):
+        return payload.isascii() and media_type(decode_base64(payload)) is not None
+    return False
+
+
 def curl_hint(data: bytes) -> str:
     """`curl --data` drops line breaks, and hardly any image is without them by chance."""
     if b"\n" in data or b"\r" in data:

@@ -1,12 +1,15 @@
-"""One image's bytes to one tensor: sniff, read the header, check limits, decode, resize, normalise.
+"""One image's bytes to its pixels: sniff, read the header, check limits, decode, resize.
 
-Only decoding and resampling touch the whole image, and both release the GIL. Turning, colour
-management and padding work on the crop.
+Only decoding and resampling touch the whole image, and both release the GIL. Rotation, colour
+management and padding work on the crop. Normalising is a step of its own.
 """
 
+import io
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from pixrelay.errors import BadInputError, LimitError, PixrelayError
@@ -19,7 +22,7 @@ from pixrelay.imaging.source import Source, check_pixels
 
 # libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
 _MAX_SIDE = 1_000_000
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -28,6 +31,18 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+class Prepared(NamedTuple):
+    pixels: NDArray[np.uint8]  # [channels, height, width], in the recipe's order of channels
+    placement: geometry.Placement
+
+    def to_png(self, recipe: Recipe) -> bytes:
+        """What the model saw."""
+        planes = self.pixels[::-1] if recipe.channels == "BGR" else self.pixels
+        image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+        image.save(file := io.BytesIO(), "PNG", compress_level=1)
+        return file.getvalue()
 
 
 class Preprocessor:
@@ -40,12 +55,12 @@ class Preprocessor:
         if Image.MAX_IMAGE_PIXELS is not None:
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
-    def fill(self, out: np.ndarray, data: bytes, recipe: Recipe) -> None:
-        """Writes the tensor of an image file, or of base64 text of one, into `out`. Blocks."""
+    def prepare(self, data: bytes, recipe: Recipe) -> Prepared:
+        """From an image file, or base64 text of one. Blocks."""
         data, media_type = payload.image_file(data)
         name, open_source = OPENERS[media_type]
         try:
-            crop = self._crop(open_source(data), recipe)
+            crop, placement = self._crop(open_source(data), recipe)
         except PixrelayError:
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -55,11 +70,11 @@ class Preprocessor:
         except Exception as error:  # Decoders raise nearly every type for bad bytes.
             refusal = _undecodable(name, data, error)
         else:
-            return _normalise(out, _padded(crop, recipe), recipe)
+            return Prepared(_planes(_padded(crop, recipe), recipe), placement)
         # Raised out here, it doesn't keep the decoder's frames, and their pixels, alive.
         raise refusal
 
-    def _crop(self, source: Source, recipe: Recipe) -> Image.Image:
+    def _crop(self, source: Source, recipe: Recipe) -> tuple[Image.Image, geometry.Placement]:
         self._check_size(*source.size)
         orientation = source.orientation if recipe.upright else 1
         x, y = geometry.window(source.size, orientation, recipe)
@@ -68,12 +83,14 @@ class Preprocessor:
             image, correct = colour.flatten(
                 source.decode(shrink), source.profile, recipe.background
             )
-            if shrink == 1 and image.size != source.size:  # a HEIC's header may disagree
-                x, y = geometry.window(image.size, orientation, recipe)
+            size = image.size if shrink == 1 else source.size  # a HEIC's header may be wrong
+            x, y = geometry.window(size, orientation, recipe)
             image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
             del source  # It holds the pixels, which must be gone before the next decode starts.
         image = correct(image) if correct else image
-        return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+        if orientation in _ORIENTATIONS:
+            image = image.transpose(_ORIENTATIONS[orientation])
+        return image, geometry.place(size, orientation, recipe)
 
     def _check_size(self, width: int, height: int) -> None:
         check_pixels(width, height, self._max_pixels)
@@ -109,17 +126,24 @@ def _padded(image: Image.Image, recipe: Recipe) -> Image.Image:
     return canvas
 
 
-def _normalise(out: np.ndarray, image: Image.Image, recipe: Recipe) -> None:
-    """Two SIMD passes, which beat a lookup table. Each NumPy call costs a wait for the GIL."""
+def _planes(image: Image.Image, recipe: Recipe) -> NDArray[np.uint8]:
     if recipe.channels == "L" and image.mode != "L":
         image = image.convert("L")
     bands = "L" * len(recipe.channels) if image.mode == "L" else recipe.channels
     planes = b"".join([image.tobytes("raw", band) for band in bands])
-    levels = np.frombuffer(planes, np.uint8).reshape(len(bands), *recipe.size)
+    return np.frombuffer(planes, np.uint8).reshape(len(bands), *recipe.size)
+
+
+def normalise(
+    pixels: NDArray[np.uint8], recipe: Recipe, out: np.ndarray | None = None
+) -> np.ndarray:
+    """One image's FP32 tensor. Two SIMD passes are faster than a lookup table."""
+    out = np.empty(recipe.shape, np.float32) if out is None else out
     gain, offset = _affine(recipe.scale, recipe.mean, recipe.std)
-    tensor = out if recipe.layout == "CHW" else out.transpose(2, 0, 1)
-    np.multiply(levels, gain, out=tensor, order="C")
-    np.add(tensor, offset, out=tensor, order="C")
+    planes = out if recipe.layout == "CHW" else out.transpose(2, 0, 1)
+    np.multiply(pixels, gain, out=planes, order="C")
+    np.add(planes, offset, out=planes, order="C")
+    return out
 
 
 @lru_cache

@@ -11,7 +11,7 @@ from pixrelay.errors import BadInputError, LimitError, PixrelayError, quoted
 from pixrelay.protocol import binary
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.jsontext import MAX_VALUES
-from pixrelay.protocol.request import InferRequest, RequestedOutput, timeout_of
+from pixrelay.protocol.request import Request, RequestedOutput, timeout_of
 from pixrelay.tensors import Array, Tensors, bytes_tensor, cast, datatype_of, dtype_of
 
 M = TypeVar("M", bound=Message)
@@ -74,12 +74,12 @@ def split_request(data: bytes) -> SplitRequest:
     raise LimitError(f"a request with over the fixed limit of {MAX_FIELDS} tensors and parameters")
 
 
-def decode_request(split: SplitRequest) -> tuple[str, str, InferRequest]:
+def decode_request(split: SplitRequest) -> tuple[str, str, Request]:
     """With the model's name and version."""
     message = parse(pb.ModelInferRequest, split.fields)
     if not message.inputs:
         raise BadInputError("inputs: expected at least one tensor")
-    request = InferRequest(
+    request = Request(
         _read(message.inputs, split.raw, "inputs"),
         {o.name: RequestedOutput.from_parameters(_values(o.parameters)) for o in message.outputs},
         id=message.id,
@@ -89,7 +89,7 @@ def decode_request(split: SplitRequest) -> tuple[str, str, InferRequest]:
     return message.model_name, message.model_version, request
 
 
-def encode_response(head: dict[str, Any], outputs: Tensors, request: InferRequest) -> bytes:
+def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) -> bytes:
     """Answers in the form that was asked in: tritonclient reads raw contents only."""
     message = pb.ModelInferResponse(**head)
     if request.binary or any(datatype_of(array) not in _CONTENTS for array in outputs.values()):

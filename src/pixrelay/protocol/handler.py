@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 import orjson
 
 from pixrelay.errors import BadInputError
+from pixrelay.tensors import Array
 
 PLATFORM = "torchserve_handler"  # in the metadata of a model that speaks this
 JSON = "application/json"
@@ -65,6 +66,10 @@ class HandlerReply:
     def unpack(cls, element: bytes) -> Self:
         head, start = _head(element)
         return cls(element[start:], *head)
+
+
+def is_packed(rows: Array) -> bool:
+    return rows.dtype == object and rows.size > 0 and rows.flat[0].startswith(SIGNATURE)
 
 
 def _pack(head: tuple[Any, ...], *bodies: bytes) -> bytes:

@@ -1,5 +1,9 @@
 """The headers that carry more than the protocols define. gRPC sends them as metadata."""
 
+from collections.abc import Mapping
+
+Headers = Mapping[str, str]  # with lower-case names
+
 JSON_LENGTH = "inference-header-content-length"
 REQUEST_ID = "x-request-id"
 API_KEY = "x-api-key"

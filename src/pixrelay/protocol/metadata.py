@@ -3,8 +3,8 @@
 from typing import Any
 
 from pixrelay import __version__
-from pixrelay.contract import TensorSpec
-from pixrelay.model_info import ModelInfo
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
 
 SERVER_METADATA = {
     "name": "pixrelay",

@@ -1,11 +1,54 @@
-"""An inference request, whichever protocol it came by."""
+"""An inference request and its reply, whichever protocol carries them.
 
-from collections.abc import Mapping
+A payload is an element of a BYTES input: usually an image file.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Self
 
-from pixrelay.errors import BadInputError, quoted
+from pixrelay.errors import BadInputError, PixrelayError, StaleModelError, quoted
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.handler import HandlerReply
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
+from pixrelay.protocol.multipart import Part, uploaded_files
 from pixrelay.tensors import Tensors
+
+DEFAULT_TOP_K = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Instances:
+    """v1's JSON. It states no datatypes, so only the model can say how to read it."""
+
+    text: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A body with no envelope. Whatever it holds, it gets exactly one answer."""
+
+    data: bytes
+    parts: list[Part] | None = None  # if it is a multipart upload
+    query: bytes | None = None  # on TorchServe's route, where a handler gets the whole request
+
+    @property
+    def payload(self) -> bytes:
+        first, *others = uploaded_files(self.parts) if self.parts else [self.data]
+        if others:
+            raise BadInputError(
+                f"expected one file, got {1 + len(others)}; the v1 route takes several"
+            )
+        return first
+
+
+class Wants(Enum):
+    """What a caller wants for its payloads. Ready tensors always get tensors."""
+
+    TENSORS = auto()
+    ANSWERS = auto()
+    ANSWERS_AS_TENSOR = auto()  # one BYTES output of JSON, which every protocol can carry
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,16 +62,75 @@ class RequestedOutput:
 
 
 @dataclass(slots=True)
-class InferRequest:
-    inputs: Tensors
+class Request:
+    inputs: Tensors | Instances | Body
     outputs: dict[str, RequestedOutput] = field(default_factory=dict)  # empty: all
     id: str = ""
     binary: bool = False  # reply with raw bytes
     timeout: float | None = None  # seconds
+    wants: Wants = Wants.TENSORS
+    options: Mapping[str, str] = field(default_factory=dict)  # for the task
+    fingerprint: str | None = None  # of the model that a transformer or Client prepared it for
+    lone: bool = False  # its caller sent one body, and knows of no inputs or indexes
+    may_repeat: bool = False  # it may be served again, so its text must be kept
+
+    @classmethod
+    def for_body(cls, body: Body, options: Mapping[str, str]) -> Self:
+        return cls(body, wants=Wants.ANSWERS, options=options, lone=True)
 
     def wants_binary(self, output: str) -> bool:
         own = self.outputs[output].binary if output in self.outputs else None
         return self.binary if own is None else own
+
+    def with_private_headers(self, headers: Mapping[str, str]) -> Self:
+        """Takes in what our own transformer and client send beside the protocols."""
+        self.fingerprint = headers.get(FINGERPRINT)
+        if top_k := headers.get(ANSWERS):
+            self.wants, self.options = Wants.ANSWERS_AS_TENSOR, {"top_k": top_k[:9]}
+        elif self.fingerprint:
+            self.wants = Wants.TENSORS  # a transformer makes the answers itself
+        return self
+
+    def check_against(self, info: ModelInfo) -> None:
+        if self.fingerprint not in (None, info.fingerprint):
+            raise StaleModelError("the request was prepared for another model; read its metadata")
+        if self.outputs and info.outputs:
+            self.check_output_names([spec.name for spec in info.outputs])
+
+    def check_output_names(self, names: list[str]) -> None:
+        for name in self.outputs:
+            if name not in names:
+                raise BadInputError(f"no output named {quoted(name)}; the model has {names}")
+
+    def locate(self, error: PixrelayError, name: str, index: int) -> PixrelayError:
+        """The error, saying which payload of the input `name` it is about."""
+        if self.lone:
+            return error
+        return error.at(f"{name[:60] if self.wants is Wants.TENSORS else 'instances'}[{index}]")
+
+
+@dataclass(slots=True)
+class Reply:
+    info: ModelInfo  # of the model that answered
+    outputs: Tensors = field(default_factory=dict)
+    answers: Any = None  # one for each payload, ready for JSON, if they were wanted
+    crops: Sequence[bytes] = ()  # PNGs of what the model saw, if they were wanted
+    response: HandlerReply | None = None  # a TorchServe handler's own, on TorchServe's route
+
+    @property
+    def outcome(self) -> tuple[int, str]:
+        """For metrics and logs."""
+        if self.response and self.response.status >= 400:
+            return self.response.status, f"the handler set status {self.response.status}"
+        return 200, "answered"
+
+
+def top_k_of(options: Mapping[str, str]) -> int:
+    if (text := options.get("top_k")) is None:
+        return DEFAULT_TOP_K
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
+        raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(text)}")
+    return int(text)
 
 
 def flag(parameters: Mapping[str, Any], name: str) -> bool | None:

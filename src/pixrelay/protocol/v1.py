@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import pybase64
 
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError
-from pixrelay.imaging.payload import decode_base64, media_type
+from pixrelay.imaging.payload import decode_base64, is_base64_image
+from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.b64_instances import b64_instances
 from pixrelay.protocol.binary import Buffer
 from pixrelay.protocol.jsontext import shown
 from pixrelay.protocol.planes import image_pieces
@@ -27,13 +26,11 @@ _MOST_PADDED = 1_000_000  # numbers; `image_pieces` makes a body longer, which l
 _WRAPPERS = ("data", "image", "image_bytes", "body")
 
 
-def read_request(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
-    if len(specs) < 2 and (payloads := b64_instances(body)):
-        return {specs[0].name if specs else "input-0": bytes_tensor(payloads)}
-    return decode_request(jsontext.loads(body), specs)
+def decode_request(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
+    return _from_envelope(jsontext.loads(body), specs)
 
 
-def decode_request(document: Any, specs: Sequence[TensorSpec]) -> Tensors:
+def _from_envelope(document: Any, specs: Sequence[TensorSpec]) -> Tensors:
     key = "inputs" if isinstance(document, dict) and "instances" not in document else "instances"
     if not isinstance(document, dict) or key not in document:
         raise BadInputError(f'expected {{"instances": [...]}}, got {shown(document)}')
@@ -46,7 +43,7 @@ def decode_bare(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
         return {specs[0].name if specs else "input-0": bytes_tensor([body])}
     document = jsontext.loads(body)
     if isinstance(document, dict) and "instances" in document:
-        return decode_request(document, specs)
+        return _from_envelope(document, specs)
     named = isinstance(document, dict) and set(document) == {spec.name for spec in specs}
     lone = isinstance(document, dict) and not named
     return decode_instances([document] if lone else document, specs)
@@ -179,12 +176,6 @@ def _as_base64(element: bytes) -> dict[str, str]:
     return {"b64": pybase64.b64encode_as_string(element)}
 
 
-def is_base64_image(payload: bytes) -> bool:
-    with suppress(BadInputError):
-        return payload.isascii() and media_type(decode_base64(payload)) is not None
-    return False
-
-
 def encode_request(inputs: Tensors) -> list[Buffer]:
     """The body in pieces, since joining them would copy megabytes."""
     first, *others = inputs.values()
@@ -198,17 +189,19 @@ def encode_request(inputs: Tensors) -> list[Buffer]:
         instances = _values(first.reshape(-1) if is_list else first, _as_base64)
     elif first.ndim == 0:
         instances = inputs
-    elif first.ndim == 4 and first.size <= _MOST_PADDED:
+    elif first.ndim == 4:
         return _images_request(first)
-    else:  # KServe's image predictors read "data"; its tabular ones take bare rows
-        instances = [{"data": row} for row in first] if first.ndim == 4 else first
+    else:
+        instances = first
     return [jsontext.dumps({"instances": instances})]
 
 
 def _images_request(images: Array) -> list[Buffer]:
+    """KServe's image predictors read "data", where its tabular ones take bare rows."""
     pieces: list[Buffer] = []
     for image in images:
-        pieces += b'},{"data":' if pieces else b'{"instances":[{"data":', *image_pieces(image)
+        text = image_pieces(image) if images.size <= _MOST_PADDED else [jsontext.dumps(image)]
+        pieces += b'},{"data":' if pieces else b'{"instances":[{"data":', *text
     return [*pieces, b"}]}"]
 
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pybase64
 
-from pixrelay.contract import TensorSpec
 from pixrelay.errors import BadInputError, PixrelayError, quoted
+from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import binary, jsontext
 from pixrelay.protocol.jsontext import shown
-from pixrelay.protocol.request import InferRequest, RequestedOutput, count, flag, timeout_of
+from pixrelay.protocol.request import Request, RequestedOutput, count, flag, timeout_of
 from pixrelay.tensors import Array, Tensors, bytes_tensor, datatype_of, dtype_of
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _HEADER = "Inference-Header-Content-Length"
 _JSON_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
 
 
-def decode_request(body: bytes, json_length: str | None) -> InferRequest:
+def decode_request(body: bytes, json_length: str | None) -> Request:
     document, inputs = _decode(body, json_length, "inputs")
     if not inputs:
         raise BadInputError("inputs: expected at least one tensor")
@@ -37,7 +37,7 @@ def decode_request(body: bytes, json_length: str | None) -> InferRequest:
             outputs[_member(output, "name", str)] = requested
         except PixrelayError as error:
             raise error.at(f"outputs[{index}]") from None
-    return InferRequest(
+    return Request(
         inputs,
         outputs,
         id=_member(document, "id", str, ""),
@@ -46,14 +46,14 @@ def decode_request(body: bytes, json_length: str | None) -> InferRequest:
     )
 
 
-def decode_raw_request(body: bytes, specs: Sequence[TensorSpec]) -> InferRequest:
+def decode_raw_request(body: bytes, specs: Sequence[TensorSpec]) -> Request:
     """A header length of 0: the body is the one input, with a batch of one."""
     if len(specs) != 1:
         raise BadInputError(f"{_HEADER} 0 needs a model with one input; this has {len(specs)}")
     spec = specs[0]
     if spec.dtype == "BYTES":
         array = bytes_tensor([body]).reshape([1] * len(spec.shape))
-        return InferRequest({spec.name: array}, binary=True)
+        return Request({spec.name: array}, binary=True)
     shape = list(spec.shape)
     if shape[:1] == [-1] and len(shape) > 1:
         shape[0] = 1
@@ -63,12 +63,12 @@ def decode_raw_request(body: bytes, specs: Sequence[TensorSpec]) -> InferRequest
         unit = -math.prod(shape) * dtype_of(spec.dtype).itemsize
         shape[shape.index(-1)] = len(body) // max(unit, 1)
     try:
-        return InferRequest({spec.name: binary.from_bytes(body, spec.dtype, shape)}, binary=True)
+        return Request({spec.name: binary.from_bytes(body, spec.dtype, shape)}, binary=True)
     except PixrelayError as error:
         raise error.at(f"a raw request ({_HEADER} 0)") from None
 
 
-def encode_response(head: dict[str, Any], outputs: Tensors, request: InferRequest) -> Body:
+def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) -> Body:
     return _encode(head, "outputs", outputs, request.wants_binary)
 
 

@@ -4,26 +4,27 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pixrelay.client.connection import Connection, Headers, reading_reply
-from pixrelay.config import describe, overlay
-from pixrelay.contract import TensorSpec
+from pixrelay.client.connection import Connection, reading_reply
 from pixrelay.errors import NotFoundError, StartupError, UnavailableError, first_line
-from pixrelay.model_info import ModelInfo, published_fingerprint
+from pixrelay.model.config import describe, overlay
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo, published_fingerprint
+from pixrelay.protocol.headers import Headers
 from pixrelay.settings import TransformerSettings
 from pixrelay.tensors import FLOATS
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Description:
     metadata: dict[str, Any]  # as the predictor sent it
     fingerprint: str | None  # None: the predictor is not pixrelay
     info: ModelInfo  # as we serve it
     remote_name: str
     remote_outputs: tuple[TensorSpec, ...]
-    relays_payloads: bool
-    image_input: tuple[str, str]  # name and datatype on the hop
+    reads_payloads: bool
+    image_input: TensorSpec  # as images cross the hop
 
     def matches(self, other: "Description") -> bool:
         """Whether work prepared for this model is right for the other."""
@@ -80,8 +81,8 @@ async def describe_model(
         replace(info, hooked=info.hooked or bool(settings.preprocess)),
         remote_name,
         remote_outputs=stated.outputs,
-        relays_payloads=stated.hooked,
-        image_input=(settings.input_name or first.name, "FP16" if narrow else first.dtype),
+        reads_payloads=stated.hooked,
+        image_input=replace(first, dtype="FP16") if narrow else first,
     )
 
 

@@ -5,11 +5,13 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
-from pixrelay.client.connection import Headers, Target, connect
+from pixrelay.client.connect import connect
+from pixrelay.client.connection import Target
 from pixrelay.errors import DeadlineError, NotFoundError, PixrelayError, UnreachableError
+from pixrelay.protocol.headers import Headers
 from pixrelay.settings import TransformerSettings
 from pixrelay_transformer.description import Description, describe_model
-from pixrelay_transformer.forwarding import own_headers
+from pixrelay_transformer.forwarding import Forwarding
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +19,7 @@ _PROBE_WHILE_READY = 0.5
 _PROBE_WHILE_UNREADY = 0.05
 _SLOW_PROBE = 1.0
 _REREAD_METADATA = 5.0
-_MOST_MODELS = 256  # someone else's predictor may answer to any name
+MOST_MODELS = 256  # someone else's predictor may answer to any name
 
 
 class Endpoint:
@@ -44,9 +46,6 @@ class Endpoint:
     def is_full(self) -> bool:
         return self.full_until > monotonic()
 
-    def known(self, name: str) -> Description | None:
-        return self._descriptions.get(name)
-
     async def description(self, name: str, headers: Headers) -> Description:
         if name not in self._descriptions:
             async with self._describing:  # callers that arrive together share one answer
@@ -61,7 +60,7 @@ class Endpoint:
         self._descriptions[name] = await describe_model(
             self.connection, name, headers, self._settings, self._descriptions.get(name)
         )
-        if len(self._descriptions) > _MOST_MODELS:
+        if len(self._descriptions) > MOST_MODELS:
             self.forget(next(iter(self._descriptions)))
 
     async def _reread(self) -> None:
@@ -71,7 +70,7 @@ class Endpoint:
             for name in list(self._descriptions):
                 with suppress(PixrelayError):
                     try:
-                        await self._describe(name, own_headers(self._settings))
+                        await self._describe(name, Forwarding(self._settings).headers({}))
                     except NotFoundError:
                         self.forget(name)
 

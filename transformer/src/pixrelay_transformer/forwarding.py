@@ -2,12 +2,11 @@
 
 import re
 
-from pixrelay.client.connection import Headers
 from pixrelay.errors import StartupError
-from pixrelay.protocol.headers import ANSWERS, API_KEY, REQUEST_ID
+from pixrelay.protocol.headers import API_KEY, REQUEST_ID, Headers
 from pixrelay.settings import TransformerSettings
 
-_ALWAYS = (REQUEST_ID, "traceparent", "tracestate", "authorization", API_KEY, ANSWERS)
+_ALWAYS = (REQUEST_ID, "traceparent", "tracestate", "authorization", API_KEY)
 # These describe one connection or one body, and the hop has its own.
 _NEVER = re.compile(
     r"host|connection|keep-alive|te|trailer|upgrade|expect|transfer-encoding|accept-encoding"
@@ -15,17 +14,14 @@ _NEVER = re.compile(
 )
 
 
-def forwarded_names(settings: TransformerSettings) -> tuple[str, ...]:
-    listed = [n.strip().lower() for text in settings.forward_header for n in text.split(",")]
-    for name in listed:
-        if _NEVER.fullmatch(name) or not re.fullmatch(r"[a-z0-9_.-]+", name):
-            raise StartupError(f"--forward-header: {name!r} can't be forwarded")
-    return (*_ALWAYS, *listed)
+class Forwarding:
+    def __init__(self, settings: TransformerSettings) -> None:
+        listed = [n.strip().lower() for text in settings.forward_header for n in text.split(",")]
+        for name in listed:
+            if _NEVER.fullmatch(name) or not re.fullmatch(r"[a-z0-9_.-]+", name):
+                raise StartupError(f"--forward-header: {name!r} can't be forwarded")
+        self._names = (*_ALWAYS, *listed)
+        self._own = {API_KEY: settings.api_key.strip()} if settings.api_key else {}
 
-
-def own_headers(settings: TransformerSettings) -> dict[str, str]:
-    return {API_KEY: settings.api_key.strip()} if settings.api_key else {}
-
-
-def hop_headers(given: Headers, names: tuple[str, ...], own: Headers) -> dict[str, str]:
-    return {**{name: given[name] for name in names if name in given}, **own}
+    def headers(self, given: Headers) -> dict[str, str]:
+        return {name: given[name] for name in self._names if name in given} | self._own

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from pixrelay.client.connection import Target
 from pixrelay.errors import StartupError, UnavailableError
-from pixrelay.server import metrics
+from pixrelay.process import metrics
 from pixrelay.settings import TransformerSettings
 from pixrelay_transformer.endpoint import Endpoint
 
@@ -63,9 +63,7 @@ class Pool:
         usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
         if not usable:
             raise self.unreachable()
-        if len(usable) > 1:
-            usable.sort(key=lambda e: (not e.ready, e.is_full(), e.in_flight, e.last_used))
-        return usable
+        return sorted(usable, key=lambda e: (not e.ready, e.is_full(), e.in_flight, e.last_used))
 
     def unreachable(self, failure: object = None) -> UnavailableError:
         """The error for callers. Addresses and causes go to the log alone."""

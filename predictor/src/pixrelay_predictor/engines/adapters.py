@@ -1,27 +1,29 @@
 """Engines that wrap another, to fit it to the contract that callers see."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from pixrelay.tensors import Array, Tensors
 from pixrelay_predictor.engines import Engine
 
 
-@dataclass(frozen=True)
-class FixedRows:
+class _Adapter(Engine):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.lanes = engine.lanes
+
+    def is_instant(self) -> bool:
+        return self.engine.is_instant()
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+class FixedRows(_Adapter):
     """Runs any number of independent rows on a graph that takes exactly `rows`."""
 
-    engine: Engine
-    rows: int
-
-    @property
-    def lanes(self) -> int:
-        return self.engine.lanes
-
-    @property
-    def instant(self) -> bool:
-        return self.engine.instant
+    def __init__(self, engine: Engine, rows: int) -> None:
+        super().__init__(engine)
+        self.rows = rows
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         total = len(next(iter(inputs.values())))
@@ -39,20 +41,12 @@ class FixedRows:
         return chunk if len(chunk) == self.rows else np.resize(chunk, (self.rows, *array.shape[1:]))
 
 
-@dataclass(frozen=True)
-class Renamed:
+class Renamed(_Adapter):
     """Gives the outputs that a contract lists, under the contract's names."""
 
-    engine: Engine
-    names: dict[str, str]  # the contract's name to the model's
-
-    @property
-    def lanes(self) -> int:
-        return self.engine.lanes
-
-    @property
-    def instant(self) -> bool:
-        return self.engine.instant
+    def __init__(self, engine: Engine, names: dict[str, str]) -> None:
+        super().__init__(engine)
+        self.names = names  # the contract's name to the model's
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         outputs = self.engine.run(inputs, alone=alone)

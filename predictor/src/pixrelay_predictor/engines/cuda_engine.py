@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from pixrelay.tensors import DTYPES, Array, Tensors
+from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.torch_engine import autocast, named_outputs, to_array, to_tensor
 
 
-class CudaEngine:
+class CudaEngine(Engine):
     lanes = 2  # one computes while the other copies
-    instant = False
 
     def __init__(self, module: torch.nn.Module, device: str, precision: str = "FP32") -> None:
         # cuDNN otherwise rounds FP32 convolutions to TF32's ten bits.

@@ -18,9 +18,10 @@ from types import SimpleNamespace
 import numpy as np
 import openvino as ov
 
-from pixrelay.cpus import cpu_count
 from pixrelay.errors import first_line
+from pixrelay.process.cpus import cpu_count
 from pixrelay.tensors import Array, Tensors
+from pixrelay_predictor.engines import Engine
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +68,13 @@ class _Requests:
             self._idle.put(request)
 
 
-class OpenVinoEngine:
+class OpenVinoEngine(Engine):
     def __init__(
         self, graph: ov.Model, outputs: Sequence[str], precision: str, weights: mmap.mmap | None
     ) -> None:
         self._weights = weights  # the graph points into this mapping, so it must stay open
         self.lanes = cpu_count()
-        self.instant = False
+        self._instant = False
         self._graph = graph
         self._outputs = outputs
         self._precision = precision
@@ -87,15 +88,20 @@ class OpenVinoEngine:
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         return (self._alone if alone else self._shared).run(inputs)
 
+    def is_instant(self) -> bool:
+        return self._instant
+
     def tune(self, sample: Tensors) -> None:
         # No daemon: a process that exits in the middle of a compilation crashes.
         threading.Thread(target=self._tune, args=(sample,), name="tune", daemon=False).start()
 
     def _tune(self, sample: Tensors) -> None:
         try:
+            light = self._runs_within(_LIGHT_SECONDS, sample)
             if self.lanes > 1:
-                self._specialize(sample)
-            self.instant = self._takes_fixed_time() and self._runs_within(_INSTANT_SECONDS, sample)
+                self._specialize(sample, light)
+            if light and self._takes_fixed_time():
+                self._instant = self._runs_within(_INSTANT_SECONDS, sample)
         except RuntimeError as error:
             log.warning("a lone request will use one core only: %s", first_line(error))
         # Compiling repacked the weights. Any page that is still needed comes back from the file.
@@ -104,9 +110,9 @@ class OpenVinoEngine:
         with suppress(AttributeError):  # glibc alone has it, and alone keeps freed memory so long
             ctypes.CDLL(None).malloc_trim(0)
 
-    def _specialize(self, sample: Tensors) -> None:
+    def _specialize(self, sample: Tensors, light: bool) -> None:
         # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.
-        if self._runs_within(_LIGHT_SECONDS, sample):
+        if light:
             copies = [self._compile(streams=1, threads=1) for _ in range(self.lanes)]
             self._shared = self._alone = _Requests(copies, self._outputs)
         else:

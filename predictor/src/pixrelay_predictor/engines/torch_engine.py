@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from pixrelay.cpus import cpu_count
 from pixrelay.errors import ModelError
+from pixrelay.process.cpus import cpu_count
 from pixrelay.tensors import DTYPES, Array, Tensors, encoded
+from pixrelay_predictor.engines import Engine
 
 _AUTOCAST = {"FP16": torch.float16, "BF16": torch.bfloat16}
 
 
-class TorchEngine:
-    instant = False  # the model is Python code, which may do anything
-
+class TorchEngine(Engine):
     def __init__(self, module: torch.nn.Module, precision: str = "FP32") -> None:
         self.module = module
         self.precision = precision

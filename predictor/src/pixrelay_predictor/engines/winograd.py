@@ -54,7 +54,8 @@ _FORMS = _form(0, 1, -1, 2, -0.5), _form(0, 1, -1)  # the largest saving first
 
 def with_winograd(original: ov.Model) -> ov.Model:
     """A new graph, or the same one if none of its convolutions would gain."""
-    if platform.machine() != "x86_64":  # the bounds are measured there alone
+    # The bounds are measured on x86 alone.
+    if platform.machine() != "x86_64" or not any(map(_form_for, original.get_ops())):
         return original
     graph, spare = original.clone(), _MOST_ADDED_WEIGHTS
     rewritten: dict[ov.Output, ov.Node] = {}  # each as a row of channels for every pixel

@@ -17,6 +17,7 @@ from pixrelay.errors import BadInputError, LimitError, ModelError, first_line, q
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.handler import JSON, Field, HandlerReply, HandlerRequest
 from pixrelay.tensors import Tensors, bytes_tensor
+from pixrelay_predictor.engines import Engine
 
 Handle = Callable[[list[dict[str, Any]] | None, Any], Any]
 
@@ -26,13 +27,15 @@ _HEADER_VALUE = re.compile(r"[\t -~\xa0-\xff]*")
 _OURS = {"connection", "content-length", "transfer-encoding", "upgrade", "x-request-id"}
 
 
-@dataclass(frozen=True)
-class HandlerEngine:
+@dataclass
+class HandlerEngine(Engine):
     handle: Handle
     context: Any
     thread: ThreadPoolExecutor
     lanes = 1  # handlers keep a request's state on themselves
-    instant = False
+
+    def close(self) -> None:
+        self.thread.shutdown(wait=False)
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         requests = [HandlerRequest.unpack(row) for row in inputs["input-0"]]

@@ -20,14 +20,14 @@ from ts.context import Context
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.utils.util import get_yaml_config, list_classes_from_module
 
-from pixrelay.contract import TensorSpec
-from pixrelay.cpus import cpu_count
 from pixrelay.errors import StartupError, first_line, quoted
-from pixrelay.model_info import ModelInfo
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.cpus import cpu_count
+from pixrelay.process.metrics import record_statistics
+from pixrelay.process.user_code import importing_from
 from pixrelay.protocol.handler import PLATFORM
-from pixrelay.server.metrics import record_statistics
 from pixrelay.settings import ModelSettings
-from pixrelay.user_code import importing_from
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.torchserve.archive import read_manifest, unpack

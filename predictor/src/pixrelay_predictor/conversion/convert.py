@@ -1,0 +1,123 @@
+"""Converts a torch module to OpenVINO, and refuses any result that might answer differently."""
+
+import math
+from collections.abc import Iterator
+
+import openvino as ov
+
+from pixrelay.model.contract import TensorSpec
+from pixrelay.tensors import Tensors
+from pixrelay_predictor.conversion.cache import installed
+from pixrelay_predictor.conversion.capture import NotConvertibleError, capture, outside_calls
+from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.eager import Eager
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.probing import Trial, among_others, attempt, difference
+
+_LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
+_UNSUPPORTED = {"FP64", "FP16", "BF16", "BYTES"}
+_LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
+_CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
+
+
+def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
+    """The conversion and its FP32 engine. `asked` says that the user chose OpenVINO."""
+    _check_contract(eager)
+    try:
+        if not asked:
+            _check_hidden_differences(eager)
+        graph, example = _graph(eager)
+        if not asked and any(op.get_type_name().endswith("DFT") for op in graph.get_ops()):
+            raise NotConvertibleError("its Fourier transform would be quadratic at most lengths")
+        conversion = Conversion(
+            graph,
+            eager.model.stated,
+            eager.info.inputs,
+            eager.behaviour.outputs,
+            sample_shapes=tuple(array.shape for array in example.values()),
+            batches=eager.behaviour.batches,
+            made_with=installed(_LIBRARIES),
+        )
+        engine = conversion.compile()
+        for trial in _parity_trials(eager, conversion):
+            got = conversion.for_any_rows(engine).run(trial.inputs, alone=False)
+            if problem := difference(got, trial.outputs):
+                shapes = [list(array.shape) for array in trial.inputs.values()]
+                raise NotConvertibleError(f"it disagrees with torch on {shapes}: {problem}")
+    except NotConvertibleError:
+        raise
+    except Exception as error:  # capturing runs the user's code
+        raise NotConvertibleError(f"it does not convert: {_gist(error)}") from error
+    return conversion, engine
+
+
+def _check_contract(eager: Eager) -> None:
+    inputs, outputs = eager.info.inputs, eager.behaviour.outputs
+    if not outputs:
+        raise NotConvertibleError("its outputs vary in number")
+    for spec in (*inputs, *outputs):
+        if spec.dtype in _UNSUPPORTED:
+            raise NotConvertibleError(f"{spec.name} is {spec.dtype}, which it would not keep exact")
+    for spec in inputs:
+        if not spec.enforce_shape:
+            raise NotConvertibleError(f"the shape of {spec.name} is not enforced")
+
+
+def _check_hidden_differences(eager: Eager) -> None:
+    """Ways in which OpenVINO may depart from torch that no sample would show."""
+    # It narrows INT64 to 32 bits, and answers for an index out of range where torch refuses.
+    exact = ("FP32", "UINT8") if eager.info.recipe else ("FP32",)
+    for spec in eager.info.inputs:
+        if spec.dtype not in exact:
+            raise NotConvertibleError(f"{spec.name} is {spec.dtype}, which it handles differently")
+    if calls := outside_calls(eager.model.module, _example(eager)):
+        raise NotConvertibleError(f"its Python code does more than compute (it calls {calls[0]})")
+
+
+def _example(eager: Eager) -> Tensors:
+    """Inputs that the module itself takes: one row, or the rows that it was exported for."""
+    row, rows = eager.behaviour.trials[0].inputs, eager.model.fixed_rows or 1
+    return among_others(row, rows) if rows > 1 else row
+
+
+def _graph(eager: Eager) -> tuple[ov.Model, Tensors]:
+    """With the inputs that it was captured on."""
+    module, specs = eager.model.module, eager.info.inputs
+    if eager.model.fixed_rows or (eager.behaviour.batches and _has_large_rows(specs)):
+        example = _example(eager)
+        graph = capture(module, example, [array.shape for array in example.values()])
+        # Row by row is as fast as a batch then, in less memory, and never meets a new shape.
+        if eager.model.fixed_rows or _dense_weights(graph) < _CACHED_WEIGHTS:
+            return graph, example
+    example = eager.behaviour.trials[-1].inputs  # several rows: torch.export takes 1 for fixed
+    return capture(module, example, [spec.shape for spec in specs]), example
+
+
+def _parity_trials(eager: Eager, conversion: Conversion) -> Iterator[Trial]:
+    yield from eager.behaviour.trials
+    if conversion.batches and not conversion.fixed_rows and (eager.model.max_rows or 8) >= 8:
+        yield attempt(eager.engine(), among_others(eager.behaviour.trials[0].inputs, 8))
+
+
+def _has_large_rows(specs: tuple[TensorSpec, ...]) -> bool:
+    rows = [spec.shape[1:] for spec in specs]
+    return all(-1 not in row for row in rows) and sum(map(math.prod, rows)) >= _LARGE_ROW
+
+
+def _dense_weights(graph: ov.Model) -> int:
+    """How many weights are used once for each row. A batch shares the cost of fetching them."""
+    return sum(
+        math.prod(weights.to_shape())
+        for node in graph.get_ops()
+        if node.get_type_name() == "MatMul"
+        and node.get_output_partial_shape(0).rank == 2
+        and (weights := node.input(1).get_partial_shape()).is_static
+    )
+
+
+def _gist(error: Exception) -> str:
+    """OpenVINO's errors open with lines of C++ source locations."""
+    lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
+    telling = [line for line in lines if "No conversion rule" in line]
+    telling += [line for line in lines if not line.startswith(("Exception from", "Check '"))]
+    return (telling or lines or [type(error).__name__])[0][:200]

@@ -1,0 +1,64 @@
+"""From a model spec to a torch module. Importing this package imports no framework."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pixrelay.errors import StartupError
+from pixrelay.model.info import ModelInfo
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor.formats import hub
+from pixrelay_predictor.sources import Kind, ModelSource
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    module: "torch.nn.Module"  # in evaluation mode; takes its inputs by position
+    stated: ModelInfo  # only what the model says about itself
+    # An exported program knows the shapes that it was made with, and the rows that it admits.
+    example_shapes: tuple[tuple[int, ...], ...] = ()
+    max_rows: int | None = None
+    fixed_rows: int | None = None
+
+
+def model_files(source: ModelSource, settings: ModelSettings) -> list[Path] | None:
+    """The files that decide what the model computes, fetched if need be. None: they are unknown."""
+    weights = [settings.weights] if settings.weights else []
+    match source.kind:
+        case Kind.HUB | Kind.HUB_FOLDER:
+            return [*hub.locate(source, with_weights=not weights).files, *weights]
+        case Kind.TORCHVISION:
+            return weights
+        case Kind.EXPORTED | Kind.TORCHSCRIPT:
+            return [Path(source.spec), *weights]
+    return None  # Python code can read and import anything
+
+
+def load_module(source: ModelSource, settings: ModelSettings) -> TorchModel:
+    match source.kind:
+        case Kind.HUB | Kind.HUB_FOLDER:
+            repository = hub.locate(source, with_weights=not settings.weights)
+            if repository.is_timm:
+                from pixrelay_predictor.formats.timm_models import load_timm
+
+                return load_timm(source.name, repository, settings.weights)
+            from pixrelay_predictor.formats.transformers_models import load_transformers
+
+            return load_transformers(source.name, repository, settings)
+        case Kind.TORCHVISION:
+            from pixrelay_predictor.formats.torchvision_models import load_torchvision
+
+            return load_torchvision(source, settings.weights)
+        case Kind.EXPORTED | Kind.TORCHSCRIPT:
+            from pixrelay_predictor.formats.programs import load_exported, load_torchscript
+
+            load = load_exported if source.kind is Kind.EXPORTED else load_torchscript
+            return load(source, settings.weights)
+        case Kind.PYTHON:
+            from pixrelay_predictor.formats.python_file import load_python
+
+            return load_python(source, settings.weights)
+    raise StartupError(f"{source.spec} holds no PyTorch module to convert")

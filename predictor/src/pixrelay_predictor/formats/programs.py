@@ -1,0 +1,93 @@
+"""Files that hold both the graph and the weights: torch.export programs and TorchScript."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.passes import move_to_device_pass
+
+from pixrelay.errors import StartupError
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.engines.torch_engine import named_outputs
+from pixrelay_predictor.formats import TorchModel
+from pixrelay_predictor.formats.weights import load_weights, read_weights
+from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.torchscript import restore_jit
+
+
+class Exported(torch.nn.Module):
+    """Runs a program on flat inputs, however the original took its arguments."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.program = program
+        self.graph_module = program.module()
+        self.training = False
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        args, kwargs = self.program.call_spec.in_spec.unflatten(inputs)
+        return self.graph_module(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "Exported":
+        return self  # the mode was fixed by the export, and the graph refuses to be asked
+
+    def to(self, *args: Any, **kwargs: Any) -> "Exported":
+        if args:  # the graph names devices too, which moving the weights would leave behind
+            self.program = move_to_device_pass(self.program, args[0])
+            self.graph_module = self.program.module()
+        return super().to(*args, **kwargs)
+
+
+def load_exported(source: ModelSource, weights: Path | None) -> TorchModel:
+    with Path(source.spec).open("rb") as file:  # given a path, torch insists on the suffix
+        program = torch.export.load(file)
+    if weights:
+        raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    signature = program.graph_signature
+    examples: dict[str, torch.Tensor] = {}
+    for name in signature.user_inputs:
+        if not isinstance(value := values.get(name), torch.Tensor):
+            raise StartupError(f"{source.spec} takes {name!r}, and only tensors can be served")
+        examples[str(name)] = value
+    shapes = [list(example.shape) for example in examples.values()]
+    results = [values.get(name) for name in signature.user_outputs]
+    leading = [getattr(result, "shape", ())[:1] for result in results] + [s[:1] for s in shapes]
+    # Sizes are compared as text: comparing a symbolic size would add a guard to the program.
+    is_batch = len({str(list(size)) for size in leading}) == 1 and bool(leading[0])
+    rows = shapes[0][0] if is_batch else None
+    fixed = rows if isinstance(rows, int) and all(len(shape) > 1 for shape in shapes) else None
+
+    inputs = tuple(
+        TensorSpec(
+            str(example.dtype).removeprefix("torch."),
+            [size if isinstance(size, int) else -1 for size in example.shape],
+            name=name if len(examples) > 1 else "",
+        )
+        for name, example in examples.items()
+    )
+    saved = named_outputs(program.example_inputs).values()
+    return TorchModel(
+        Exported(program),
+        ModelInfo(source.name, inputs=inputs),
+        example_shapes=tuple(tuple(tensor.shape) for tensor in saved),
+        max_rows=_upper_bound(program, rows),
+        fixed_rows=fixed,
+    )
+
+
+def _upper_bound(program: torch.export.ExportedProgram, size: Any) -> int | None:
+    if not isinstance(size, torch.SymInt):
+        return None
+    bounds = program.range_constraints.get(size.node.expr)
+    return int(bounds.upper) if bounds is not None and bounds.upper < 2**31 else None
+
+
+def load_torchscript(source: ModelSource, weights: Path | None) -> TorchModel:
+    with warnings.catch_warnings(action="ignore"):  # deprecated, but users have these files
+        module = restore_jit().load(source.spec, map_location="cpu")
+    if weights:
+        load_weights(module, read_weights(weights), weights)
+    return TorchModel(module.eval(), ModelInfo(source.name))

@@ -1,0 +1,44 @@
+"""`FILE.py:CALLABLE`: a module that the user's own code builds."""
+
+from pathlib import Path
+
+import torch
+
+from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.user_code import user_file
+from pixrelay_predictor.formats import TorchModel
+from pixrelay_predictor.formats.weights import load_weights, read_weights
+from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.torchscript import restore_jit
+
+
+def load_python(source: ModelSource, weights: Path | None) -> TorchModel:
+    file, _, function = source.spec.rpartition(":")
+    restore_jit()
+    with user_file(Path(file)) as code:
+        if not callable(build := getattr(code, function, None)):
+            raise StartupError(f"{file} defines no function or class {function!r}")
+        module = build()
+    if not isinstance(module, torch.nn.Module):
+        raise StartupError(f"{source.spec} returned {type(module).__name__}, not a torch.nn.Module")
+    if weights:
+        load_weights(module, read_weights(weights), weights)
+    labels, recipe = getattr(module, "labels", None), getattr(module, "recipe", None)
+    stated = ModelInfo(
+        source.name,
+        inputs=_specs(module, "input_specs"),
+        outputs=_specs(module, "output_specs"),
+        recipe=None if recipe is None else Recipe.model_validate(recipe),
+        labels=None if labels is None else tuple(map(str, labels)),
+    )
+    return TorchModel(module.eval(), stated)
+
+
+def _specs(module: torch.nn.Module, attribute: str) -> tuple[TensorSpec, ...]:
+    specs = getattr(module, attribute, ())
+    if not isinstance(specs, list | tuple) or not all(isinstance(s, TensorSpec) for s in specs):
+        raise StartupError(f"the module's {attribute} must be a list of pixrelay.TensorSpec")
+    return tuple(specs)

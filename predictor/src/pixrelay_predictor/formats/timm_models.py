@@ -1,0 +1,75 @@
+"""timm models, with the recipe and labels of their own configuration."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.formats import TorchModel
+from pixrelay_predictor.formats.hub import Repository
+from pixrelay_predictor.formats.weights import load_weights, read_weights, unwrapped
+
+
+def load_timm(name: str, repository: Repository, weights: Path | None) -> TorchModel:
+    config = repository.config
+    # Old repositories keep everything at the top level; in newer ones the top level wins.
+    about = {**config.get("pretrained_cfg", {}), **config}
+    arguments = dict(config.get("model_args") or {})
+    if "num_classes" in about:
+        arguments["num_classes"] = about["num_classes"]
+    if config.get("global_pool"):
+        arguments.setdefault("global_pool", config["global_pool"])
+    if "input_size" in about:
+        arguments.setdefault("in_chans", about["input_size"][0])
+    overlay = {"input_size": tuple(about["input_size"])} if "input_size" in about else None
+    module: Any = timm.create_model(
+        config["architecture"], pretrained_cfg_overlay=overlay, **arguments
+    )
+    about = {**module.pretrained_cfg, **about}
+
+    paths = [weights] if weights else repository.weights
+    state = unwrapped({k: v for path in paths for k, v in read_weights(path).items()}, module)
+    heads = about.get("classifier") or ""
+    head = state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
+    if head is not None and len(head) != module.num_classes:
+        module.reset_classifier(len(head))
+    load_weights(module, state, paths[0])
+    return TorchModel(
+        module.eval(), ModelInfo(name, recipe=recipe_of(about), labels=_labels(about))
+    )
+
+
+def recipe_of(about: dict[str, Any]) -> Recipe:
+    depth, height, width = about["input_size"]
+    share = about.get("crop_pct") or 0.875
+    scaled = (math.floor(height / share), math.floor(width / share))
+    mode = about.get("crop_mode") or "center"
+    fields = {
+        "size": (height, width),
+        "resize": min(scaled) if mode == "center" else scaled,
+        "interpolation": about["interpolation"],
+        "channels": "L" if depth == 1 else "RGB",
+        "mean": about["mean"][:depth],
+        "std": about["std"][:depth],
+    }
+    if mode == "border":
+        background = [round(255 * value) for value in (list(about["mean"]) * 3)[:3]]
+        fields |= {"mode": "pad", "resize": max(scaled), "background": background}
+    return Recipe.model_validate(fields)
+
+
+def _labels(about: dict[str, Any]) -> tuple[str, ...] | None:
+    if names := about.get("label_names"):
+        if isinstance(names, dict):
+            names = [names[index] for index in sorted(names, key=int)]
+        descriptions = about.get("label_descriptions")
+        descriptions = descriptions if isinstance(descriptions, dict) else {}
+        return tuple(str(descriptions.get(name, name)) for name in names)
+    if subset := infer_imagenet_subset(about):
+        synonyms = ImageNetInfo(subset).label_descriptions()
+        return tuple(text.partition(",")[0] for text in synonyms)
+    return None

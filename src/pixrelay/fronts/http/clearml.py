@@ -1,0 +1,33 @@
+"""ClearML Serving's route: a body with no envelope in, and a bare answer out."""
+
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pixrelay.errors import HookError, HookInputError, PixrelayError
+from pixrelay.fronts.http.exchange import HttpExchange, error_response, large_json_response
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import Body, Reply, Request
+
+
+class ClearMl(HttpExchange):
+    protocol = "serve"
+
+    async def decode(self, body: bytes, info: ModelInfo) -> Request:
+        info.check_version(self.query.get("version", ""))
+        return Request.for_body(Body(body, await self.parts(body)), self.query)
+
+    async def encode(self, request: Request, reply: Reply) -> Response:
+        return await large_json_response(reply.answers[0])
+
+    def encode_error(self, error: PixrelayError) -> Response:
+        """ClearML's clients read `detail`, and expect 422 when user code raises."""
+        response = error_response(error, detail=str(error))
+        if isinstance(error, HookError | HookInputError):
+            response.status_code = 422
+        return response
+
+
+ROUTES = [
+    Route(f"/serve/{model}", ClearMl, methods=["POST"])
+    for model in ("{name}", "{name}/", "{name}/{version}")
+]

@@ -1,0 +1,107 @@
+"""What the HTTP routes share. An inference route is a subclass of `HttpExchange`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping
+from typing import Any, ClassVar
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from pixrelay.errors import OverloadedError, PixrelayError, UnauthenticatedError
+from pixrelay.fronts.http.body import SENDER, Sender, read_body
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.protocol import jsontext
+from pixrelay.protocol.multipart import Part, is_multipart, multipart_parts
+from pixrelay.protocol.request import Reply, Request
+from pixrelay.serving.data_plane import DataPlane
+
+
+class HttpExchange(ABC):
+    """An ASGI app, made for one request: Starlette calls the class and awaits the instance."""
+
+    protocol: ClassVar[str]  # its label in metrics and logs
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.http = HTTPConnection(scope)
+        self.plane = plane_of(self.http)
+        self.call = self.plane.open_call(self.protocol, headers_of(self.http))
+        self._sender: Sender = scope["extensions"][SENDER]
+        self._receive, self._send = receive, send
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._serve().__await__()
+
+    async def _serve(self) -> None:
+        try:
+            response = await self.plane.infer(self.call, self)
+        except PixrelayError as error:
+            response = self.encode_error(error)
+        finally:
+            self._sender.hung_up.remove_done_callback(self.call.abandon)
+        response.raw_headers += [(k.encode(), v.encode()) for k, v in self.call.reply_headers()]
+        await response(self.http.scope, self._receive, self._send)
+
+    async def receive(self) -> tuple[str, str, bytes]:
+        body = await read_body(self._receive, self._sender, self.call, self.plane.settings)
+        self.call.ticket.hold_for_parsing(body)
+        self._sender.hung_up.add_done_callback(self.call.abandon)
+        return *model_path(self.http), body
+
+    @abstractmethod
+    async def decode(self, body: bytes, info: ModelInfo) -> Request: ...
+
+    @abstractmethod
+    async def encode(self, request: Request, reply: Reply) -> Response: ...
+
+    def encode_error(self, error: PixrelayError) -> Response:
+        return error_response(error)
+
+    @property
+    def query(self) -> Mapping[str, str]:
+        return self.http.query_params if self.http.scope["query_string"] else {}
+
+    async def parts(self, body: bytes) -> list[Part] | None:
+        """None if the body is no multipart upload."""
+        content_type = self.call.headers.get("content-type", "")
+        if not is_multipart(body, content_type):
+            return None
+        most = self.plane.settings.max_images
+        return await offload_if(len(body) > LARGE_TEXT, multipart_parts, body, content_type, most)
+
+
+def plane_of(http: HTTPConnection) -> DataPlane:
+    plane: DataPlane = http.app.state.plane
+    return plane
+
+
+def headers_of(http: HTTPConnection) -> dict[str, str]:
+    return {name.decode(): text.decode(errors="replace") for name, text in http.scope["headers"]}
+
+
+def model_path(http: HTTPConnection) -> tuple[str, str]:
+    return http.path_params["name"], http.path_params.get("version", "")
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(jsontext.dumps(value), status, media_type="application/json")
+
+
+async def large_json_response(value: Any) -> Response:
+    """Encoded off the event loop if it is large, as guessed from the first item at each level."""
+    size, item = 1, value
+    while isinstance(item, list | dict) and item:
+        size *= len(item)
+        item = next(iter(item.values() if isinstance(item, dict) else item))
+    return await offload_if(size * getattr(item, "size", 1) > MANY_NUMBERS, json_response, value)
+
+
+def error_response(error: PixrelayError, **fields: object) -> Response:
+    """`fields` go beside `error`, for the clients of other servers."""
+    response = json_response({"error": str(error), **fields}, error.http_status)
+    if isinstance(error, OverloadedError):
+        response.headers["retry-after"] = "1"
+    elif isinstance(error, UnauthenticatedError):
+        response.headers["www-authenticate"] = "Bearer"
+    return response

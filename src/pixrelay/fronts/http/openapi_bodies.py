@@ -1,0 +1,171 @@
+"""One model's request and reply bodies, as JSON Schema, with examples that it accepts."""
+
+import io
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pybase64
+from PIL import Image
+
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.schema import Json, array_of, record
+from pixrelay.tasks import task_of
+from pixrelay.tensors import DTYPES, FLOATS
+
+_LARGEST_EXAMPLE = 1024  # numbers; a page with an image's worth of them would be of no use
+_FREE_SIZE = 16  # in an example, of a free dimension other than the first
+_STRING = {"type": "string"}
+_FILE = {"type": "string", "format": "binary"}
+
+
+def _any_of(schemas: Sequence[Json]) -> Json:
+    return {} if not schemas else schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+
+
+_IMAGE = record(b64={**_STRING, "description": "An image file, in base64."})
+
+
+def _nested(spec: TensorSpec) -> Json:
+    kinds = {"BYTES": "string", "BOOL": "boolean", **dict.fromkeys(FLOATS, "number")}
+    schema: Json = {"type": kinds.get(spec.dtype, "integer")}
+    for size in reversed(spec.shape):
+        schema = array_of(schema, size)
+    return {**(schema if spec.enforce_shape else {}), "description": f"{spec.name}: {spec}"}
+
+
+def _whole(specs: Sequence[TensorSpec]) -> Json:
+    return record(**{spec.name: _nested(spec) for spec in specs})
+
+
+def _v2_tensor(spec: TensorSpec) -> Json:
+    shape = array_of({"type": "integer"}, len(spec.shape) if spec.enforce_shape else -1)
+    fields = record(name=_STRING, datatype={"enum": list(DTYPES)}, shape=shape, data=array_of({}))
+    return {**fields, "title": f"{spec.name}: {spec}"}
+
+
+@cache
+def _sample_image() -> str:
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8), "red").save(file, "PNG")
+    return pybase64.b64encode_as_string(file.getvalue())
+
+
+def _sample(spec: TensorSpec) -> Any:
+    """None if there is no small one."""
+    shape = [size if size >= 0 else _FREE_SIZE if i else 1 for i, size in enumerate(spec.shape)]
+    if spec.dtype == "BYTES" or math.prod(shape) > _LARGEST_EXAMPLE:
+        return None
+    # As an integer, zero is the one value that is a valid index into any table.
+    return np.full(shape, 0.5 if spec.dtype in FLOATS else False if spec.dtype == "BOOL" else 0)
+
+
+def _v2_input(spec: TensorSpec, sample: Any) -> Json:
+    data = sample.ravel().tolist()
+    return {"name": spec.name, "datatype": spec.dtype, "shape": sample.shape, "data": data}
+
+
+def _content(schema: Json, examples: Json, *, files: bool) -> Json:
+    """JSON comes first where it has an example, since a viewer opens on the first."""
+    as_json: Json = {"schema": schema}
+    if examples:
+        as_json["examples"] = {name: {"value": value} for name, value in examples.items()}
+    uploads = {
+        "application/octet-stream": {"schema": _FILE},
+        "multipart/form-data": {"schema": record(file=_FILE)},
+    }
+    first = {"application/json": as_json} if examples else {}
+    return {**first, **(uploads if files else {}), "application/json": as_json}
+
+
+class Bodies:
+    """Only a hook knows what it reads, so a hooked model has no example that a hook would see."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
+        self._images = info.recipe is not None and not info.hooked
+        self._files = info.hooked or (self._images and len(info.inputs) < 2)
+        self._answer = task_of(info).schema if self._images else None
+        self.options = list(task_of(info).parameters) if info.hooked or info.recipe else []
+        self.note = "- An image file may stand in for the first input." if self._images else ""
+        if info.hooked:
+            self.note = "- The model's own code reads each file or JSON value and makes its answer."
+        samples = {spec: _sample(spec) for spec in info.inputs}
+        self._tensors = samples if all(s is not None for s in samples.values()) else {}
+        if info.recipe and info.inputs and -1 in info.inputs[0].shape[-3:]:
+            self._tensors = {}  # no size but the recipe's is known to work
+        self._companions = dict(list(samples.items())[1:])
+        self._has_image_example = self._images and all(
+            sample is not None for sample in self._companions.values()
+        )
+
+    def v1_request(self) -> Json:
+        specs, examples, schemas = self._info.inputs, {}, []
+        if self._has_image_example:
+            image: Json = {"b64": _sample_image()}
+            if rows := {spec.name: s[0].tolist() for spec, s in self._companions.items()}:
+                image = {specs[0].name: image, **rows}
+            examples["image"] = {"instances": [image]}
+            schemas.append(record(instances=array_of({"type": "object"} if rows else _IMAGE)))
+        if self._info.hooked or not specs:
+            schemas.append(record(instances=array_of({})))
+        key = "instances" if len(specs) == 1 and specs[0].shape else "inputs"
+        if specs:
+            schemas.append(record(**{key: self._bare_schema(specs)}))
+        if self._tensors:
+            examples["tensor"] = {key: self._bare_example()}
+        return _content(_any_of(schemas), examples, files=self._files)
+
+    def v1_reply(self) -> Json:
+        outputs = self._info.outputs
+        if self._info.hooked or len(outputs) != 1:
+            return record(predictions={})
+        answers = [array_of(self._answer)] if self._answer else []
+        return record(predictions=_any_of([*answers, _nested(outputs[0])]))
+
+    def v2_request(self) -> Json:
+        specs, examples = self._info.inputs, {}
+        tensors = [_v2_tensor(spec) for spec in specs]
+        if self._images or self._info.hooked:
+            files = TensorSpec("BYTES", [-1], name=specs[0].name if specs else "input-0")
+            tensors.append(_v2_tensor(files))
+            if self._has_image_example:
+                samples = {files: np.array([_sample_image()]), **self._companions}
+                examples["image"] = {"inputs": [_v2_input(*pair) for pair in samples.items()]}
+        if self._tensors:
+            examples["tensor"] = {"inputs": [_v2_input(*pair) for pair in self._tensors.items()]}
+        return _content(record(inputs=array_of(_any_of(tensors))), examples, files=False)
+
+    def v2_reply(self) -> Json:
+        outputs = _any_of([_v2_tensor(spec) for spec in self._info.outputs])
+        return record(model_name=_STRING, id=_STRING, outputs=array_of(outputs))
+
+    def bare_request(self) -> Json:
+        if self._info.hooked or not self._info.inputs:
+            return _content({}, {}, files=True)
+        examples: Json = {"image": {"b64": _sample_image()}} if self._files else {}
+        if self._tensors:
+            examples["tensor"] = self._bare_example()
+        schemas = [*([_IMAGE] if self._files else []), self._bare_schema(self._info.inputs)]
+        return _content(_any_of(schemas), examples, files=self._files)
+
+    def bare_reply(self) -> Json:
+        outputs = self._info.outputs
+        if self._info.hooked or len(outputs) != 1:
+            return {}
+        rows = _nested(outputs[0])
+        if not self._images:
+            return rows
+        return _any_of([self._answer or {"description": "Its row."}, rows])
+
+    def _bare_schema(self, specs: Sequence[TensorSpec]) -> Json:
+        return _nested(specs[0]) if len(specs) == 1 and specs[0].shape else _whole(specs)
+
+    def _bare_example(self) -> Any:
+        first, *others = self._tensors.values()
+        if first.ndim and not others:
+            return first.tolist()
+        return {spec.name: sample.tolist() for spec, sample in self._tensors.items()}

@@ -1,0 +1,75 @@
+"""The Open Inference Protocol's inference route, with Triton's extensions."""
+
+import math
+import zlib
+
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pixrelay.fronts.http.exchange import HttpExchange
+from pixrelay.imaging.payload import media_type
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.protocol import jsontext, v2
+from pixrelay.protocol.headers import JSON_LENGTH
+from pixrelay.protocol.multipart import uploaded_files
+from pixrelay.protocol.outputs import is_slow_to_encode, requested_outputs, v2_head
+from pixrelay.protocol.request import Reply, Request
+from pixrelay.tensors import DTYPES, bytes_tensor
+
+_WINDOW_BITS = {"gzip": zlib.MAX_WBITS + 16, "deflate": zlib.MAX_WBITS}
+
+
+class V2(HttpExchange):
+    protocol = "v2"
+
+    async def decode(self, body: bytes, info: ModelInfo) -> Request:
+        return (await self._decode(body, info)).with_private_headers(self.call.headers)
+
+    async def _decode(self, body: bytes, info: ModelInfo) -> Request:
+        json_length = self.call.headers.get(JSON_LENGTH)
+        if json_length == "0":
+            if (info.hooked or media_type(body)) and not _is_one_row(body, info):
+                return Request({"image": bytes_tensor([body])}, binary=True)
+            return v2.decode_raw_request(body, info.inputs)
+        if json_length is not None:
+            heavy = len(body) > (LARGE_BINARY if len(json_length) < 5 else LARGE_TEXT)
+            return await offload_if(heavy, v2.decode_request, body, json_length)
+        if parts := await self.parts(body):
+            return Request({"image": bytes_tensor(uploaded_files(parts))})
+        if body and not jsontext.looks_like_json(body) and (info.recipe or media_type(body)):
+            return Request({"image": bytes_tensor([body])})
+        request = await offload_if(len(body) > LARGE_TEXT, v2.decode_request, body, None)
+        assert isinstance(request.inputs, dict)
+        self.call.ticket.replace_text(body, request.inputs)
+        return request
+
+    async def encode(self, request: Request, reply: Reply) -> Response:
+        head = v2_head(request, reply, self.call.version, self.call.id)
+        body, json_length = await offload_if(
+            is_slow_to_encode(request, reply),
+            lambda: v2.encode_response(head, requested_outputs(request, reply), request),
+        )
+        headers = {"content-type": "application/json"}
+        if json_length is not None:
+            headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(json_length)}
+        # Most libraries offer several codings unasked. One alone is a client that means it.
+        if (coding := self.call.headers.get("accept-encoding", "").lower()) in _WINDOW_BITS:
+            heavy = len(body) > MANY_NUMBERS
+            body = await offload_if(heavy, zlib.compress, body, 1, _WINDOW_BITS[coding])
+            headers["content-encoding"] = coding
+        return Response(body, headers=headers)
+
+
+def _is_one_row(body: bytes, info: ModelInfo) -> bool:
+    """A tensor's first bytes may happen to be an image's signature."""
+    return any(
+        len(body) == abs(math.prod(spec.shape)) * DTYPES[spec.dtype].itemsize
+        for spec in info.inputs
+    )
+
+
+ROUTES = [
+    Route(f"/v2/models/{model}/infer", V2, methods=["POST"])
+    for model in ("{name}", "{name}/versions/{version}")
+]

@@ -1,0 +1,1 @@
+"""What a model says of itself, and what its user adds."""

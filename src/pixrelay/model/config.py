@@ -1,0 +1,211 @@
+"""What the user says about a model (--config, --labels, --task), laid over what it states."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.model.labels import labels_from, read_labels, read_text
+from pixrelay.settings import DescriptionSettings, TaskName
+from pixrelay.tensors import FLOATS
+
+FORMAT_VERSION = 1
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class _Tensor(_Section):
+    name: str | None = None
+    dtype: str | None = None
+    shape: list[int] | None = None
+    sample: list[Any] | str | None = None  # a batch, or the name of a .npy file
+    enforce_dtype: bool | None = None
+    enforce_shape: bool | None = None
+
+
+class _Model(_Section):
+    task: TaskName | None = None
+    labels: Any = None  # names, a map, or the name of a file
+    recipe: dict[str, Any] | None = None
+    inputs: list[_Tensor] | None = None
+    outputs: list[_Tensor] | None = None
+
+
+class _Config(_Model):
+    version: Literal["1"] = "1"
+    models: dict[str, _Model] = {}
+
+
+def describe(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
+    """`info` with the user's settings over it, and defaults for what nobody stated."""
+    info = overlay(info, settings)
+    recipe = info.recipe or (_recipe_for(info.inputs) if info.inputs else Recipe())
+    inputs = info.inputs or (TensorSpec("FP32", (-1, *(recipe or Recipe()).shape)),)
+    return replace(
+        info, recipe=recipe, inputs=_named(inputs, "input"), outputs=_named(info.outputs, "output")
+    )
+
+
+def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
+    """`info` with the user's settings over it."""
+    task = None
+    if settings.config:
+        config = _read_config(settings.config)
+        for section in filter(None, (config, config.models.get(info.name))):
+            try:
+                info = _apply(section, info, settings.config.parent)
+            except (ValueError, OSError) as error:
+                raise StartupError(f"{settings.config}: {_explain(error)}") from None
+            task = section.task or task
+    if settings.labels:
+        info = replace(info, labels=read_labels(settings.labels), task="classification")
+    return replace(info, task=settings.task or task or info.task)
+
+
+def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
+    """A section under a misspelt name would otherwise be ignored."""
+    for name in _read_config(settings.config).models if settings.config else ():
+        if name not in names:
+            raise StartupError(
+                f"{settings.config}: models.{name}: no such model; there is {', '.join(names)}"
+            )
+
+
+@cache
+def _read_config(path: Path) -> _Config:
+    import yaml  # most starts have no config file
+
+    class Loader(yaml.SafeLoader):
+        """Reads every scalar but null as text: the label `no` or `007` stays as it was written."""
+
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            keys = Counter(str(key.value) for key, _ in node.value)
+            if twice := [key for key, count in keys.items() if count > 1]:
+                raise yaml.MarkedYAMLError(None, None, f"{twice[0]} is set twice", node.start_mark)
+            return super().construct_mapping(node, deep)
+
+    for kind in ("bool", "int", "float", "timestamp"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
+    try:
+        document = yaml.load(read_text(path), Loader) or {}
+        version = document.get("version", "1") if isinstance(document, dict) else "1"
+        if version != str(FORMAT_VERSION):
+            raise ValueError(f"version {version} is unknown; this release reads {FORMAT_VERSION}")
+        return _Config.model_validate(document)
+    except (yaml.YAMLError, ValueError) as error:
+        raise StartupError(f"{path}: {_explain(error)}") from None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "top level"
+        plainer = {"extra_forbidden": "unknown key", "model_type": "expected keys and values"}
+        return f"{where}: {plainer.get(first['type'], first['msg'])}"
+    return " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+
+
+def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
+    if section.labels is not None:
+        labels = section.labels
+        names = read_labels(folder / labels) if isinstance(labels, str) else labels_from(labels)
+        info = replace(info, labels=names, task="classification")
+    if section.inputs is not None:
+        inputs = _specs(section.inputs, info.inputs, folder, "input")
+        fits = info.recipe and inputs and _takes(inputs[0], info.recipe)
+        info = replace(info, inputs=inputs, recipe=info.recipe if fits else None)
+    if section.outputs is not None:
+        info = replace(info, outputs=_specs(section.outputs, info.outputs, folder, "output"))
+    if section.recipe is not None:
+        recipe = (info.recipe or _recipe_for(info.inputs) or Recipe()).updated(section.recipe)
+        info = replace(info, recipe=recipe)
+        if info.inputs and not _takes(first := info.inputs[0], recipe):
+            if section.inputs:
+                raise ValueError(f"the recipe makes {list(recipe.shape)}, but the input is {first}")
+            resized = replace(first, shape=(*first.shape[:-3], *recipe.shape))
+            info = replace(info, inputs=(resized, *info.inputs[1:]))
+    return info
+
+
+def _specs(
+    written: list[_Tensor], stated: Sequence[TensorSpec], folder: Path, role: str
+) -> tuple[TensorSpec, ...]:
+    """Each written tensor, completed from the model's of its name, or else at its position."""
+    stated = _named(stated, role)
+    known = {spec.name: spec for spec in stated}
+    by_name = all(tensor.name in known for tensor in written)
+    specs = []
+    for index, tensor in enumerate(written):
+        own = known[str(tensor.name)] if by_name else next(iter(stated[index:]), None)
+        try:
+            specs.append(_spec(tensor, own, folder))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{role}s.{index}: {error}") from None
+    names = [spec.name for spec in _named(specs, role)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two {role}s are called {twice[0]}")
+    if role == "input":  # the model takes them all, in its own order
+        changed = {spec.name: spec for spec in specs}
+        specs = [*(known | changed).values()] if by_name else [*specs, *stated[len(specs) :]]
+    return _named(specs, role)
+
+
+def _spec(tensor: _Tensor, own: TensorSpec | None, folder: Path) -> TensorSpec:
+    fields = tensor.model_dump(exclude_none=True, exclude={"sample"})
+    if isinstance(tensor.sample, str):
+        if not isinstance(array := np.load(folder / tensor.sample), np.ndarray):
+            raise ValueError(f"{tensor.sample} must hold one array, as numpy.save writes it")
+        sampled = TensorSpec.from_sample(array)
+        fields = {"dtype": sampled.dtype, "shape": sampled.shape} | fields
+    elif tensor.sample is not None:  # text does not say how wide a number is, so only the shape
+        fields = {"shape": TensorSpec.from_sample(tensor.sample).shape} | fields
+    if own:
+        return replace(own, **fields)
+    if "shape" not in fields:
+        raise ValueError("give a shape or a sample")
+    return TensorSpec(**{"dtype": "FP32", **fields})
+
+
+def _named(specs: Sequence[TensorSpec], role: str) -> tuple[TensorSpec, ...]:
+    return tuple(replace(s, name=s.name or f"{role}-{index}") for index, s in enumerate(specs))
+
+
+def _takes(spec: TensorSpec, recipe: Recipe) -> bool:
+    return len(spec.shape) in (3, 4) and all(
+        wanted in (-1, size) for wanted, size in zip(spec.shape[-3:], recipe.shape, strict=True)
+    )
+
+
+def _recipe_for(inputs: Sequence[TensorSpec]) -> Recipe | None:
+    """ImageNet's recipe fitted to a lone input that is shaped like images."""
+    if len(inputs) != 1 or inputs[0].dtype not in {*FLOATS, "UINT8"}:
+        return None
+    match inputs[0].shape:
+        case [_, 1 | 3 as depth, height, width] | [3 as depth, height, width]:
+            layout = "CHW"
+        case [_, height, width, 1 | 3 as depth]:
+            layout = "HWC"
+        case _:
+            return None
+    size = [224 if side == -1 else side for side in (height, width)]
+    if 0 in size:
+        return None
+    fitted: dict[str, Any] = {
+        "size": size,
+        "layout": layout,
+        "channels": "L" if depth == 1 else "RGB",
+    }
+    if inputs[0].dtype == "UINT8":  # the model normalises by itself
+        fitted |= {"scale": 1, "mean": 0, "std": 1}
+    return Recipe().updated(fitted)

@@ -1,0 +1,108 @@
+"""All that a caller needs to know about a model, and how it travels in the model's metadata."""
+
+import hashlib
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import orjson
+
+from pixrelay.errors import NotFoundError, quoted
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.settings import TaskName
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    inputs: tuple[TensorSpec, ...] = ()  # empty: unknown
+    outputs: tuple[TensorSpec, ...] = ()
+    recipe: Recipe | None = None  # None: the model takes no images
+    labels: tuple[str, ...] | None = None
+    task: TaskName = "raw"
+    max_batch_size: int = 0  # 0: the first dimension is no batch, so never join or split requests
+    hooked: bool = False  # the server's own code reads payloads, so a transformer sends them on
+    platform: str = ""
+    versions: tuple[str, ...] = ("1",)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever work prepared for this model would be wrong for another."""
+        return hashlib.sha256(orjson.dumps(self._description)).hexdigest()[:16]
+
+    @cached_property
+    def _description(self) -> dict[str, str]:
+        contract = {"inputs": self.inputs, "outputs": self.outputs}
+        return {
+            "task": self.task,
+            "recipe": self.recipe.model_dump_json() if self.recipe else "null",
+            "labels": orjson.dumps(self.labels).decode(),
+            "contract": orjson.dumps(contract, asdict, orjson.OPT_PASSTHROUGH_DATACLASS).decode(),
+            "max_batch_size": str(self.max_batch_size),
+            "hooked": orjson.dumps(self.hooked).decode(),
+        }
+
+    def check_version(self, version: str) -> None:
+        if version and self.versions and version not in self.versions:
+            raise NotFoundError(
+                f"{self.name} has no version {quoted(version)}; it has {', '.join(self.versions)}"
+            )
+
+    def to_metadata(self) -> dict[str, Any]:
+        """The Open Inference Protocol's model metadata. gRPC allows only strings as properties."""
+        return {
+            "name": self.name,
+            "versions": list(self.versions),
+            "platform": self.platform,
+            "inputs": [_tensor_metadata(spec) for spec in self.inputs],
+            "outputs": [_tensor_metadata(spec) for spec in self.outputs],
+            "properties": {**self._description, "fingerprint": self.fingerprint},
+        }
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[str, Any]) -> Self:
+        """Reads our own metadata whole, and what the protocol defines of anyone else's."""
+        info = cls(
+            name=metadata.get("name", ""),
+            platform=metadata.get("platform") or "",
+            versions=tuple(metadata.get("versions") or ()),
+        )
+        if published_fingerprint(metadata) is None:
+            return replace(
+                info,
+                inputs=_foreign_specs(metadata.get("inputs")),
+                outputs=_foreign_specs(metadata.get("outputs")),
+            )
+        properties = metadata["properties"]
+        contract, recipe, labels = (
+            orjson.loads(properties[key]) for key in ("contract", "recipe", "labels")
+        )
+        return replace(
+            info,
+            inputs=tuple(TensorSpec(**spec) for spec in contract["inputs"]),
+            outputs=tuple(TensorSpec(**spec) for spec in contract["outputs"]),
+            recipe=None if recipe is None else Recipe(**recipe),
+            labels=None if labels is None else tuple(labels),
+            task=properties["task"],
+            max_batch_size=int(properties["max_batch_size"]),
+            hooked=properties["hooked"] == "true",
+        )
+
+
+def published_fingerprint(metadata: dict[str, Any]) -> str | None:
+    """None for a server that is not pixrelay."""
+    properties = metadata.get("properties") or {}
+    return properties.get("fingerprint") if "contract" in properties else None
+
+
+def _tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": spec.dtype, "shape": list(spec.shape)}
+
+
+def _foreign_specs(tensors: list[dict[str, Any]] | None) -> tuple[TensorSpec, ...]:
+    # Other servers enforce their own contract, and their metadata is often loose about it.
+    return tuple(
+        TensorSpec(t["datatype"], t.get("shape", ()), name=t["name"], enforce_shape=False)
+        for t in tensors or ()
+    )

@@ -1,0 +1,1 @@
+"""What any long-running process needs: threads, ports, logs, metrics and workers."""

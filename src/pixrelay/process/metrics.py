@@ -1,0 +1,87 @@
+"""Prometheus metrics. The number of series is bounded, whatever callers send."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Summary,
+    disable_created_metrics,
+    generate_latest,
+    multiprocess,
+)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+_REQUESTS = Counter(
+    "pixrelay_requests", "Inference requests, by HTTP status.", ["model", "protocol", "status"]
+)
+_LATENCY = Histogram("pixrelay_request_seconds", "Time to an answer.", ["model"], buckets=_SECONDS)
+_STAGES = Histogram(
+    "pixrelay_stage_seconds", "Time by stage.", ["model", "stage"], buckets=_SECONDS
+)
+IN_PROGRESS = Gauge("pixrelay_requests_in_progress", "Admitted.", multiprocess_mode="livesum")
+QUEUE_ROWS = Gauge("pixrelay_queue_rows", "Rows waiting for the model.", ["model"])
+BATCH_ROWS = Histogram("pixrelay_batch_rows", "Rows in a batch.", ["model"], buckets=_ROWS)
+PREDICTORS_READY = Gauge("pixrelay_predictors_ready", "Addresses.", multiprocess_mode="livemin")
+_NUMBERS = Summary("pixrelay_custom_value", "Numbers that a hook reported.", ["model", "name"])
+_WORDS = Counter(
+    "pixrelay_custom_enum", "Strings that a hook reported.", ["model", "name", "value"]
+)
+RETRIES = Counter("pixrelay_retries", "Calls to a predictor that were made again.")
+
+
+@cache
+def _labelled(metric: Counter | Histogram | Summary, *labels: str | int) -> Any:
+    return metric.labels(*labels)
+
+
+_MOST_MODELS = 256  # someone else's predictor may answer to any name
+_models: set[str] = set()
+
+
+def record(name: str, protocol: str, status: int, seconds: float, stages: dict[str, float]) -> None:
+    model = name if name in _models or len(_models) < _MOST_MODELS else "other"
+    _models.add(model)
+    _labelled(_REQUESTS, model, protocol, status).inc()
+    if status == 200:  # quick refusals would flatter the percentiles
+        _labelled(_LATENCY, model).observe(seconds)
+        for stage, spent in stages.items():
+            _labelled(_STAGES, model, stage).observe(spent)
+
+
+_MOST_CUSTOM_SERIES = 1000
+_custom_series: set[tuple[str, ...]] = set()
+
+
+def record_statistics(model: str, statistics: Mapping[str, Any]) -> None:
+    """A hook's `collect_custom_statistics_fn`. Series past the limit are counted as `other`."""
+    for name, reported in statistics.items():
+        for value in np.ravel(reported).tolist():
+            is_number = isinstance(value, int | float)
+            labels = tuple(str(text)[:100] for text in ([name] if is_number else [name, value]))
+            if labels not in _custom_series and len(_custom_series) >= _MOST_CUSTOM_SERIES:
+                labels = ("other",) * len(labels)
+            _custom_series.add(labels)
+            if is_number:
+                _labelled(_NUMBERS, model, *labels).observe(value)
+            else:
+                _labelled(_WORDS, model, *labels).inc()
+
+
+def exposition() -> bytes:
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return generate_latest(REGISTRY)
+    every_worker = CollectorRegistry()
+    multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
+    return generate_latest(every_worker)

@@ -1,0 +1,51 @@
+"""The tensors of a reply, as its request asked for them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pixrelay.errors import BadInputError
+from pixrelay.process.threads import LARGE_BINARY, MANY_NUMBERS
+from pixrelay.protocol import jsontext
+from pixrelay.protocol.request import Reply, Request
+from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total, ranked
+
+
+def requested_outputs(request: Request, reply: Reply) -> Tensors:
+    outputs = reply.outputs
+    if reply.answers is not None:
+        outputs = {"answers": bytes_tensor(map(jsontext.dumps, reply.answers))}
+    request.check_output_names(list(outputs))
+    chosen = {name: outputs[name] for name in request.outputs or outputs}
+    for name, wanted in request.outputs.items():
+        if wanted.classes:
+            labels = reply.info.labels if name == next(iter(outputs)) else None
+            chosen[name] = triton_classes(chosen[name], labels, wanted.classes)
+    return chosen
+
+
+def is_slow_to_encode(request: Request, reply: Reply) -> bool:
+    as_bytes = request.binary and not any(wanted.classes for wanted in request.outputs.values())
+    return element_total(reply.outputs) > (LARGE_BINARY if as_bytes else MANY_NUMBERS)
+
+
+def v2_head(request: Request, reply: Reply, version: str, call_id: str) -> dict[str, str]:
+    return {
+        "model_name": reply.info.name,
+        "model_version": version or next(reversed(reply.info.versions), ""),
+        "id": request.id or call_id,
+    }
+
+
+def triton_classes(output: Array, labels: Sequence[str] | None, k: int) -> Array:
+    """Triton's `value:index[:label]` strings, with no softmax."""
+    if output.dtype == object or not output.size:
+        raise BadInputError("classification needs an output that holds numbers")
+    rows = output.reshape(len(output) if output.ndim > 1 else 1, -1).astype(np.float64)
+    digits = 0 if output.dtype.kind in "biu" else 6
+    strings = bytes_tensor(
+        ":".join((f"{row[i]:.{digits}f}", str(i), *(labels or ())[i : i + 1])).encode()
+        for row in rows
+        for i in ranked(row, k)
+    )
+    return strings.reshape(len(rows), -1) if output.ndim > 1 else strings

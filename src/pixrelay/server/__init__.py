@@ -1,1 +1,0 @@
-"""What both services share: the HTTP and gRPC fronts, the pipeline and the life cycle."""

@@ -1,0 +1,1 @@
+"""The data plane, admission, and the kinds of Servable. Both services share all of it."""

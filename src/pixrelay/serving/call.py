@@ -1,0 +1,94 @@
+"""One inference request's passage through a service: its identity, deadline and timings."""
+
+import asyncio
+import math
+import random
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+
+from pixrelay.errors import BadInputError, quoted
+from pixrelay.protocol import headers as names
+from pixrelay.serving.admission import Ticket
+
+_SAFE_ID = re.compile(r"[ -~]{1,128}")  # it is echoed in a header and written to logs
+_PAUSE = 0.05
+
+
+class Call:
+    def __init__(
+        self, protocol: str, headers: dict[str, str], timeout: float, ticket: Ticket
+    ) -> None:
+        self.protocol = protocol
+        self.headers = headers
+        self.ticket = ticket
+        given = headers.get(names.REQUEST_ID, "")
+        self.id = given if _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
+        self.model = ""  # set once the name is known to exist, which bounds the metrics' labels
+        self.version = ""  # as the caller asked
+        self.started = monotonic()
+        self.deadline = self.started + timeout
+        self.timer = asyncio.timeout(timeout)
+        self.stages: list[tuple[str, float, float]] = []  # name, start, end
+        self.parts_in = 0  # of the request, that a Runner has taken
+        self.attempts = 0  # on the hop, since the predictor last answered
+        self.abandoned = False
+        self.outcome = 499, "the caller hung up"  # nginx's status; it is counted, never sent
+
+    @property
+    def remaining(self) -> float:
+        return self.deadline - monotonic()
+
+    def limit_to(self, seconds: float | None) -> None:
+        """A caller may shorten the deadline, never lengthen it."""
+        if seconds is not None and self.started + seconds < self.deadline:
+            self.deadline = self.started + seconds
+            if not self.timer.expired():
+                self.timer.reschedule(asyncio.get_running_loop().time() + self.remaining)
+
+    def limit_to_header(self) -> None:
+        if (text := self.headers.get(names.TIMEOUT)) is None:
+            return
+        try:
+            seconds = float(text)
+        except ValueError:
+            seconds = math.nan
+        if not seconds >= 0:
+            raise BadInputError(f"{names.TIMEOUT}: expected seconds, got {quoted(text)}")
+        self.limit_to(seconds)
+
+    def abandon(self, _: object) -> None:
+        """The caller has gone: stop the work wherever it is."""
+        self.abandoned = True
+        with suppress(RuntimeError):  # the work ended while the news was on its way
+            self.limit_to(0)
+
+    async def wait_for_room(self) -> bool:
+        """False if a full queue should refuse the request.
+
+        Once one part is in, the others wait: that part may be what fills the queue.
+        """
+        if partly_in := self.parts_in > 0:
+            await asyncio.sleep(_PAUSE)
+        return partly_in
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = monotonic()
+        try:
+            yield
+        finally:
+            self.stages.append((name, start, monotonic()))
+
+    def stage_seconds(self) -> dict[str, float]:
+        """Summed over a request's parts, which may overlap in time."""
+        totals: dict[str, float] = {}
+        for name, start, end in self.stages:
+            totals[name] = totals.get(name, 0) + end - start
+        return totals
+
+    def reply_headers(self) -> tuple[tuple[str, str], ...]:
+        stages = {**self.stage_seconds(), "total": monotonic() - self.started}
+        timing = ", ".join(f"{name};dur={seconds * 1000:.2f}" for name, seconds in stages.items())
+        return (names.REQUEST_ID, self.id), ("server-timing", timing)

@@ -1,0 +1,173 @@
+"""The one way in. Every inference, by any route and on either service, runs through `_answer`."""
+
+import logging
+from time import monotonic
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from pixrelay.errors import (
+    DeadlineError,
+    ModelError,
+    OverloadedError,
+    PixrelayError,
+    StartupError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+from pixrelay.model.info import ModelInfo
+from pixrelay.process import metrics
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.request import Reply, Request
+from pixrelay.serving.admission import Admission, Ticket
+from pixrelay.serving.call import Call
+from pixrelay.serving.registry import Registry
+from pixrelay.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from pixrelay.serving.tracing import Tracing
+
+Message = TypeVar("Message")
+Response = TypeVar("Response", covariant=True)
+log = logging.getLogger(__name__)
+
+
+class Exchange(Protocol[Message, Response]):
+    """One request on one route."""
+
+    async def receive(self) -> tuple[str, str, Message]:
+        """Reads it off the socket. With the model's name and version."""
+
+    async def decode(self, message: Message, info: ModelInfo) -> Request: ...
+
+    async def encode(self, request: Request, reply: Reply) -> Response: ...
+
+
+class DataPlane:
+    def __init__(self, service: str, settings: ServerSettings, registry: Registry) -> None:
+        self.settings = settings
+        self.registry = registry
+        self.admission = Admission(settings)
+        self.draining = False
+        self._was_ready = False
+        endpoint = settings.otlp_endpoint
+        self._tracing = _tracing(service, endpoint) if endpoint else None
+
+    def open_call(self, protocol: str, headers: dict[str, str]) -> Call:
+        return Call(protocol, headers, self.settings.request_timeout, Ticket(self.admission))
+
+    async def infer(self, call: Call, exchange: Exchange[Message, Response]) -> Response:
+        """Answers within the deadline, and records the outcome. Raises only PixrelayError."""
+        try:
+            return await self._recorded(call, exchange)
+        except PixrelayError as error:
+            _drop_frames(error)
+            if isinstance(error, OverloadedError):
+                await self.admission.pace_refusal()
+            raise
+
+    async def _recorded(self, call: Call, exchange: Exchange[Message, Response]) -> Response:
+        span = self._tracing.begin(call) if self._tracing else None
+        try:
+            async with call.timer:
+                return await self._answer(call, exchange)
+        except Exception as error:
+            raise _failed(call, error) from None
+        finally:
+            call.ticket.release()
+            self._record(call)
+            if self._tracing and span:
+                self._tracing.end(span, call)
+
+    async def _answer(self, call: Call, exchange: Exchange[Message, Response]) -> Response:
+        self.admission.authenticate(call.headers)
+        self.admission.check_room()
+        call.limit_to_header()
+        name, call.version, message = await exchange.receive()
+        with await self.registry.lease(name, call.version, call.headers) as model:
+            call.model = model.info.name
+            model.check_room()
+            with call.stage("parse"):
+                request = await exchange.decode(message, model.info)
+            del message  # it may be a second copy of the inputs, kept while they wait in a queue
+            request.check_against(model.info)
+            call.limit_to(request.timeout)
+            reply = await model.predict(call, request)
+        response = await exchange.encode(request, reply)
+        call.outcome = reply.outcome
+        return response
+
+    def _record(self, call: Call) -> None:
+        (status, message), seconds = call.outcome, monotonic() - call.started
+        if self.settings.metrics:
+            metrics.record(call.model, call.protocol, status, seconds, call.stage_seconds())
+        level = logging.ERROR if status == 500 else logging.DEBUG
+        if log.isEnabledFor(level):
+            about = {"request_id": call.id, "model": call.model, "protocol": call.protocol}
+            log.log(level, message, extra={**about, "status": status, "seconds": round(seconds, 4)})
+
+    def ready(self, *, strict: bool = True) -> bool:
+        """Without `strict`, a service that has been ready stays so while its predictor is away."""
+        ready = self.registry.ready()
+        self._was_ready |= ready
+        return not self.draining and (ready if strict else self._was_ready)
+
+    async def model_info(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        with await self.registry.lease(name, version, headers) as model:
+            return model.info
+
+    async def model_ready(self, name: str, version: str, headers: Headers) -> bool:
+        try:
+            await self.model_info(name, version, headers)
+        except UnavailableError:
+            return False
+        except UnauthenticatedError:  # the predictor's; probes carry no key
+            pass
+        return not self.draining
+
+    async def index(self, headers: Headers, *, ready_only: bool) -> list[dict[str, str]]:
+        """Triton's repository index."""
+        names = await self.registry.names(headers)
+        ready = {name: await self.model_ready(name, "", headers) for name in names}
+        return [
+            {"name": name, "state": "READY" if ready[name] else "UNAVAILABLE"}
+            for name in names
+            if ready[name] or not ready_only
+        ]
+
+    async def close(self) -> None:
+        await self.registry.close()
+        if self._tracing:
+            await in_daemon_thread(self._tracing.close)
+
+
+def _failed(call: Call, error: Exception) -> PixrelayError:
+    """What the caller is told, which is also the call's outcome if the caller is still there."""
+    if isinstance(error, PixrelayError):
+        told = error
+    elif call.timer.expired():
+        told = DeadlineError(
+            f"no answer within {call.deadline - call.started:.3g} s "
+            "(the caller's deadline, or --request-timeout)"
+        )
+    else:
+        log.exception("a request failed unexpectedly", extra={"request_id": call.id})
+        told = ModelError(f"internal error; the log has it under request {call.id}")
+    if not call.abandoned:
+        call.outcome = told.http_status, str(told)
+    return told
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They hold the request's tensors, in cycles that would last until the next collection."""
+    while error:
+        error.__traceback__, error = None, error.__context__
+
+
+def _tracing(service: str, endpoint: str) -> "Tracing":
+    try:
+        from pixrelay.serving.tracing import Tracing
+    except ModuleNotFoundError:
+        raise StartupError(
+            "--otlp-endpoint needs the tracing extra; in a clone, run: pip install '.[tracing]'"
+        ) from None
+    return Tracing(service, endpoint)

@@ -1,0 +1,102 @@
+"""The Servable for a TorchServe archive, on either service.
+
+The service that a caller reaches packs a handler's request for each row, and unpacks the replies.
+So the handler sees the same, with the same headers, whether or not a transformer stands between.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pixrelay.errors import BadInputError
+from pixrelay.imaging.formats import image_size
+from pixrelay.imaging.payload import unwrap_base64
+from pixrelay.imaging.source import check_pixels
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.protocol import handler_rows, v1
+from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
+from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
+from pixrelay.serving.call import Call
+from pixrelay.serving.servable import RemoteRunner, Runner, Servable, payload_input, read_inputs
+from pixrelay.serving.split import in_parts
+from pixrelay.settings import ServerSettings
+from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total
+
+# With these on a batch's first request, BaseHandler would answer something else for all of it.
+_BATCH_SWITCHES = ("explain", "describe")
+
+
+class HandlerModel(Servable):
+    def __init__(self, info: ModelInfo, runner: Runner, settings: ServerSettings) -> None:
+        super().__init__(info, runner)
+        self.specs = ()  # only the handler knows what it takes
+        self._runner = runner
+        self._settings = settings
+
+    async def predict(self, call: Call, request: Request) -> Reply:
+        most = self._settings.max_images
+        match request.inputs:
+            case Body(data, query=bytes()) as body:
+                content_type = call.headers.get("content-type", "")
+                heavy = len(data) > LARGE_TEXT
+                row = await offload_if(heavy, handler_rows.from_http, body, content_type)
+                (response,) = await self._ask(
+                    call, [HandlerRequest(row, call.headers, call.id, native=True)]
+                )
+                return Reply(self.info, response=response)
+            case Body(payload=payload):
+                return await self._reply(call, [[handler_rows.file_field("body", payload)]], True)
+            case Instances(text) if not request.fingerprint:
+                with call.stage("parse"):
+                    heavy = len(text) > LARGE_TEXT
+                    rows = await offload_if(heavy, handler_rows.from_instances, text, most)
+                return await self._reply(call, rows, False)
+        inputs = await read_inputs(call, request, ())
+        first = next(iter(inputs.values()))
+        if request.fingerprint and is_packed(first):
+            return Reply(self.info, {"output-0": await self._for_transformer(call, first)})
+        heavy = element_total(inputs) > MANY_NUMBERS or first.size > 1
+        rows = await offload_if(heavy, handler_rows.from_tensors, inputs, most)
+        has_payloads = payload_input(inputs, ()) is not None
+        return await self._reply(call, rows, has_payloads and request.wants is not Wants.TENSORS)
+
+    async def _reply(self, call: Call, rows: Sequence[list[Field]], answers: bool) -> Reply:
+        """For the routes that have no place for a handler's status or headers."""
+        requests = [HandlerRequest(row, call.headers, call.id, native=False) for row in rows]
+        results = map(handler_rows.to_element, await self._ask(call, requests))
+        outputs = {"output-0": bytes_tensor(results)}
+        return Reply(self.info, outputs, v1.rows_of(outputs) if answers else None)
+
+    async def _for_transformer(self, call: Call, packed: Array) -> Array:
+        # A transformer packs for itself, or a caller could forge headers that a gateway sets.
+        if isinstance(self._runner, RemoteRunner):
+            raise BadInputError("only a predictor takes packed requests; don't chain transformers")
+        handler_rows.check_count(packed.size, self._settings.max_images)
+        replies = await self._ask(call, [HandlerRequest.unpack(row) for row in packed.flat])
+        return bytes_tensor(reply.pack() for reply in replies)
+
+    async def _ask(self, call: Call, requests: Sequence[HandlerRequest]) -> list[HandlerReply]:
+        size = sum(len(field.data) for request in requests for field in request.fields)
+        rows = await offload_if(
+            size > LARGE_TEXT, lambda: bytes_tensor(self._screened(r).pack() for r in requests)
+        )
+        most = self._runner.rows_per_part(math.ceil(size / len(rows)), images=False)
+
+        async def run(start: int, stop: int) -> Tensors:
+            return await self._runner.run(call, {"input-0": rows[start:stop]})
+
+        parts = await in_parts(len(rows), most or 1, run)
+        return [HandlerReply.unpack(row) for part in parts for row in part["output-0"]]
+
+    def _screened(self, request: HandlerRequest) -> HandlerRequest:
+        """Without our key, and within our limit on pixels, though the handler does the decoding."""
+        for field in request.fields:
+            check_pixels(*image_size(unwrap_base64(field.data)), self._settings.max_pixels)
+        key = (self._settings.api_key or "").strip()
+        headers = {
+            name: value
+            for name, value in request.headers.items()
+            if name not in _BATCH_SWITCHES and not (key and value.strip().endswith(key))
+        }
+        return replace(request, headers=headers)

@@ -1,0 +1,41 @@
+"""The Servable before a predictor whose own hook reads payloads: they cross as they came."""
+
+import pybase64
+
+from pixrelay.errors import PixrelayError, about_lone_payload
+from pixrelay.imaging.payload import unwrap_base64
+from pixrelay.protocol.request import Body, Reply, Request, Wants, top_k_of
+from pixrelay.serving.call import Call
+from pixrelay.serving.servable import RemoteRunner, Servable, payload_input, read_inputs
+from pixrelay.tensors import JsonText, Tensors, bytes_tensor
+
+
+class Relay(Servable):
+    def __init__(self, for_tensors: Servable, hop: RemoteRunner) -> None:
+        super().__init__(for_tensors.info, for_tensors)
+        self._for_tensors = for_tensors
+        self._hop = hop
+
+    async def predict(self, call: Call, request: Request) -> Reply:
+        if isinstance(request.inputs, Body) and request.wants is not Wants.TENSORS:
+            try:
+                return await self._answers(call, _wrapped(request.inputs.payload), request)
+            except PixrelayError as error:
+                raise about_lone_payload(error) from None
+        inputs = await read_inputs(call, request, self.specs)
+        if payload_input(inputs, self.specs) is None:
+            return await self._for_tensors.predict(call, Request(inputs))
+        if request.wants is Wants.TENSORS:
+            return Reply(self.info, await self._hop.run(call, inputs))
+        return await self._answers(call, inputs, request)
+
+    async def _answers(self, call: Call, inputs: Tensors, request: Request) -> Reply:
+        (answers,) = (await self._hop.run(call, inputs, top_k_of(request.options))).values()
+        return Reply(self.info, answers=[JsonText(answer) for answer in answers])
+
+
+def _wrapped(body: bytes) -> Tensors:
+    """The predictor takes one layer of base64 off, and its hook must get the body as it came."""
+    if unwrap_base64(body) is not body:
+        body = b"data:;base64," + pybase64.b64encode(body)
+    return {"input-0": bytes_tensor([body])}

@@ -1,0 +1,64 @@
+"""Each image's answer is its likeliest classes, with their softmax scores."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pixrelay.errors import ModelError
+from pixrelay.imaging.geometry import Placement
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol import v1
+from pixrelay.protocol.request import DEFAULT_TOP_K, top_k_of
+from pixrelay.protocol.schema import array_of, query_parameter, record
+from pixrelay.tasks.task import Task
+from pixrelay.tensors import Array, Tensors, ranked
+
+
+class Classification(Task):
+    schema = array_of(
+        record(
+            label={"type": ["string", "null"]}, index={"type": "integer"}, score={"type": "number"}
+        )
+    )
+    parameters = (
+        query_parameter(
+            "top_k", "Classes for each image.", type="integer", minimum=1, default=DEFAULT_TOP_K
+        ),
+    )
+    measure = "share with the same top class"
+
+    def __init__(self, info: ModelInfo, options: Mapping[str, str]) -> None:
+        super().__init__(info, options)
+        self._top_k = top_k_of(options)
+
+    def answers(self, outputs: Tensors, placements: Sequence[Placement]) -> Any:
+        logits, labels = next(iter(outputs.values())), self.info.labels
+        if logits.dtype == object or logits.ndim < 2:
+            return v1.rows_of(outputs)
+        if labels and len(labels) != math.prod(logits.shape[1:]):
+            raise ModelError(
+                f"there are {len(labels)} labels, but the model scores "
+                f"{list(logits.shape[1:])} for each image; see --labels and --task"
+            )
+        return [top_classes(row.ravel(), labels, self._top_k) for row in logits]
+
+    @staticmethod
+    def agreement(first: Tensors, second: Tensors) -> float:
+        name = next(iter(first))
+        return float(np.mean(first[name].argmax(-1) == second[name].argmax(-1)))
+
+
+def top_classes(logits: Array, labels: Sequence[str] | None, k: int) -> list[dict[str, Any]]:
+    if not logits.size or not math.isfinite(peak := logits[logits.argmax()]):  # it finds NaN too
+        raise ModelError("the model's logits are not finite")
+    weights = np.exp(logits.astype(np.float64) - float(peak))
+    scores = (weights / weights.sum()).astype(np.float32)
+    return [
+        {"label": labels[i] if labels else None, "index": i, "score": scores[i]}
+        for i in ranked(weights, k)
+    ]
+
+
+TASK = Classification

@@ -1,0 +1,132 @@
+"""Old and new pods meet in every rollout: each pairing answers as the released pair does."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.calls import PROTOCOLS, send
+from tests.support.colours import PRIMARIES
+from tests.support.requests import b64, ok
+from tests.support.services import HOPS, environment, running, transformer_for
+from tests.support.theatre import pictures
+from tests.torchserve.archives import by_archiver
+
+IMAGES = RED, GREEN, BLUE = pictures(PRIMARIES.values())
+HOOK = """
+class Preprocess:
+    def preprocess(self, body, state, collect):
+        state["size"] = len(body)
+        return body["image"] if isinstance(body, dict) else body
+
+    def postprocess(self, data, state, collect):
+        return {"best": data.argmax(), **state}
+"""
+HANDLER = """
+def handle(rows, context):
+    if rows:
+        context.set_response_header(0, "x-note", "hello")
+        return [{name: len(value) for name, value in row.items()} for row in rows]
+"""
+CLIENT = """
+import json, sys, numpy, pixrelay
+url, protocol, *files = sys.argv[1:]
+with pixrelay.Client(url, "colours", protocol=protocol) as client:
+    tensors = client.infer({"input-0": numpy.ones((2, 3, 8, 8), "float32")})
+    answers = client.predict(files, top_k=2)
+print(json.dumps([pixrelay.__version__, answers, tensors["output-0"].tolist()]))
+"""
+REQUESTS = [
+    ("/v1/models/{}:predict?top_k=2", {"json": {"instances": [{"b64": b64(i)} for i in IMAGES]}}),
+    ("/v1/models/{}:predict", {"json": {"instances": [[[[1] * 8] * 8] * 3]}}),
+    ("/v1/models/{}:predict", {"json": {"instances": [{"b64": b64(RED)}, {"no": "image"}]}}),
+    ("/v2/models/{}/infer", {"content": GREEN, "headers": {"x-request-id": "same"}}),
+    ("/serve/{}", {"content": BLUE}),
+    ("/serve/{}", {"json": {"image": b64(BLUE)}}),
+    ("/serve/{}", {"json": {"no": "image"}}),
+    ("/serve/{}", {"content": b"<html>"}),
+    ("/predictions/{}", {"files": {"data": RED}}),
+    ("/v1/models/absent:predict", {"content": RED}),
+]
+
+
+@pytest.fixture(scope="module", params=["plain", "hook", "archive"])
+def predictors(request, colours, released, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    flags = ["--model", colours]
+    if request.param == "hook":
+        (folder / "hook.py").write_text(HOOK)
+        flags += ["--preprocess", folder / "hook.py"]
+    elif request.param == "archive":
+        by_archiver(folder, "colours", "handler.py", {"handler.py": HANDLER})
+        flags = ["--model", folder / "colours.mar"]
+    with running("predictor", *flags, env=released) as old, running("predictor", *flags) as new:
+        assert ok(old.http.get("/v2"))["version"] != ok(new.http.get("/v2"))["version"]
+        yield old, new
+
+
+def answers(front):
+    replies = [front.http.post(path.format("colours"), **sent) for path, sent in REQUESTS]
+    return [(reply.status_code, reply.json(), reply.headers.get("x-note")) for reply in replies]
+
+
+def test_the_predictors_agree_and_share_a_fingerprint(predictors):
+    old, new = predictors
+    assert answers(new) == answers(old)
+    assert ok(new.http.get("/v2/models/colours")) == ok(old.http.get("/v2/models/colours"))
+
+
+@pytest.mark.parametrize("hop", HOPS)
+def test_either_transformer_before_either_predictor(predictors, released, hop):
+    with ExitStack() as stack:
+        reference, *others = fronts = [
+            stack.enter_context(transformer_for(predictor, hop, env=env, wait_for=None))
+            for env in (released, None)
+            for predictor in predictors
+        ]
+        for front in fronts:
+            front.wait_for("/v2/health/ready")
+        expected = answers(reference)
+        assert [status for status, *_ in expected].count(200) >= 6
+        for front in others:
+            assert answers(front) == expected
+
+
+@pytest.mark.parametrize("hop", HOPS)
+def test_either_client_calls_the_other_release(colours, released, hop, tmp_path):
+    files = [tmp_path / f"{name}.png" for name in PRIMARIES]
+    list(map(Path.write_bytes, files, IMAGES))
+    versions = set()
+    for client, server in ((released, None), (None, released)):
+        with running("serve", "--model", colours, env=server) as front:
+            url = front.grpc_host if hop == "grpc-v2" else front.url
+            command = [sys.executable, "-c", CLIENT, url, hop, *files]
+            version, named, rows = json.loads(
+                subprocess.check_output(command, env=environment(client))
+            )
+        versions.add(version)
+        assert [top["label"] for top, _ in named] == [*PRIMARIES]
+        assert rows == [[1, 1, 1]] * 2
+    assert len(versions) == 2
+
+
+def test_every_metric_keeps_its_name_and_labels(colours, released):
+    def series(env):
+        with (
+            running("predictor", "--model", colours, env=env) as predictor,
+            transformer_for(predictor, "grpc-v2", env=env) as front,
+        ):
+            for protocol in PROTOCOLS:
+                assert send(front, protocol, "colours", IMAGES).status == 200
+            lines = (front.http.get("/metrics").text + predictor.http.get("/metrics").text).split(
+                "\n"
+            )
+        declared = {line for line in lines if line.startswith("# TYPE")}
+        return declared | {line.rpartition(" ")[0] for line in lines if line.startswith("pixrelay")}
+
+    old = series(released)
+    assert "# TYPE pixrelay_retries_total counter" in old
+    assert old - series(None) == set()

@@ -1,0 +1,81 @@
+"""The predictor's models, each composed into a Servable when its description is first seen."""
+
+import asyncio
+import ssl
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+
+from pixrelay.errors import StartupError
+from pixrelay.model.config import overlay
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.headers import Headers
+from pixrelay.serving.compose import Composer
+from pixrelay.serving.registry import Registry, unknown_model
+from pixrelay.serving.servable import Servable
+from pixrelay.settings import TransformerSettings
+from pixrelay_transformer.description import Description
+from pixrelay_transformer.endpoint import MOST_MODELS
+from pixrelay_transformer.forwarding import Forwarding
+from pixrelay_transformer.hop import Hop, RemoteModel, on_any
+from pixrelay_transformer.pool import Pool
+
+
+class RemoteRegistry(Registry):
+    def __init__(self, settings: TransformerSettings, model_path: str | None = None) -> None:
+        """`model_path` is for a hook's `load`, where the predictor runs on the same machine."""
+        self._settings = settings
+        self._model_path = model_path
+        self._pool = Pool(settings)
+        self._forwarding = Forwarding(settings)
+        self._composer = Composer(settings)
+        self._composed = lru_cache(MOST_MODELS)(self._compose)
+        self._maintenance: asyncio.Task[None] | None = None
+        # A bad file stops start-up, and not the first request.
+        overlay(ModelInfo(settings.model_name or ""), settings)
+        if settings.predictor_ca:
+            try:
+                ssl.create_default_context(cafile=settings.predictor_ca)
+            except ssl.SSLError:
+                raise StartupError(f"{settings.predictor_ca} holds no PEM certificate") from None
+
+    async def start(self) -> None:
+        await self._composer.load_hooks(self._model_path)
+        self._maintenance = asyncio.create_task(self._pool.maintain())
+        while not self._pool.ready():  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+
+    async def close(self) -> None:
+        if self._maintenance:
+            self._maintenance.cancel()
+        await self._pool.close()
+        await self._composer.close()
+
+    def ready(self) -> bool:
+        return self._pool.ready()
+
+    async def names(self, headers: Headers) -> list[str]:
+        if self._settings.model_name:
+            return [self._settings.model_name]
+        sent = self._forwarding.headers(headers)
+        return await on_any(self._pool, lambda endpoint: endpoint.connection.names(sent)) or []
+
+    async def lease(
+        self, name: str, version: str, headers: Headers
+    ) -> AbstractContextManager[Servable]:
+        self._composer.check_loaded()
+        if self._settings.model_name not in (None, name):
+            raise unknown_model(name, await self.names(headers))
+        return nullcontext(RemoteModel(await self._find(name, version, headers), self._find))
+
+    async def _find(self, name: str, version: str, headers: Headers) -> Servable:
+        sent = self._forwarding.headers(headers)
+        description = await on_any(self._pool, lambda endpoint: endpoint.description(name, sent))
+        description.info.check_version(version)
+        return self._composed(description)
+
+    def _compose(self, description: Description) -> Servable:
+        hop = Hop(self._pool, description, self._forwarding, self._settings.input_name)
+        return self._composer.compose(description.info, hop)
+
+
+create = RemoteRegistry
