@@ -4,9 +4,10 @@ It has our preprocessing and our engine, and nothing else: no routes, protobuf, 
 deadlines, errors, queue or metrics. The body is the photo, and the message is the bare tensor.
 """
 
+import asyncio
 import gc
 import sys
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -19,7 +20,6 @@ from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.process import malloc
 from pixrelay.process.cpus import cpu_count, schedule_as_batch
-from pixrelay.process.threads import Workers
 from pixrelay.protocol import jsontext
 from pixrelay.settings import ServerSettings
 from pixrelay.tasks.classification import top_classes
@@ -47,7 +47,7 @@ async def predictor(workload: str, port: int) -> None:
 
 async def transformer(workload: str, port: int) -> None:
     preprocessor = Preprocessor(ServerSettings.max_pixels, ServerSettings.max_decode_bytes)
-    decoders = Workers(cpu_count(), "decode")
+    decoders = ThreadPoolExecutor(cpu_count(), "decode")
     channel = grpc.aio.insecure_channel(f"127.0.0.1:{port + 1}")
     infer = channel.unary_unary("/Skeleton/Infer")
 
@@ -59,7 +59,7 @@ async def transformer(workload: str, port: int) -> None:
         while pieces[-1]["more_body"]:
             pieces.append(await receive())
         photo = b"".join([piece["body"] for piece in pieces])
-        reply = await infer(await decoders.run(partial(message_for, photo)))
+        reply = await infer(await asyncio.wrap_future(decoders.submit(message_for, photo)))
         logits = np.frombuffer(reply, np.float32)
         body = jsontext.dumps({"predictions": [top_classes(logits, None, 5)]})
         headers = [(b"content-length", b"%d" % len(body))]

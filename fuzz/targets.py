@@ -9,12 +9,12 @@ import numpy as np
 
 from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.fronts.http.body import inflated
+from pixrelay.fronts.outputs import triton_classes
 from pixrelay.imaging.payload import decode_base64, image_file, unwrap_base64
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.protocol import grpc_v2, jsontext, v1, v2
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.multipart import is_multipart, multipart_parts, uploaded_files
-from pixrelay.protocol.outputs import triton_classes
 from pixrelay.protocol.request import Request
 from pixrelay.tensors import DTYPES, bytes_tensor
 
@@ -42,8 +42,9 @@ def _json(body):
 
 
 def v1_json(body, specs):
-    _json(body)
-    return Request(v1.decode_request(body, specs))
+    inputs = v1.decode_request(body, specs)
+    _json(body)  # the short cut too must take nothing but JSON
+    return Request(inputs)
 
 
 def bare(body, specs):

@@ -8,15 +8,7 @@ import timm
 import torch
 from PIL import Image
 
-from tests.support.requests import (
-    png,
-    v1_base64,
-    v1_raw,
-    v1_tensor,
-    v2_binary,
-    v2_grpc,
-    v2_json,
-)
+from tests.support.requests import png, v1_base64, v1_raw, v1_tensor, v2_binary, v2_grpc, v2_json
 from tests.support.services import HOPS, every_front, running
 
 ESPRESSO = 967

@@ -15,7 +15,6 @@ MIB = 1 << 20
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 PROTOCOLS = ("grpc-v2", "v2", "v1")
 TaskName = Literal["classification", "raw"]  # each has a file in tasks/
-TASKS = get_args(TaskName)
 
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
@@ -50,7 +49,7 @@ class DescriptionSettings:
     )
     task: TaskName | None = setting(
         None,
-        _choice(*TASKS),
+        _choice(*get_args(TaskName)),
         "What v1 answers for images. Default: classification when labels are known.",
     )
     labels: Path | None = setting(None, _FILE, "Class names: one a line, JSON or CSV.")

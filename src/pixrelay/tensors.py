@@ -110,5 +110,6 @@ def joined(parts: Sequence[Tensors]) -> Tensors:
 def ranked(row: Array, k: int) -> list[int]:
     """The indexes of the `k` highest values, highest first. Equal ones come in index order."""
     threshold = np.partition(row, -k)[-k] if k < len(row) else -np.inf
-    best = np.flatnonzero(~(row < threshold))
-    return [int(index) for index in best[np.argsort(-row[best], kind="stable")][:k]]
+    best = (~(row < threshold)).nonzero()[0]  # NaN is kept, and comes last
+    indexes: list[int] = best[(-row[best]).argsort(kind="stable")[:k]].tolist()
+    return indexes

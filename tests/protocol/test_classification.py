@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pixrelay.protocol.outputs import triton_classes
+from pixrelay.fronts.outputs import triton_classes
 from pixrelay.tasks.classification import top_classes
 
 K = pytest.mark.parametrize("k", [1, 5, 10, 11, 40, 99])

@@ -13,14 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from pixrelay.errors import (
-    DeadlineError,
-    ModelError,
-    OverloadedError,
-    PixrelayError,
-    first_line,
-    redact,
-)
+from pixrelay import errors
 from pixrelay.model.contract import conform_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import metrics
@@ -68,9 +61,11 @@ class Batcher(Runner):
         for lane in self._lanes:
             lane.start()
 
-    def check_room(self) -> None:
-        if not self._has_room(1):
-            raise self._full()
+    def check_room(self, rows: int = 1) -> None:
+        if not self._has_room(rows):
+            raise errors.OverloadedError(
+                f"the queue is full, at {self._queued_rows} rows (--max-queue-size); retry soon"
+            )
 
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
         return self._info.max_batch_size or None
@@ -87,9 +82,9 @@ class Batcher(Runner):
             kind: object = [(array.dtype, array.shape[1:]) for array in inputs.values()]
         else:
             rows, kind = 1, object()
-        while not self._has_room(rows):
-            if not await call.wait_for_room():
-                raise self._full()
+        while not self._has_room(rows) and await call.wait_for_room():
+            pass
+        self.check_room(rows)
         call.parts_in += 1
         entry = _Entry(inputs, rows, kind, call, self._loop.create_future(), monotonic())
         # Only this thread adds to the queue, so lanes that are idle now stay so.
@@ -118,11 +113,6 @@ class Batcher(Runner):
 
     def _has_room(self, rows: int) -> bool:
         return not self._queued_rows or self._queued_rows + rows <= self._max_queue_rows
-
-    def _full(self) -> OverloadedError:
-        return OverloadedError(
-            f"the queue is full, at {self._queued_rows} rows (--max-queue-size); retry soon"
-        )
 
     def _remove(self, entry: _Entry) -> None:
         self._queue.remove(entry)
@@ -160,10 +150,12 @@ class Batcher(Runner):
             self._remove(entry)
         return batch
 
-    def _run(self, batch: list[_Entry], alone: bool) -> dict[_Entry, Tensors | PixrelayError]:
+    def _run(
+        self, batch: list[_Entry], alone: bool
+    ) -> dict[_Entry, Tensors | errors.PixrelayError]:
         start = monotonic()
-        outcomes: dict[_Entry, Tensors | PixrelayError] = {
-            entry: DeadlineError("the deadline passed while the request was queued")
+        outcomes: dict[_Entry, Tensors | errors.PixrelayError] = {
+            entry: errors.DeadlineError("the deadline passed while the request was queued")
             for entry in batch
             if entry.result.cancelled() or entry.call.deadline <= start
         }
@@ -191,25 +183,27 @@ class Batcher(Runner):
             return [outputs]
         if row_count(outputs) != rows:
             shapes = {name: list(array.shape) for name, array in outputs.items()}
-            raise ModelError(f"the model must return one row for each of {rows}, and gave {shapes}")
+            raise errors.ModelError(
+                f"the model must return one row for each of {rows}, and gave {shapes}"
+            )
         results, start = [], 0
         for entry in batch:
             results.append(rows_between(outputs, start, start := start + entry.rows))
         return results
 
 
-def _for_caller(error: BaseException, call: Call) -> PixrelayError:
-    if isinstance(error, PixrelayError):
+def _for_caller(error: BaseException, call: Call) -> errors.PixrelayError:
+    if isinstance(error, errors.PixrelayError):
         return error
     log.error("the model raised", exc_info=error, extra={"request_id": call.id})
-    return ModelError(f"the model raised {redact(first_line(error))}")
+    return errors.ModelError(f"the model raised {errors.redact(errors.first_line(error))}")
 
 
-def _deliver(outcomes: dict[_Entry, Tensors | PixrelayError]) -> None:
+def _deliver(outcomes: dict[_Entry, Tensors | errors.PixrelayError]) -> None:
     for entry, outcome in outcomes.items():
         if entry.result.done():
             continue
-        if isinstance(outcome, PixrelayError):
+        if isinstance(outcome, errors.PixrelayError):
             entry.result.set_exception(outcome)
         else:
             entry.result.set_result(outcome)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pixrelay.errors import StartupError, first_line
 from pixrelay.model.config import describe
 from pixrelay.model.info import ModelInfo
+from pixrelay.process.optional import how_to_install
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion import cache, folder
 from pixrelay_predictor.conversion.folder import Conversion
@@ -25,9 +26,6 @@ if TYPE_CHECKING:
     from pixrelay_predictor.eager import Eager
 
 log = logging.getLogger(__name__)
-
-_EXTRAS = {"transformers": "transformers", "nncf": "int8", "ts": "torchserve"}
-_FRAMEWORKS = ("torch", "torchvision", "timm", "safetensors", "huggingface_hub")
 
 
 @dataclass(frozen=True)
@@ -55,22 +53,13 @@ def explained(source: ModelSource) -> Iterator[None]:
         yield
     except Exception as error:
         log.debug("loading %s failed", source.spec, exc_info=True)
-        missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else None
-        if missing in _EXTRAS:
-            cause = f"{missing} is missing; in a clone of pixrelay, run: pip install "
-            cause += f"'./predictor[{_EXTRAS[missing]}]'"
-        elif missing in _FRAMEWORKS:
-            cause = f"{missing} is missing; without it, serve a folder from pixrelay optimize"
-        else:
-            cause = str(error) if isinstance(error, StartupError) else first_line(error)
-        raise StartupError(f"can't load {source.name}: {cause}") from error
+        cause = str(error) if isinstance(error, StartupError) else first_line(error)
+        raise StartupError(f"can't load {source.name}: {how_to_install(error) or cause}") from error
 
 
 def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     if settings.engine == "torch" or settings.device.lower() not in ("auto", "cpu"):
         raise StartupError(f"{source.spec} is an optimized folder: it runs on OpenVINO, on the CPU")
-    if settings.weights:
-        raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
     conversion = _named(folder.read(Path(source.spec)), source)
     inputs = describe(conversion.stated, settings).inputs
     if not conversion.takes(inputs):

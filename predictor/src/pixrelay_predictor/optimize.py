@@ -12,13 +12,7 @@ from pixrelay_predictor.conversion import folder
 from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.loading import explained
 from pixrelay_predictor.outputs import complete, hold_to
-from pixrelay_predictor.sources import (
-    OPTIMIZED_MANIFEST,
-    Kind,
-    ModelSource,
-    model_sources,
-    read_json,
-)
+from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, ModelSource, model_sources, read_json
 
 
 def optimize(
@@ -52,9 +46,6 @@ def optimize(
 
 
 def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
-    if source.kind in (Kind.OPTIMIZED, Kind.ARCHIVE):
-        raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")
-
     from pixrelay_predictor.conversion.capture import NotConvertibleError
     from pixrelay_predictor.conversion.convert import convert
     from pixrelay_predictor.eager import load_eager

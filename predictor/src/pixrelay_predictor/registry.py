@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
@@ -31,13 +30,12 @@ class _Loaded:
     batcher: Batcher | None = None
     leases: int = 0
 
-    @contextmanager
-    def lease(self) -> Iterator[Servable]:
+    def __enter__(self) -> Servable:
         self.leases += 1
-        try:
-            yield self.servable
-        finally:
-            self.leases -= 1
+        return self.servable
+
+    def __exit__(self, *_: object) -> None:
+        self.leases -= 1
 
     async def drain_and_close(self) -> None:
         while self.leases:  # noqa: ASYNC110  each ends by its request's deadline
@@ -117,7 +115,7 @@ class LocalRegistry(Registry):
         if (model := self._models[name]) is None:
             raise UnavailableError(f"{name} is still loading; retry soon")
         model.servable.info.check_version(version)
-        return model.lease()
+        return model
 
 
 create = LocalRegistry

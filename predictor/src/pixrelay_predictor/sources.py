@@ -52,6 +52,8 @@ def model_sources(settings: ModelSettings) -> list[ModelSource]:
     sources: dict[str, ModelSource] = {}
     for text in texts:
         source = _source(text, settings.model_name)
+        if settings.weights and source.kind in (Kind.EXPORTED, Kind.ARCHIVE, Kind.OPTIMIZED):
+            raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
         if source.name in sources:
             raise StartupError(
                 f"{sources[source.name].spec} and {source.spec} are both called "

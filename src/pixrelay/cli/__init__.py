@@ -1,39 +1,21 @@
 """The `pixrelay` command. Its modules import nothing heavy, so that `--help` returns at once."""
 
 import sys
-from importlib import import_module
 from typing import NoReturn
 
 import click
 
 from pixrelay import __version__
+from pixrelay.cli.bench import bench
+from pixrelay.cli.optimize import optimize
+from pixrelay.cli.predict import predict
 from pixrelay.cli.records import printable
+from pixrelay.cli.services import predictor, serve, transformer
 from pixrelay.errors import PixrelayError, StartupError
-
-_COMMAND_MODULES = {
-    "serve": "services",
-    "transformer": "services",
-    "predictor": "services",
-    "predict": "predict",
-    "optimize": "optimize",
-    "bench": "bench",
-}
-
-
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMAND_MODULES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMAND_MODULES:
-            return None
-        module = import_module(f"pixrelay.cli.{_COMMAND_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
 
 
 @click.group(
-    cls=_Commands,
+    commands=[serve, transformer, predictor, predict, optimize, bench],
     invoke_without_command=True,
     context_settings={
         "help_option_names": ["-h", "--help"],
@@ -50,19 +32,15 @@ def pixrelay(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def fail(message: object, status: int = 1) -> NoReturn:
-    click.echo(f"pixrelay: {message}", err=True)
-    sys.exit(status)
-
-
 def main() -> NoReturn:
     try:
         sys.exit(pixrelay(prog_name="pixrelay", standalone_mode=False))
     except click.ClickException as error:
-        fail(error.format_message(), error.exit_code)
+        click.echo(f"pixrelay: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
     except StartupError as error:
-        fail(error)
+        sys.exit(f"pixrelay: {error}")
     except PixrelayError as error:  # it may hold a server's words
-        fail(printable(str(error)))
+        sys.exit(f"pixrelay: {printable(str(error))}")
     except click.Abort:
         sys.exit(130)

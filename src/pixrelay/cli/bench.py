@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pixrelay.cli.calling import SECONDS, progress_bar, server_options
+from pixrelay.cli.calling import SECONDS, format_option, progress_bar, server_options
 from pixrelay.cli.records import printable
 from pixrelay.errors import OverloadedError, PixrelayError
 
@@ -57,14 +57,7 @@ class Run:
     show_default=True,
     help="How long to measure, after a warm-up of a tenth as long.",
 )
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "json"], case_sensitive=False),
-    default="table",
-    show_default=True,
-    help="How the figures are written to stdout.",
-)
+@format_option("json")
 @server_options
 def bench(image: Path, duration: float, form: str, **server: Any) -> None:
     """Measure a server's throughput and latency.

@@ -67,6 +67,13 @@ def server_options(command: F) -> F:
     return command
 
 
+def format_option(*others: str) -> Callable[[F], F]:
+    kind, text = click.Choice(["table", *others], case_sensitive=False), "What stdout gets."
+    return click.option(
+        "--format", "form", type=kind, default="table", show_default=True, help=text
+    )
+
+
 def progress_bar(*, counts: bool) -> "Progress":
     """On stderr, and only when that is a terminal."""
     from rich import progress

@@ -10,25 +10,21 @@ from pathlib import Path
 from time import monotonic
 from typing import TypeVar
 
+from pixrelay import errors
 from pixrelay.cli.records import Record
 from pixrelay.client.api import AsyncClient
-from pixrelay.errors import (
-    BadInputError,
-    NotFoundError,
-    OverloadedError,
-    PixrelayError,
-    UnauthenticatedError,
-    UnavailableError,
-    UnreachableError,
-    about_lone_payload,
-)
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.settings import MIB
 
 T = TypeVar("T")
 
 # These say nothing about a file, and every other file would get the same.
-_ABOUT_THE_SERVER = (OverloadedError, UnavailableError, UnauthenticatedError, NotFoundError)
+_ABOUT_THE_SERVER = (
+    errors.OverloadedError,
+    errors.UnavailableError,
+    errors.UnauthenticatedError,
+    errors.NotFoundError,
+)
 _OUTAGE = 10.0  # seconds; enough for a pod to be replaced
 _LARGE_FILE = 32 * MIB  # these are held one at a time
 
@@ -78,9 +74,9 @@ class Labeller:
     async def connect(self) -> None:
         try:
             await self._client.metadata()
-        except UnreachableError:
+        except errors.UnreachableError:
             raise  # most likely the wrong URL: waiting would not help
-        except UnavailableError:
+        except errors.UnavailableError:
             await self._patiently(self._client.metadata)
         model = self._client._model
         self._images_only = bool(model and model.info.recipe and not model.info.hooked)
@@ -110,8 +106,8 @@ class Labeller:
                 )
         except _ABOUT_THE_SERVER:
             raise
-        except PixrelayError as error:
-            return Record(path, error=str(about_lone_payload(error)))
+        except errors.PixrelayError as error:
+            return Record(path, error=str(errors.about_lone_payload(error)))
         except OSError as error:
             return Record(path, error=error.strerror)
         return Record(path, answer)
@@ -121,7 +117,7 @@ class Labeller:
             start = file.read(256)
             # Whatever else lies in a folder of photos is not the server's business.
             if self._images_only and not media_type(start):
-                raise BadInputError(f"not an image; expected {FORMATS}")
+                raise errors.BadInputError(f"not an image; expected {FORMATS}")
             return start + file.read()
 
     async def _patiently(self, send: Callable[[], Awaitable[T]]) -> T:
@@ -130,8 +126,8 @@ class Labeller:
         while True:
             try:
                 result = await send()
-            except (OverloadedError, UnavailableError) as error:
-                is_full = isinstance(error, OverloadedError)
+            except (errors.OverloadedError, errors.UnavailableError) as error:
+                is_full = isinstance(error, errors.OverloadedError)
                 patience = self._timeout if is_full else min(self._timeout, _OUTAGE)
                 if monotonic() - max(first_try, self._last_answer) > patience:
                     raise

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pixrelay.cli.options import options_for, settings_from
-from pixrelay.cli.services import require
+from pixrelay.process.optional import require
 from pixrelay.settings import ModelSettings
 
 

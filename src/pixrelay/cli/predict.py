@@ -9,21 +9,14 @@ from typing import Any
 
 import click
 
-from pixrelay.cli.calling import progress_bar, server_options
+from pixrelay.cli.calling import format_option, progress_bar, server_options
 from pixrelay.cli.records import Csv, Jsonl, Record, Table, printable
 from pixrelay.errors import PixrelayError, StartupError
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "jsonl", "csv"], case_sensitive=False),
-    default="table",
-    show_default=True,
-    help="How records are written to stdout.",
-)
+@format_option("jsonl", "csv")
 @click.option(
     "--top-k",
     type=click.IntRange(1, 100_000),

@@ -6,14 +6,13 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import click
 
 from pixrelay.cli.options import options_for, settings_from
-from pixrelay.errors import StartupError
 from pixrelay.process.cpus import cpu_count
+from pixrelay.process.optional import require
 from pixrelay.process.ports import free_ports, listen
 from pixrelay.process.supervisor import supervise, true_in_child
 from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSettings
@@ -21,20 +20,6 @@ from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSett
 _CORES_PER_WORKER = 4  # one event loop keeps about this many decoding threads busy
 _MOST_WORKERS = 8
 _HOP = ("predictor_host", "predictor_grpc_host", "predictor_tls", "predictor_ca", "input_name")
-
-
-def require(module: str) -> ModuleType:
-    """Import from a service's own distribution, or say how to install it."""
-    package = module.partition(".")[0]
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != package:
-            raise
-        service = package.removeprefix("pixrelay_")
-        raise StartupError(
-            f"the {service} is not installed; in a clone, run: pip install . ./{service}"
-        ) from None
 
 
 def _run(service: str, settings: ServerSettings, *arguments: object, **options: bool) -> None:

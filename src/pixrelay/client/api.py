@@ -9,28 +9,19 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import orjson
 from numpy.typing import ArrayLike, NDArray
 
-from pixrelay.client.arguments import ImageLike, image_files, is_batch, target_of, tensors_of
-from pixrelay.client.connect import connect
-from pixrelay.client.connection import ANSWER_OUTPUTS, Connection, reading_reply
-from pixrelay.errors import (
-    BadInputError,
-    DeadlineError,
-    NotFoundError,
-    StaleModelError,
-    UnavailableError,
-    UnreachableError,
-    quoted,
-)
-from pixrelay.model.contract import TensorSpec
+from pixrelay import errors
+from pixrelay.client import connect
+from pixrelay.client.arguments import ImageLike, image_files, is_batch, tensors_of
+from pixrelay.client.connection import Connection, Inference, Target, reading_reply
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext, v1
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
 from pixrelay.settings import PROTOCOLS
 from pixrelay.tensors import Tensors, bytes_tensor
 
@@ -62,12 +53,17 @@ class AsyncClient:
     ) -> None:
         key = (api_key or "").strip()
         if protocol not in PROTOCOLS:
-            raise BadInputError(f"protocol: expected one of {PROTOCOLS}, got {quoted(protocol)}")
+            raise errors.BadInputError(
+                f"protocol: expected one of {PROTOCOLS}, got {errors.quoted(protocol)}"
+            )
         if not timeout > 0:
-            raise BadInputError(f"timeout: expected seconds above 0, got {timeout}")
+            raise errors.BadInputError(f"timeout: expected seconds above 0, got {timeout}")
         if not key.isprintable():
-            raise BadInputError("the API key holds a control character")
-        self._url, self._target = url, target_of(url, ca)
+            raise errors.BadInputError("the API key holds a control character")
+        try:
+            self._url, self._target = url, Target.parse(url, Path(ca) if ca else None)
+        except ValueError as error:
+            raise errors.BadInputError(f"url: {error}, with the gRPC port for grpc-v2") from None
         self._name, self._protocol, self._timeout = model, protocol, timeout
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._model: _Model | None = None
@@ -77,7 +73,9 @@ class AsyncClient:
     async def predict(self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 5) -> Any:
         """The answer for one image, or a list of answers for several, from one request."""
         if type(top_k) is not int or top_k < 1:
-            raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(top_k)}")
+            raise errors.BadInputError(
+                f"top_k: expected a whole number from 1, got {errors.quoted(top_k)}"
+            )
         batch: list[Any] = list(images) if is_batch(images) else [images]  # type: ignore[arg-type]
         if not batch:
             return []
@@ -92,7 +90,7 @@ class AsyncClient:
         async def send(model: _Model) -> Tensors:
             # Over v1, someone else's predictions need not be what its v2 metadata says.
             specs = model.info.outputs if model.fingerprint else ()
-            return await self._send(model, tensors_of(inputs, model.info.inputs), specs, {})
+            return await self._send(model, tensors_of(inputs, model.info.inputs), outputs=specs)
 
         outputs = await self._with_model(send)
         return {name: a if a.flags.writeable else a.copy() for name, a in outputs.items()}
@@ -123,7 +121,7 @@ class AsyncClient:
             try:
                 self._connections[loop] = connect(self._protocol, self._target)
             except OSError as error:
-                raise BadInputError(f"ca {self._target.ca}: {error.strerror}") from error
+                raise errors.BadInputError(f"ca {self._target.ca}: {error.strerror}") from error
         return self._connections[loop]
 
     async def _with_model(self, work: Callable[[_Model], Awaitable[T]]) -> T:
@@ -134,16 +132,16 @@ class AsyncClient:
                     model = self._model = self._model or await self._describe()
                     try:
                         return await work(model)
-                    except StaleModelError:
+                    except errors.StaleModelError:
                         self._model = None
         except TimeoutError:
-            raise DeadlineError(f"no answer within {self._timeout:g} s") from None
-        except NotFoundError:
+            raise errors.DeadlineError(f"no answer within {self._timeout:g} s") from None
+        except errors.NotFoundError:
             self._model = None  # the server's only model may have a new name
             raise
-        except UnreachableError as error:
-            raise UnreachableError(self._why_unreachable(str(error))) from None
-        raise UnavailableError("the server's model is being replaced; retry soon")
+        except errors.UnreachableError as error:
+            raise errors.UnreachableError(self._why_unreachable(str(error))) from None
+        raise errors.UnavailableError("the server's model is being replaced; retry soon")
 
     def _why_unreachable(self, reason: str) -> str:
         port = "gRPC" if self._protocol == "grpc-v2" else "HTTP"
@@ -163,9 +161,13 @@ class AsyncClient:
     async def _only_name(self) -> str:
         names = await self._connection.names(self._headers)
         if not names:
-            raise NotFoundError(f"{self._url} lists no models; check the URL, or name the model")
+            raise errors.NotFoundError(
+                f"{self._url} lists no models; check the URL, or name the model"
+            )
         if len(names) > 1:
-            raise BadInputError(f"the server has several models; name one of {', '.join(names)}")
+            raise errors.BadInputError(
+                f"the server has several models; name one of {', '.join(names)}"
+            )
         return names[0]
 
     async def _answers(self, model: _Model, files: list[bytes], top_k: int) -> Any:
@@ -174,26 +176,16 @@ class AsyncClient:
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
-            outputs = await self._send(model, {name: payloads}, (), {})
+            outputs = await self._send(model, {name: payloads})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
-        outputs = await self._send(model, {name: payloads}, ANSWER_OUTPUTS, {ANSWERS: str(top_k)})
+        outputs = await self._send(model, {name: payloads}, top_k=top_k)
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
-    async def _send(
-        self, model: _Model, inputs: Tensors, specs: tuple[TensorSpec, ...], headers: dict[str, str]
-    ) -> Tensors:
-        if model.fingerprint:
-            headers[FINGERPRINT] = model.fingerprint
-        return await self._connection.infer(
-            model.name,
-            "",
-            inputs,
-            headers=self._headers | headers,
-            timeout=self._timeout,
-            outputs=specs,
-        )
+    async def _send(self, model: _Model, inputs: Tensors, **asked: Any) -> Tensors:
+        sent = Inference(model.name, inputs, self._headers, fingerprint=model.fingerprint, **asked)
+        return await self._connection.infer(sent, self._timeout)
 
 
 class Client:

@@ -5,13 +5,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from pixrelay.client.connection import Target
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
@@ -21,21 +19,6 @@ ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[n
 
 _PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
-
-
-def target_of(url: str, ca: str | os.PathLike[str] | None) -> Target:
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        tls = parts.scheme == "https"
-        port = parts.port or (443 if tls else 80)
-    except ValueError as error:
-        raise BadInputError(f"url {quoted(url)}: {error}") from None
-    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
-        raise BadInputError(
-            "url: expected http[s]://HOST[:PORT], with the gRPC port for the protocol grpc-v2"
-        )
-    trusted = Path(ca) if ca else None
-    return Target(parts.hostname, port, tls=tls, ca=trusted, prefix=parts.path.rstrip("/"))
 
 
 def is_batch(images: object) -> bool:

@@ -6,16 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pixrelay.errors import ModelError, PixrelayError, UnreachableError, redact
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, Headers
 from pixrelay.tensors import Tensors
-
-CONNECT_TIMEOUT = 2.0
-METADATA_TIMEOUT = 10.0
-# What a pixrelay server gives when a request has the ANSWERS header.
-ANSWER_OUTPUTS = (TensorSpec("BYTES", [-1], name="answers"),)
 
 
 @dataclass(frozen=True)
@@ -26,6 +22,18 @@ class Target:
     ca: Path | None = None  # authorities to trust in place of the system's
     ip: str | None = None  # where to connect; `host` is still what routing and TLS see
     prefix: str = ""  # a path before every REST route
+
+    @classmethod
+    def parse(cls, text: str, ca: Path | None, *, tls: bool = False) -> "Target":
+        """From `[http[s]://]HOST[:PORT][/PREFIX]`. Raises ValueError."""
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme not in ("http", "https") or not url.hostname or "@" in url.netloc:
+            raise ValueError("expected http[s]://HOST[:PORT]")
+        url.hostname.encode("idna")
+        tls = tls or url.scheme == "https"
+        return cls(
+            url.hostname, url.port or (443 if tls else 80), tls, ca, prefix=url.path.rstrip("/")
+        )
 
     @property
     def authority(self) -> str:
@@ -38,8 +46,27 @@ class Target:
         return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
 
 
+@dataclass(frozen=True)
+class Inference:
+    model: str
+    inputs: Tensors
+    headers: Headers
+    outputs: Sequence[TensorSpec] = ()  # these give v1's rows their names and dtypes
+    version: str = ""
+    fingerprint: str | None = None  # of the pixrelay model that the inputs are prepared for
+    top_k: int | None = None  # asks a pixrelay server for its answers, as one tensor of JSON
+
+    @property
+    def all_headers(self) -> dict[str, str]:
+        private = {FINGERPRINT: self.fingerprint, ANSWERS: self.top_k}
+        return {**self.headers, **{name: str(value) for name, value in private.items() if value}}
+
+
 class Connection(ABC):
     """Create and use it on one event loop."""
+
+    CONNECT_TIMEOUT = 2.0
+    METADATA_TIMEOUT = 10.0
 
     @abstractmethod
     async def ready(self) -> bool: ...
@@ -53,21 +80,11 @@ class Connection(ABC):
         """As v2 defines it; only the name if the server has the model but says no more."""
 
     @abstractmethod
-    async def infer(
-        self,
-        model: str,
-        version: str,
-        inputs: Tensors,
-        *,
-        headers: Headers,
-        timeout: float,
-        outputs: Sequence[TensorSpec] = (),
-    ) -> Tensors:
-        """`outputs` gives v1's rows their names and dtypes."""
+    async def infer(self, sent: Inference, timeout: float) -> Tensors: ...
 
-    @abstractmethod
     async def is_binary(self, headers: Headers) -> bool:
         """Whether tensors travel as bytes, and not as JSON."""
+        return False
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
@@ -11,16 +10,7 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 from pixrelay import errors
-from pixrelay.client.connection import (
-    CONNECT_TIMEOUT,
-    METADATA_TIMEOUT,
-    Connection,
-    Target,
-    reading_reply,
-    unreachable,
-)
-from pixrelay.model.contract import TensorSpec
-from pixrelay.process.shielding import shielded
+from pixrelay.client.connection import Connection, Inference, Target, reading_reply, unreachable
 from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
@@ -42,10 +32,11 @@ async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
     `_cancel` ends the call in gRPC's core alone, so that the task runs on and frees it.
     """
     try:
-        return await shielded(call)
+        await call.code()  # unlike the call itself, this can be abandoned
     except asyncio.CancelledError:
-        getattr(call, "_cancel", lambda _: call.cancel())("the caller has gone")
+        call._cancel("the caller has gone")  # type: ignore[attr-defined]
         raise
+    return await call
 
 
 class GrpcConnection(Connection):
@@ -57,7 +48,7 @@ class GrpcConnection(Connection):
             # gRPC would back off for up to two minutes from a server that has come back.
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 100),
-            ("grpc.min_reconnect_backoff_ms", int(CONNECT_TIMEOUT * 1000)),  # the connect timeout
+            ("grpc.min_reconnect_backoff_ms", int(self.CONNECT_TIMEOUT * 1000)),  # to connect
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_http_proxy", 0),
         ]
@@ -103,19 +94,12 @@ class GrpcConnection(Connection):
             raise errors.NotFoundError(f"no model named {errors.quoted(model)}") from None
         return {"name": model}
 
-    async def infer(
-        self,
-        model: str,
-        version: str,
-        inputs: Tensors,
-        *,
-        headers: Headers,
-        timeout: float,
-        outputs: Sequence[TensorSpec] = (),
-    ) -> Tensors:
-        heavy = byte_total(inputs) > LARGE_BINARY
-        request = await offload_if(heavy, grpc_v2.encode_request, model, version, inputs)
-        reply = await self._call("ModelInfer", request, headers, timeout)
+    async def infer(self, sent: Inference, timeout: float) -> Tensors:
+        heavy = byte_total(sent.inputs) > LARGE_BINARY
+        request = await offload_if(
+            heavy, grpc_v2.encode_request, sent.model, sent.version, sent.inputs
+        )
+        reply = await self._call("ModelInfer", request, sent.all_headers, timeout)
         with reading_reply():
             return await offload_if(len(reply) > LARGE_BINARY, grpc_v2.decode_response, reply)
 
@@ -127,7 +111,7 @@ class GrpcConnection(Connection):
 
     async def _ask(self, method: str, headers: Headers, **fields: str) -> Any:
         request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
-        reply = await self._call(method, request, headers, METADATA_TIMEOUT)
+        reply = await self._call(method, request, headers, self.METADATA_TIMEOUT)
         with reading_reply():
             return grpc_v2.parse(getattr(pb, f"{method}Response"), reply)
 

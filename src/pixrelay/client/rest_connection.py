@@ -1,55 +1,27 @@
 """KServe's v1 protocol and the Open Inference Protocol, over a pool of HTTP connections."""
 
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 import aiohttp
-from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from pixrelay import errors
-from pixrelay.client.connection import (
-    CONNECT_TIMEOUT,
-    METADATA_TIMEOUT,
-    Connection,
-    Target,
-    reading_reply,
-    unreachable,
-)
+from pixrelay.client.connection import Connection, Inference, Target, reading_reply, unreachable
 from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1, v2
-from pixrelay.protocol.binary import Buffer
 from pixrelay.protocol.headers import JSON_LENGTH, TIMEOUT, Headers
 from pixrelay.tensors import Tensors, byte_total, element_total
 
 _JSON = {"content-type": "application/json"}
+_ANSWERS = (TensorSpec("BYTES", [-1], name="answers"),)
 # What a server answers when it lacks an optional route.
 _UNSUPPORTED = (errors.NotFoundError, errors.BadInputError, errors.ModelError)
-
-
-class _Pieces(aiohttp.Payload):
-    """A body that is written as it is, where aiohttp would join it to the headers."""
-
-    def __init__(self, pieces: list[Buffer]) -> None:
-        super().__init__(None)
-        self._unwritten = pieces[::-1]
-        self._length = sum(map(len, pieces))
-
-    @property
-    def size(self) -> int:
-        return self._length
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._unwritten[::-1]).decode(encoding, errors)
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        while self._unwritten:  # each is freed once written, as the answer may be long in coming
-            await writer.write(self._unwritten.pop())
 
 
 class RestConnection(Connection):
@@ -107,8 +79,8 @@ class RestConnection(Connection):
         method: str,
         path: str,
         headers: Headers,
-        body: bytes | _Pieces | None = None,
-        timeout: float = METADATA_TIMEOUT,
+        body: bytes | AsyncIterator[bytes] | None = None,
+        timeout: float = Connection.METADATA_TIMEOUT,
     ) -> tuple[bytes, Mapping[str, str]]:
         if self._session.closed:
             raise unreachable("it was closed")
@@ -120,7 +92,7 @@ class RestConnection(Connection):
                 URL(self._base + path, encoded=True),
                 data=body,
                 headers={**headers, TIMEOUT: f"{timeout:.3f}"},
-                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
+                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=self.CONNECT_TIMEOUT),
                 server_hostname=self._server_name,
                 allow_redirects=False,
             ) as response:
@@ -147,24 +119,18 @@ class V1Connection(RestConnection):
         await self._request("GET", _path("v1", model, ""), headers)
         return {"name": model}
 
-    async def infer(
-        self,
-        model: str,
-        version: str,
-        inputs: Tensors,
-        *,
-        headers: Headers,
-        timeout: float,
-        outputs: Sequence[TensorSpec] = (),
-    ) -> Tensors:
-        body = _Pieces(await offload_if(_is_much_text(inputs), v1.encode_request, inputs))
-        path = f"{_path('v1', model, version)}:predict"
-        reply, _ = await self._request("POST", path, {**headers, **_JSON}, body, timeout)
+    async def infer(self, sent: Inference, timeout: float) -> Tensors:
+        text = [await offload_if(_is_much_text(sent.inputs), v1.encode_request, sent.inputs)]
+        headers = {**sent.all_headers, **_JSON, "content-length": str(len(text[0]))}
+
+        async def body() -> AsyncIterator[bytes]:
+            yield text.pop()  # megabytes, which must not stay while the answer is awaited
+
+        path = f"{_path('v1', sent.model, sent.version)}:predict"
+        reply, _ = await self._request("POST", path, headers, body(), timeout)
+        outputs = _ANSWERS if sent.top_k else sent.outputs
         with reading_reply():
             return await offload_if(len(reply) > LARGE_TEXT, v1.decode_response, reply, outputs)
-
-    async def is_binary(self, headers: Headers) -> bool:
-        return False
 
 
 class V2Connection(RestConnection):
@@ -187,19 +153,9 @@ class V2Connection(RestConnection):
             raise errors.NotFoundError(f"no model named {errors.quoted(model)}") from None
         return {"name": model}
 
-    async def infer(
-        self,
-        model: str,
-        version: str,
-        inputs: Tensors,
-        *,
-        headers: Headers,
-        timeout: float,
-        outputs: Sequence[TensorSpec] = (),
-    ) -> Tensors:
-        path = f"{_path('v2', model, version)}/infer"
-        send = partial(self._infer, path, inputs, headers, timeout)
-        as_binary = await self.is_binary(headers)
+    async def infer(self, sent: Inference, timeout: float) -> Tensors:
+        send, inputs = partial(self._infer, sent, timeout), sent.inputs
+        as_binary = await self.is_binary(sent.headers)
         # KServe reads binary BYTES as UTF-8, so a file must go as base64.
         if not as_binary or (self._is_kserve and any(a.dtype == object for a in inputs.values())):
             return await send(as_binary=False)
@@ -214,9 +170,8 @@ class V2Connection(RestConnection):
         self._binary_is_a_guess = False
         return result
 
-    async def _infer(
-        self, path: str, inputs: Tensors, headers: Headers, timeout: float, *, as_binary: bool
-    ) -> Tensors:
+    async def _infer(self, sent: Inference, timeout: float, *, as_binary: bool) -> Tensors:
+        path, inputs = f"{_path('v2', sent.model, sent.version)}/infer", sent.inputs
         heavy = byte_total(inputs) > LARGE_BINARY if as_binary else _is_much_text(inputs)
         body, length = await offload_if(
             heavy, partial(v2.encode_request, inputs, as_binary=as_binary)
@@ -224,7 +179,9 @@ class V2Connection(RestConnection):
         framing = _JSON
         if length is not None:
             framing = {"content-type": "application/octet-stream", JSON_LENGTH: str(length)}
-        reply, received = await self._request("POST", path, {**headers, **framing}, body, timeout)
+        reply, received = await self._request(
+            "POST", path, sent.all_headers | framing, body, timeout
+        )
         json_length = received.get(JSON_LENGTH)
         with reading_reply():
             heavy = len(reply) > (LARGE_BINARY if json_length else LARGE_TEXT)

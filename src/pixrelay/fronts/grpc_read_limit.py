@@ -1,68 +1,63 @@
 """Bounds the gRPC messages being read, since their size is known only afterwards.
 
-Calls that wait for a place are held back by HTTP/2's flow control. A read that takes over a second
-moves to one of the places for slow reads, or is refused if those are full and others wait. The
-newest waiter goes first, so that stalled senders delay a healthy one by a second at most.
+Calls that wait for a place are held back by HTTP/2's flow control. A read that is slow moves to one
+of the places for slow reads, or is refused if those are full and others wait. The newest waiter
+goes first, so that stalled senders delay a healthy one by under a second.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from time import monotonic
 
-from pixrelay.errors import OverloadedError
+from pixrelay.errors import LimitError, OverloadedError
 
 _AT_ONCE = 4
 _MOST_SLOW = 4  # beside those
-_SLOW_AFTER = 1.0
+_SLOW_AFTER = 0.9
 
 _Place = asyncio.Future[None]
 
 
 class ReadLimit:
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._waiting: dict[_Place, None] = {}
-        self._fresh: dict[_Place, asyncio.TimerHandle | None] = {}
+        self._fresh: set[_Place] = set()
         self._slow: set[_Place] = set()
 
-    @asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
-        place, eviction = asyncio.get_running_loop().create_future(), asyncio.timeout(None)
+    async def read(self, read: Callable[[], Awaitable[object]]) -> object:
+        place = asyncio.get_running_loop().create_future()
         self._waiting[place] = None
-        self._hand_out()
         try:
+            self._hand_out()
             await place
-            async with eviction:
-                self._time(place, eviction)
-                yield
-        except TimeoutError:
-            if not eviction.expired():
-                raise
-            raise OverloadedError("too many messages are arriving slowly; retry soon") from None
+            # grpc.aio leaks a read that is cancelled, so this task runs on when we give up.
+            reading, deadline = asyncio.ensure_future(read()), monotonic() + self._timeout
+            reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            while (left := deadline - monotonic()) > 0:
+                if (await asyncio.wait([reading], timeout=min(left, _SLOW_AFTER)))[0]:
+                    return reading.result()
+                self._make_way(place)
+            raise LimitError(
+                f"the message took over {self._timeout:g} s to arrive (--read-timeout)"
+            )
         finally:
-            if timer := self._fresh.pop(place, None):
-                timer.cancel()
-            self._slow.discard(place)
             self._waiting.pop(place, None)
+            self._fresh.discard(place)
+            self._slow.discard(place)
             self._hand_out()
 
-    def _time(self, place: _Place, eviction: asyncio.Timeout) -> None:
-        self._fresh[place] = place.get_loop().call_later(
-            _SLOW_AFTER, self._became_slow, place, eviction
-        )
-
-    def _became_slow(self, place: _Place, eviction: asyncio.Timeout) -> None:
-        if len(self._slow) < _MOST_SLOW:
-            del self._fresh[place]
+    def _make_way(self, place: _Place) -> None:
+        if place in self._fresh and len(self._slow) < _MOST_SLOW:
+            self._fresh.remove(place)
             self._slow.add(place)
             self._hand_out()
-        elif self._waiting:
-            eviction.reschedule(0)
-        else:
-            self._time(place, eviction)
+        elif place in self._fresh and self._waiting:
+            raise OverloadedError("too many messages are arriving slowly; retry soon")
 
     def _hand_out(self) -> None:
         while self._waiting and len(self._fresh) < _AT_ONCE:
             place, _ = self._waiting.popitem()
             if not place.cancelled():
-                self._fresh[place] = None
+                self._fresh.add(place)
                 place.set_result(None)

@@ -1,8 +1,9 @@
 """The gRPC front: the inference service, standard health checks, and reflection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import grpc
@@ -10,24 +11,22 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupError
+from pixrelay.errors import BadInputError, PixrelayError, StartupError
 from pixrelay.fronts.grpc_read_limit import ReadLimit
+from pixrelay.fronts.outputs import encoded_v2
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.ports import address
-from pixrelay.process.shielding import shielded
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, offload_if
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
-from pixrelay.protocol.outputs import is_slow_to_encode, requested_outputs, v2_head
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.admission import MAX_HEADER_BYTES, body_too_large
 from pixrelay.serving.call import Call
 from pixrelay.serving.data_plane import DataPlane
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Method = Callable[[Any, Headers], Awaitable[dict[str, Any]]]
 
 _PROBES = ("ServerLive", "ServerReady", "ModelReady")
 _LONGEST_DETAILS = 800  # they travel percent-encoded, in metadata that clients cap at 8 KiB
@@ -49,7 +48,7 @@ def create_server(plane: DataPlane, *, share_port: bool) -> grpc.aio.Server:
             ("grpc.server_handshake_timeout_ms", int(settings.read_timeout * 1000)),
         ]
     )
-    server.add_generic_rpc_handlers([_Inference(plane).handlers()])
+    server.add_generic_rpc_handlers([_handlers(plane)])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(plane), server)
     _enable_reflection(server)
     target = address(settings.host, settings.grpc_port)
@@ -80,77 +79,54 @@ async def _refuse(context: Context, error: PixrelayError, *metadata: tuple[str, 
     await context.abort(grpc.StatusCode[error.grpc_code], str(error)[:_LONGEST_DETAILS], metadata)
 
 
-class _Inference:
-    def __init__(self, plane: DataPlane) -> None:
-        self._plane = plane
-        self._reads = ReadLimit()
+def _handlers(plane: DataPlane) -> grpc.GenericRpcHandler:
+    unary: Any = grpc.unary_unary_rpc_method_handler
+    handlers = {m.name: unary(partial(_query, plane, m.name)) for m in grpc_v2.SERVICE.methods}
+    # The same on the wire as a unary call, but it can be refused before its message is read.
+    infer = partial(_infer, plane, ReadLimit(plane.settings.read_timeout))
+    handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(infer)
+    return grpc.method_handlers_generic_handler(grpc_v2.SERVICE.full_name, handlers)
 
-    def handlers(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, Method] = {
-            "ServerLive": self._live,
-            "ServerReady": self._ready,
-            "ModelReady": self._model_ready,
-            "ServerMetadata": self._metadata,
-            "ModelMetadata": self._model_metadata,
-            "ModelConfig": self._model_config,
-            "RepositoryIndex": self._index,
-        }
-        handlers = {name: self._unary(name, method) for name, method in methods.items()}
-        # The same on the wire as a unary call, but it can be refused before its message is read.
-        handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(self._infer)
-        return grpc.method_handlers_generic_handler(grpc_v2.SERVICE.full_name, handlers)
 
-    def _unary(self, name: str, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
-        request_type, response_type = getattr(pb, f"{name}Request"), getattr(pb, f"{name}Response")
+async def _query(plane: DataPlane, method: str, data: bytes, context: Context) -> Any:
+    try:
+        if method not in _PROBES:
+            plane.admission.authenticate(_headers(context))
+        request = grpc_v2.parse(getattr(pb, f"{method}Request"), data)
+        fields = await _fields(plane, method, request, _headers(context))
+    except PixrelayError as error:
+        await _refuse(context, error)
+    return getattr(pb, f"{method}Response")(**fields).SerializeToString()
 
-        async def handle(data: bytes, context: Context) -> Any:
-            headers = _headers(context)
-            try:
-                if name not in _PROBES:
-                    self._plane.admission.authenticate(headers)
-                fields = await method(grpc_v2.parse(request_type, data), headers)
-            except PixrelayError as error:
-                await _refuse(context, error)
-            return response_type(**fields).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+async def _fields(plane: DataPlane, method: str, request: Any, headers: Headers) -> dict[str, Any]:
+    match method:
+        case "ServerLive":
+            return {"live": plane.registry.live()}
+        case "ServerReady":
+            return {"ready": plane.ready()}
+        case "ServerMetadata":
+            return SERVER_METADATA
+        case "RepositoryIndex":
+            return {"models": await plane.index(headers, ready_only=request.ready)}
+        case "ModelReady":
+            return {"ready": await plane.model_ready(request.name, request.version, headers)}
+    info = await plane.model_info(request.name, request.version, headers)
+    if method == "ModelConfig":
+        return {"config": model_config(info, plane.settings.max_images)}
+    return info.to_metadata()
 
-    async def _live(self, request: Any, headers: Headers) -> dict[str, Any]:
-        return {"live": self._plane.registry.live()}
 
-    async def _ready(self, request: Any, headers: Headers) -> dict[str, Any]:
-        return {"ready": self._plane.ready()}
-
-    async def _model_ready(self, request: Any, headers: Headers) -> dict[str, Any]:
-        return {"ready": await self._plane.model_ready(request.name, request.version, headers)}
-
-    async def _metadata(self, request: Any, headers: Headers) -> dict[str, Any]:
-        return SERVER_METADATA
-
-    async def _model_metadata(self, request: Any, headers: Headers) -> dict[str, Any]:
-        return (await self._plane.model_info(request.name, request.version, headers)).to_metadata()
-
-    async def _model_config(self, request: Any, headers: Headers) -> dict[str, Any]:
-        info = await self._plane.model_info(request.name, request.version, headers)
-        return {"config": model_config(info, self._plane.settings.max_images)}
-
-    async def _index(self, request: Any, headers: Headers) -> dict[str, Any]:
-        return {"models": await self._plane.index(headers, ready_only=request.ready)}
-
-    async def _infer(self, _: object, context: Context) -> bytes:
-        call = self._plane.open_call("grpc-v2", _headers(context))
-        try:
-            reply = await self._plane.infer(
-                call, _Exchange(self._plane, self._reads, call, context)
-            )
-        except PixrelayError as error:
-            await _refuse(context, error, *call.reply_headers())
-        context.set_trailing_metadata(call.reply_headers())
-        if len(reply) > LARGE_TEXT:  # it may have to wait for its reader
-            admission, size = self._plane.admission, len(reply)
-            admission.count_bytes(size)
-            context.add_done_callback(lambda _: admission.count_bytes(-size))  # type: ignore[arg-type]
-        return reply
+async def _infer(plane: DataPlane, reads: ReadLimit, _: object, context: Context) -> bytes:
+    call = plane.open_call("grpc-v2", _headers(context))
+    try:
+        reply = await plane.infer(call, _Exchange(plane, reads, call, context))
+    except PixrelayError as error:
+        await _refuse(context, error, *call.reply_headers())
+    if len(reply) > LARGE_TEXT:  # it may have to wait for its reader
+        plane.admission.count_unsent(size := len(reply))
+        context.add_done_callback(lambda _: plane.admission.count_unsent(-size))  # type: ignore[arg-type]
+    return reply
 
 
 @dataclass(slots=True)
@@ -174,25 +150,17 @@ class _Exchange:
         return request.with_private_headers(self.call.headers)
 
     async def encode(self, request: Request, reply: Reply) -> bytes:
-        head = v2_head(request, reply, self.call.version, self.call.id)
-        return await offload_if(
-            is_slow_to_encode(request, reply),
-            lambda: grpc_v2.encode_response(head, requested_outputs(request, reply), request),
-        )
+        message = await encoded_v2(grpc_v2.encode_response, request, reply, self.call)
+        if not request.fingerprint:  # our own callers read none, and a light model gains 3%
+            self.context.set_trailing_metadata(self.call.reply_headers())
+        return message
 
     async def _read(self) -> bytes:
-        settings = self.plane.settings
-        try:
-            async with self.reads.place(), asyncio.timeout(settings.read_timeout):
-                data = await shielded(self.context.read())
-        except TimeoutError:
-            raise LimitError(
-                f"the message took over {settings.read_timeout:g} s to arrive (--read-timeout)"
-            ) from None
+        data = await self.reads.read(self.context.read)
         if not isinstance(data, bytes):
             raise BadInputError("the call ended without a request")
-        if len(data) > settings.max_body_bytes:
-            raise body_too_large(settings.max_body_bytes)
+        if len(data) > (most := self.plane.settings.max_body_bytes):
+            raise body_too_large(most)
         self.call.ticket.hold(len(data))
         return data
 
@@ -207,11 +175,10 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
         self._plane = plane
 
     def _status(self, name: str) -> Any:
-        if name not in self._checks:
-            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return health_pb2.HealthCheckResponse(
-            status="SERVING" if self._checks[name]() else "NOT_SERVING"
-        )
+        status = "SERVICE_UNKNOWN"
+        if check := self._checks.get(name):
+            status = "SERVING" if check() else "NOT_SERVING"
+        return health_pb2.HealthCheckResponse(status=status)
 
     async def Check(self, request: Any, context: Context) -> Any:
         if request.service not in self._checks:

@@ -8,6 +8,8 @@ import io
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
 
 from PIL import Image, ImageFile
 
@@ -105,12 +107,6 @@ def _open_gif(data: bytes) -> Source:
     return _source(FirstFrame(io.BytesIO(data)))
 
 
-def _open_bmp(data: bytes) -> Source:
-    from PIL.BmpImagePlugin import BmpImageFile
-
-    return _source(BmpImageFile(io.BytesIO(data)))
-
-
 def _open_tiff(data: bytes) -> Source:
     from PIL import TiffImagePlugin as tiff
 
@@ -124,16 +120,9 @@ def _open_tiff(data: bytes) -> Source:
     return _source(image, decoder_bytes=8)
 
 
-def _open_webp(data: bytes) -> Source:
-    from PIL.WebPImagePlugin import WebPImageFile
-
-    return _source(WebPImageFile(io.BytesIO(data)), decoder_bytes=12)
-
-
-def _open_avif(data: bytes) -> Source:
-    from PIL.AvifImagePlugin import AvifImageFile
-
-    return _source(AvifImageFile(io.BytesIO(data)), decoder_bytes=12)
+def _open_plain(name: str, decoder_bytes: int, data: bytes) -> Source:
+    kind = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
+    return _source(kind(io.BytesIO(data)), decoder_bytes)
 
 
 def _open_heic(data: bytes) -> Source:
@@ -161,11 +150,11 @@ def _open_heic(data: bytes) -> Source:
 OPENERS: dict[str, tuple[str, Callable[[bytes], Source]]] = {
     "image/jpeg": ("JPEG", open_jpeg),
     "image/png": ("PNG", _open_png),
-    "image/webp": ("WebP", _open_webp),
-    "image/avif": ("AVIF", _open_avif),
+    "image/webp": ("WebP", partial(_open_plain, "WebP", 12)),
+    "image/avif": ("AVIF", partial(_open_plain, "Avif", 12)),
     "image/heic": ("HEIC", _open_heic),
     "image/gif": ("GIF", _open_gif),
-    "image/bmp": ("BMP", _open_bmp),
+    "image/bmp": ("BMP", partial(_open_plain, "Bmp", 0)),
     "image/tiff": ("TIFF", _open_tiff),
 }
 

@@ -10,17 +10,8 @@ from typing import NamedTuple
 
 from pixrelay.imaging.recipe import CROP_RATIO, Recipe
 
-# For each EXIF orientation: whether the upright x and y run against the stored axis they lie on.
-_REVERSED = {
-    1: (False, False),
-    2: (True, False),
-    3: (True, True),
-    4: (False, True),
-    5: (False, False),
-    6: (True, False),
-    7: (True, True),
-    8: (False, True),
-}
+# The EXIF orientations in which the upright x, or y, runs against the stored axis that it lies on.
+_REVERSE_X, _REVERSE_Y = {2, 3, 6, 7}, {3, 4, 7, 8}
 
 
 class Span(NamedTuple):
@@ -70,9 +61,8 @@ def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[S
     sideways = orientation > 4
     width, height = stored[::-1] if sideways else stored
     scaled_width, scaled_height = _scaled_size(width, height, recipe)
-    reverse_x, reverse_y = _REVERSED[orientation]
-    x = _span(width, scaled_width, recipe.size[1], reverse_x, recipe)
-    y = _span(height, scaled_height, recipe.size[0], reverse_y, recipe)
+    x = _span(width, scaled_width, recipe.size[1], orientation in _REVERSE_X, recipe)
+    y = _span(height, scaled_height, recipe.size[0], orientation in _REVERSE_Y, recipe)
     return (y, x) if sideways else (x, y)
 
 

@@ -61,13 +61,13 @@ class Preprocessor:
         name, open_source = OPENERS[media_type]
         try:
             crop, placement = self._crop(open_source(data), recipe)
-        except PixrelayError:
+        except (PixrelayError, KeyboardInterrupt):
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             refusal: PixrelayError = self._over_pillows_limit(name)
         except MemoryError:
             refusal = LimitError(f"no memory to decode this {name}; lower --max-pixels")
-        except Exception as error:  # Decoders raise nearly every type for bad bytes.
+        except BaseException as error:  # Decoders raise nearly every type, and Rust may panic.
             refusal = _undecodable(name, data, error)
         else:
             return Prepared(_planes(_padded(crop, recipe), recipe), placement)
@@ -108,7 +108,7 @@ class Preprocessor:
         return LimitError(f"the {name} has more pixels than the limit of {limit}")
 
 
-def _undecodable(name: str, data: bytes, error: Exception) -> BadInputError:
+def _undecodable(name: str, data: bytes, error: BaseException) -> BadInputError:
     cause = "".join(filter(str.isprintable, str(error)))[:160]
     # Other types come from a parser that tripped, and their words would mean nothing to a caller.
     explained = type(error) in (OSError, RuntimeError, SyntaxError, ValueError)

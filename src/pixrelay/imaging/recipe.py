@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 CROP_RATIO = 0.875
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_CHANNEL_ALIASES = {"GRAY": "L", "GREY": "L", "GRAYSCALE": "L", "GREYSCALE": "L"}
-_FILTER_ALIASES = {"linear": "bilinear", "cubic": "bicubic"}
+_ALIASES = {"linear": "bilinear", "cubic": "bicubic"}
+_ALIASES |= dict.fromkeys(("GRAY", "GREY", "GRAYSCALE", "GREYSCALE"), "L")
 
 _Side = Annotated[int, Field(gt=0, le=16384)]
 _Level = Annotated[int, Field(ge=0, le=255)]
@@ -84,19 +84,13 @@ class Recipe(BaseModel):
             return (value,) * (2 if info.field_name == "size" else 3)
         return value
 
-    @field_validator("mode", "rounding", "interpolation", mode="before")
+    @field_validator("mode", "rounding", "interpolation", "channels", "layout", mode="before")
     @classmethod
-    def _lower(cls, value: object) -> object:
-        if isinstance(value, str):
-            return _FILTER_ALIASES.get(value.lower(), value.lower())
-        return value
-
-    @field_validator("channels", "layout", mode="before")
-    @classmethod
-    def _upper(cls, value: object) -> object:
-        if isinstance(value, str):
-            return _CHANNEL_ALIASES.get(value.upper(), value.upper())
-        return value
+    def _respell(cls, value: object, info: ValidationInfo) -> object:
+        if not isinstance(value, str):
+            return value
+        word = value.upper() if info.field_name in ("channels", "layout") else value.lower()
+        return _ALIASES.get(word, word)
 
     @field_validator("mean", "std", mode="before")
     @classmethod

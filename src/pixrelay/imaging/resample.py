@@ -7,9 +7,15 @@ from PIL import Image
 from pixrelay.imaging.geometry import Span
 
 try:
-    from pixrelay.imaging import simd_resize
-except ImportError:  # cykooz.resizer has no wheels for Linux on Arm
-    simd_resize = None  # type: ignore[assignment]
+    from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
+except ImportError:  # it has no wheels for Linux on Arm
+    _SIMD_FILTERS = {}
+else:  # Pillow does the rest: this resizer has no Hamming, and breaks ties its own way.
+    _SIMD_FILTERS = {
+        "bilinear": ResizeAlg.convolution(FilterType.bilinear),
+        "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),
+        "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
+    }
 
 # A JPEG is decoded smaller only while this many of its pixels remain for each of the tensor's.
 # At 2, detailed photos are off by more than 1/255.
@@ -31,7 +37,13 @@ def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.
     if max(x.ratio, y.ratio) > _MAX_RATIO and interpolation != "nearest":
         across, down = (max(1, int(2 * span.ratio / _MAX_RATIO)) for span in (x, y))
         image, x, y = image.reduce((across, down)), x.shrunk(across), y.shrunk(down)
-    if simd_resize is not None and simd_resize.supports(x, interpolation):
-        return simd_resize.resize(image, x, y, interpolation)
-    box = x.start, y.start, x.stop, y.stop
-    return image.resize((x.length, y.length), Image.Resampling[interpolation.upper()], box)
+    size = x.length, y.length
+    # When it enlarges, the SIMD resizer takes the first and last kernels for the outermost. One
+    # with zeros inside can be narrower than its neighbour, which then reads out of bounds.
+    if interpolation not in _SIMD_FILTERS or (x.ratio < 1 and interpolation != "bilinear"):
+        box = x.start, y.start, x.stop, y.stop
+        return image.resize(size, Image.Resampling[interpolation.upper()], box)
+    result = Image.new(image.mode, size, None)
+    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
+    Resizer().resize_pil(image, result, ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop))
+    return result

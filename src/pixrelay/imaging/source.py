@@ -14,17 +14,12 @@ _LONG = 4
 
 @dataclass(slots=True)
 class Source:
-    size: tuple[int, int]
-    """(width, height) of what `decode(1)` returns."""
-    decode: Callable[[int], Image.Image]
-    """The pixels, shrunk by one of `shrinks`."""
-    bytes_per_pixel: int
-    """At the peak of decoding and conversion, for each pixel that `decode` returns."""
-    fixed_bytes: int = 0
-    """Held by the decoder whatever the shrink."""
+    size: tuple[int, int]  # width and height of what `decode(1)` returns
+    decode: Callable[[int], Image.Image]  # the pixels, shrunk by one of `shrinks`
+    bytes_per_pixel: int  # at the peak of decoding and conversion, for each pixel that it returns
+    fixed_bytes: int = 0  # held by the decoder whatever the shrink
     shrinks: tuple[int, ...] = (1,)
-    orientation: int = 1
-    """The EXIF orientation that is still to be applied."""
+    orientation: int = 1  # the EXIF orientation that is still to be applied
     profile: bytes | None = None
 
     def memory(self, shrink: int) -> int:

@@ -18,8 +18,8 @@ class TensorSpec:
 
     `dtype` is a protocol name (`"FP32"`) or numpy's (`"float32"`). In `shape`, -1 is any size.
     An enforced dtype admits only itself and floats of another width; an unenforced one admits
-    whatever converts without changing a value. An unenforced shape is not checked, and never
-    reshaped. A spec without a name is called `input-N` or `output-N` by its position.
+    whatever converts without changing a value. An unenforced shape is not checked. A spec
+    without a name is called `input-N` or `output-N` by its position.
     """
 
     dtype: str

@@ -3,12 +3,11 @@
 import asyncio
 import ctypes
 import mmap
-import sys
 from pathlib import Path
 
 from pixrelay.settings import MIB
 
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_LIBC = ctypes.CDLL(None)
 _SLACK = 256 * MIB
 _LOOK_EVERY = 1.0
 
@@ -21,15 +20,21 @@ def keep_tensors() -> None:
         mallopt(trim_threshold, 32 * MIB)
 
 
+def trim() -> None:
+    """Gives freed memory back. glibc alone has the call, and alone keeps it so long."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+
+
 async def trim_after_bursts() -> None:
     """Each thread's arena keeps its own peak, and their sum can pass a container's limit."""
-    if trim := getattr(_LIBC, "malloc_trim", None):
-        usual = _resident()
-        while True:
-            await asyncio.sleep(_LOOK_EVERY)
-            if _resident() > usual + _SLACK:
-                await asyncio.to_thread(trim, 0)
+    usual = _resident()
+    while True:
+        await asyncio.sleep(_LOOK_EVERY)
+        if _resident() > usual + _SLACK:
+            await asyncio.to_thread(trim)
 
 
 def _resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    statm = Path("/proc/self/statm")
+    return int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0

@@ -6,19 +6,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from prometheus_client import (
-    REGISTRY,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    Summary,
-    disable_created_metrics,
-    generate_latest,
-    multiprocess,
-)
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, multiprocess
 
-disable_created_metrics()  # type: ignore[no-untyped-call]
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -49,15 +40,28 @@ def _labelled(metric: Counter | Histogram | Summary, *labels: str | int) -> Any:
 _MOST_MODELS = 256  # someone else's predictor may answer to any name
 _models: set[str] = set()
 
+# Requests are counted 32 at a time, which costs less than one by one. A scrape counts those that
+# wait, which it can't do for other workers.
+_HAS_OTHER_WORKERS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+_waiting: list[tuple[str, str, int, float, dict[str, float]]] = []
+
 
 def record(name: str, protocol: str, status: int, seconds: float, stages: dict[str, float]) -> None:
-    model = name if name in _models or len(_models) < _MOST_MODELS else "other"
-    _models.add(model)
-    _labelled(_REQUESTS, model, protocol, status).inc()
-    if status == 200:  # quick refusals would flatter the percentiles
-        _labelled(_LATENCY, model).observe(seconds)
-        for stage, spent in stages.items():
-            _labelled(_STAGES, model, stage).observe(spent)
+    _waiting.append((name, protocol, status, seconds, stages))
+    if _HAS_OTHER_WORKERS or len(_waiting) > 32:
+        _count_waiting()
+
+
+def _count_waiting() -> None:
+    for name, protocol, status, seconds, stages in _waiting:
+        model = name if name in _models or len(_models) < _MOST_MODELS else "other"
+        _models.add(model)
+        _labelled(_REQUESTS, model, protocol, status).inc()
+        if status == 200:  # quick refusals would flatter the percentiles
+            _labelled(_LATENCY, model).observe(seconds)
+            for stage, spent in stages.items():
+                _labelled(_STAGES, model, stage).observe(spent)
+    _waiting.clear()
 
 
 _MOST_CUSTOM_SERIES = 1000
@@ -80,8 +84,9 @@ def record_statistics(model: str, statistics: Mapping[str, Any]) -> None:
 
 
 def exposition() -> bytes:
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-        return generate_latest(REGISTRY)
+    _count_waiting()
+    if not _HAS_OTHER_WORKERS:
+        return prometheus_client.generate_latest()
     every_worker = CollectorRegistry()
     multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
-    return generate_latest(every_worker)
+    return prometheus_client.generate_latest(every_worker)

@@ -5,14 +5,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
-from pixrelay.errors import (
-    BadInputError,
-    LimitError,
-    PixrelayError,
-    StaleModelError,
-    from_http_status,
-    quoted,
-)
+from pixrelay import errors
 from pixrelay.imaging.payload import decode_base64, unwrap_base64
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.handler import JSON, Field, HandlerReply
@@ -28,7 +21,7 @@ _MOST_FIELDS = 1000
 
 def check_count(rows: int, most: int) -> None:
     if rows > most:
-        raise LimitError(f"{rows} rows for a handler; the limit is {most} (--max-images)")
+        raise errors.LimitError(f"{rows} rows for a handler; the limit is {most} (--max-images)")
 
 
 def file_field(name: str, data: bytes) -> Field:
@@ -56,7 +49,7 @@ def _bare(content_type: str) -> str:
 
 def _form_fields(text: bytes) -> Row:
     if text.count(b"&") >= _MOST_FIELDS:
-        raise LimitError(f"a form with more than the fixed limit of {_MOST_FIELDS} fields")
+        raise errors.LimitError(f"a form with more than the fixed limit of {_MOST_FIELDS} fields")
     # Latin-1 keeps every byte.
     pairs = parse_qsl(text.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
     return [
@@ -70,7 +63,9 @@ def from_instances(text: bytes, most: int) -> list[Row]:
     document = jsontext.plain(text)
     instances = document.get("instances") if isinstance(document, dict) else None
     if not isinstance(instances, list) or not instances:
-        raise BadInputError(f'expected {{"instances": [...]}}, got {quoted(document)}')
+        raise errors.BadInputError(
+            f'expected {{"instances": [...]}}, got {errors.quoted(document)}'
+        )
     check_count(len(instances), most)
     return [_instance_fields(instance) for instance in instances]
 
@@ -96,7 +91,7 @@ def _json_field(name: str, value: Any) -> Field:
 
 def from_tensors(inputs: Tensors, most: int) -> list[Row]:
     if not (rows := row_count(inputs)):
-        raise BadInputError("expected the same number of rows in every input, at least one")
+        raise errors.BadInputError("expected the same number of rows in every input, at least one")
     check_count(rows, most)
     named = inputs if len(inputs) > 1 else {"body": next(iter(inputs.values()))}
     return [[_tensor_field(k, v[i : i + 1]) for k, v in named.items()] for i in range(rows)]
@@ -114,12 +109,16 @@ def to_element(reply: HandlerReply) -> bytes:
         message = reply.body[:1000].decode(errors="replace")
         if reply.kind != "error":
             message = f"the handler set status {reply.status}: {message}"
-        is_ours = reply.status == StaleModelError.http_status  # it would ask for a retry
-        raise BadInputError(message) if is_ours else from_http_status(reply.status, message)
+        is_ours = reply.status == errors.StaleModelError.http_status  # it would ask for a retry
+        raise (
+            errors.BadInputError(message)
+            if is_ours
+            else errors.from_http_status(reply.status, message)
+        )
     if reply.kind == "json":
         return JsonText(reply.body)
     if "json" in reply.headers.get("content-type", "") and jsontext.looks_like_json(reply.body):
-        with suppress(PixrelayError):
+        with suppress(errors.PixrelayError):
             jsontext.loads(reply.body)
             return JsonText(reply.body)
     return reply.body

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import orjson
@@ -15,14 +15,13 @@ import orjson
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.tensors import FLOATS, Array, JsonText, cast, datatype_of
 
-_ARRAYS: tuple[Any, ...]
-_OBJECTS: tuple[Any, ...]
 try:
     import simdjson
+
+    _ARRAY, _OBJECT = simdjson.Array, simdjson.Object
 except ImportError:  # it has no wheels for Python 3.14
-    _HAS_SIMDJSON, _ARRAYS, _OBJECTS = False, (list,), (dict,)
-else:
-    _HAS_SIMDJSON, _ARRAYS, _OBJECTS = True, (simdjson.Array,), (simdjson.Object,)
+    _ARRAY, _OBJECT = list, dict  # type: ignore[assignment]
+_HAS_SIMDJSON = not issubclass(_ARRAY, list)
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # beside the numbers of tensors: each becomes a Python object
@@ -31,13 +30,8 @@ _STARTS_AS_JSON = re.compile(
     rb"(?:\xef\xbb\xbf)?[ \t\r\n]*[\[{]|(?:\xff\xfe|\xfe\xff)[ \t\r\n\0]*[\[{]"
 )
 _LONGEST_EXPLAINED = 2 << 20
-_NUMBER_TYPES: tuple[tuple[Literal["i", "u", "d"], type[np.generic]], ...] = (
-    ("i", np.int64),
-    ("u", np.uint64),
-    ("d", np.float64),
-)
+_NUMBER_TYPES = ("i", np.int64), ("u", np.uint64), ("d", np.float64)
 _BLOCK = 512 << 10
-_CONTAINERS = _ARRAYS + _OBJECTS
 _TOO_DEEP = f"JSON nested over the fixed limit of {MAX_DEPTH} levels"
 _TOO_MANY = (
     f"JSON with more than the fixed limit of {MAX_VALUES} values outside regular arrays of "
@@ -123,13 +117,13 @@ class _Reader:
         self.values = 0
 
     def read(self, node: Any, depth: int) -> Any:
-        if not isinstance(node, _CONTAINERS):
+        if not isinstance(node, (_ARRAY, _OBJECT)):
             if isinstance(node, str) and "[" in node:
                 self.brackets += node.count("[")
             return node
         if depth >= MAX_DEPTH:
             raise LimitError(_TOO_DEEP)
-        if isinstance(node, _ARRAYS):
+        if isinstance(node, _ARRAY):
             if self.arrays and (array := self._numbers(node, depth)) is not None:
                 return array
             self.brackets += 1
@@ -150,12 +144,11 @@ class _Reader:
     def _numbers(self, node: Any, depth: int) -> Array | None:
         shape: list[int] = []
         first: Any = node
-        while isinstance(first, _ARRAYS) and len(first):
+        while isinstance(first, _ARRAY) and len(first):
             shape.append(len(first))
             first = first[0]
-        if type(first) not in (int, float) or depth + len(shape) > MAX_DEPTH:
-            return None
-        if not _is_regular(node, shape):
+        is_numeric = type(first) in (int, float) and depth + len(shape) <= MAX_DEPTH
+        if not (is_numeric and _is_regular(node, shape)):
             return None
         flat = _flatten(node, len(shape), floats=type(first) is float)
         if flat is not None and len(shape) == 1:
@@ -189,7 +182,7 @@ def _is_regular(node: Any, shape: list[int]) -> bool:
         return True
     _, size, *rest = shape
     return all(
-        isinstance(row, _ARRAYS) and len(row) == size and (not rest or _is_regular(row, shape[1:]))
+        isinstance(row, _ARRAY) and len(row) == size and (not rest or _is_regular(row, shape[1:]))
         for row in node
     )
 

@@ -3,12 +3,13 @@
 A payload is an element of a BYTES input: usually an image file.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self
 
 from pixrelay.errors import BadInputError, PixrelayError, StaleModelError, quoted
+from pixrelay.imaging.geometry import Placement
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import HandlerReply
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
@@ -114,7 +115,8 @@ class Reply:
     info: ModelInfo  # of the model that answered
     outputs: Tensors = field(default_factory=dict)
     answers: Any = None  # one for each payload, ready for JSON, if they were wanted
-    crops: Sequence[bytes] = ()  # PNGs of what the model saw, if they were wanted
+    placements: dict[int, Placement] = field(default_factory=dict)  # by image, where we decoded it
+    crops: dict[int, bytes] = field(default_factory=dict)  # PNGs of what the model saw, if wanted
     response: HandlerReply | None = None  # a TorchServe handler's own, on TorchServe's route
 
     @property

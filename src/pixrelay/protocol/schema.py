@@ -3,6 +3,7 @@
 from typing import Any
 
 Json = dict[str, Any]
+INTEGER, NUMBER = {"type": "integer"}, {"type": "number"}
 
 
 def record(**properties: Json) -> Json:
@@ -14,5 +15,6 @@ def array_of(items: Json, size: int = -1) -> Json:
     return {"type": "array", "items": items, **bounds}
 
 
-def query_parameter(name: str, description: str, **schema: Any) -> Json:
-    return {"name": name, "in": "query", "description": description, "schema": schema}
+def query_parameter(name: str, description: str, default: bool | int, **bounds: int) -> Json:
+    schema = {"type": "boolean" if isinstance(default, bool) else "integer", "default": default}
+    return {"name": name, "in": "query", "description": description, "schema": schema | bounds}

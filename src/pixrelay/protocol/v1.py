@@ -16,18 +16,30 @@ from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.imaging.payload import decode_base64, is_base64_image
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.binary import Buffer
 from pixrelay.protocol.jsontext import shown
-from pixrelay.protocol.planes import image_pieces
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 
 _NUMBER = re.compile(r"[-+\d.,eE]{1,30}")
-_MOST_PADDED = 1_000_000  # numbers; `image_pieces` makes a body longer, which limits may mind
+_IMAGE_START = re.compile(
+    rb' \{ "instances" : \[ \{ ("(?!b64")\w+" : \{ )?"b64" : "'.replace(b" ", rb"[ \t\r\n]*+")
+)
 _WRAPPERS = ("data", "image", "image_bytes", "body")
 
 
 def decode_request(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
+    if len(specs) < 2 and (image := _lone_image(body)):
+        return {specs[0].name if specs else "input-0": bytes_tensor([image])}
     return _from_envelope(jsontext.loads(body), specs)
+
+
+def _lone_image(body: bytes) -> bytes | None:
+    """The commonest request, read in place: 4% more requests a second on a light model."""
+    if (start := _IMAGE_START.match(body)) and (end := body.find(b'"', start.end())) > 0:
+        closing = b'"}}]}' if start[1] else b'"}]}'
+        if len(body) - end < 64 and body[end:].translate(None, b" \t\r\n") == closing:
+            with suppress(ValueError):
+                return pybase64.b64decode(memoryview(body)[start.end() : end], validate=True)
+    return None
 
 
 def _from_envelope(document: Any, specs: Sequence[TensorSpec]) -> Tensors:
@@ -176,8 +188,7 @@ def _as_base64(element: bytes) -> dict[str, str]:
     return {"b64": pybase64.b64encode_as_string(element)}
 
 
-def encode_request(inputs: Tensors) -> list[Buffer]:
-    """The body in pieces, since joining them would copy megabytes."""
+def encode_request(inputs: Tensors) -> bytes:
     first, *others = inputs.values()
     instances: Any
     if any(array.shape[:1] == (0,) for array in inputs.values()):
@@ -189,20 +200,9 @@ def encode_request(inputs: Tensors) -> list[Buffer]:
         instances = _values(first.reshape(-1) if is_list else first, _as_base64)
     elif first.ndim == 0:
         instances = inputs
-    elif first.ndim == 4:
-        return _images_request(first)
-    else:
-        instances = first
-    return [jsontext.dumps({"instances": instances})]
-
-
-def _images_request(images: Array) -> list[Buffer]:
-    """KServe's image predictors read "data", where its tabular ones take bare rows."""
-    pieces: list[Buffer] = []
-    for image in images:
-        text = image_pieces(image) if images.size <= _MOST_PADDED else [jsontext.dumps(image)]
-        pieces += b'},{"data":' if pieces else b'{"instances":[{"data":', *text
-    return [*pieces, b"}]}"]
+    else:  # KServe's image predictors read "data"; its tabular ones take bare rows
+        instances = [{"data": row} for row in first] if first.ndim == 4 else first
+    return jsontext.dumps({"instances": instances})
 
 
 def decode_response(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:

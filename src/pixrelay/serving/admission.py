@@ -5,8 +5,6 @@ Everything here runs on the event loop, so the counts need no lock.
 
 import asyncio
 import hmac
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import monotonic
 
 from pixrelay.errors import LimitError, OverloadedError, UnauthenticatedError
@@ -29,7 +27,7 @@ _MOST_LATE_REFUSALS = 512  # each keeps a connection's buffers
 class Admission:
     def __init__(self, settings: ServerSettings) -> None:
         self.requests = 0
-        self.bytes = 0  # of requests in progress, and of replies that wait for slow readers
+        self.bytes = 0
         self.max_bytes = settings.max_buffered_bytes
         self._max_requests = settings.max_concurrent_requests
         self._key = (settings.api_key or "").strip().encode()
@@ -54,12 +52,13 @@ class Admission:
                 f"{self.requests} requests are in progress (--max-concurrent-requests); retry soon"
             )
 
+    def count_unsent(self, change: int) -> None:
+        """Replies that wait for slow readers take room from new requests."""
+        self.bytes += change
+
     def count_requests(self, change: int) -> None:
         self.requests += change
         metrics.IN_PROGRESS.set(self.requests)
-
-    def count_bytes(self, change: int) -> None:
-        self.bytes += change
 
     async def pace_refusal(self) -> None:
         """Returns at once, unless refusals have been too frequent."""
@@ -97,16 +96,13 @@ class Ticket:
                 f"requests in progress hold {total} of {most} bytes "
                 "(--max-buffered-bytes); retry soon"
             )
-        self._set_bytes(self._bytes + size)
+        self._bytes += size
+        self._admission.bytes += size
 
-    @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        self.hold(size)
-        try:
-            yield
-        finally:
-            # A cancelled part may unwind after its request has been released.
-            self._set_bytes(max(0, self._bytes - size))
+    def free(self, size: int) -> None:
+        size = min(size, self._bytes)  # a cancelled part may unwind after its request was released
+        self._bytes -= size
+        self._admission.bytes -= size
 
     def hold_for_parsing(self, body: bytes) -> None:
         """Two bytes of JSON can be a value, which costs far more once it is parsed."""
@@ -117,17 +113,13 @@ class Ticket:
         """Counts tensors in place of their much larger JSON. If True, the caller drops the text."""
         if len(text) <= LARGE_TEXT or any(array.dtype == object for array in numbers.values()):
             return False
-        self._set_bytes(min(self._bytes, byte_total(numbers)))
+        self.free(max(0, self._bytes - byte_total(numbers)))
         return True
 
     def release(self) -> None:
-        self._set_bytes(0)
+        self.free(self._bytes)
         if self._has_slot:
             self._admission.count_requests(-1)
-
-    def _set_bytes(self, size: int) -> None:
-        self._admission.count_bytes(size - self._bytes)
-        self._bytes = size
 
 
 def body_too_large(limit: int) -> LimitError:

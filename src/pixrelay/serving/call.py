@@ -4,8 +4,8 @@ import asyncio
 import math
 import random
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from time import monotonic
 
 from pixrelay.errors import BadInputError, quoted
@@ -73,13 +73,8 @@ class Call:
             await asyncio.sleep(_PAUSE)
         return partly_in
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        start = monotonic()
-        try:
-            yield
-        finally:
-            self.stages.append((name, start, monotonic()))
+    def stage(self, name: str) -> "_Stage":
+        return _Stage(self.stages, name, monotonic())
 
     def stage_seconds(self) -> dict[str, float]:
         """Summed over a request's parts, which may overlap in time."""
@@ -92,3 +87,15 @@ class Call:
         stages = {**self.stage_seconds(), "total": monotonic() - self.started}
         timing = ", ".join(f"{name};dur={seconds * 1000:.2f}" for name, seconds in stages.items())
         return (names.REQUEST_ID, self.id), ("server-timing", timing)
+
+
+@dataclass(slots=True)
+class _Stage(AbstractContextManager[object]):
+    """Times a `with` block. Every request has several, and a generator would cost twice as much."""
+
+    stages: list[tuple[str, float, float]]
+    name: str
+    start: float
+
+    def __exit__(self, *_: object) -> None:
+        self.stages.append((self.name, self.start, monotonic()))

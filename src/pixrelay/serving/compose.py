@@ -1,13 +1,15 @@
 """Chooses each model's kind of Servable, once. No other file asks which kind it has."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from pixrelay.errors import UnavailableError
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.cpus import cpu_count
-from pixrelay.process.threads import Workers, in_daemon_thread
+from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol import handler
 from pixrelay.serving.handler_model import HandlerModel
-from pixrelay.serving.hooked_model import HookedModel, ProcessHook
+from pixrelay.serving.hooked_model import HookedModel
 from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.image_model import ImageModel
 from pixrelay.serving.relay import Relay
@@ -23,7 +25,7 @@ class Composer:
         self._settings = settings
         self._preprocessor = Preprocessor(settings.max_pixels, settings.max_decode_bytes)
         # At least two, so that one huge photo does not hold up every other.
-        self._decoders = Workers(max(2, cpu_count()), "decode")
+        self._decoders = ThreadPoolExecutor(max(2, cpu_count()), "decode")
 
     async def load_hooks(self, model_path: str | None) -> None:
         if path := self._settings.preprocess:
@@ -40,7 +42,7 @@ class Composer:
     def hook_as_model(self, info: ModelInfo) -> Servable | None:
         """None unless the class has `process`."""
         if self.hooks and self.hooks.has("process"):
-            return ProcessHook(info, self.hooks, self._settings.max_images)
+            return HookedModel(info, None, self.hooks, self._settings.max_images)
         return None
 
     def compose(self, info: ModelInfo, runner: Runner) -> Servable:
@@ -52,4 +54,4 @@ class Composer:
             servable = HandlerModel(info, runner, self._settings)
         elif isinstance(runner, RemoteRunner) and runner.reads_payloads:
             servable = Relay(servable, runner)
-        return HookedModel(servable, self.hooks, most) if self.hooks else servable
+        return HookedModel(info, servable, self.hooks, most) if self.hooks else servable

@@ -1,20 +1,14 @@
 """The one way in. Every inference, by any route and on either service, runs through `_answer`."""
 
 import logging
+from abc import abstractmethod
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from pixrelay.errors import (
-    DeadlineError,
-    ModelError,
-    OverloadedError,
-    PixrelayError,
-    StartupError,
-    UnauthenticatedError,
-    UnavailableError,
-)
+from pixrelay import errors
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import metrics
+from pixrelay.process.optional import require
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.request import Reply, Request
@@ -37,8 +31,10 @@ class Exchange(Protocol[Message, Response]):
     async def receive(self) -> tuple[str, str, Message]:
         """Reads it off the socket. With the model's name and version."""
 
+    @abstractmethod
     async def decode(self, message: Message, info: ModelInfo) -> Request: ...
 
+    @abstractmethod
     async def encode(self, request: Request, reply: Reply) -> Response: ...
 
 
@@ -49,8 +45,9 @@ class DataPlane:
         self.admission = Admission(settings)
         self.draining = False
         self._was_ready = False
-        endpoint = settings.otlp_endpoint
-        self._tracing = _tracing(service, endpoint) if endpoint else None
+        self._tracing: Tracing | None = None
+        if endpoint := settings.otlp_endpoint:
+            self._tracing = require("pixrelay.serving.tracing").Tracing(service, endpoint)
 
     def open_call(self, protocol: str, headers: dict[str, str]) -> Call:
         return Call(protocol, headers, self.settings.request_timeout, Ticket(self.admission))
@@ -59,9 +56,9 @@ class DataPlane:
         """Answers within the deadline, and records the outcome. Raises only PixrelayError."""
         try:
             return await self._recorded(call, exchange)
-        except PixrelayError as error:
+        except errors.PixrelayError as error:
             _drop_frames(error)
-            if isinstance(error, OverloadedError):
+            if isinstance(error, errors.OverloadedError):
                 await self.admission.pace_refusal()
             raise
 
@@ -86,8 +83,7 @@ class DataPlane:
         with await self.registry.lease(name, call.version, call.headers) as model:
             call.model = model.info.name
             model.check_room()
-            with call.stage("parse"):
-                request = await exchange.decode(message, model.info)
+            request = await exchange.decode(message, model.info)
             del message  # it may be a second copy of the inputs, kept while they wait in a queue
             request.check_against(model.info)
             call.limit_to(request.timeout)
@@ -118,9 +114,9 @@ class DataPlane:
     async def model_ready(self, name: str, version: str, headers: Headers) -> bool:
         try:
             await self.model_info(name, version, headers)
-        except UnavailableError:
+        except errors.UnavailableError:
             return False
-        except UnauthenticatedError:  # the predictor's; probes carry no key
+        except errors.UnauthenticatedError:  # the predictor's; probes carry no key
             pass
         return not self.draining
 
@@ -140,18 +136,18 @@ class DataPlane:
             await in_daemon_thread(self._tracing.close)
 
 
-def _failed(call: Call, error: Exception) -> PixrelayError:
+def _failed(call: Call, error: Exception) -> errors.PixrelayError:
     """What the caller is told, which is also the call's outcome if the caller is still there."""
-    if isinstance(error, PixrelayError):
+    if isinstance(error, errors.PixrelayError):
         told = error
     elif call.timer.expired():
-        told = DeadlineError(
+        told = errors.DeadlineError(
             f"no answer within {call.deadline - call.started:.3g} s "
             "(the caller's deadline, or --request-timeout)"
         )
     else:
         log.exception("a request failed unexpectedly", extra={"request_id": call.id})
-        told = ModelError(f"internal error; the log has it under request {call.id}")
+        told = errors.ModelError(f"internal error; the log has it under request {call.id}")
     if not call.abandoned:
         call.outcome = told.http_status, str(told)
     return told
@@ -161,13 +157,3 @@ def _drop_frames(error: BaseException | None) -> None:
     """They hold the request's tensors, in cycles that would last until the next collection."""
     while error:
         error.__traceback__, error = None, error.__context__
-
-
-def _tracing(service: str, endpoint: str) -> "Tracing":
-    try:
-        from pixrelay.serving.tracing import Tracing
-    except ModuleNotFoundError:
-        raise StartupError(
-            "--otlp-endpoint needs the tracing extra; in a clone, run: pip install '.[tracing]'"
-        ) from None
-    return Tracing(service, endpoint)

@@ -18,7 +18,7 @@ from pixrelay.protocol import handler_rows, v1
 from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving.call import Call
-from pixrelay.serving.servable import RemoteRunner, Runner, Servable, payload_input, read_inputs
+from pixrelay.serving.servable import RemoteRunner, Runner, Servable
 from pixrelay.serving.split import in_parts
 from pixrelay.settings import ServerSettings
 from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total
@@ -39,29 +39,29 @@ class HandlerModel(Servable):
         match request.inputs:
             case Body(data, query=bytes()) as body:
                 content_type = call.headers.get("content-type", "")
-                heavy = len(data) > LARGE_TEXT
-                row = await offload_if(heavy, handler_rows.from_http, body, content_type)
-                (response,) = await self._ask(
-                    call, [HandlerRequest(row, call.headers, call.id, native=True)]
-                )
-                return Reply(self.info, response=response)
+                with call.stage("parse"):
+                    heavy = len(data) > LARGE_TEXT
+                    row = await offload_if(heavy, handler_rows.from_http, body, content_type)
+                whole = HandlerRequest(row, call.headers, call.id, native=True)
+                return Reply(self.info, response=(await self._ask(call, [whole]))[0])
             case Body(payload=payload):
-                return await self._reply(call, [[handler_rows.file_field("body", payload)]], True)
+                row = [handler_rows.file_field("body", payload)]
+                return await self._reply(call, [row], answers=True)
             case Instances(text) if not request.fingerprint:
                 with call.stage("parse"):
                     heavy = len(text) > LARGE_TEXT
                     rows = await offload_if(heavy, handler_rows.from_instances, text, most)
-                return await self._reply(call, rows, False)
-        inputs = await read_inputs(call, request, ())
+                return await self._reply(call, rows, answers=False)
+        inputs, payloads = await self.read_inputs(call, request)
         first = next(iter(inputs.values()))
         if request.fingerprint and is_packed(first):
             return Reply(self.info, {"output-0": await self._for_transformer(call, first)})
         heavy = element_total(inputs) > MANY_NUMBERS or first.size > 1
         rows = await offload_if(heavy, handler_rows.from_tensors, inputs, most)
-        has_payloads = payload_input(inputs, ()) is not None
-        return await self._reply(call, rows, has_payloads and request.wants is not Wants.TENSORS)
+        answers = payloads is not None and request.wants is not Wants.TENSORS
+        return await self._reply(call, rows, answers=answers)
 
-    async def _reply(self, call: Call, rows: Sequence[list[Field]], answers: bool) -> Reply:
+    async def _reply(self, call: Call, rows: Sequence[list[Field]], *, answers: bool) -> Reply:
         """For the routes that have no place for a handler's status or headers."""
         requests = [HandlerRequest(row, call.headers, call.id, native=False) for row in rows]
         results = map(handler_rows.to_element, await self._ask(call, requests))

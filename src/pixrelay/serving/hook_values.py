@@ -6,14 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pixrelay.errors import (
-    NOT_JSON,
-    BadInputError,
-    HookError,
-    first_line,
-    quoted,
-    redact,
-)
+from pixrelay import errors
 from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY
 from pixrelay.protocol import jsontext
@@ -22,7 +15,7 @@ from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of, e
 
 def from_body(payload: bytes) -> Any:
     if jsontext.looks_like_json(payload):
-        with suppress(BadInputError):
+        with suppress(errors.BadInputError):
             return jsontext.plain(payload)
     return bytes(payload)
 
@@ -44,7 +37,7 @@ def to_inputs(value: Any, specs: Sequence[TensorSpec]) -> Tensors:
         value = dict(zip([*(by_name or ["input-0"]), "extra"], values, strict=False))
     try:
         return {name: _to_input(each, by_name.get(name)) for name, each in value.items()}
-    except BadInputError as error:
+    except errors.BadInputError as error:
         raise error.at("the result of preprocess") from None
 
 
@@ -55,13 +48,17 @@ def _to_input(value: Any, spec: TensorSpec | None) -> Array:
     try:
         array = np.asarray(value)
     except ValueError:
-        raise BadInputError("expected a regular array, got rows of different lengths") from None
+        raise errors.BadInputError(
+            "expected a regular array, got rows of different lengths"
+        ) from None
     except Exception as error:  # a tensor on a GPU, or with gradients
-        raise BadInputError(f"expected an array: {redact(first_line(error))}") from None
+        raise errors.BadInputError(
+            f"expected an array: {errors.redact(errors.first_line(error))}"
+        ) from None
     if array.dtype.kind in "SU":
         array = encoded(np.asarray(value, object))
     elif array.dtype == object:
-        raise BadInputError(f"expected an array, got {quoted(value)}")
+        raise errors.BadInputError(f"expected an array, got {errors.quoted(value)}")
     elif spec is None or array.dtype != dtype_of(spec.dtype):
         array = jsontext.numbers(array, spec.dtype if spec else None)
     return array[np.newaxis] if spec and array.ndim == len(spec.shape) - 1 else array
@@ -81,4 +78,6 @@ def to_json(result: Any) -> JsonText:
     try:
         return JsonText(jsontext.dumps(result))
     except TypeError as error:
-        raise HookError(f"{NOT_JSON}: {first_line(error.__cause__ or error)}") from None
+        raise errors.HookError(
+            f"{errors.NOT_JSON}: {errors.first_line(error.__cause__ or error)}"
+        ) from None

@@ -18,15 +18,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from pixrelay.errors import (
-    HOOK_RAISED,
-    HookError,
-    HookInputError,
-    PixrelayError,
-    StartupError,
-    first_line,
-    redact,
-)
+from pixrelay import errors
 from pixrelay.process import metrics
 from pixrelay.process.cpus import cpu_count
 from pixrelay.process.threads import THREAD_PREFIX
@@ -56,7 +48,7 @@ class Hooks:
         with user_file(path) as module:
             kind: Any = getattr(module, "Preprocess", None)
             if not callable(kind):
-                raise StartupError(f"{path} has no class named Preprocess")
+                raise errors.StartupError(f"{path} has no class named Preprocess")
             # As in ClearML, this replaces the placeholder that its template declares.
             is_async = any(inspect.iscoroutinefunction(getattr(kind, s, None)) for s in _STAGES)
             kind.send_request = staticmethod(_send_request_async if is_async else _send_request)
@@ -96,13 +88,15 @@ class Hooks:
                     future = asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
                     return await asyncio.wrap_future(future)
                 return result
-        except PixrelayError:
+        except errors.PixrelayError:
             raise
         except Exception as error:
-            kind = HookInputError if method == "preprocess" else HookError
-            level = logging.DEBUG if kind is HookInputError else logging.ERROR
+            kind = errors.HookInputError if method == "preprocess" else errors.HookError
+            level = logging.DEBUG if kind is errors.HookInputError else logging.ERROR
             log.log(level, "%s raised", method, exc_info=True, extra={"request_id": call.id})
-            raise kind(f"{HOOK_RAISED[method]} {redact(first_line(error))}") from None
+            raise kind(
+                f"{errors.HOOK_RAISED[method]} {errors.redact(errors.first_line(error))}"
+            ) from None
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -127,7 +121,7 @@ def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> N
     try:
         inspect.signature(function, follow_wrapped=False).bind(None, None, None)
     except TypeError:
-        raise StartupError(
+        raise errors.StartupError(
             f"{path}: {method} must take (self, value, state, collect_custom_statistics_fn)"
         ) from None
 

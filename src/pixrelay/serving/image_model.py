@@ -3,29 +3,22 @@
 Each request is decoded and checked here, before any batching, so that a bad one fails alone.
 """
 
+import asyncio
 import math
-from functools import partial
+from concurrent.futures import Executor
 
 import numpy as np
 
 from pixrelay.errors import BadInputError, PixrelayError, quoted
-from pixrelay.imaging.geometry import Placement
 from pixrelay.imaging.preprocess import Prepared, Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
-from pixrelay.process.threads import LARGE_BINARY, Workers, offload_if
+from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Body, Reply, Request, Wants
 from pixrelay.serving.call import Call
-from pixrelay.serving.servable import (
-    Runner,
-    Servable,
-    listed_payloads,
-    make_answers,
-    payload_input,
-    read_inputs,
-)
+from pixrelay.serving.servable import Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
 from pixrelay.tensors import (
@@ -48,7 +41,7 @@ class ImageModel(Servable):
         info: ModelInfo,
         runner: Runner,
         preprocessor: Preprocessor,
-        decoders: Workers,
+        decoders: Executor,
         max_images: int,
     ) -> None:
         super().__init__(info, runner)
@@ -59,38 +52,32 @@ class ImageModel(Servable):
         self._image_input = runner.image_input or next(iter(info.inputs), _UNSTATED_INPUT)
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        task = task_of(self.info)(self.info, request.options)
-        inputs = await read_inputs(call, request, self.specs)
-        name = payload_input(inputs, self.specs)
-        reply = Reply(self.info)
-        placements: list[Placement] = []
+        task = task_of(self.info)(request.options)
+        inputs, name = await self.read_inputs(call, request)
         if name is None:
-            reply.outputs = await self._run_tensors(call, inputs)
-        elif self.info.recipe is None:
-            reply.outputs = await self._run_tensors(call, self._as_bytes_input(inputs))
+            reply = Reply(self.info, await self._run_tensors(call, inputs))
+        elif recipe := self.info.recipe:
+            reply = await self._run_images(call, request, inputs, name, recipe)
         else:
-            reply, placements = await self._run_images(call, request, inputs, name)
+            reply = Reply(self.info, await self._run_tensors(call, self._as_bytes_input(inputs)))
         if name is not None and request.wants is not Wants.TENSORS:
-            reply.answers = await make_answers(call, task, reply.outputs, placements)
-        if isinstance(request.inputs, Body) and request.wants is not Wants.TENSORS:
-            if name is None:
-                reply.answers = [v1.rows_of(reply.outputs)]
-            elif not row_count(inputs) == row_count(reply.outputs) == 1:
-                reply.answers = [reply.answers]  # the body was JSON with several images
+            reply.answers = await make_answers(call, task, reply)
+        if isinstance(request.inputs, Body) and name is None:
+            reply.answers = [v1.rows_of(reply.outputs)]
+        elif isinstance(request.inputs, Body) and {*map(row_count, (inputs, reply.outputs))} != {1}:
+            reply.answers = [reply.answers]  # the body was JSON with several images
         return reply
 
     async def _run_images(
-        self, call: Call, request: Request, inputs: Tensors, name: str
-    ) -> tuple[Reply, list[Placement]]:
-        info, recipe, target = self.info, self.info.recipe, self._image_input
-        assert recipe
+        self, call: Call, request: Request, inputs: Tensors, name: str, recipe: Recipe
+    ) -> Reply:
+        info, target = self.info, self._image_input
         images = listed_payloads(inputs[name], self._max_images)
         others = self._companions(inputs, name, len(images))
         row_bytes = 4 * math.prod(recipe.shape)
         most = self._runner.rows_per_part(row_bytes, images=True) if info.max_batch_size else 1
         size = min(most or 1, math.ceil(len(images) / WIDTH))  # so that every core decodes
-        placements: dict[int, Placement] = {}
-        crops: dict[int, bytes] = {}
+        reply = Reply(info)
 
         def decode(start: int, stop: int) -> Array:
             batch = np.empty((stop - start, *recipe.shape), np.float32)
@@ -100,23 +87,25 @@ class ImageModel(Servable):
                 except PixrelayError as error:
                     raise request.locate(error, name, index) from None
                 normalise(prepared.pixels, recipe, row)
-                placements[index] = prepared.placement
+                reply.placements[index] = prepared.placement
                 if request.options.get("crops") == "true":
-                    crops[index] = prepared.to_png(recipe)
+                    reply.crops[index] = prepared.to_png(recipe)
             levels = batch if target.dtype in FLOATS else np.rint(batch)
             return levels.astype(DTYPES[target.dtype], copy=False)
 
         async def run(start: int, stop: int) -> Tensors:
             with call.stage("preprocess"):
-                batch = await self._decoders.run(partial(decode, start, stop))
+                batch = await asyncio.wrap_future(self._decoders.submit(decode, start, stop))
             part = {target.name: batch[0] if len(target.shape) == 3 else batch}
             outputs = await self._runner.run(call, part | rows_between(others, start, stop))
             return outputs if info.max_batch_size else _as_one_row(outputs)
 
-        with call.ticket.holding(row_bytes * min(len(images), size * WINDOW)):
-            outputs = await join(await in_parts(len(images), size, run))
-        reply = Reply(info, outputs, crops=[crops[index] for index in sorted(crops)])
-        return reply, [placements[index] for index in range(len(images))]
+        call.ticket.hold(held := row_bytes * min(len(images), size * WINDOW))
+        try:
+            reply.outputs = await join(await in_parts(len(images), size, run))
+        finally:
+            call.ticket.free(held)
+        return reply
 
     def _prepare(self, image: bytes, recipe: Recipe) -> Prepared:
         if isinstance(image, JsonText):

@@ -6,7 +6,7 @@ from pixrelay.errors import PixrelayError, about_lone_payload
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.protocol.request import Body, Reply, Request, Wants, top_k_of
 from pixrelay.serving.call import Call
-from pixrelay.serving.servable import RemoteRunner, Servable, payload_input, read_inputs
+from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.tensors import JsonText, Tensors, bytes_tensor
 
 
@@ -17,13 +17,13 @@ class Relay(Servable):
         self._hop = hop
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        if isinstance(request.inputs, Body) and request.wants is not Wants.TENSORS:
+        if isinstance(request.inputs, Body):
             try:
                 return await self._answers(call, _wrapped(request.inputs.payload), request)
             except PixrelayError as error:
                 raise about_lone_payload(error) from None
-        inputs = await read_inputs(call, request, self.specs)
-        if payload_input(inputs, self.specs) is None:
+        inputs, payloads = await self.read_inputs(call, request)
+        if payloads is None:
             return await self._for_tensors.predict(call, Request(inputs))
         if request.wants is Wants.TENSORS:
             return Reply(self.info, await self._hop.run(call, inputs))

@@ -1,18 +1,17 @@
 """The two interfaces behind the data plane: a Servable takes requests, and a Runner tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from pixrelay.errors import BadInputError, LimitError
-from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.serving.call import Call
-from pixrelay.tasks.task import Task
+from pixrelay.tasks.raw import Task
 from pixrelay.tensors import Array, Tensors, element_total
 
 
@@ -63,26 +62,23 @@ class Servable(ABC):
         if self._behind:
             await self._behind.close()
 
-
-async def read_inputs(call: Call, request: Request, specs: Sequence[TensorSpec]) -> Tensors:
-    """The request's tensors, parsed now if its protocol left their types to the model."""
-    match request.inputs:
-        case Instances(text):
-            with call.stage("parse"):
-                inputs = await offload_if(len(text) > LARGE_TEXT, v1.decode_request, text, specs)
-            if not request.may_repeat and call.ticket.replace_text(text, inputs):
-                request.inputs = inputs
-            return inputs
-        case Body(payload=body):
-            with call.stage("parse"):
-                return await offload_if(len(body) > LARGE_TEXT, v1.decode_bare, body, specs)
-    return request.inputs
+    async def read_inputs(self, call: Call, request: Request) -> tuple[Tensors, str | None]:
+        """The request's tensors, and the name of the one that holds payloads, if any does."""
+        match inputs := request.inputs:
+            case Instances(text):
+                inputs = await _parsed(call, v1.decode_request, text, self.specs)
+                if not request.may_repeat and call.ticket.replace_text(text, inputs):
+                    request.inputs = inputs
+            case Body(payload=text):
+                inputs = await _parsed(call, v1.decode_bare, text, self.specs)
+        # Payloads come as the lone input, or as the model's first.
+        name = self.specs[0].name if self.specs and len(inputs) > 1 else next(iter(inputs))
+        return inputs, name if name in inputs and inputs[name].dtype == object else None
 
 
-def payload_input(inputs: Tensors, specs: Sequence[TensorSpec]) -> str | None:
-    """The name under which payloads came: as the lone input, or as the model's first."""
-    name = next(iter(inputs)) if len(inputs) == 1 or not specs else specs[0].name
-    return name if name in inputs and inputs[name].dtype == object else None
+async def _parsed(call: Call, decode: Callable[..., Tensors], text: bytes, specs: Any) -> Tensors:
+    with call.stage("parse"):
+        return await offload_if(len(text) > LARGE_TEXT, decode, text, specs)
 
 
 def listed_payloads(tensor: Array, most: int) -> list[bytes]:
@@ -93,11 +89,8 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
     return list(tensor.flat)
 
 
-async def make_answers(
-    call: Call, task: Task, outputs: Tensors, placements: Sequence[Placement] = ()
-) -> Any:
+async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
     if task.schema is None:  # rows need no work
-        return task.answers(outputs, placements)
+        return task.answers(reply)
     with call.stage("postprocess"):
-        heavy = element_total(outputs) > MANY_NUMBERS
-        return await offload_if(heavy, task.answers, outputs, placements)
+        return await offload_if(element_total(reply.outputs) > MANY_NUMBERS, task.answers, reply)

@@ -1,13 +1,12 @@
-"""One file for each task, named after it, with a class called `TASK`."""
-
-from importlib import import_module
+"""A task makes a person's answer out of a model's outputs. Each has a file of its own."""
 
 from pixrelay.model.info import ModelInfo
-from pixrelay.settings import TASKS
-from pixrelay.tasks.task import Task
+from pixrelay.settings import TaskName
+from pixrelay.tasks.classification import Classification
+from pixrelay.tasks.raw import Task
 
-_BY_NAME: dict[str, type[Task]] = {name: import_module(f"{__name__}.{name}").TASK for name in TASKS}
+_TASKS: dict[TaskName, type[Task]] = {"raw": Task, "classification": Classification}
 
 
 def task_of(info: ModelInfo) -> type[Task]:
-    return _BY_NAME.get(info.task, _BY_NAME["raw"])  # a newer predictor may publish another
+    return _TASKS.get(info.task, Task)  # a newer predictor may publish one that we lack

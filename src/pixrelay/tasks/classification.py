@@ -7,36 +7,24 @@ from typing import Any
 import numpy as np
 
 from pixrelay.errors import ModelError
-from pixrelay.imaging.geometry import Placement
-from pixrelay.model.info import ModelInfo
-from pixrelay.protocol import v1
-from pixrelay.protocol.request import DEFAULT_TOP_K, top_k_of
-from pixrelay.protocol.schema import array_of, query_parameter, record
-from pixrelay.tasks.task import Task
+from pixrelay.protocol.request import DEFAULT_TOP_K, Reply, top_k_of
+from pixrelay.protocol.schema import INTEGER, NUMBER, array_of, query_parameter, record
+from pixrelay.tasks.raw import Task
 from pixrelay.tensors import Array, Tensors, ranked
 
 
 class Classification(Task):
-    schema = array_of(
-        record(
-            label={"type": ["string", "null"]}, index={"type": "integer"}, score={"type": "number"}
-        )
-    )
-    parameters = (
-        query_parameter(
-            "top_k", "Classes for each image.", type="integer", minimum=1, default=DEFAULT_TOP_K
-        ),
-    )
+    schema = array_of(record(label={"type": ["string", "null"]}, index=INTEGER, score=NUMBER))
+    parameters = (query_parameter("top_k", "Classes for each image.", DEFAULT_TOP_K, minimum=1),)
     measure = "share with the same top class"
 
-    def __init__(self, info: ModelInfo, options: Mapping[str, str]) -> None:
-        super().__init__(info, options)
+    def __init__(self, options: Mapping[str, str]) -> None:
         self._top_k = top_k_of(options)
 
-    def answers(self, outputs: Tensors, placements: Sequence[Placement]) -> Any:
-        logits, labels = next(iter(outputs.values())), self.info.labels
+    def answers(self, reply: Reply) -> Any:
+        logits, labels = next(iter(reply.outputs.values())), reply.info.labels
         if logits.dtype == object or logits.ndim < 2:
-            return v1.rows_of(outputs)
+            return super().answers(reply)
         if labels and len(labels) != math.prod(logits.shape[1:]):
             raise ModelError(
                 f"there are {len(labels)} labels, but the model scores "
@@ -53,12 +41,13 @@ class Classification(Task):
 def top_classes(logits: Array, labels: Sequence[str] | None, k: int) -> list[dict[str, Any]]:
     if not logits.size or not math.isfinite(peak := logits[logits.argmax()]):  # it finds NaN too
         raise ModelError("the model's logits are not finite")
-    weights = np.exp(logits.astype(np.float64) - float(peak))
-    scores = (weights / weights.sum()).astype(np.float32)
+    weights = np.exp(np.subtract(logits, float(peak), dtype=np.float64))
+    total = float(np.add.reduce(weights))
     return [
-        {"label": labels[i] if labels else None, "index": i, "score": scores[i]}
+        {
+            "label": labels[i] if labels else None,
+            "index": i,
+            "score": np.float32(weights[i] / total),
+        }
         for i in ranked(weights, k)
     ]
-
-
-TASK = Classification

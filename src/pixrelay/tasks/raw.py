@@ -1,25 +1,33 @@
-"""Each image's answer is its row of the outputs."""
+"""The task `raw`, which the others extend: each image's answer is its row of the outputs."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from pixrelay.imaging.geometry import Placement
 from pixrelay.protocol import v1
-from pixrelay.tasks.task import Task
+from pixrelay.protocol.request import Reply
+from pixrelay.protocol.schema import Json
 from pixrelay.tensors import Array, Tensors
 
 
-class Raw(Task):
-    measure = "mean cosine similarity"
+class Task:
+    """One is made for each request, before the model runs, so that a bad option costs nothing."""
 
-    def answers(self, outputs: Tensors, placements: Sequence[Placement]) -> Any:
-        return v1.rows_of(outputs)
+    schema: ClassVar[Json | None] = None  # of one image's answer, unless that is its row
+    parameters: ClassVar[Sequence[Json]] = ()  # its options, for /openapi.json
+    measure = "mean cosine similarity"  # what `agreement` is
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        """Reads the request's options. This task has none."""
+
+    def answers(self, reply: Reply) -> Any:
+        """One for each image, from the reply's outputs and placements."""
+        return v1.rows_of(reply.outputs)
 
     @staticmethod
     def agreement(first: Tensors, second: Tensors) -> float:
-        """Of the output that agrees least."""
+        """How alike two builds of a model answer one photo. Here: in their least alike output."""
         return float(np.min([_cosine(array, second[name]) for name, array in first.items()]))
 
 
@@ -30,6 +38,3 @@ def _cosine(a: Array, b: Array) -> float:
         return float(np.mean(a == b))
     lengths = np.linalg.norm(a) * np.linalg.norm(b)
     return float(np.vdot(a, b) / lengths) if lengths else float(np.array_equal(a, b))
-
-
-TASK = Raw

@@ -5,11 +5,13 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
-from pixrelay.client.connect import connect
-from pixrelay.client.connection import Target
-from pixrelay.errors import DeadlineError, NotFoundError, PixrelayError, UnreachableError
+from pixrelay import errors
+from pixrelay.client import connect
+from pixrelay.client.connection import Inference, Target
 from pixrelay.protocol.headers import Headers
+from pixrelay.serving.call import Call
 from pixrelay.settings import TransformerSettings
+from pixrelay.tensors import Tensors
 from pixrelay_transformer.description import Description, describe_model
 from pixrelay_transformer.forwarding import Forwarding
 
@@ -19,6 +21,7 @@ _PROBE_WHILE_READY = 0.5
 _PROBE_WHILE_UNREADY = 0.05
 _SLOW_PROBE = 1.0
 _REREAD_METADATA = 5.0
+_BACK_OFF = 0.05  # how long a predictor that said 429 is believed, unless it answers first
 MOST_MODELS = 256  # someone else's predictor may answer to any name
 
 
@@ -32,7 +35,7 @@ class Endpoint:
         self.failure = ""  # why the last probe got no answer
         self.in_flight = 0
         self.last_used = 0.0
-        self.full_until = 0.0
+        self._full_until = 0.0
         self._settings = settings
         self._descriptions: dict[str, Description] = {}
         self._describing = asyncio.Lock()
@@ -44,7 +47,23 @@ class Endpoint:
         await self.connection.close()
 
     def is_full(self) -> bool:
-        return self.full_until > monotonic()
+        return self._full_until > monotonic()
+
+    async def infer(self, call: Call, sent: Inference) -> Tensors:
+        self.in_flight += 1
+        self.last_used = monotonic()
+        call.parts_in += 1
+        try:
+            outputs = await self.connection.infer(sent, call.remaining)
+        except errors.PixrelayError as error:
+            call.parts_in -= 1
+            if isinstance(error, errors.OverloadedError):
+                self._full_until = monotonic() + _BACK_OFF
+            raise
+        finally:
+            self.in_flight -= 1
+        self._full_until = 0
+        return outputs
 
     async def description(self, name: str, headers: Headers) -> Description:
         if name not in self._descriptions:
@@ -68,10 +87,10 @@ class Endpoint:
         while True:
             await asyncio.sleep(_REREAD_METADATA)
             for name in list(self._descriptions):
-                with suppress(PixrelayError):
+                with suppress(errors.PixrelayError):
                     try:
                         await self._describe(name, Forwarding(self._settings).headers({}))
-                    except NotFoundError:
+                    except errors.NotFoundError:
                         self.forget(name)
 
     async def _watch(self) -> None:
@@ -93,16 +112,18 @@ class Endpoint:
         slow = asyncio.get_running_loop().call_later(_SLOW_PROBE, setattr, self, "ready", False)
         try:
             self.ready, self.answering, self.failure = await self.connection.ready(), True, ""
-        except (UnreachableError, DeadlineError) as error:
+        except (errors.UnreachableError, errors.DeadlineError) as error:
             # One failure may be one pod's, of several behind this address.
-            self.answering &= not self.failure and isinstance(error, UnreachableError)
+            self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
             self.ready, self.failure = False, str(error)
             self._descriptions.clear()  # whatever comes back may be another model
-            if isinstance(error, DeadlineError):  # its node may be gone: free the calls that wait
+            if isinstance(
+                error, errors.DeadlineError
+            ):  # its node may be gone: free the calls that wait
                 silent = self.connection
                 self.connection = connect(self._settings.predictor_protocol, self.target)
                 await silent.close()
-        except PixrelayError:
+        except errors.PixrelayError:
             self.ready, self.answering, self.failure = False, True, ""
         finally:
             slow.cancel()

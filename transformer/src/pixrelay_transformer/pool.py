@@ -7,9 +7,9 @@ address of a headless Service, and chooses among them itself.
 import asyncio
 import logging
 import socket
+from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
-from urllib.parse import urlsplit
 
 from pixrelay.client.connection import Target
 from pixrelay.errors import StartupError, UnavailableError
@@ -43,17 +43,11 @@ class Pool:
         self._warned = -_WARN_EVERY
 
     def _parse(self, text: str) -> Target:
-        settings = self._settings
-        try:
-            url = urlsplit(text if "://" in text else f"//{text}")
-            host, port = url.hostname, url.port
-            (host or "").encode("idna")
-        except ValueError:
-            host = None
-        if not host or url.path.strip("/") or url.scheme not in ("", "http", "https"):
-            raise StartupError(f"{self._flag}: expected HOST or HOST:PORT, got {text!r}")
-        tls = settings.predictor_tls or bool(settings.predictor_ca) or url.scheme == "https"
-        return Target(host, port or (443 if tls else 80), tls, settings.predictor_ca)
+        ca, tls = self._settings.predictor_ca, self._settings.predictor_tls
+        with suppress(ValueError):
+            if not (target := Target.parse(text, ca, tls=tls or bool(ca))).prefix:
+                return target
+        raise StartupError(f"{self._flag}: expected HOST or HOST:PORT, got {text!r}")
 
     def ready(self) -> bool:
         return any(endpoint.ready for endpoint in self._endpoints.values())

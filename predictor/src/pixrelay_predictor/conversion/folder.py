@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+from pydantic import TypeAdapter
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import Tensors
@@ -28,6 +28,8 @@ from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, read_json
 FORMAT_VERSION = 1
 GRAPH, WEIGHTS = "model.xml", "model.bin"
 FILES = (OPTIMIZED_MANIFEST, GRAPH, WEIGHTS)
+_INFO = TypeAdapter(ModelInfo)
+_STATED = {"name", "task", "recipe", "inputs", "outputs", "labels"}  # of it, in the manifest
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,8 @@ class Conversion:
 
 def write(conversion: Conversion, folder: Path) -> None:
     ov.save_model(conversion.graph, folder / GRAPH, compress_to_fp16=False)
-    stated = conversion.stated
     manifest = {
         "version": FORMAT_VERSION,
-        "name": stated.name,
         "made_with": conversion.made_with,
         "crc32": {name: zlib.crc32(_mapped(folder / name) or b"") for name in (GRAPH, WEIGHTS)},
         "graph": {
@@ -89,11 +89,7 @@ def write(conversion: Conversion, folder: Path) -> None:
             "outputs": [asdict(spec) for spec in conversion.outputs],
             "sample_shapes": conversion.sample_shapes,
         },
-        "task": stated.task,
-        "recipe": stated.recipe and stated.recipe.model_dump(),
-        "inputs": [asdict(spec) for spec in stated.inputs],
-        "outputs": [asdict(spec) for spec in stated.outputs],
-        "labels": stated.labels,
+        **_INFO.dump_python(conversion.stated, mode="json", include=_STATED),
     }
     (folder / OPTIMIZED_MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
@@ -119,29 +115,18 @@ def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
     tensor = ov.Tensor(
         np.frombuffer(weights or bytearray(1), np.uint8), shared_memory=bool(weights)
     )
-    graph, recipe, labels = manifest["graph"], manifest["recipe"], manifest["labels"]
+    graph = manifest["graph"]
     return Conversion(
         graph=core().read_model(xml.decode(), tensor),
-        stated=ModelInfo(
-            manifest["name"],
-            inputs=_specs(manifest["inputs"]),
-            outputs=_specs(manifest["outputs"]),
-            recipe=None if recipe is None else Recipe.model_validate(recipe),
-            labels=None if labels is None else tuple(labels),
-            task=manifest["task"],
-        ),
-        inputs=_specs(graph["inputs"]),
-        outputs=_specs(graph["outputs"]),
+        stated=_INFO.validate_python({key: manifest[key] for key in _STATED}),
+        inputs=tuple(TensorSpec(**fields) for fields in graph["inputs"]),
+        outputs=tuple(TensorSpec(**fields) for fields in graph["outputs"]),
         sample_shapes=tuple(map(tuple, graph["sample_shapes"])),
         batches=graph["batches"],
         quantization=graph["quantization"],
         made_with=dict(manifest["made_with"]),
         weights=weights,
     )
-
-
-def _specs(written: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(**fields) for fields in written)
 
 
 def _mapped(path: Path) -> mmap.mmap | None:

@@ -4,13 +4,11 @@ The graph is first compiled with a single-threaded stream for each lane, which g
 a second. What `tune` adds is compiled in the background, while the model already serves.
 """
 
-import ctypes
 import logging
 import mmap
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -19,6 +17,7 @@ import numpy as np
 import openvino as ov
 
 from pixrelay.errors import first_line
+from pixrelay.process import malloc
 from pixrelay.process.cpus import cpu_count
 from pixrelay.tensors import Array, Tensors
 from pixrelay_predictor.engines import Engine
@@ -40,8 +39,6 @@ def _shareable(array: Array) -> Array:
     """OpenVINO only reads its inputs, but copies any that is marked read-only, as a body is."""
     if not (array.flags.c_contiguous and array.flags.aligned):
         return array.copy()
-    if array.flags.writeable:
-        return array
     interface = array.__array_interface__
     interface["data"] = (interface["data"][0], False)
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
@@ -107,8 +104,7 @@ class OpenVinoEngine(Engine):
         # Compiling repacked the weights. Any page that is still needed comes back from the file.
         if self._weights is not None:
             self._weights.madvise(mmap.MADV_DONTNEED)
-        with suppress(AttributeError):  # glibc alone has it, and alone keeps freed memory so long
-            ctypes.CDLL(None).malloc_trim(0)
+        malloc.trim()
 
     def _specialize(self, sample: Tensors, light: bool) -> None:
         # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.

@@ -55,10 +55,11 @@ def load_module(source: ModelSource, settings: ModelSettings) -> TorchModel:
         case Kind.EXPORTED | Kind.TORCHSCRIPT:
             from pixrelay_predictor.formats.programs import load_exported, load_torchscript
 
-            load = load_exported if source.kind is Kind.EXPORTED else load_torchscript
-            return load(source, settings.weights)
+            if source.kind is Kind.EXPORTED:
+                return load_exported(source)
+            return load_torchscript(source, settings.weights)
         case Kind.PYTHON:
             from pixrelay_predictor.formats.python_file import load_python
 
             return load_python(source, settings.weights)
-    raise StartupError(f"{source.spec} holds no PyTorch module to convert")
+    raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")

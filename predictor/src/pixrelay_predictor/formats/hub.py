@@ -49,7 +49,9 @@ def locate(source: ModelSource, *, with_weights: bool) -> Repository:
     try:
         return _gather(lambda name: _download(repo, revision, name), with_weights)
     except _MissingFileError as error:
-        cause = _root_cause(error)
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
         raise StartupError(
             f"{source.spec} is no local path, and the Hugging Face hub did not give its {error} "
             f"({first_line(cause)}). Without a network, pass --model a folder with its files"
@@ -109,9 +111,3 @@ def _download(repo: str, revision: str, name: str) -> Path:
         return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the HTTP client, and so its errors, change between releases
         raise _MissingFileError(name) from error
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    while error.__cause__:
-        error = error.__cause__
-    return error

@@ -40,11 +40,9 @@ class Exported(torch.nn.Module):
         return super().to(*args, **kwargs)
 
 
-def load_exported(source: ModelSource, weights: Path | None) -> TorchModel:
+def load_exported(source: ModelSource) -> TorchModel:
     with Path(source.spec).open("rb") as file:  # given a path, torch insists on the suffix
         program = torch.export.load(file)
-    if weights:
-        raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     signature = program.graph_signature
     examples: dict[str, torch.Tensor] = {}

@@ -37,8 +37,6 @@ log = logging.getLogger(__name__)
 
 
 def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInfo, HandlerEngine]:
-    if settings.weights:
-        raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # BaseHandler imports ONNX Runtime if it is there
     os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
     if find_spec("torch"):  # a handler need not use it

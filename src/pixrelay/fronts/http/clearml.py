@@ -4,7 +4,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pixrelay.errors import HookError, HookInputError, PixrelayError
-from pixrelay.fronts.http.exchange import HttpExchange, error_response, large_json_response
+from pixrelay.fronts.http.exchange import HttpExchange, error_response
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Body, Reply, Request
 
@@ -17,7 +17,7 @@ class ClearMl(HttpExchange):
         return Request.for_body(Body(body, await self.parts(body)), self.query)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
-        return await large_json_response(reply.answers[0])
+        return await self.json(reply.answers[0])
 
     def encode_error(self, error: PixrelayError) -> Response:
         """ClearML's clients read `detail`, and expect 422 when user code raises."""

@@ -1,6 +1,5 @@
 """What the HTTP routes share. An inference route is a subclass of `HttpExchange`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from typing import Any, ClassVar
 
@@ -10,15 +9,13 @@ from starlette.types import Receive, Scope, Send
 
 from pixrelay.errors import OverloadedError, PixrelayError, UnauthenticatedError
 from pixrelay.fronts.http.body import SENDER, Sender, read_body
-from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.multipart import Part, is_multipart, multipart_parts
-from pixrelay.protocol.request import Reply, Request
-from pixrelay.serving.data_plane import DataPlane
+from pixrelay.serving.data_plane import DataPlane, Exchange
 
 
-class HttpExchange(ABC):
+class HttpExchange(Exchange[bytes, Response]):
     """An ASGI app, made for one request: Starlette calls the class and awaits the instance."""
 
     protocol: ClassVar[str]  # its label in metrics and logs
@@ -49,11 +46,15 @@ class HttpExchange(ABC):
         self._sender.hung_up.add_done_callback(self.call.abandon)
         return *model_path(self.http), body
 
-    @abstractmethod
-    async def decode(self, body: bytes, info: ModelInfo) -> Request: ...
-
-    @abstractmethod
-    async def encode(self, request: Request, reply: Reply) -> Response: ...
+    async def json(self, value: Any) -> Response:
+        """Encoded off the event loop if it is large, as its first item at each level suggests."""
+        size, item = 1, value
+        while isinstance(item, list | dict) and item:
+            size *= len(item)
+            item = next(iter(item.values() if isinstance(item, dict) else item))
+        return await offload_if(
+            size * getattr(item, "size", 1) > MANY_NUMBERS, json_response, value
+        )
 
     def encode_error(self, error: PixrelayError) -> Response:
         return error_response(error)
@@ -86,15 +87,6 @@ def model_path(http: HTTPConnection) -> tuple[str, str]:
 
 def json_response(value: Any, status: int = 200) -> Response:
     return Response(jsontext.dumps(value), status, media_type="application/json")
-
-
-async def large_json_response(value: Any) -> Response:
-    """Encoded off the event loop if it is large, as guessed from the first item at each level."""
-    size, item = 1, value
-    while isinstance(item, list | dict) and item:
-        size *= len(item)
-        item = next(iter(item.values() if isinstance(item, dict) else item))
-    return await offload_if(size * getattr(item, "size", 1) > MANY_NUMBERS, json_response, value)
 
 
 def error_response(error: PixrelayError, **fields: object) -> Response:

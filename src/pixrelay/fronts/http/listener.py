@@ -79,12 +79,6 @@ class _Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
-        cycle = self.cycle
-        if not (cycle.body or cycle.response_complete):
-            # uvicorn would copy it into a bytearray, and out again.
-            cycle.body, body = body, b""  # type: ignore[assignment]
-        elif isinstance(cycle.body, bytes):
-            cycle.body = bytearray(cycle.body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -112,7 +106,7 @@ class _Connection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._unsent = self.transport.get_write_buffer_size()
-        self.plane.admission.count_bytes(self._unsent)
+        self.plane.admission.count_unsent(self._unsent)
         timeout = self.plane.settings.request_timeout
         self._reply_timer = self.loop.call_later(timeout, self.transport.abort)
 
@@ -132,7 +126,7 @@ class _Connection(HttpToolsProtocol):
     def _reply_taken(self) -> None:
         if self._reply_timer:
             self._reply_timer.cancel()
-            self.plane.admission.count_bytes(-self._unsent)
+            self.plane.admission.count_unsent(-self._unsent)
             self._reply_timer = None
 
     def _start_timer(self) -> None:
@@ -164,18 +158,7 @@ class _ReplyTransport:
     def __init__(self, connection: _Connection) -> None:
         self._connection = weakref.ref(connection)
         self._transport = connection.transport
-        self._head: bytes | None = b"" if connection.scope["method"] == "HEAD" else None
-        self.is_closing = self._transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        """The headers wait for the body: one system call, and the caller wakes once."""
-        if self._head is None and not data.startswith(STATUS_LINE[100]):
-            self._head = data
-        elif self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        else:
-            self._transport.write(data)
+        self.write, self.is_closing = self._transport.write, self._transport.is_closing
 
     def close(self) -> None:
         """Closing on a caller that still sends would reset it, with the reply unread."""

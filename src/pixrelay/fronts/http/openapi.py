@@ -35,12 +35,7 @@ _SERVER_ROUTES = {  # summary, and whether it needs the key
     "/ping": ("Readiness, as TorchServe states it", False),
     "/metrics": ("Prometheus metrics", False),
 }
-_CROPS = query_parameter(
-    "crops",
-    "Adds `crops` to the reply: each image as the model saw it, as a base64 PNG.",
-    type="boolean",
-    default=False,
-)
+_CROPS = query_parameter("crops", "Adds `crops`: each image as the model saw it, in PNG.", False)
 _MODEL = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
 
 

@@ -15,12 +15,6 @@ from pixrelay.process import metrics
 _STATIC = Path(__file__).with_name("static")
 _OURS = ("playground.css", "playground.js", "docs.js", "icon.svg")
 _SWAGGER_UI = ("swagger-ui.css", "swagger-ui-bundle.js")
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self' data: blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
@@ -31,7 +25,7 @@ _HEADERS = {
 
 
 def _file(path: Path) -> Response:
-    return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
+    return FileResponse(path, headers=_HEADERS)
 
 
 async def _root(request: Request) -> Response:

@@ -8,6 +8,8 @@ from pixrelay.fronts.http.exchange import headers_of, json_response, model_path,
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
 
+_V2_MODELS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
+
 
 def _authenticated(http: Request) -> dict[str, str]:
     """The headers of a request that has shown its key."""
@@ -66,15 +68,9 @@ async def _model_config(http: Request) -> Response:
 ROUTES = [
     Route("/v1/models", _models),
     Route("/v1/models/{name}", _model_ready),
-    *(
-        Route(f"/v2/models/{model}{tail}", endpoint)
-        for model in ("{name}", "{name}/versions/{version}")
-        for tail, endpoint in (
-            ("/ready", _model_ready),
-            ("/config", _model_config),
-            ("", _model_metadata),
-        )
-    ),
+    *(Route(f"{model}/ready", _model_ready) for model in _V2_MODELS),
+    *(Route(f"{model}/config", _model_config) for model in _V2_MODELS),
+    *(Route(model, _model_metadata) for model in _V2_MODELS),
     Route("/v2/health/live", _live),
     Route("/v2/health/ready", _ready),
     Route("/v2/models", _models),

@@ -6,12 +6,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pixrelay.errors import PixrelayError
-from pixrelay.fronts.http.exchange import (
-    HttpExchange,
-    error_response,
-    json_response,
-    large_json_response,
-)
+from pixrelay.fronts.http.exchange import HttpExchange, error_response, json_response
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import JSON
 from pixrelay.protocol.request import Body, Reply, Request
@@ -33,7 +28,7 @@ class TorchServe(HttpExchange):
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         if (own := reply.response) is None:
-            return await large_json_response(reply.answers[0])
+            return await self.json(reply.answers[0])
         if own.kind == "error":
             text = own.body.decode()
             return json_response({"error": text, **_error_fields(own.status, text)}, own.status)

@@ -4,11 +4,11 @@ import pybase64
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pixrelay.fronts.http.exchange import HttpExchange, large_json_response
+from pixrelay.fronts.http.exchange import HttpExchange
+from pixrelay.fronts.outputs import requested_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.multipart import uploaded_files
-from pixrelay.protocol.outputs import requested_outputs
 from pixrelay.protocol.request import Instances, Reply, Request, Wants, top_k_of
 from pixrelay.tensors import Tensors, bytes_tensor
 
@@ -20,21 +20,22 @@ class V1(HttpExchange):
         top_k_of(self.query)  # a bad one is refused whatever the model
         inputs: Instances | Tensors = Instances(body)
         if not jsontext.looks_like_json(body):
-            parts = await self.parts(body)
-            inputs = {"input-0": bytes_tensor(uploaded_files(parts) if parts else [body])}
+            with self.call.stage("parse"):
+                parts = await self.parts(body)
+                inputs = {"input-0": bytes_tensor(uploaded_files(parts) if parts else [body])}
         request = Request(inputs, wants=Wants.ANSWERS, options=self.query)
         return request.with_private_headers(self.call.headers)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         if reply.answers is None or request.wants is not Wants.ANSWERS:
             rows = v1.rows_of(requested_outputs(request, reply))
-            return await large_json_response({"predictions": rows})
+            return await self.json({"predictions": rows})
         document = {"predictions": reply.answers}
         if request.options.get("crops") == "true":
             # A hook may hand on only some of the images.
-            crops = reply.crops if len(reply.crops) == len(reply.answers) else ()
-            document["crops"] = [pybase64.b64encode_as_string(png) for png in crops]
-        return await large_json_response(document)
+            crops = sorted(reply.crops.items()) if len(reply.crops) == len(reply.answers) else ()
+            document["crops"] = [pybase64.b64encode_as_string(png) for _, png in crops]
+        return await self.json(document)
 
 
 ROUTES = [

@@ -7,13 +7,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pixrelay.fronts.http.exchange import HttpExchange
+from pixrelay.fronts.outputs import encoded_v2
 from pixrelay.imaging.payload import media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v2
 from pixrelay.protocol.headers import JSON_LENGTH
 from pixrelay.protocol.multipart import uploaded_files
-from pixrelay.protocol.outputs import is_slow_to_encode, requested_outputs, v2_head
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.tensors import DTYPES, bytes_tensor
 
@@ -24,7 +24,8 @@ class V2(HttpExchange):
     protocol = "v2"
 
     async def decode(self, body: bytes, info: ModelInfo) -> Request:
-        return (await self._decode(body, info)).with_private_headers(self.call.headers)
+        with self.call.stage("parse"):
+            return (await self._decode(body, info)).with_private_headers(self.call.headers)
 
     async def _decode(self, body: bytes, info: ModelInfo) -> Request:
         json_length = self.call.headers.get(JSON_LENGTH)
@@ -45,11 +46,7 @@ class V2(HttpExchange):
         return request
 
     async def encode(self, request: Request, reply: Reply) -> Response:
-        head = v2_head(request, reply, self.call.version, self.call.id)
-        body, json_length = await offload_if(
-            is_slow_to_encode(request, reply),
-            lambda: v2.encode_response(head, requested_outputs(request, reply), request),
-        )
+        body, json_length = await encoded_v2(v2.encode_response, request, reply, self.call)
         headers = {"content-type": "application/json"}
         if json_length is not None:
             headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(json_length)}

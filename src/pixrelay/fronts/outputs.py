@@ -1,14 +1,18 @@
 """The tensors of a reply, as its request asked for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from pixrelay.errors import BadInputError
-from pixrelay.process.threads import LARGE_BINARY, MANY_NUMBERS
+from pixrelay.process.threads import LARGE_BINARY, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.request import Reply, Request
+from pixrelay.serving.call import Call
 from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total, ranked
+
+T = TypeVar("T")
 
 
 def requested_outputs(request: Request, reply: Reply) -> Tensors:
@@ -24,17 +28,17 @@ def requested_outputs(request: Request, reply: Reply) -> Tensors:
     return chosen
 
 
-def is_slow_to_encode(request: Request, reply: Reply) -> bool:
+async def encoded_v2(
+    encode: Callable[[dict[str, str], Tensors, Request], T],
+    request: Request,
+    reply: Reply,
+    call: Call,
+) -> T:
+    version = call.version or next(reversed(reply.info.versions), "")
+    head = {"model_name": reply.info.name, "model_version": version, "id": request.id or call.id}
     as_bytes = request.binary and not any(wanted.classes for wanted in request.outputs.values())
-    return element_total(reply.outputs) > (LARGE_BINARY if as_bytes else MANY_NUMBERS)
-
-
-def v2_head(request: Request, reply: Reply, version: str, call_id: str) -> dict[str, str]:
-    return {
-        "model_name": reply.info.name,
-        "model_version": version or next(reversed(reply.info.versions), ""),
-        "id": request.id or call_id,
-    }
+    heavy = element_total(reply.outputs) > (LARGE_BINARY if as_bytes else MANY_NUMBERS)
+    return await offload_if(heavy, lambda: encode(head, requested_outputs(request, reply), request))
 
 
 def triton_classes(output: Array, labels: Sequence[str] | None, k: int) -> Array:
