@@ -99,9 +99,8 @@ _BY_GRPC_CODE = {kind.grpc_code: kind for kind in _KINDS} | {
 
 
 def from_http_status(status: int, message: str) -> PixrelayError:
-    return _BY_HTTP_STATUS.get(status, BadInputError if 400 <= status < 500 else ModelError)(
-        message
-    )
+    otherwise = BadInputError if 400 <= status < 500 else ModelError
+    return _BY_HTTP_STATUS.get(status, otherwise)(message)
 
 
 def from_grpc_code(code: str, message: str) -> PixrelayError:

@@ -19,10 +19,10 @@ TaskName = Literal["classification", "raw"]  # each has a file in tasks/
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0, min_open=True)
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _choice(*choices: str) -> "click.Choice[str]":
+def choice(*choices: str) -> "click.Choice[str]":
     return click.Choice(choices, case_sensitive=False)
 
 
@@ -49,11 +49,11 @@ class DescriptionSettings:
     )
     task: TaskName | None = setting(
         None,
-        _choice(*get_args(TaskName)),
+        choice(*get_args(TaskName)),
         "What v1 answers for images. Default: classification when labels are known.",
     )
-    labels: Path | None = setting(None, _FILE, "Class names: one a line, JSON or CSV.")
-    config: Path | None = setting(None, _FILE, "YAML with the recipe, labels and tensor contract.")
+    labels: Path | None = setting(None, FILE, "Class names: one a line, JSON or CSV.")
+    config: Path | None = setting(None, FILE, "YAML with the recipe, labels and tensor contract.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class ServerSettings(DescriptionSettings):
     host: str = setting("127.0.0.1", str, "Address to listen on.")
     http_port: int = setting(8080, _PORT, "Port for REST v1 and v2.")
     grpc_port: int = setting(8081, _PORT, "Port for gRPC v2.")
-    preprocess: Path | None = setting(None, _FILE, "Python file with a Preprocess class.")
+    preprocess: Path | None = setting(None, FILE, "Python file with a Preprocess class.")
     request_timeout: float = setting(60.0, _SECONDS, "Seconds that a request may take.")
     read_timeout: float = setting(
         20.0, _SECONDS, "Seconds that a sender may take over its headers, or pause in its body."
@@ -80,12 +80,12 @@ class ServerSettings(DescriptionSettings):
         512 * MIB, _COUNT, "Pixels held by concurrent decodes; more wait."
     )
     api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
-    tls_cert: Path | None = setting(None, _FILE, "PEM certificate chain: both ports use TLS.")
-    tls_key: Path | None = setting(None, _FILE, "PEM private key of --tls-cert.")
+    tls_cert: Path | None = setting(None, FILE, "PEM certificate chain: both ports use TLS.")
+    tls_key: Path | None = setting(None, FILE, "PEM private key of --tls-cert.")
     metrics: bool = setting(True, bool, "Count and time requests for /metrics.")
-    log_format: Literal["text", "json"] = setting("text", _choice("text", "json"), "Log lines.")
+    log_format: Literal["text", "json"] = setting("text", choice("text", "json"), "Log lines.")
     log_level: str = setting(
-        "info", _choice("debug", "info", "warning", "error"), "At debug, every request is logged."
+        "info", choice("debug", "info", "warning", "error"), "At debug, every request is logged."
     )
     otlp_endpoint: str | None = setting(
         None,
@@ -125,7 +125,7 @@ class TransformerSettings(ServerSettings):
     )
     predictor_protocol: str = setting(
         "grpc-v2",
-        _choice(*PROTOCOLS),
+        choice(*PROTOCOLS),
         "Protocol of the hop to the predictor.",
         flags=("--protocol",),
         variables=("PREDICTOR_PROTOCOL",),
@@ -134,10 +134,10 @@ class TransformerSettings(ServerSettings):
         False, bool, "Use TLS on the hop.", flags=("--predictor-use-ssl",)
     )
     predictor_ca: Path | None = setting(
-        None, _FILE, "PEM authorities to trust on the hop; implies --predictor-tls."
+        None, FILE, "PEM authorities to trust on the hop; implies --predictor-tls."
     )
     wire_dtype: str = setting(
-        "FP32", _choice("FP32", "FP16"), "Type of image tensors on a binary hop."
+        "FP32", choice("FP32", "FP16"), "Type of image tensors on a binary hop."
     )
     input_name: str | None = setting(
         None, str, "Name of the predictor's input. Default: from its metadata, else input-0."
@@ -161,15 +161,15 @@ class ModelSettings(DescriptionSettings):
         f"or FILE.mar; repeatable. Default: a local STORAGE_URI, else {DEFAULT_MODEL}.",
         metavar="[NAME=]SPEC",
     )
-    weights: Path | None = setting(None, _FILE, "State dict to load into the model.")
+    weights: Path | None = setting(None, FILE, "State dict to load into the model.")
     engine: Literal["auto", "torch", "openvino"] = setting(
         "auto",
-        _choice("auto", "torch", "openvino"),
+        choice("auto", "torch", "openvino"),
         "auto: OpenVINO on a CPU when its outputs match torch's, else torch.",
     )
     device: str = setting("auto", str, "auto (CUDA when present), cpu, cuda or cuda:N.")
     precision: str = setting(
-        "FP32", _choice("FP32", "FP16", "BF16"), "Type that the model computes in."
+        "FP32", choice("FP32", "FP16", "BF16"), "Type that the model computes in."
     )
     cache_dir: Path | None = setting(
         None,

@@ -20,6 +20,7 @@ from pixrelay.errors import PixrelayError, StartupError
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
+        "show_default": True,
         # KServe's controller passes --http_port.
         "token_normalize_func": lambda token: token.replace("_", "-"),
     },

@@ -16,6 +16,7 @@ import click
 from pixrelay.cli.calling import SECONDS, format_option, progress_bar, server_options
 from pixrelay.cli.records import printable
 from pixrelay.errors import OverloadedError, PixrelayError
+from pixrelay.settings import FILE
 
 if TYPE_CHECKING:
     from pixrelay.client.api import AsyncClient
@@ -48,13 +49,12 @@ class Run:
 
 
 @click.command()
-@click.argument("image", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("image", type=FILE)
 @click.option(
     "--duration",
     type=SECONDS,
     default=10,
     metavar="SECONDS",
-    show_default=True,
     help="How long to measure, after a warm-up of a tenth as long.",
 )
 @format_option("json")

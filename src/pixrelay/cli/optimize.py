@@ -28,7 +28,6 @@ from pixrelay.settings import ModelSettings
     "--min-agreement",
     type=click.FloatRange(0, 1),
     default=0.9,
-    show_default=True,
     help="Write nothing if INT8 agrees with FP32 less than this on the held-out photos.",
 )
 def optimize(

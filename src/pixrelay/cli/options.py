@@ -38,9 +38,7 @@ def options_for(
 def _option(setting: Field[Any]) -> Callable[[F], F]:
     about = setting.metadata
     # A switch may stand alone or take a value, as KServe's do.
-    switch: dict[str, Any] = (
-        {"is_flag": False, "flag_value": "true"} if about["type"] is bool else {}
-    )
+    switch: Any = {"is_flag": False, "flag_value": "true"} if about["type"] is bool else {}
     return click.option(
         setting.name,
         *flags_of(setting),

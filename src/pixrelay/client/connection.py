@@ -31,9 +31,8 @@ class Target:
             raise ValueError("expected http[s]://HOST[:PORT]")
         url.hostname.encode("idna")
         tls = tls or url.scheme == "https"
-        return cls(
-            url.hostname, url.port or (443 if tls else 80), tls, ca, prefix=url.path.rstrip("/")
-        )
+        port = url.port or (443 if tls else 80)
+        return cls(url.hostname, port, tls, ca, prefix=url.path.rstrip("/"))
 
     @property
     def authority(self) -> str:
@@ -46,7 +45,7 @@ class Target:
         return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Inference:
     model: str
     inputs: Tensors

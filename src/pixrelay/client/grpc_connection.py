@@ -118,7 +118,7 @@ class GrpcConnection(Connection):
     async def _call(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes:
         metadata = tuple((name, _printable(text)) for name, text in headers.items())
         try:
-            reply = await _reply(self._methods[method](request, timeout=timeout, metadata=metadata))
+            return await _reply(self._methods[method](request, timeout=timeout, metadata=metadata))
         except grpc.aio.AioRpcError as error:
             raise self._translated(error.code().name, error.details() or "") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):
@@ -126,7 +126,6 @@ class GrpcConnection(Connection):
             if task and task.cancelling():
                 raise
             raise unreachable("it was closed") from None  # the call was cancelled, and we were not
-        return reply
 
     def _translated(self, code: str, details: str) -> errors.PixrelayError:
         connected = self._channel.get_state() == grpc.ChannelConnectivity.READY

@@ -173,15 +173,13 @@ class V2Connection(RestConnection):
     async def _infer(self, sent: Inference, timeout: float, *, as_binary: bool) -> Tensors:
         path, inputs = f"{_path('v2', sent.model, sent.version)}/infer", sent.inputs
         heavy = byte_total(inputs) > LARGE_BINARY if as_binary else _is_much_text(inputs)
-        body, length = await offload_if(
-            heavy, partial(v2.encode_request, inputs, as_binary=as_binary)
-        )
+        encode = partial(v2.encode_request, inputs, as_binary=as_binary)
+        body, length = await offload_if(heavy, encode)
         framing = _JSON
         if length is not None:
             framing = {"content-type": "application/octet-stream", JSON_LENGTH: str(length)}
-        reply, received = await self._request(
-            "POST", path, sent.all_headers | framing, body, timeout
-        )
+        headers = sent.all_headers | framing
+        reply, received = await self._request("POST", path, headers, body, timeout)
         json_length = received.get(JSON_LENGTH)
         with reading_reply():
             heavy = len(reply) > (LARGE_BINARY if json_length else LARGE_TEXT)

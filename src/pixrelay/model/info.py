@@ -69,11 +69,8 @@ class ModelInfo:
             versions=tuple(metadata.get("versions") or ()),
         )
         if published_fingerprint(metadata) is None:
-            return replace(
-                info,
-                inputs=_foreign_specs(metadata.get("inputs")),
-                outputs=_foreign_specs(metadata.get("outputs")),
-            )
+            inputs, outputs = (_foreign_specs(metadata.get(key)) for key in ("inputs", "outputs"))
+            return replace(info, inputs=inputs, outputs=outputs)
         properties = metadata["properties"]
         contract, recipe, labels = (
             orjson.loads(properties[key]) for key in ("contract", "recipe", "labels")

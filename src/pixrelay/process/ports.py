@@ -22,9 +22,8 @@ def listen(
         )
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
-        flag = (
-            setting.replace("_", "-") if error.errno in (errno.EADDRINUSE, errno.EACCES) else "host"
-        )
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        flag = setting.replace("_", "-") if is_port else "host"
         raise StartupError(
             f"can't listen on {address(host, port)}: {reason}; choose another --{flag}"
         ) from None

@@ -110,11 +110,7 @@ def to_element(reply: HandlerReply) -> bytes:
         if reply.kind != "error":
             message = f"the handler set status {reply.status}: {message}"
         is_ours = reply.status == errors.StaleModelError.http_status  # it would ask for a retry
-        raise (
-            errors.BadInputError(message)
-            if is_ours
-            else errors.from_http_status(reply.status, message)
-        )
+        raise errors.from_http_status(400 if is_ours else reply.status, message)
     if reply.kind == "json":
         return JsonText(reply.body)
     if "json" in reply.headers.get("content-type", "") and jsontext.looks_like_json(reply.body):

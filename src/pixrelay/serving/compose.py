@@ -1,12 +1,10 @@
 """Chooses each model's kind of Servable, once. No other file asks which kind it has."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from pixrelay.errors import UnavailableError
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.cpus import cpu_count
-from pixrelay.process.threads import in_daemon_thread
+from pixrelay.process.threads import Workers, in_daemon_thread
 from pixrelay.protocol import handler
 from pixrelay.serving.handler_model import HandlerModel
 from pixrelay.serving.hooked_model import HookedModel
@@ -25,7 +23,7 @@ class Composer:
         self._settings = settings
         self._preprocessor = Preprocessor(settings.max_pixels, settings.max_decode_bytes)
         # At least two, so that one huge photo does not hold up every other.
-        self._decoders = ThreadPoolExecutor(max(2, cpu_count()), "decode")
+        self._decoders = Workers(max(2, cpu_count()), "decode")
 
     async def load_hooks(self, model_path: str | None) -> None:
         if path := self._settings.preprocess:

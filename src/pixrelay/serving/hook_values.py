@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pixrelay import errors
+from pixrelay.errors import NOT_JSON, BadInputError, HookError, first_line, quoted, redact
 from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY
 from pixrelay.protocol import jsontext
@@ -15,7 +15,7 @@ from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of, e
 
 def from_body(payload: bytes) -> Any:
     if jsontext.looks_like_json(payload):
-        with suppress(errors.BadInputError):
+        with suppress(BadInputError):
             return jsontext.plain(payload)
     return bytes(payload)
 
@@ -37,7 +37,7 @@ def to_inputs(value: Any, specs: Sequence[TensorSpec]) -> Tensors:
         value = dict(zip([*(by_name or ["input-0"]), "extra"], values, strict=False))
     try:
         return {name: _to_input(each, by_name.get(name)) for name, each in value.items()}
-    except errors.BadInputError as error:
+    except BadInputError as error:
         raise error.at("the result of preprocess") from None
 
 
@@ -48,17 +48,13 @@ def _to_input(value: Any, spec: TensorSpec | None) -> Array:
     try:
         array = np.asarray(value)
     except ValueError:
-        raise errors.BadInputError(
-            "expected a regular array, got rows of different lengths"
-        ) from None
+        raise BadInputError("expected a regular array, got rows of different lengths") from None
     except Exception as error:  # a tensor on a GPU, or with gradients
-        raise errors.BadInputError(
-            f"expected an array: {errors.redact(errors.first_line(error))}"
-        ) from None
+        raise BadInputError(f"expected an array: {redact(first_line(error))}") from None
     if array.dtype.kind in "SU":
         array = encoded(np.asarray(value, object))
     elif array.dtype == object:
-        raise errors.BadInputError(f"expected an array, got {errors.quoted(value)}")
+        raise BadInputError(f"expected an array, got {quoted(value)}")
     elif spec is None or array.dtype != dtype_of(spec.dtype):
         array = jsontext.numbers(array, spec.dtype if spec else None)
     return array[np.newaxis] if spec and array.ndim == len(spec.shape) - 1 else array
@@ -78,6 +74,4 @@ def to_json(result: Any) -> JsonText:
     try:
         return JsonText(jsontext.dumps(result))
     except TypeError as error:
-        raise errors.HookError(
-            f"{errors.NOT_JSON}: {errors.first_line(error.__cause__ or error)}"
-        ) from None
+        raise HookError(f"{NOT_JSON}: {first_line(error.__cause__ or error)}") from None

@@ -57,11 +57,9 @@ class HookedModel(Servable):
         else:
             outputs = await offload_if(True, hook_values.to_outputs, result)
         reply = Reply(self.info, outputs)
-        return (
-            replace(reply, answers=await make_answers(call, task, reply))
-            if wants_answers
-            else reply
-        )
+        if wants_answers:
+            reply.answers = await make_answers(call, task, reply)
+        return reply
 
     async def _answer(self, call: Call, options: Mapping[str, str], body: bytes) -> Reply:
         """One payload, through every stage."""

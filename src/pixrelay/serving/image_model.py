@@ -3,9 +3,7 @@
 Each request is decoded and checked here, before any batching, so that a bad one fails alone.
 """
 
-import asyncio
 import math
-from concurrent.futures import Executor
 
 import numpy as np
 
@@ -14,7 +12,7 @@ from pixrelay.imaging.preprocess import Prepared, Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
-from pixrelay.process.threads import LARGE_BINARY, offload_if
+from pixrelay.process.threads import LARGE_BINARY, Workers, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Body, Reply, Request, Wants
 from pixrelay.serving.call import Call
@@ -41,7 +39,7 @@ class ImageModel(Servable):
         info: ModelInfo,
         runner: Runner,
         preprocessor: Preprocessor,
-        decoders: Executor,
+        decoders: Workers,
         max_images: int,
     ) -> None:
         super().__init__(info, runner)
@@ -95,7 +93,7 @@ class ImageModel(Servable):
 
         async def run(start: int, stop: int) -> Tensors:
             with call.stage("preprocess"):
-                batch = await asyncio.wrap_future(self._decoders.submit(decode, start, stop))
+                batch = await self._decoders.run(lambda: decode(start, stop))
             part = {target.name: batch[0] if len(target.shape) == 3 else batch}
             outputs = await self._runner.run(call, part | rows_between(others, start, stop))
             return outputs if info.max_batch_size else _as_one_row(outputs)

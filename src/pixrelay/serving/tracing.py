@@ -42,14 +42,9 @@ class Tracing:
         for name, start, end in call.stages:
             stage = self._tracer.start_span(name, parent, start_time=int((epoch + start) * 1e9))
             stage.end(int((epoch + end) * 1e9))
-        span.set_attributes(
-            {
-                "pixrelay.model": call.model,
-                "pixrelay.protocol": call.protocol,
-                "pixrelay.request_id": call.id,
-                "pixrelay.status": status,
-            }
-        )
+        about = {"model": call.model, "protocol": call.protocol, "request_id": call.id}
+        span.set_attributes({f"pixrelay.{name}": value for name, value in about.items()})
+        span.set_attribute("pixrelay.status", status)
         if status >= 500:
             span.set_status(trace.StatusCode.ERROR)
         span.end()

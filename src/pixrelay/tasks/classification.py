@@ -1,7 +1,7 @@
 """Each image's answer is its likeliest classes, with their softmax scores."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,10 +44,14 @@ def top_classes(logits: Array, labels: Sequence[str] | None, k: int) -> list[dic
     weights = np.exp(np.subtract(logits, float(peak), dtype=np.float64))
     total = float(np.add.reduce(weights))
     return [
-        {
-            "label": labels[i] if labels else None,
-            "index": i,
-            "score": np.float32(weights[i] / total),
-        }
-        for i in ranked(weights, k)
+        {"label": labels[i] if labels else None, "index": i, "score": np.float32(weight / total)}
+        for i, weight in _heaviest(weights, k)
     ]
+
+
+def _heaviest(weights: Array, k: int) -> Iterator[tuple[int, float]]:
+    """Uses up `weights`. For a few classes, repeating one call is quicker than a sort."""
+    few = (int(weights.argmax()) for _ in range(min(k, len(weights))))
+    for index in few if k <= 10 else ranked(weights, k):
+        yield index, weights.item(index)
+        weights[index] = -1

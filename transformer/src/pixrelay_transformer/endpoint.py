@@ -103,10 +103,8 @@ class Endpoint:
                 state = "ready" if self.ready else "not ready"
                 log.info("the predictor at %s is %s", self.target.address, state)
             # Quick at first, since a start or a restart is most likely over soon.
-            eager = _PROBE_WHILE_UNREADY + (monotonic() - changed) / 50
-            await asyncio.sleep(
-                _PROBE_WHILE_READY if self.ready else min(eager, _PROBE_WHILE_READY)
-            )
+            eager = min(_PROBE_WHILE_UNREADY + (monotonic() - changed) / 50, _PROBE_WHILE_READY)
+            await asyncio.sleep(_PROBE_WHILE_READY if self.ready else eager)
 
     async def _probe(self) -> None:
         slow = asyncio.get_running_loop().call_later(_SLOW_PROBE, setattr, self, "ready", False)
@@ -117,9 +115,7 @@ class Endpoint:
             self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
             self.ready, self.failure = False, str(error)
             self._descriptions.clear()  # whatever comes back may be another model
-            if isinstance(
-                error, errors.DeadlineError
-            ):  # its node may be gone: free the calls that wait
+            if isinstance(error, errors.DeadlineError):  # its node may be gone: free its calls
                 silent = self.connection
                 self.connection = connect(self._settings.predictor_protocol, self.target)
                 await silent.close()

@@ -5,7 +5,6 @@ request was prepared for, the request starts again with the model that is there 
 one budget for the request, and end at its deadline.
 """
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -69,8 +68,7 @@ class Hop(RemoteRunner):
         self._input_name = input_name
 
     def check_room(self) -> None:
-        candidates = self._pool.candidates()
-        if all(e.is_full() for e in candidates if e.ready == candidates[0].ready):
+        if self._pool.candidates()[0].is_full():  # one with room would come first
             raise errors.OverloadedError("the predictor's queue is full; retry soon")
 
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
@@ -89,10 +87,10 @@ class Hop(RemoteRunner):
             name, inputs, headers, outputs, call.version, description.fingerprint, top_k
         )
         with call.stage("predictor"):
-            return await on_any(self._pool, partial(self._send, call, sent, Counter()), call)
+            return await on_any(self._pool, partial(self._send, call, sent, []), call)
 
     async def _send(
-        self, call: Call, sent: Inference, refusals: Counter[Endpoint], endpoint: Endpoint
+        self, call: Call, sent: Inference, refused: list[Endpoint], endpoint: Endpoint
     ) -> Tensors:
         name = self._description.info.name
         if not self._description.matches(await endpoint.description(name, sent.headers)):
@@ -103,8 +101,8 @@ class Hop(RemoteRunner):
         except errors.StaleModelError as error:
             if not sent.fingerprint:  # another server means something else by its 412
                 raise errors.ModelError(str(error)) from None
-            refusals[endpoint] += 1
-            if refusals[endpoint] < _MOST_STALE:
+            refused.append(endpoint)
+            if refused.count(endpoint) < _MOST_STALE:
                 raise _SendAgainError from None
             endpoint.forget(name)
             raise

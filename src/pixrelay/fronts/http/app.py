@@ -15,10 +15,9 @@ from pixrelay.serving.data_plane import DataPlane
 
 def create_app(plane: DataPlane) -> ASGIApp:
     # The routes read their own bodies, so FastAPI has nothing to validate or to describe.
+    modules = v1, v2, clearml, torchserve, status, pages
     app = FastAPI(
-        routes=[
-            r for module in (v1, v2, clearml, torchserve, status, pages) for r in module.ROUTES
-        ],
+        routes=[route for module in modules for route in module.ROUTES],
         openapi_url=None,
         exception_handlers={PixrelayError: _refused, HTTPException: _unrouted},
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},

@@ -52,9 +52,8 @@ class HttpExchange(Exchange[bytes, Response]):
         while isinstance(item, list | dict) and item:
             size *= len(item)
             item = next(iter(item.values() if isinstance(item, dict) else item))
-        return await offload_if(
-            size * getattr(item, "size", 1) > MANY_NUMBERS, json_response, value
-        )
+        heavy = size * getattr(item, "size", 1) > MANY_NUMBERS
+        return await offload_if(heavy, json_response, value)
 
     def encode_error(self, error: PixrelayError) -> Response:
         return error_response(error)

@@ -79,6 +79,11 @@ class _Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
+        cycle = self.cycle
+        if not (cycle.body or cycle.response_complete):  # uvicorn would copy the first piece twice
+            cycle.body, body = body, b""  # type: ignore[assignment]
+        elif isinstance(cycle.body, bytes):
+            cycle.body = bytearray(cycle.body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -158,7 +163,18 @@ class _ReplyTransport:
     def __init__(self, connection: _Connection) -> None:
         self._connection = weakref.ref(connection)
         self._transport = connection.transport
-        self.write, self.is_closing = self._transport.write, self._transport.is_closing
+        self._head: bytes | None = b"" if connection.scope["method"] == "HEAD" else None
+        self.is_closing = self._transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        """The headers wait for the body: one system call, and the caller wakes once."""
+        if self._head is None and not data.startswith(STATUS_LINE[100]):
+            self._head = data
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
 
     def close(self) -> None:
         """Closing on a caller that still sends would reset it, with the reply unread."""

@@ -108,9 +108,8 @@ def _model_paths(info: ModelInfo | None) -> Json:
         f"/v2/models/{name}/ready": _get(tag, "Whether the model is ready", False),
         f"/v1/models/{name}": _get(tag, "The same, by KServe v1", False),
     }
-    return (
-        paths if info else {path: item | {"parameters": [_MODEL]} for path, item in paths.items()}
-    )
+    any_model = {} if info else {"parameters": [_MODEL]}
+    return {path: item | any_model for path, item in paths.items()}
 
 
 def _get(tag: str, summary: str, needs_key: bool) -> Json:
