@@ -72,6 +72,18 @@ def test_process_is_the_model(scalers, hop):
     assert v2_grpc(front, "scale", payloads).tolist() == [[3], [6]]
 
 
+def test_a_predictors_hook_that_raises_behind_a_transformers_hook_is_a_422(tmp_path):
+    hook = written(tmp_path, "def preprocess(self, body, state, collect): return [[1.0]]")
+    (failing := tmp_path / "failing.py").write_text(
+        "class Preprocess:\n def process(self, *_): raise ValueError('no')"
+    )
+    with (
+        running("predictor", "--preprocess", failing) as predictor,
+        transformer_for(predictor, "grpc-v2", "--preprocess", hook) as front,
+    ):
+        assert front.http.post("/serve/failing", json={}).status_code == 422
+
+
 @pytest.mark.parametrize(("define", "wait"), [("def", ""), ("async def", "await ")])
 def test_send_request_reaches_other_endpoints(scalers, tmp_path, define, wait):
     hook = written(

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from pixrelay_predictor.torchscript import restore_jit
 
 PHOTO = Path(__file__).parents[2] / "examples" / "coffee.jpg"
 ROWS_OF_4 = [TensorSpec("FP32", [-1, 4])]
+ANY_LENGTH = [TensorSpec("FP32", [-1, -1])]
 
 
 def load(spec, **settings):
@@ -99,7 +101,7 @@ def pair():
 
 
 def any_length():
-    return Function(lambda x: (x[:, ::2], x.mean(1, keepdim=True)), [TensorSpec("FP32", [-1, -1])])
+    return Function(lambda x: (x[:, ::2], x.mean(1, keepdim=True)), ANY_LENGTH)
 
 
 def centred():
@@ -124,6 +126,31 @@ def branches_on_values():
 
 def branches_on_rows():
     return Function(lambda x: x * 2 if len(x) > 2 else x + 1)
+
+
+def branches_unless_compiling():
+    return Function(lambda x: x / 255 if not torch.compiler.is_compiling() and x.max() > 50 else x)
+
+
+def branches_inside_try():
+    def forward(x):
+        with suppress(Exception):
+            x = x / 255 if x.max() > 50 else x
+        return x + 1
+
+    return Function(forward)
+
+
+def mean_of_first_64():
+    return Function(lambda x: x[:, :64].sum(1) / x[:, :64].shape[1], ANY_LENGTH)
+
+
+def padded_to_64():
+    return Function(lambda x: nn.functional.pad(y := x[:, :64], (0, 64 - y.shape[1])), ANY_LENGTH)
+
+
+def scaled_by_root_of_length():
+    return Function(lambda x: x.sum(1) / x.shape[1] ** 0.5, ANY_LENGTH)
 
 
 def unconvertible():

@@ -78,6 +78,8 @@ def test_rows_that_affect_each_other_are_never_batched(name):
     ("name", "reason"),
     [
         ("branches_on_values", "reads tensor values"),
+        ("branches_unless_compiling", "reads tensor values"),
+        ("branches_inside_try", "reads tensor values"),
         ("branches_on_rows", "disagrees with torch"),
         ("unconvertible", "does not convert: .*bessel"),
         ("large_integers", "INT64"),
@@ -88,6 +90,13 @@ def test_rows_that_affect_each_other_are_never_batched(name):
 def test_auto_says_why_it_stays_on_torch(name, reason, caplog):
     assert load(here(name)).info.platform == "torch"
     assert re.search(reason, caplog.text)
+
+
+@pytest.mark.parametrize("name", ["mean_of_first_64", "padded_to_64", "scaled_by_root_of_length"])
+def test_a_free_length_stays_free_far_from_the_samples(name):
+    model, rows = load(here(name), engine="openvino"), torch.arange(200.0).view(2, 100)
+    expected = getattr(small_models, name)()(rows)
+    np.testing.assert_allclose(run(model, rows.numpy())["output-0"], expected, rtol=1e-6)
 
 
 def test_writing_to_a_view_survives_the_conversion():

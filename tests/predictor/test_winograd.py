@@ -35,7 +35,7 @@ class Block(nn.Module):
 def converted(module, shape):
     torch.manual_seed(0)
     example = torch.randn(shape)
-    return capture(module.eval(), {"x": example.numpy()}, [shape]), example
+    return capture(module.eval(), {"x": example.numpy()}, [shape], batches=True), example
 
 
 def convolutions(graph):

@@ -46,9 +46,9 @@ def triton_classes(output: Array, labels: Sequence[str] | None, k: int) -> Array
     if output.dtype == object or not output.size:
         raise BadInputError("classification needs an output that holds numbers")
     rows = output.reshape(len(output) if output.ndim > 1 else 1, -1).astype(np.float64)
-    digits = 0 if output.dtype.kind in "biu" else 6
+    digits, names = 0 if output.dtype.kind in "biu" else 6, labels or ()
     strings = bytes_tensor(
-        ":".join((f"{row[i]:.{digits}f}", str(i), *(labels or ())[i : i + 1])).encode()
+        ":".join(filter(None, (f"{row[i]:.{digits}f}", str(i), *names[i : i + 1]))).encode()
         for row in rows
         for i in ranked(row, k)
     )

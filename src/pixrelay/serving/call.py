@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from pixrelay.errors import BadInputError, quoted
+from pixrelay.errors import BadInputError, OverloadedError, quoted
 from pixrelay.protocol import headers as names
 from pixrelay.serving.admission import Ticket
 
@@ -72,6 +72,14 @@ class Call:
         if partly_in := self.parts_in > 0:
             await asyncio.sleep(_PAUSE)
         return partly_in
+
+    async def hold(self, size: int) -> None:
+        while True:
+            try:
+                return self.ticket.hold(size)
+            except OverloadedError:
+                if not await self.wait_for_room():
+                    raise
 
     def stage(self, name: str) -> "_Stage":
         return _Stage(self.stages, name, monotonic())

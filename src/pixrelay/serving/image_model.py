@@ -98,7 +98,7 @@ class ImageModel(Servable):
             outputs = await self._runner.run(call, part | rows_between(others, start, stop))
             return outputs if info.max_batch_size else _as_one_row(outputs)
 
-        call.ticket.hold(held := row_bytes * min(len(images), size * WINDOW))
+        await call.hold(held := row_bytes * min(len(images), size * WINDOW))
         try:
             reply.outputs = await join(await in_parts(len(images), size, run))
         finally:

@@ -15,6 +15,7 @@ from pixrelay.protocol.headers import REQUEST_ID, Headers
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
+from pixrelay.serving.split import WINDOW
 from pixrelay.tensors import Tensors
 from pixrelay_transformer.description import Description
 from pixrelay_transformer.endpoint import Endpoint
@@ -23,8 +24,8 @@ from pixrelay_transformer.pool import Pool
 
 T = TypeVar("T")
 
-_BUDGET = 100  # attempts that a request may make without one answer
-_MOST_LOST = 3  # connections for one call, which may be what crashes predictors
+_BUDGET = 34 * WINDOW  # attempts that a request's parts may make without one answer
+_MOST_LOST = 3  # connections that one call may lose: it may be the call that crashes predictors
 _MOST_STALE = 8  # refusals from one address, behind which old and new pods may alternate
 _PART_BYTES = 4_000_000  # under gRPC's default limit of 4 MiB, which other predictors keep
 
@@ -87,10 +88,10 @@ class Hop(RemoteRunner):
             name, inputs, headers, outputs, call.version, description.fingerprint, top_k
         )
         with call.stage("predictor"):
-            return await on_any(self._pool, partial(self._send, call, sent, []), call)
+            return await on_any(self._pool, partial(self._send, call, sent, refused=[]), call)
 
     async def _send(
-        self, call: Call, sent: Inference, refused: list[Endpoint], endpoint: Endpoint
+        self, call: Call, sent: Inference, endpoint: Endpoint, refused: list[Endpoint]
     ) -> Tensors:
         name = self._description.info.name
         if not self._description.matches(await endpoint.description(name, sent.headers)):
@@ -124,7 +125,7 @@ async def on_any(
     lost = 0
     while True:
         candidates = pool.candidates()
-        endpoint = min(candidates, key=tried.__contains__)
+        endpoint = min(candidates, key=lambda e: e in tried)  # the best that is still untried
         try:
             return await work(endpoint)
         except _SendAgainError:

@@ -10,14 +10,14 @@ from typing import Any
 import openvino as ov
 import torch
 from torch.export import Dim, ShapesCollection
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines.torch_engine import named_outputs, to_tensor
 from pixrelay_predictor.torchscript import restore_jit
 
-_READS_VALUES = "its Python code reads tensor values"
+_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
 _OUTSIDE = {"time", "posix", "io", "_io", "_socket", "random"}
 _HARMLESS = {"fspath", "getpid", "write", "flush", "perf_counter"}  # printing and timing, mostly
 
@@ -26,19 +26,15 @@ class NotConvertibleError(Exception):
     pass
 
 
-class _RefuseValueReads(TorchFunctionMode):
-    """A trace would freeze whatever the Python round a TorchScript module does with a value."""
+class _ValueReads(TorchFunctionMode):
+    """A graph would freeze whatever Python does with a value, or skip it while being recorded."""
 
-    _READS = frozenset(
-        {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
-        | {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
-    )
+    noticed = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") in self._READS:
-            raise NotConvertibleError(_READS_VALUES)
+        self.noticed |= getattr(func, "__name__", "") in _READS  # the model could catch an error
         return func(*args, **(kwargs or {}))
 
 
@@ -52,25 +48,26 @@ class _Flat(torch.nn.Module):
         return tuple(named_outputs(self.module(*inputs)).values())
 
 
-def capture(module: torch.nn.Module, example: Tensors, shapes: Sequence[Sequence[int]]) -> ov.Model:
+def capture(
+    module: torch.nn.Module, example: Tensors, shapes: Sequence[Sequence[int]], batches: bool
+) -> ov.Model:
     """A graph for inputs of `shapes`, in which -1 is any size. It is not checked here."""
     inputs = _arguments(example)
     signature = [
         (ov.PartialShape(list(shape)), ov.Type(array.dtype))
         for shape, array in zip(shapes, example.values(), strict=True)
     ]
+    with torch.no_grad(), _ValueReads() as reads:
+        module(*_arguments(example))
+    if reads.noticed:
+        raise NotConvertibleError("its Python code reads tensor values")
+    # torch.export refuses TorchScript, and narrows a free length to those like the example's.
+    has_script = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     with torch.no_grad(), _quiet():
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-            traced = _trace(module, example)
+        if has_script or any(-1 in shape[batches:] for shape in shapes):
+            traced = restore_jit().trace(_Flat(module), inputs, check_trace=False)
             return ov.convert_model(traced, example_input=inputs, input=signature)
         return ov.convert_model(_export(module, inputs, shapes), input=signature)
-
-
-def _trace(module: torch.nn.Module, example: Tensors) -> Any:
-    """For TorchScript, which torch.export refuses. A trace inlines it whole, with its branches."""
-    with _RefuseValueReads():
-        module(*_arguments(example))
-    return restore_jit().trace(_Flat(module), _arguments(example), check_trace=False)
 
 
 def _export(
@@ -79,10 +76,7 @@ def _export(
     free = ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, shape in zip(inputs, shapes, strict=True):
         free[tensor] = {axis: Dim.AUTO for axis, size in enumerate(shape) if size == -1}
-    try:
-        program = torch.export.export(_Flat(module), inputs, dynamic_shapes=free, strict=False)
-    except GuardOnDataDependentSymNode as error:
-        raise NotConvertibleError(_READS_VALUES) from error
+    program = torch.export.export(_Flat(module), inputs, dynamic_shapes=free, strict=False)
     program.example_inputs = None  # from these, torch 2.9 writes a check that fails on *inputs
     # With an empty table this only rewrites in-place operations, which OpenVINO may get wrong.
     functional: torch.export.ExportedProgram = program.run_decompositions({})

@@ -82,15 +82,15 @@ def _example(eager: Eager) -> Tensors:
 
 def _graph(eager: Eager) -> tuple[ov.Model, Tensors]:
     """With the inputs that it was captured on."""
-    module, specs = eager.model.module, eager.info.inputs
-    if eager.model.fixed_rows or (eager.behaviour.batches and _has_large_rows(specs)):
+    module, specs, batches = eager.model.module, eager.info.inputs, eager.behaviour.batches
+    if eager.model.fixed_rows or (batches and _has_large_rows(specs)):
         example = _example(eager)
-        graph = capture(module, example, [array.shape for array in example.values()])
+        graph = capture(module, example, [array.shape for array in example.values()], batches)
         # Row by row is as fast as a batch then, in less memory, and never meets a new shape.
         if eager.model.fixed_rows or _dense_weights(graph) < _CACHED_WEIGHTS:
             return graph, example
     example = eager.behaviour.trials[-1].inputs  # several rows: torch.export takes 1 for fixed
-    return capture(module, example, [spec.shape for spec in specs]), example
+    return capture(module, example, [spec.shape for spec in specs], batches), example
 
 
 def _parity_trials(eager: Eager, conversion: Conversion) -> Iterator[Trial]:
