@@ -44,12 +44,12 @@ async def in_daemon_thread(work: Callable[[*Ts], T], *args: *Ts) -> T:
 
 
 class Workers:
-    """Threads for work that every request has. A light model serves 2% more than with a pool."""
+    """Threads for every request's work. A light model serves 2% more than with an executor."""
 
     def __init__(self, count: int, name: str) -> None:
         self._jobs: SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]]] = SimpleQueue()
         self._unstarted = [
-            threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)
+            threading.Thread(None, self._work, f"{name}_{n}", daemon=True) for n in range(count)
         ]
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
