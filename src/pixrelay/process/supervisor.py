@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 
 from pixrelay.errors import StartupError
 
@@ -22,10 +22,11 @@ def supervise(tiers: Sequence[Sequence[Job]]) -> None:
     """
     # Forking is safe and quick here: no thread has started, and gRPC is not imported yet.
     context = multiprocessing.get_context("fork")
+    failures, report = context.Pipe(duplex=False)  # workers fail alike, and one message is enough
     with tempfile.TemporaryDirectory(prefix="pixrelay-metrics-") as metrics:
         children = [
             [
-                context.Process(target=_child, args=(job, metrics if tier[1:] else ""))
+                context.Process(target=_child, args=(job, metrics if tier[1:] else "", report))
                 for job in tier
             ]
             for tier in tiers
@@ -47,6 +48,8 @@ def supervise(tiers: Sequence[Sequence[Job]]) -> None:
         finally:  # a second Ctrl-C does not wait for the drain
             for child in everyone:
                 child.kill()
+    if failures.poll():
+        raise StartupError(failures.recv())
     # A child that had not set up its handlers yet was ended by our own SIGTERM.
     failed = [code for child in everyone if (code := child.exitcode) not in (0, -signal.SIGTERM)]
     if failed and failed[0] and failed[0] < 0:
@@ -67,11 +70,12 @@ def true_in_child(question: Callable[[], bool]) -> bool:
     return child.exitcode == _YES
 
 
-def _child(job: Job, shared_metrics: str) -> None:
+def _child(job: Job, shared_metrics: str, report: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us all; the parent sets the order
     if shared_metrics:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared_metrics
     try:
         job()
     except StartupError as error:
-        sys.exit(f"pixrelay: {error}")
+        report.send(str(error)[:4000])  # few enough bytes to be written in one piece
+        sys.exit(1)
