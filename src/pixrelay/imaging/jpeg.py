@@ -15,13 +15,14 @@ import simplejpeg
 from PIL import Image
 
 from pixrelay.imaging.pillow import load, view
-from pixrelay.imaging.source import Source, exif_orientation
+from pixrelay.imaging.source import Source, orientation
 
 _APP1, _APP2, _SOS = 0xE1, 0xE2, 0xDA
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = {0xC2, 0xCA}
 _SCALABLE = {0xC0, 0xC1, 0xC9} | _PROGRESSIVE
 _END = b"\xff\xd9"
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _COLOURS = {1: "GRAY", 3: "RGBA", 4: "CMYK"}
 
 # A marker that has a length. As in libjpeg, stray bytes before it are skipped.
@@ -35,12 +36,14 @@ _LOST_PIXELS = re.compile("premature end|instead of RST|bad (Huffman|arithmetic)
 
 def open_jpeg(data: bytes) -> Source:
     """Of a phone's multi-picture file or motion photo, this is the main picture."""
-    frame, kind, exif, profile = b"", 0, None, {}
+    frame, kind, exif, xmp, profile = b"", 0, [], None, {}
     for marker, start, end in _segments(data):
         if marker in _FRAMES and not frame:
             frame, kind = data[start:end], marker
-        elif marker == _APP1 and exif is None and data.startswith(b"Exif\0\0", start):
-            exif = data[start:end]
+        elif marker == _APP1 and data.startswith(b"Exif\0\0", start):
+            exif.append(data[start + 6 : end])
+        elif marker == _APP1 and data.startswith(_XMP, start):
+            xmp = data[start:end]
         elif marker == _APP2 and data.startswith(b"ICC_PROFILE\0", start):
             profile[data[start + 12 : start + 13]] = data[start + 14 : end]
     if len(frame) < 6:
@@ -65,7 +68,7 @@ def open_jpeg(data: bytes) -> Source:
         bytes_per_pixel={1: 1, 3: 4, 4: 8}[components],
         fixed_bytes=coefficients,
         shrinks=(8, 4, 2, 1) if kind in _SCALABLE else (1,),
-        orientation=exif_orientation(exif),
+        orientation=orientation(b"".join(exif), xmp),
         profile=b"".join(part for _, part in sorted(profile.items())),
     )
 

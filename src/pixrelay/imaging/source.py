@@ -1,15 +1,20 @@
 """An image whose header has been read, so that it can be judged before its pixels cost anything."""
 
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 from pixrelay.errors import LimitError
+from pixrelay.imaging.pillow import load
 
 _ORIENTATION_TAG = 0x0112
 _LONG = 4
+_XMP_ORIENTATION = re.compile(rb"""tiff:Orientation(?:=["']|>)([0-9])""")
+# Peak bytes a pixel from decoding to flat colour. Other modes pass through RGBA or floats.
+_BYTES_PER_PIXEL = {"1": 2, "L": 1, "RGB": 4}
 
 
 @dataclass(slots=True)
@@ -27,6 +32,19 @@ class Source:
         return self.fixed_bytes + self.bytes_per_pixel * width * height // shrink**2
 
 
+def from_pillow(image: ImageFile.ImageFile, decoder_bytes: int = 0) -> Source:
+    """`decoder_bytes` is what the format's library holds for each pixel, beside Pillow's copy."""
+    profile = image.info.get("icc_profile")
+    mode = "RGBA" if "transparency" in image.info else image.mode
+    return Source(
+        size=image.size,
+        decode=lambda _: load(image),
+        bytes_per_pixel=_BYTES_PER_PIXEL.get(mode, 13) + decoder_bytes,
+        orientation=orientation(image.info.get("exif"), image.info.get("xmp")),
+        profile=profile if isinstance(profile, bytes) else None,
+    )
+
+
 def check_pixels(width: int, height: int, limit: int) -> None:
     if width * height > limit:
         raise LimitError(
@@ -35,13 +53,21 @@ def check_pixels(width: int, height: int, limit: int) -> None:
         )
 
 
-def exif_orientation(exif: bytes | None) -> int:
-    """1 to 8. Broken EXIF counts as upright, as it does in a browser."""
+def orientation(exif: bytes | None, xmp: bytes | None) -> int:
+    """1 to 8. As in Pillow, XMP counts only where EXIF has no orientation."""
+    value = _exif_orientation(exif)
+    if value is None and xmp and (found := _XMP_ORIENTATION.search(xmp)):
+        value = int(found[1])
+    return value if value and value <= 8 else 1
+
+
+def _exif_orientation(exif: bytes | None) -> int | None:
+    """Broken EXIF has none, as in a browser."""
     # Pillow's reader takes a tenth of a small photo's whole time, and warns about each flaw.
     tiff = (exif or b"").removeprefix(b"Exif\0\0")
     order = {b"II": "<", b"MM": ">"}.get(tiff[:2])
     if order is None:
-        return 1
+        return None
     try:
         (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
         (entries,) = struct.unpack_from(f"{order}H", tiff, directory)
@@ -49,7 +75,7 @@ def exif_orientation(exif: bytes | None) -> int:
             tag, kind = struct.unpack_from(f"{order}HH", tiff, at)
             if tag == _ORIENTATION_TAG:
                 (value,) = struct.unpack_from(order + "HI"[kind == _LONG], tiff, at + 8)
-                return int(value) if 1 <= value <= 8 else 1
+                return int(value)
     except struct.error:
         pass
-    return 1
+    return None
