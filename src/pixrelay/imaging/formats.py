@@ -6,15 +6,19 @@ registered sees no request. Of several frames, the first counts.
 
 import io
 from collections.abc import Callable
-from functools import partial
-from importlib import import_module
+from dataclasses import replace
 
-from PIL import Image
+from PIL import Image, ImageFile
 
+from pixrelay.imaging.avif import open_avif
 from pixrelay.imaging.jpeg import open_jpeg
 from pixrelay.imaging.payload import media_type
+from pixrelay.imaging.pillow import load
 from pixrelay.imaging.png import open_png
 from pixrelay.imaging.source import Source, from_pillow
+from pixrelay.imaging.tiff import open_tiff
+
+Box = tuple[int, int, int, int]
 
 
 def _open_gif(data: bytes) -> Source:
@@ -24,28 +28,50 @@ def _open_gif(data: bytes) -> Source:
         # To dispose of a frame, Pillow fills a canvas on opening, before any limit is checked.
         disposal_method = property(lambda self: 0, lambda self, value: None)
 
-    return from_pillow(FirstFrame(io.BytesIO(data)))
+    image = FirstFrame(io.BytesIO(data))
+    return _on_clear_canvas(image, image.tile[0].extents)
 
 
-def _open_tiff(data: bytes) -> Source:
-    from PIL import TiffImagePlugin as tiff
+def _open_webp(data: bytes) -> Source:
+    from PIL.WebPImagePlugin import WebPImageFile
 
-    image = tiff.TiffImageFile(io.BytesIO(data))
-    tags = image.tag_v2
-    xmp = image.info.pop("xmp", None)
-    image.info["bits"] = tags.get(tiff.BITSPERSAMPLE, (1,))[0]
-    image.info["signed"] = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 2
-    image.info["white_is_zero"] = tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0
-    # One strip may hold the whole image. Pillow applies the orientation, which makes a copy.
-    source = from_pillow(image, decoder_bytes=8)
-    if isinstance(xmp, bytes):  # Pillow takes an orientation from it, and trips on other types
-        image.info["xmp"] = xmp
-    return source
+    return _on_clear_canvas(WebPImageFile(io.BytesIO(data)), _first_webp_frame(data), 12)
 
 
-def _open_plain(name: str, decoder_bytes: int, data: bytes) -> Source:
-    kind = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
-    return from_pillow(kind(io.BytesIO(data)), decoder_bytes)
+def _first_webp_frame(data: bytes) -> Box | None:
+    """Where an animation's first frame lies on its canvas."""
+    at = 12
+    for _ in range(4):  # only a header, a profile and the animation's settings come before it
+        name, length = data[at : at + 4], int.from_bytes(data[at + 4 : at + 8], "little")
+        if name == b"ANMF":
+            x, y, width, height = (
+                int.from_bytes(data[n : n + 3], "little") for n in range(at + 8, at + 20, 3)
+            )
+            return 2 * x, 2 * y, 2 * x + width + 1, 2 * y + height + 1
+        at += 8 + length + length % 2
+    return None
+
+
+def _on_clear_canvas(
+    image: ImageFile.ImageFile, frame: Box | None, decoder_bytes: int = 0
+) -> Source:
+    """Around a small frame a browser shows the page, and Pillow black or the first colour."""
+    source = from_pillow(image, decoder_bytes)
+    if frame is None or frame == (0, 0, *image.size):
+        return source
+
+    def decode(_: int) -> Image.Image:
+        canvas = Image.new("RGBA", image.size)
+        canvas.paste(load(image).crop(frame).convert("RGBA"), frame)
+        return canvas
+
+    return replace(source, decode=decode, bytes_per_pixel=17 + decoder_bytes)
+
+
+def _open_bmp(data: bytes) -> Source:
+    from PIL.BmpImagePlugin import BmpImageFile
+
+    return from_pillow(BmpImageFile(io.BytesIO(data)))
 
 
 def _open_heic(data: bytes) -> Source:
@@ -73,12 +99,12 @@ def _open_heic(data: bytes) -> Source:
 OPENERS: dict[str, tuple[str, Callable[[bytes], Source]]] = {
     "image/jpeg": ("JPEG", open_jpeg),
     "image/png": ("PNG", open_png),
-    "image/webp": ("WebP", partial(_open_plain, "WebP", 12)),
-    "image/avif": ("AVIF", partial(_open_plain, "Avif", 12)),
+    "image/webp": ("WebP", _open_webp),
+    "image/avif": ("AVIF", open_avif),
     "image/heic": ("HEIC", _open_heic),
     "image/gif": ("GIF", _open_gif),
-    "image/bmp": ("BMP", partial(_open_plain, "Bmp", 0)),
-    "image/tiff": ("TIFF", _open_tiff),
+    "image/bmp": ("BMP", _open_bmp),
+    "image/tiff": ("TIFF", open_tiff),
 }
 
 

@@ -18,7 +18,12 @@ from pixrelay.imaging.pillow import load, view
 from pixrelay.imaging.source import Source, orientation
 
 _APP1, _APP2, _SOS = 0xE1, 0xE2, 0xDA
-_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_FRAMES = {0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA}
+_UNSUPPORTED = {
+    **dict.fromkeys([0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE], "hierarchical JPEG"),
+    0xCB: "lossless JPEG with arithmetic coding",
+    0xF7: "JPEG-LS",
+}
 _PROGRESSIVE = {0xC2, 0xCA}
 _SCALABLE = {0xC0, 0xC1, 0xC9} | _PROGRESSIVE
 _END = b"\xff\xd9"
@@ -46,6 +51,8 @@ def open_jpeg(data: bytes) -> Source:
             xmp = data[start:end]
         elif marker == _APP2 and data.startswith(b"ICC_PROFILE\0", start):
             profile[data[start + 12 : start + 13]] = data[start + 14 : end]
+        elif marker in _UNSUPPORTED:
+            raise ValueError(f"{_UNSUPPORTED[marker]} is not supported")
     if len(frame) < 6:
         raise ValueError("it has no frame header")
     bits, height, width, components = struct.unpack_from(">BHHB", frame)
@@ -54,7 +61,7 @@ def open_jpeg(data: bytes) -> Source:
     if not height or not width:
         raise ValueError("its header gives no size (a later DNL marker is not supported)")
     if components not in _COLOURS:
-        raise ValueError(f"it has {components} components")
+        raise ValueError(f"it has {components} components, and only 1, 3 or 4 are supported")
 
     coefficients = 0
     if kind in _PROGRESSIVE or data[start] < components:

@@ -83,7 +83,7 @@ class Preprocessor:
             image, correct = colour.flatten(
                 source.decode(shrink), source.profile, recipe.background
             )
-            size = image.size if shrink == 1 else source.size  # a HEIC's header may be wrong
+            size = image.size if shrink == 1 else source.size  # decoding may crop or turn
             x, y = geometry.window(size, orientation, recipe)
             image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
             del source  # It holds the pixels, which must be gone before the next decode starts.

@@ -19,7 +19,7 @@ _BYTES_PER_PIXEL = {"1": 2, "L": 1, "RGB": 4}
 
 @dataclass(slots=True)
 class Source:
-    size: tuple[int, int]  # width and height of what `decode(1)` returns
+    size: tuple[int, int]  # width and height as stored; `decode` may crop or turn it
     decode: Callable[[int], Image.Image]  # the pixels, shrunk by one of `shrinks`
     bytes_per_pixel: int  # at the peak of decoding and conversion, for each pixel that it returns
     fixed_bytes: int = 0  # held by the decoder whatever the shrink
