@@ -5,21 +5,21 @@ A name in the wrong place makes every answer wrong, so whatever is ambiguous is 
 
 import ast
 import csv
-import io
 import json
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, quoted
+from pixrelay.model.label_text import COMMENT, by_index, from_lines, from_table, is_index
 
-_NUMBERED_LINE = re.compile(r"(\d+)\s*[\s:,;]\s*(\S.*)")
-_WORDNET_ID = re.compile(r"n\d{8}\b")
-_LITERAL = re.compile(r"""\s*(\[\s*["'{\[]|\{\s*["'\d])""")
-# A table's headings, the likeliest first.
-_NAME_HEADINGS = ("displayname", "classname", "labelname", "name", "label", "class", "category")
-_INDEX_HEADINGS = ("index", "idx", "classindex", "classid", "labelid", "id", "label", "class")
+_LITERAL = re.compile(r"""\s*(?:\w+\s*=\s*)?(?=\[\s*["'{\[]|\{\s*["'\d]|\(\s*["'])""")
+# Where Hugging Face, YOLO and others keep the names in a larger document.
+_KEYS = ("id2label", "names", "labels", "classes", "class_names")
+_YAML = re.compile(
+    rf"\A---\n|\A\[.*,.*\]\s*\Z|^({'|'.join(_KEYS)}):\s+(\[|\{{|- |\d+:)", re.MULTILINE
+)
+_LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 
 
 def read_text(path: Path) -> str:
@@ -38,16 +38,45 @@ def read_labels(path: Path) -> tuple[str, ...]:
     try:
         if not text.strip():
             raise ValueError("the file is empty")
-        if path.suffix.lower() == ".json" or _LITERAL.match(text):
-            return labels_from(_parse(text))
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return _from_table(text)
-        return _from_lines(text.rstrip().split("\n"))
+        return labels_from(_parse(text, path.suffix.lower()))
     except (ValueError, csv.Error) as error:
         raise StartupError(f"{path}: {error}") from None
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, suffix: str) -> Any:
+    content = COMMENT.sub("", text)
+    if _LABEL_MAP.search(content):
+        raise ValueError(
+            "TensorFlow's label map is not supported; write one name a line, in the model's order"
+        )
+    literal = _LITERAL.match(content)
+    if suffix in (".yaml", ".yml") or (not literal and suffix != ".json" and _YAML.search(content)):
+        document = _parse_yaml(text)
+        # To YAML, plain lines are one long text.
+        return from_lines(text) if isinstance(document, str) else document
+    if literal or suffix == ".json":
+        return _parse_literal(content[literal.end() :] if literal else content)
+    return from_table(text) if suffix in (".csv", ".tsv") else from_lines(text)
+
+
+def _parse_yaml(text: str) -> Any:
+    import yaml  # most starts read no YAML
+
+    class Loader(yaml.BaseLoader):
+        """Reads every scalar as text: the name `no` or `007` stays as it was written."""
+
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            _once_each([(str(key.value), None) for key, _ in node.value])
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise ValueError(f"not valid YAML: {cause}") from None
+
+
+def _parse_literal(text: str) -> Any:
     """JSON, or what Python prints, as in the ImageNet list that tutorials pass around."""
     try:
         return json.loads(text, object_pairs_hook=_once_each)
@@ -68,17 +97,19 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def labels_from(value: Any) -> tuple[str, ...]:
-    """A list of names, a map of index to name or of name to index, or a config with `id2label`."""
+    """A list of names, a map of index to name or of name to index, or a config that holds one."""
     if isinstance(value, dict):
-        value = value.get("id2label", value)
+        value = next(
+            (value[key] for key in _KEYS if isinstance(value.get(key), list | dict)), value
+        )
     if isinstance(value, dict):
         # Names can be numbers too: ImageFolder's {"10": 0, "2": 1} has its indexes on the right.
         by_value = all(type(index) is int for index in value.values())
-        if not by_value and all(map(_is_index, value)):
-            value = _by_index(list(value.items()))
-        elif all(map(_is_index, value.values())):
-            value = _by_index([(index, name) for name, index in value.items()])
-    if not isinstance(value, list) or not value:
+        if not by_value and all(map(is_index, value)):
+            value = by_index(list(value.items()))
+        elif all(map(is_index, value.values())):
+            value = by_index([(index, name) for name, index in value.items()])
+    if not isinstance(value, list | tuple) or not value:
         raise ValueError(f"expected a list of names or a map of index to name, got {quoted(value)}")
     return tuple(_name(index, name) for index, name in enumerate(value))
 
@@ -90,85 +121,3 @@ def _name(index: int, name: Any) -> str:
         case str() | int() if type(name) is not bool and str(name).strip():
             return str(name)
     raise ValueError(f"label {index}: expected a name, got {quoted(name)}")
-
-
-def _is_index(value: Any) -> bool:
-    return re.fullmatch(r"[0-9]{1,9}(\.0+)?", str(value).strip()) is not None
-
-
-def _by_index(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
-    names = {int(float(index)): name for index, name in pairs}
-    for index in range(len(pairs)):
-        if index not in names:
-            raise ValueError(f"there is no label {index}; number the classes from 0, once each")
-    return [names[index] for index in range(len(pairs))]
-
-
-def _from_lines(lines: list[str]) -> tuple[str, ...]:
-    lines = [line.strip() for line in lines]
-    numbered = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
-    indexes = sorted(int(match[1]) for match in numbered)
-    # Names may begin with numbers ("20 km/h"), but not with these.
-    if len(numbered) == len(list(filter(None, lines))) and indexes[:2] in ([0, 1], [1, 2]):
-        lines = _by_index([(match[1], match[2]) for match in numbered])
-    if "" in lines:  # skipping it or keeping it would shift every later class for someone
-        raise ValueError(f"line {lines.index('') + 1} is empty; write one name a line")
-    return tuple(
-        line[match.end() :].strip(" \t,:") or line if (match := _WORDNET_ID.match(line)) else line
-        for line in lines
-    )
-
-
-def _from_table(text: str) -> tuple[str, ...]:
-    text = re.sub(r"\Asep=.\n", "", text).rstrip()  # Excel's hint
-    readings = [_rows(text, delimiter) for delimiter in "\t;|,"]
-    # A delimiter is in every row; a name may hold one of the others.
-    rows = max(readings, key=lambda rows: sum(len(row) > 1 for row in rows))
-    for number, row in enumerate(rows):
-        headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
-        if set(headings) & {*_NAME_HEADINGS, *_INDEX_HEADINGS} and not any(map(_is_index, row)):
-            if number and len(row) == 1:  # in a wider table, the rows above are a title
-                raise ValueError(f"row {number + 1} may be a header; put the header in row 1")
-            return _from_columns(rows[number + 1 :], headings)
-    return _from_columns(rows, [])
-
-
-def _rows(text: str, delimiter: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in reader]
-
-
-def _from_columns(rows: list[list[str]], headings: list[str]) -> tuple[str, ...]:
-    filled = [row for row in rows if any(row)]
-    width = max(map(len, filled), default=0)
-    columns = [[row[at] if at < len(row) else "" for row in filled] for at in range(width)]
-    used = [at for at, cells in enumerate(columns) if any(cells)]
-    if headings and any(at >= len(headings) for at in used):
-        raise ValueError("a row has more cells than the header; put quotes around its name")
-    numbers = [at for at in used if all(map(_is_index, columns[at]))]
-    words = [at for at in used if at not in numbers and not _WORDNET_ID.fullmatch(columns[at][0])]
-
-    def headed(among: list[int], wanted: Sequence[str]) -> list[int]:
-        found = [at for heading in wanted for at in among if headings[at : at + 1] == [heading]]
-        return found[:1] or among
-
-    indexes = headed(numbers, _INDEX_HEADINGS)
-    names = headed(words or [at for at in used if at not in indexes], _NAME_HEADINGS)
-    match indexes, names:
-        case [index], [name]:
-            return labels_from(_by_index(list(zip(columns[index], columns[name], strict=True))))
-        case [index], [] if headings and headings[index] not in _NAME_HEADINGS:
-            raise ValueError("there is no column of names")
-        case ([], [name]) | ([name], []) if len(used) == 1 or not _has_numbers(columns):
-            if len(filled) < len(rows):
-                raise ValueError("a row is empty; remove it, or add a column of indexes")
-            return labels_from(columns[name])
-    raise ValueError(
-        "can't tell which columns hold the indexes and the names; "
-        "head them index and name, and leave no other rows among the classes"
-    )
-
-
-def _has_numbers(columns: list[list[str]]) -> bool:
-    """Then a column of indexes has a stray row, which would be taken for a class."""
-    return any(_is_index(cell) for cells in columns for cell in cells)
