@@ -142,6 +142,10 @@ def test_doubt_is_an_error(tmp_path, suffix, text, message):
         read(tmp_path, suffix, text)
 
 
+def test_a_semicolon_in_a_single_column(tmp_path):
+    assert read(tmp_path, "csv", "name\ncat;\ndog\neel") == ("cat;", "dog", "eel")
+
+
 def test_a_legacy_encoding_is_not_guessed(tmp_path):
     with pytest.raises(StartupError, match="save it as UTF-8"):
         read(tmp_path, "txt", "café\nthé", "cp1252")

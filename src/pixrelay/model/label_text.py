@@ -126,6 +126,8 @@ def _rows(text: str, quote: str = '"') -> list[list[str]]:
     ]
     # A delimiter is in every row; a name may hold one of the others.
     rows = max(readings, key=lambda rows: sum(len(row) > 1 for row in rows))
+    if sum(len(row) > 1 for row in rows) < sum(map(bool, rows)) / 2:
+        rows = readings[-1]  # one column, with a semicolon in a name
     return [[cell.strip() for cell in row] for row in rows]
 
 
