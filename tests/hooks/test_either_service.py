@@ -1,5 +1,6 @@
 """One class gives the same answers on the predictor and on the transformer, over every hop."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -60,6 +61,13 @@ def test_each_v1_instance_goes_through_the_hooks(front):
 @pytest.mark.parametrize("send", [v2_json, v2_binary, v2_grpc])
 def test_v2_answers_with_the_models_tensors(front, send):
     assert send(front, "tiny", np.array([GREEN, BLUE], object)).argmax(1).tolist() == [1, 2]
+
+
+def test_the_output_answers_is_what_postprocess_gives(front):
+    tensor = {"name": "x", "datatype": "BYTES", "shape": [1], "data": [b64(BLUE)]}
+    body = {"inputs": [tensor], "outputs": [{"name": "answers"}]}
+    (output,) = ok(front.http.post("/v2/models/tiny/infer", json=body))["outputs"]
+    assert list(map(json.loads, output["data"])) == v1_base64(front, "tiny", [BLUE])
 
 
 def test_ready_tensors_pass_the_hooks_by(front):

@@ -84,6 +84,14 @@ def test_a_predictors_hook_that_raises_behind_a_transformers_hook_is_a_422(tmp_p
         assert front.http.post("/serve/failing", json={}).status_code == 422
 
 
+@pytest.mark.parametrize("hop", ["predictor", *HOPS])
+def test_parameters_that_no_task_reads_are_left_to_the_class(scalers, hop):
+    http, theirs = scalers[hop].http, {"parameters": {"top_k": "all"}}
+    assert ok(http.post("/serve/scale", json={"x": [1], "instances": [], **theirs})) == {"y": [3]}
+    reply = http.post("/v1/models/scale:predict", json={"instances": [{"x": [1]}], **theirs})
+    assert ok(reply) == {"predictions": [{"y": [3]}]}
+
+
 @pytest.mark.parametrize(("define", "wait"), [("def", ""), ("async def", "await ")])
 def test_send_request_reaches_other_endpoints(scalers, tmp_path, define, wait):
     hook = written(

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.services import HOPS, every_front, running
 
-MODELS = ("Echo", "Tinted", "Corner", "Above", "Words")
+MODELS = ("Echo", "Tinted", "Corner", "Above", "Words", "Oracle")
 
 
 @pytest.fixture(scope="module")

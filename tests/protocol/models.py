@@ -55,3 +55,12 @@ class Words(torch.nn.Module):
 
     def forward(self, words):
         return words[:, ::-1]
+
+
+class Oracle(torch.nn.Module):
+    """An output that has the name of the server's own."""
+
+    input_specs = (TensorSpec("FP32", [-1, 2], name="question"),)
+
+    def forward(self, question):
+        return {"answers": question * 2}

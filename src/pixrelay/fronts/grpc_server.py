@@ -147,7 +147,7 @@ class _Exchange:
             return await offload_if(heavy, grpc_v2.decode_request, split)
 
     async def decode(self, request: Request, info: ModelInfo) -> Request:
-        return request.with_private_headers(self.call.headers)
+        return request.with_private_headers(self.call.headers).with_named_answers(info)
 
     async def encode(self, request: Request, reply: Reply) -> bytes:
         message = await encoded_v2(grpc_v2.encode_response, request, reply, self.call)

@@ -1,14 +1,14 @@
 """The tensors of a reply, as its request asked for them."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pixrelay.errors import BadInputError
 from pixrelay.process.threads import LARGE_BINARY, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.request import Reply, Request
+from pixrelay.protocol.request import ANSWERS_OUTPUT, Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total, ranked
 
@@ -17,8 +17,10 @@ T = TypeVar("T")
 
 def requested_outputs(request: Request, reply: Reply) -> Tensors:
     outputs = reply.outputs
-    if reply.answers is not None:
-        outputs = {"answers": bytes_tensor(map(jsontext.dumps, reply.answers))}
+    if reply.answers is not None and not request.outputs:
+        outputs = {ANSWERS_OUTPUT: _as_tensor(reply.answers)}
+    elif reply.answers is not None and ANSWERS_OUTPUT not in outputs:  # a model keeps its own
+        outputs = {**outputs, ANSWERS_OUTPUT: _as_tensor(reply.answers)}
     request.check_output_names(list(outputs))
     chosen = {name: outputs[name] for name in request.outputs or outputs}
     for name, wanted in request.outputs.items():
@@ -26,6 +28,12 @@ def requested_outputs(request: Request, reply: Reply) -> Tensors:
             labels = reply.info.labels if name == next(iter(outputs)) else None
             chosen[name] = triton_classes(chosen[name], labels, wanted.classes)
     return chosen
+
+
+def _as_tensor(answers: Any) -> Array:
+    """Outputs that share no rows make one answer."""
+    has_rows = isinstance(answers, list) or np.ndim(answers) > 0
+    return bytes_tensor(map(jsontext.dumps, answers if has_rows else [answers]))
 
 
 async def encoded_v2(

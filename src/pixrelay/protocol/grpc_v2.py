@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from pixrelay.errors import BadInputError, LimitError, PixrelayError, quoted
-from pixrelay.protocol import binary
+from pixrelay.protocol import binary, options
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.jsontext import MAX_VALUES
 from pixrelay.protocol.request import Request, RequestedOutput, timeout_of
@@ -79,12 +79,14 @@ def decode_request(split: SplitRequest) -> tuple[str, str, Request]:
     message = parse(pb.ModelInferRequest, split.fields)
     if not message.inputs:
         raise BadInputError("inputs: expected at least one tensor")
+    parameters = _values(message.parameters)
     request = Request(
         _read(message.inputs, split.raw, "inputs"),
         {o.name: RequestedOutput.from_parameters(_values(o.parameters)) for o in message.outputs},
         id=message.id,
         binary=bool(split.raw),
-        timeout=timeout_of(_values(message.parameters)),
+        timeout=timeout_of(parameters),
+        options=options.from_parameters(parameters) if parameters else {},
     )
     return message.model_name, message.model_version, request
 

@@ -46,7 +46,7 @@ def looks_like_json(body: bytes) -> bool:
 
 def loads(text: bytes, *, arrays: bool = True) -> Any:
     """With `arrays`, every non-empty, regular array of numbers becomes an ndarray."""
-    text = _as_utf8(text)
+    text = as_utf8(text)
     try:
         document = _parse(text)
     except (ValueError, RuntimeError) as error:
@@ -82,7 +82,7 @@ def _parse(text: bytes) -> Any:
     return orjson.loads(text)
 
 
-def _as_utf8(text: bytes) -> bytes:
+def as_utf8(text: bytes) -> bytes:
     # Windows PowerShell writes files as UTF-16.
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         with suppress(UnicodeDecodeError):

@@ -14,9 +14,11 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import HandlerReply
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
 from pixrelay.protocol.multipart import Part, uploaded_files
+from pixrelay.protocol.options import Options
 from pixrelay.tensors import Tensors
 
 DEFAULT_TOP_K = 5
+ANSWERS_OUTPUT = "answers"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +47,8 @@ class Body:
 
 
 class Wants(Enum):
-    """What a caller wants for its payloads. Ready tensors always get tensors."""
-
     TENSORS = auto()
-    ANSWERS = auto()
+    ANSWERS = auto()  # for payloads; ready tensors get tensors
     ANSWERS_AS_TENSOR = auto()  # one BYTES output of JSON, which every protocol can carry
 
 
@@ -70,14 +70,29 @@ class Request:
     binary: bool = False  # reply with raw bytes
     timeout: float | None = None  # seconds
     wants: Wants = Wants.TENSORS
-    options: Mapping[str, str] = field(default_factory=dict)  # for the task
+    options: Options = field(default_factory=dict)  # for the task; `read_inputs` adds v1's
     fingerprint: str | None = None  # of the model that a transformer or Client prepared it for
     lone: bool = False  # its caller sent one body, and knows of no inputs or indexes
     may_repeat: bool = False  # it may be served again, so its text must be kept
 
     @classmethod
-    def for_body(cls, body: Body, options: Mapping[str, str]) -> Self:
+    def for_body(cls, body: Body, options: Options) -> Self:
         return cls(body, wants=Wants.ANSWERS, options=options, lone=True)
+
+    def add_options(self, of_body: Options) -> None:
+        """Those that it has already, from its query, win."""
+        self.options = {**of_body, **self.options}
+
+    def wants_answers(self, payloads: str | None) -> bool:
+        """`payloads` names the input that holds them, if any does."""
+        if self.wants is Wants.ANSWERS:
+            return payloads is not None
+        return self.wants is Wants.ANSWERS_AS_TENSOR
+
+    @property
+    def names_a_tensor(self) -> bool:
+        """Whether it names an output other than `answers`."""
+        return any(name != ANSWERS_OUTPUT for name in self.outputs)
 
     def wants_binary(self, output: str) -> bool:
         own = self.outputs[output].binary if output in self.outputs else None
@@ -87,16 +102,25 @@ class Request:
         """Takes in what our own transformer and client send beside the protocols."""
         self.fingerprint = headers.get(FINGERPRINT)
         if top_k := headers.get(ANSWERS):
-            self.wants, self.options = Wants.ANSWERS_AS_TENSOR, {"top_k": top_k[:9]}
+            self.wants, self.options = Wants.ANSWERS_AS_TENSOR, {**self.options, "top_k": top_k[:9]}
         elif self.fingerprint:
             self.wants = Wants.TENSORS  # a transformer makes the answers itself
+        return self
+
+    def with_named_answers(self, info: ModelInfo) -> Self:
+        """On v2, where a caller asks for answers as an output. Without them, options are unread."""
+        if ANSWERS_OUTPUT in self.outputs and all(s.name != ANSWERS_OUTPUT for s in info.outputs):
+            self.wants = Wants.ANSWERS_AS_TENSOR
+        elif self.wants is Wants.TENSORS:
+            self.options = {}
         return self
 
     def check_against(self, info: ModelInfo) -> None:
         if self.fingerprint not in (None, info.fingerprint):
             raise StaleModelError("the request was prepared for another model; read its metadata")
         if self.outputs and info.outputs:
-            self.check_output_names([spec.name for spec in info.outputs])
+            ours = [ANSWERS_OUTPUT] if self.wants is Wants.ANSWERS_AS_TENSOR else []
+            self.check_output_names([spec.name for spec in info.outputs] + ours)
 
     def check_output_names(self, names: list[str]) -> None:
         for name in self.outputs:
@@ -107,7 +131,8 @@ class Request:
         """The error, saying which payload of the input `name` it is about."""
         if self.lone:
             return error
-        return error.at(f"{name[:60] if self.wants is Wants.TENSORS else 'instances'}[{index}]")
+        by_name = self.wants is Wants.TENSORS or self.outputs
+        return error.at(f"{name[:60] if by_name else 'instances'}[{index}]")
 
 
 @dataclass(slots=True)
@@ -127,7 +152,7 @@ class Reply:
         return 200, "answered"
 
 
-def top_k_of(options: Mapping[str, str]) -> int:
+def top_k_of(options: Options) -> int:
     if (text := options.get("top_k")) is None:
         return DEFAULT_TOP_K
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):

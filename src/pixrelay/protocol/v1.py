@@ -15,7 +15,7 @@ import pybase64
 from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.imaging.payload import decode_base64, is_base64_image
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol import jsontext
+from pixrelay.protocol import jsontext, options
 from pixrelay.protocol.jsontext import shown
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 
@@ -25,11 +25,16 @@ _IMAGE_START = re.compile(
 )
 _WRAPPERS = ("data", "image", "image_bytes", "body")
 
+# Is given the options of a body that has any, so that one parse serves both.
+OnOptions = Callable[[options.Options], None]
 
-def decode_request(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
+
+def decode_request(
+    body: bytes, specs: Sequence[TensorSpec], on_options: OnOptions | None = None
+) -> Tensors:
     if len(specs) < 2 and (image := _lone_image(body)):
         return {specs[0].name if specs else "input-0": bytes_tensor([image])}
-    return _from_envelope(jsontext.loads(body), specs)
+    return _from_envelope(jsontext.loads(body), specs, on_options)
 
 
 def _lone_image(body: bytes) -> bytes | None:
@@ -42,20 +47,26 @@ def _lone_image(body: bytes) -> bytes | None:
     return None
 
 
-def _from_envelope(document: Any, specs: Sequence[TensorSpec]) -> Tensors:
+def _from_envelope(
+    document: Any, specs: Sequence[TensorSpec], on_options: OnOptions | None = None
+) -> Tensors:
     key = "inputs" if isinstance(document, dict) and "instances" not in document else "instances"
     if not isinstance(document, dict) or key not in document:
         raise BadInputError(f'expected {{"instances": [...]}}, got {shown(document)}')
+    if on_options and (given := options.from_envelope(document)):
+        on_options(given)
     return decode_instances(document[key], specs)
 
 
-def decode_bare(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
+def decode_bare(
+    body: bytes, specs: Sequence[TensorSpec], on_options: OnOptions | None = None
+) -> Tensors:
     """A body that needs no envelope: one payload, a bare array, or one object."""
     if not jsontext.looks_like_json(body):
         return {specs[0].name if specs else "input-0": bytes_tensor([body])}
     document = jsontext.loads(body)
     if isinstance(document, dict) and "instances" in document:
-        return _from_envelope(document, specs)
+        return _from_envelope(document, specs, on_options)
     named = isinstance(document, dict) and set(document) == {spec.name for spec in specs}
     lone = isinstance(document, dict) and not named
     return decode_instances([document] if lone else document, specs)

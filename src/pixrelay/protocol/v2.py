@@ -13,7 +13,7 @@ import pybase64
 
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol import binary, jsontext
+from pixrelay.protocol import binary, jsontext, options
 from pixrelay.protocol.jsontext import shown
 from pixrelay.protocol.request import Request, RequestedOutput, count, flag, timeout_of
 from pixrelay.tensors import Array, Tensors, bytes_tensor, datatype_of, dtype_of
@@ -43,6 +43,7 @@ def decode_request(body: bytes, json_length: str | None) -> Request:
         id=_member(document, "id", str, ""),
         binary=bool(flag(parameters, "binary_data_output")),
         timeout=timeout_of(parameters),
+        options=options.from_parameters(parameters),
     )
 
 

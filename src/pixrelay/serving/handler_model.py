@@ -16,7 +16,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import handler_rows, v1
 from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
-from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
+from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
 from pixrelay.serving.split import in_parts
@@ -58,8 +58,7 @@ class HandlerModel(Servable):
             return Reply(self.info, {"output-0": await self._for_transformer(call, first)})
         heavy = element_total(inputs) > MANY_NUMBERS or first.size > 1
         rows = await offload_if(heavy, handler_rows.from_tensors, inputs, most)
-        answers = payloads is not None and request.wants is not Wants.TENSORS
-        return await self._reply(call, rows, answers=answers)
+        return await self._reply(call, rows, answers=request.wants_answers(payloads))
 
     async def _reply(self, call: Call, rows: Sequence[list[Field]], *, answers: bool) -> Reply:
         """For the routes that have no place for a handler's status or headers."""

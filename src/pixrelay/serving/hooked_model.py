@@ -4,7 +4,7 @@ Hooks see one payload at a time, as bytes or parsed JSON. Ready tensors skip `pr
 `postprocess`, and a stage that the class leaves out stays the built-in one.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from pixrelay.errors import PixrelayError
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
+from pixrelay.protocol.options import Options, from_bare
 from pixrelay.protocol.request import Body, Reply, Request, Wants
 from pixrelay.serving import hook_values
 from pixrelay.serving.call import Call
@@ -38,20 +39,23 @@ class HookedModel(Servable):
         if isinstance(request.inputs, Body):
             return await self._answer(call, request.options, request.inputs.payload)
         inputs, name = await self.read_inputs(call, request)
-        wants_answers = name is not None and request.wants is not Wants.TENSORS
+        task, wants_answers = task_of(self.info)(request.options), request.wants_answers(name)
         if name is not None and wants_answers and len(inputs) == 1:
             answer = partial(self._answer, call, request.options)
             replies = await self._each(request, inputs, name, answer)
             crops = dict(enumerate(reply.crops[0] for reply in replies if len(reply.crops) == 1))
-            return Reply(self.info, answers=[reply.answers[0] for reply in replies], crops=crops)
+            reply = Reply(self.info, answers=[each.answers[0] for each in replies], crops=crops)
+            if request.names_a_tensor:  # tensors take another way through the hooks
+                for_tensors = replace(request, inputs=inputs, wants=Wants.TENSORS)
+                reply.outputs = (await self.predict(call, for_tensors)).outputs
+            return reply
         if self._inner and not (name is not None and self._hooks.has("preprocess")):
             return await self._inner.predict(call, replace(request, inputs=inputs))
 
-        task = task_of(self.info)(request.options)
         if name is None:
             result = await self._hooks.run("process", call, hook_values.from_tensors(inputs), {})
         else:
-            result = await self._each(request, inputs, name, lambda b: self._run(call, {}, b, {}))
+            result = await self._each(request, inputs, name, partial(self._tensors, call))
         if self._inner:
             outputs = await join([reply.outputs for reply in result])
         else:
@@ -61,13 +65,24 @@ class HookedModel(Servable):
             reply.answers = await make_answers(call, task, reply)
         return reply
 
-    async def _answer(self, call: Call, options: Mapping[str, str], body: bytes) -> Reply:
+    async def _tensors(self, call: Call, body: bytes) -> Any:
+        """One payload, through every stage but the last."""
+        return await self._run(call, {}, await _hook_value(body), {})
+
+    async def _answer(self, call: Call, options: Options, body: bytes) -> Reply:
         """One payload, through every stage."""
-        hooks, task = self._hooks, task_of(self.info)(options)
+        hooks, request = self._hooks, Request.for_body(Body(body), options)
         if self._inner and not (hooks.has("preprocess") or hooks.has("postprocess")):
-            return await self._inner.predict(call, Request.for_body(Body(body), options))
+            return await self._inner.predict(call, request)
         state: dict[str, Any] = {}
-        result = await self._run(call, options, body, state)
+        if self._inner and not hooks.has("preprocess"):
+            inputs, _ = await self.read_inputs(call, request)
+            task = task_of(self.info)(request.options)
+            result = await self._inner.predict(call, Request(inputs, options=options, lone=True))
+        else:
+            request.add_options(from_bare(value := await _hook_value(body)))
+            task = task_of(self.info)(request.options)
+            result = await self._run(call, request.options, value, state)
         reply: Reply = result if self._inner else Reply(self.info)
         if self._inner and not hooks.has("postprocess"):
             answers = await make_answers(call, task, reply)
@@ -76,19 +91,13 @@ class HookedModel(Servable):
         value = await hooks.run("postprocess", call, value, state)
         return replace(reply, answers=[await offload_if(True, hook_values.to_json, value)])
 
-    async def _run(
-        self, call: Call, options: Mapping[str, str], body: bytes, state: dict[str, Any]
-    ) -> Any:
+    async def _run(self, call: Call, options: Options, value: Any, state: dict[str, Any]) -> Any:
         """The inner Servable's reply, or what `process` returned."""
-        if self._inner and not self._hooks.has("preprocess"):
-            inputs, _ = await self.read_inputs(call, Request(Body(body)))
-        else:
-            value = await offload_if(len(body) > LARGE_TEXT, hook_values.from_body, body)
-            value = await self._hooks.run("preprocess", call, value, state)
-            if not self._inner:
-                return await self._hooks.run("process", call, value, state)
-            heavy = hook_values.is_heavy(value)
-            inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
+        value = await self._hooks.run("preprocess", call, value, state)
+        if not self._inner:
+            return await self._hooks.run("process", call, value, state)
+        heavy = hook_values.is_heavy(value)
+        inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
         return await self._inner.predict(call, Request(inputs, options=options, lone=True))
 
     async def _each(
@@ -103,3 +112,7 @@ class HookedModel(Servable):
                 raise request.locate(error, name, index) from None
 
         return await in_parts(len(payloads), 1, run)
+
+
+async def _hook_value(body: bytes) -> Any:
+    return await offload_if(len(body) > LARGE_TEXT, hook_values.from_body, body)

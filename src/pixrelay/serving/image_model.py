@@ -14,7 +14,8 @@ from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, Workers, offload_if
 from pixrelay.protocol import v1
-from pixrelay.protocol.request import Body, Reply, Request, Wants
+from pixrelay.protocol.options import switch_of
+from pixrelay.protocol.request import Body, Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
@@ -50,15 +51,15 @@ class ImageModel(Servable):
         self._image_input = runner.image_input or next(iter(info.inputs), _UNSTATED_INPUT)
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        task = task_of(self.info)(request.options)
         inputs, name = await self.read_inputs(call, request)
+        task = task_of(self.info)(request.options)
         if name is None:
             reply = Reply(self.info, await self._run_tensors(call, inputs))
         elif recipe := self.info.recipe:
             reply = await self._run_images(call, request, inputs, name, recipe)
         else:
             reply = Reply(self.info, await self._run_tensors(call, self._as_bytes_input(inputs)))
-        if name is not None and request.wants is not Wants.TENSORS:
+        if request.wants_answers(name):
             reply.answers = await make_answers(call, task, reply)
         if isinstance(request.inputs, Body) and name is None:
             reply.answers = [v1.rows_of(reply.outputs)]
@@ -76,6 +77,7 @@ class ImageModel(Servable):
         most = self._runner.rows_per_part(row_bytes, images=True) if info.max_batch_size else 1
         size = min(most or 1, math.ceil(len(images) / WIDTH))  # so that every core decodes
         reply = Reply(info)
+        crops = request.options and switch_of(request.options, "crops")
 
         def decode(start: int, stop: int) -> Array:
             batch = np.empty((stop - start, *recipe.shape), np.float32)
@@ -86,7 +88,7 @@ class ImageModel(Servable):
                     raise request.locate(error, name, index) from None
                 normalise(prepared.pixels, recipe, row)
                 reply.placements[index] = prepared.placement
-                if request.options.get("crops") == "true":
+                if crops:
                     reply.crops[index] = prepared.to_png(recipe)
             levels = batch if target.dtype in FLOATS else np.rint(batch)
             return levels.astype(DTYPES[target.dtype], copy=False)

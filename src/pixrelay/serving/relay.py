@@ -1,12 +1,18 @@
 """The Servable before a predictor whose own hook reads payloads: they cross as they came."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 import pybase64
 
-from pixrelay.errors import PixrelayError, about_lone_payload
+from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
 from pixrelay.imaging.payload import unwrap_base64
-from pixrelay.protocol.request import Body, Reply, Request, Wants, top_k_of
+from pixrelay.process.threads import LARGE_TEXT, offload_if
+from pixrelay.protocol import options
+from pixrelay.protocol.request import DEFAULT_TOP_K, Body, Reply, Request, Wants, top_k_of
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
+from pixrelay.tasks import task_of
 from pixrelay.tensors import JsonText, Tensors, bytes_tensor
 
 
@@ -18,19 +24,28 @@ class Relay(Servable):
 
     async def predict(self, call: Call, request: Request) -> Reply:
         if isinstance(request.inputs, Body):
+            body = request.inputs.payload
+            request.add_options(await offload_if(len(body) > LARGE_TEXT, options.from_unread, body))
             try:
-                return await self._answers(call, _wrapped(request.inputs.payload), request)
+                return await self._answers(call, _wrapped(body), request)
             except PixrelayError as error:
                 raise about_lone_payload(error) from None
         inputs, payloads = await self.read_inputs(call, request)
         if payloads is None:
-            return await self._for_tensors.predict(call, Request(inputs))
+            return await self._for_tensors.predict(call, replace(request, inputs=inputs))
         if request.wants is Wants.TENSORS:
             return Reply(self.info, await self._hop.run(call, inputs))
-        return await self._answers(call, inputs, request)
+        reply = await self._answers(call, inputs, request)
+        if request.names_a_tensor:  # a call over the hop gives answers or tensors, never both
+            reply.outputs = await self._hop.run(call, inputs)
+        return reply
 
     async def _answers(self, call: Call, inputs: Tensors, request: Request) -> Reply:
-        (answers,) = (await self._hop.run(call, inputs, top_k_of(request.options))).values()
+        task_of(self.info)(request.options)  # refuses a bad option, if the task reads it
+        top_k = DEFAULT_TOP_K
+        with suppress(BadInputError):
+            top_k = top_k_of(request.options)
+        (answers,) = (await self._hop.run(call, inputs, top_k)).values()
         return Reply(self.info, answers=[JsonText(answer) for answer in answers])
 
 

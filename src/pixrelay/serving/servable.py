@@ -63,22 +63,27 @@ class Servable(ABC):
             await self._behind.close()
 
     async def read_inputs(self, call: Call, request: Request) -> tuple[Tensors, str | None]:
-        """The request's tensors, and the name of the one that holds payloads, if any does."""
+        """The request's tensors, and the name of the one that holds payloads, if any does.
+
+        The options in a JSON body join `request.options` here, so make the task afterwards.
+        """
         match inputs := request.inputs:
             case Instances(text):
-                inputs = await _parsed(call, v1.decode_request, text, self.specs)
+                inputs = await self._parsed(call, request, v1.decode_request, text)
                 if not request.may_repeat and call.ticket.replace_text(text, inputs):
                     request.inputs = inputs
             case Body(payload=text):
-                inputs = await _parsed(call, v1.decode_bare, text, self.specs)
+                inputs = await self._parsed(call, request, v1.decode_bare, text)
         # Payloads come as the lone input, or as the model's first.
         name = self.specs[0].name if self.specs and len(inputs) > 1 else next(iter(inputs))
         return inputs, name if name in inputs and inputs[name].dtype == object else None
 
-
-async def _parsed(call: Call, decode: Callable[..., Tensors], text: bytes, specs: Any) -> Tensors:
-    with call.stage("parse"):
-        return await offload_if(len(text) > LARGE_TEXT, decode, text, specs)
+    async def _parsed(
+        self, call: Call, request: Request, decode: Callable[..., Tensors], text: bytes
+    ) -> Tensors:
+        with call.stage("parse"):
+            heavy = len(text) > LARGE_TEXT
+            return await offload_if(heavy, decode, text, self.specs, request.add_options)
 
 
 def listed_payloads(tensor: Array, most: int) -> list[bytes]:

@@ -99,7 +99,10 @@ def _model_paths(info: ModelInfo | None) -> Json:
             "Predict, by KServe v1", bodies.v1_request(), bodies.v1_reply(), bodies.options + crops
         ),
         f"/v2/models/{name}/infer": post(
-            "Infer, by the Open Inference Protocol", bodies.v2_request(), bodies.v2_reply()
+            "Infer, by the Open Inference Protocol",
+            bodies.v2_request(),
+            bodies.v2_reply(),
+            bodies.options,
         ),
         f"/serve/{name}": post("One file or a bare array, by ClearML Serving's route", *bare),
         f"/predictions/{name}": post("The same, by TorchServe's route", *bare),

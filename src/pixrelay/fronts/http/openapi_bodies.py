@@ -12,6 +12,7 @@ from PIL import Image
 
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import ANSWERS_OUTPUT
 from pixrelay.protocol.schema import Json, array_of, record
 from pixrelay.tasks import task_of
 from pixrelay.tensors import DTYPES, FLOATS
@@ -20,6 +21,8 @@ _LARGEST_EXAMPLE = 1024  # numbers; a page with an image's worth of them would b
 _FREE_SIZE = 16  # in an example, of a free dimension other than the first
 _STRING = {"type": "string"}
 _FILE = {"type": "string", "format": "binary"}
+_ANSWERS = TensorSpec("BYTES", [-1], name=ANSWERS_OUTPUT)
+_OUTPUTS = "The model's outputs by name, or `answers` for each image's answer as JSON."
 
 
 def _any_of(schemas: Sequence[Json]) -> Json:
@@ -117,7 +120,9 @@ class Bodies:
             schemas.append(record(**{key: self._bare_schema(specs)}))
         if self._tensors:
             examples["tensor"] = {key: self._bare_example()}
-        return _content(_any_of(schemas), examples, files=self._files)
+        return _content(
+            _any_of(list(map(self._with_options, schemas))), examples, files=self._files
+        )
 
     def v1_reply(self) -> Json:
         outputs = self._info.outputs
@@ -137,10 +142,16 @@ class Bodies:
                 examples["image"] = {"inputs": [_v2_input(*pair) for pair in samples.items()]}
         if self._tensors:
             examples["tensor"] = {"inputs": [_v2_input(*pair) for pair in self._tensors.items()]}
-        return _content(record(inputs=array_of(_any_of(tensors))), examples, files=False)
+        schema = self._with_options(record(inputs=array_of(_any_of(tensors))))
+        schema["properties"]["outputs"] = {
+            **array_of(record(name=_STRING)),
+            "description": _OUTPUTS,
+        }
+        return _content(schema, examples, files=False)
 
     def v2_reply(self) -> Json:
-        outputs = _any_of([_v2_tensor(spec) for spec in self._info.outputs])
+        specs = self._info.outputs
+        outputs = _any_of([_v2_tensor(spec) for spec in (*specs, _ANSWERS)] if specs else [])
         return record(model_name=_STRING, id=_STRING, outputs=array_of(outputs))
 
     def bare_request(self) -> Json:
@@ -160,6 +171,11 @@ class Bodies:
         if not self._images:
             return rows
         return _any_of([self._answer or {"description": "Its row."}, rows])
+
+    def _with_options(self, envelope: Json) -> Json:
+        options = {o["name"]: o["schema"] | {"description": o["description"]} for o in self.options}
+        parameters = {"parameters": {"type": "object", "properties": options}} if options else {}
+        return {**envelope, "properties": envelope["properties"] | parameters}
 
     def _bare_schema(self, specs: Sequence[TensorSpec]) -> Json:
         return _nested(specs[0]) if len(specs) == 1 and specs[0].shape else _whole(specs)

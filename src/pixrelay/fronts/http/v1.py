@@ -9,6 +9,7 @@ from pixrelay.fronts.outputs import requested_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.multipart import uploaded_files
+from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Instances, Reply, Request, Wants, top_k_of
 from pixrelay.tensors import Tensors, bytes_tensor
 
@@ -31,7 +32,7 @@ class V1(HttpExchange):
             rows = v1.rows_of(requested_outputs(request, reply))
             return await self.json({"predictions": rows})
         document = {"predictions": reply.answers}
-        if request.options.get("crops") == "true":
+        if request.options and switch_of(request.options, "crops"):
             # A hook may hand on only some of the images.
             crops = sorted(reply.crops.items()) if len(reply.crops) == len(reply.answers) else ()
             document["crops"] = [pybase64.b64encode_as_string(png) for _, png in crops]

@@ -25,7 +25,9 @@ class V2(HttpExchange):
 
     async def decode(self, body: bytes, info: ModelInfo) -> Request:
         with self.call.stage("parse"):
-            return (await self._decode(body, info)).with_private_headers(self.call.headers)
+            request = await self._decode(body, info)
+        request.options = {**request.options, **self.query}
+        return request.with_private_headers(self.call.headers).with_named_answers(info)
 
     async def _decode(self, body: bytes, info: ModelInfo) -> Request:
         json_length = self.call.headers.get(JSON_LENGTH)

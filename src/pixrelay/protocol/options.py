@@ -1,0 +1,53 @@
+"""A request's options. They are texts, whether the query gave them or a body's `parameters`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from pixrelay.errors import BadInputError, quoted
+from pixrelay.protocol import jsontext
+
+Options = Mapping[str, str]
+
+_ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off", "")
+
+
+def from_parameters(parameters: Mapping[str, Any]) -> Options:
+    """Nothing is judged here: only an option's reader knows that it is ours."""
+    return {name: _as_text(value) for name, value in parameters.items() if value is not None}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        text = jsontext.dumps(value).decode()
+    except TypeError:  # an integer beyond 64 bits
+        return str(value)
+    return text.removesuffix(".0")  # some writers of JSON give every number a point
+
+
+def from_envelope(document: Any) -> Options:
+    """Of v1's parsed JSON."""
+    parameters = document.get("parameters")
+    return from_parameters(parameters) if isinstance(parameters, dict) else {}
+
+
+def from_bare(document: Any) -> Options:
+    """Of JSON that needs no envelope. Without `instances`, every key is the caller's own."""
+    return from_envelope(document) if isinstance(document, dict) and "instances" in document else {}
+
+
+def from_unread(body: bytes) -> Options:
+    """The same, of a body that is only passed on. It is parsed only if it may have any."""
+    if jsontext.looks_like_json(body) and b'"parameters"' in jsontext.as_utf8(body):
+        with suppress(BadInputError):
+            return from_bare(jsontext.loads(body))
+    return {}
+
+
+def switch_of(options: Options, name: str) -> bool:
+    """An option that is off unless it is given."""
+    if (text := options.get(name, "").lower()) not in _OFF and text not in _ON:
+        raise BadInputError(f"{name}: expected true or false, got {quoted(options[name])}")
+    return text in _ON
