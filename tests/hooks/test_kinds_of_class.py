@@ -30,6 +30,14 @@ def test_postprocess_alone_keeps_the_built_in_preprocessing(tiny_fronts, tmp_pat
         assert (refused.status_code, refused.json()["detail"][:12]) == (400, "not an image")
 
 
+def test_preprocess_may_make_several_inputs_of_a_file(tmp_path):
+    hook = written(tmp_path, "def preprocess(self, body, state, collect): return [body, [2]]")
+    model = "--model=tinted=tests/protocol/models.py:Tinted"
+    with running("predictor", "--engine", "torch", model, "--preprocess", hook) as front:
+        reply = ok(front.http.post("/v1/models/tinted:predict", content=png("blue")))
+    assert reply["predictions"] == [{"colour": [0, 0, 2], "brightest": 2}]
+
+
 def test_preprocess_alone_keeps_the_built_in_answer(tiny_fronts, tmp_path):
     hook = written(tmp_path, "def preprocess(self, body, state, collect): return body[5:]")
     with transformer_for(tiny_fronts["predictor"], "v2", "--preprocess", hook) as front:

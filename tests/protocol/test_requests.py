@@ -113,6 +113,26 @@ def test_every_image_instance(front):
     assert labels(front.http.post(V1, json={"inputs": [[text]], "other": 1})) == ["red"]
 
 
+def test_a_lone_input_goes_by_any_name(front):
+    images, white = [{"b64": b64(RED)}, b64(BLUE)], np.full((3, 224, 224), 2).tolist()
+    for key in ("inputs", "instances"):
+        assert labels(front.http.post(V1, json={key: {"image": images}})) == ["red", "blue"]
+    assert labels(front.http.post(V1, json={"instances": [{"photo": b64(RED)}]})) == ["red"]
+    for body in ({"inputs": {"pixels": [white]}}, {"instances": [{"pixels": white}]}):
+        assert np.argmax(ok(front.http.post(V1, json=body))["predictions"], 1).tolist() == [7]
+    for body in ({"photo": b64(RED)}, {"photo": images[:1]}, {"instances": {"photo": images[:1]}}):
+        assert ok(front.http.post("/serve/tiny", json=body))[0]["label"] == "red"
+
+
+@pytest.mark.parametrize("path", ["/v1/models/{}:predict", "/serve/{}", "/predictions/{}"])
+@pytest.mark.parametrize("body", [b"", b"values=1&limit=2", RED], ids=["empty", "form", "image"])
+def test_several_inputs_need_json(zoo, path, body):
+    for model, names in (("above", ["values", "limit"]), ("tinted", ["image", "gain"])):
+        message = refusal(post(zoo, path.format(model), body))
+        assert message.startswith("not valid JSON")
+        assert message.endswith(f"send the inputs {names} by name")
+
+
 def test_every_tensor_instance(front):
     whole, fractions = np.zeros((3, 224, 224), int), np.full((3, 224, 224), 0.5)
     expected = v2_grpc(front, "tiny", np.array([whole, fractions], np.float32))

@@ -145,6 +145,13 @@ def test_each_v1_instance_is_a_row(front):
     assert front.http.post("/v1/models/probe:predict", json={"instances": []}).status_code == 400
 
 
+def test_v1_inputs_are_instances(front):
+    images = [{"b64": b64(RED)}] * 2
+    for inputs in (images, {"image": images}):
+        reply = ok(front.http.post("/v1/models/probe:predict", json={"inputs": inputs}))
+        assert [each["row"]["data"] for each in reply["predictions"]] == [as_bytes(RED)] * 2
+
+
 def test_raw_bodies_on_the_other_routes(front):
     (by_v1,) = ok(front.http.post("/v1/models/probe:predict", content=RED))["predictions"]
     assert by_v1["row"]["body"] == as_bytes(RED)

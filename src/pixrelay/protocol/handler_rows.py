@@ -61,7 +61,10 @@ def _form_fields(text: bytes) -> Row:
 def from_instances(text: bytes, most: int) -> list[Row]:
     """Each of v1's instances is a row, with all its keys."""
     document = jsontext.plain(text)
-    instances = document.get("instances") if isinstance(document, dict) else None
+    given = document if isinstance(document, dict) else {}
+    instances = given.get("instances", given.get("inputs"))
+    if isinstance(instances, dict) and len(instances) == 1:  # the lone input, by any name
+        (instances,) = instances.values()
     if not isinstance(instances, list) or not instances:
         raise errors.BadInputError(
             f'expected {{"instances": [...]}}, got {errors.quoted(document)}'

@@ -30,11 +30,15 @@ OnOptions = Callable[[options.Options], None]
 
 
 def decode_request(
-    body: bytes, specs: Sequence[TensorSpec], on_options: OnOptions | None = None
+    body: bytes,
+    specs: Sequence[TensorSpec],
+    on_options: OnOptions | None = None,
+    hooked: bool = False,
 ) -> Tensors:
+    """If the model is `hooked`, an object with a key that we don't know is left to the hook."""
     if len(specs) < 2 and (image := _lone_image(body)):
         return {specs[0].name if specs else "input-0": bytes_tensor([image])}
-    return _from_envelope(jsontext.loads(body), specs, on_options)
+    return _from_envelope(_loads(body, specs), specs, on_options, hooked)
 
 
 def _lone_image(body: bytes) -> bytes | None:
@@ -47,26 +51,59 @@ def _lone_image(body: bytes) -> bytes | None:
     return None
 
 
+def _loads(body: bytes, specs: Sequence[TensorSpec]) -> Any:
+    try:
+        return jsontext.loads(body)
+    except BadInputError as error:
+        if len(specs) < 2 or jsontext.looks_like_json(body):
+            raise
+        names = [spec.name for spec in specs]
+        raise BadInputError(f"{error}; send the inputs {names} by name") from None
+
+
 def _from_envelope(
-    document: Any, specs: Sequence[TensorSpec], on_options: OnOptions | None = None
+    document: Any,
+    specs: Sequence[TensorSpec],
+    on_options: OnOptions | None = None,
+    hooked: bool = False,
 ) -> Tensors:
     key = "inputs" if isinstance(document, dict) and "instances" not in document else "instances"
     if not isinstance(document, dict) or key not in document:
         raise BadInputError(f'expected {{"instances": [...]}}, got {shown(document)}')
     if on_options and (given := options.from_envelope(document)):
         on_options(given)
-    return decode_instances(document[key], specs)
+    instances = document[key]
+    if isinstance(instances, dict) and len(instances) == len(specs) == 1:
+        instances = {specs[0].name: next(iter(instances.values()))}  # it goes by any name
+    elif isinstance(instances, list) and not hooked:
+        instances = [_renamed(instance, specs) for instance in instances]
+    return decode_instances(instances, specs)
+
+
+def _renamed(instance: Any, specs: Sequence[TensorSpec]) -> Any:
+    """A lone array or image under any name, as the model's lone input of numbers."""
+    if isinstance(instance, dict) and len(instance) == len(specs) == 1:
+        ((key, value),) = instance.items()
+        if key not in ("b64", specs[0].name, *_WRAPPERS) and specs[0].dtype != "BYTES":
+            is_image = isinstance(value, str) and is_base64_image(value.encode())
+            if is_image or isinstance(value, list | np.ndarray):
+                return {specs[0].name: value}
+    return instance
 
 
 def decode_bare(
-    body: bytes, specs: Sequence[TensorSpec], on_options: OnOptions | None = None
+    body: bytes,
+    specs: Sequence[TensorSpec],
+    on_options: OnOptions | None = None,
+    hooked: bool = False,
 ) -> Tensors:
     """A body that needs no envelope: one payload, a bare array, or one object."""
-    if not jsontext.looks_like_json(body):
+    if len(specs) < 2 and not jsontext.looks_like_json(body):
         return {specs[0].name if specs else "input-0": bytes_tensor([body])}
-    document = jsontext.loads(body)
+    document = _loads(body, specs)
     if isinstance(document, dict) and "instances" in document:
-        return _from_envelope(document, specs, on_options)
+        return _from_envelope(document, specs, on_options, hooked)
+    document = document if hooked else _renamed(document, specs)
     named = isinstance(document, dict) and set(document) == {spec.name for spec in specs}
     lone = isinstance(document, dict) and not named
     return decode_instances([document] if lone else document, specs)

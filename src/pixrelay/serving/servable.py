@@ -82,8 +82,8 @@ class Servable(ABC):
         self, call: Call, request: Request, decode: Callable[..., Tensors], text: bytes
     ) -> Tensors:
         with call.stage("parse"):
-            heavy = len(text) > LARGE_TEXT
-            return await offload_if(heavy, decode, text, self.specs, request.add_options)
+            heavy, hooked = len(text) > LARGE_TEXT, self.info.hooked
+            return await offload_if(heavy, decode, text, self.specs, request.add_options, hooked)
 
 
 def listed_payloads(tensor: Array, most: int) -> list[bytes]:

@@ -20,7 +20,8 @@ class V1(HttpExchange):
     async def decode(self, body: bytes, info: ModelInfo) -> Request:
         top_k_of(self.query)  # a bad one is refused whatever the model
         inputs: Instances | Tensors = Instances(body)
-        if not jsontext.looks_like_json(body):
+        # A file is one input, unless a hook makes several of it.
+        if not jsontext.looks_like_json(body) and (len(info.inputs) < 2 or info.hooked):
             with self.call.stage("parse"):
                 parts = await self.parts(body)
                 inputs = {"input-0": bytes_tensor(uploaded_files(parts) if parts else [body])}
