@@ -5,6 +5,7 @@ Little-endian, row-major and unpadded. A BYTES element is a uint32 length, then 
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from pixrelay.protocol.jsontext import MAX_DEPTH, MAX_VALUES
 from pixrelay.tensors import Array, bytes_tensor, dtype_of
 
 Buffer = bytes | memoryview
+
+
+class Unsized(np.ndarray[Any, np.dtype[Any]]):
+    """A BYTES tensor that came with the shape [-1], as TorchServe's v2 callers send a file."""
 
 
 def element_count(shape: Sequence[int]) -> int:
@@ -27,6 +32,8 @@ def element_count(shape: Sequence[int]) -> int:
 
 
 def shaped(flat: Array, shape: Sequence[int]) -> Array:
+    if flat.dtype == object and list(shape) == [-1]:
+        return flat.view(Unsized)
     if flat.size != (wanted := element_count(shape)):
         raise BadInputError(f"shape {list(shape)} needs {wanted} elements, got {flat.size}")
     return flat.reshape(shape)
@@ -41,6 +48,8 @@ def to_bytes(array: Array) -> Buffer:
 
 
 def from_bytes(data: Buffer, datatype: str, shape: Sequence[int]) -> Array:
+    if datatype == "BYTES" and list(shape) == [-1]:
+        return shaped(bytes_tensor(_elements(data, _count_elements(data))), shape)
     dtype, count = dtype_of(datatype), element_count(shape)
     if datatype == "BYTES":
         if count > MAX_VALUES:
@@ -54,6 +63,15 @@ def from_bytes(data: Buffer, datatype: str, shape: Sequence[int]) -> Array:
         return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
     array = np.frombuffer(data, dtype).reshape(shape)
     return array if array.flags.aligned else array.copy()
+
+
+def _count_elements(data: Buffer) -> int:
+    end = 0
+    for count in range(MAX_VALUES + 1):
+        if end >= len(data):
+            return count
+        end += 4 + int.from_bytes(data[end : end + 4], "little")
+    raise LimitError(f"more BYTES elements than the fixed limit of {MAX_VALUES}")
 
 
 def _elements(data: Buffer, count: int) -> Iterator[bytes]:

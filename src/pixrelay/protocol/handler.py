@@ -32,10 +32,12 @@ class HandlerRequest:
     headers: dict[str, str]
     id: str
     native: bool  # it came by TorchServe's own route, and not as a row of v1 or v2
+    exact: bool = False  # though not native, its handler gets these fields and no others
 
     def pack(self) -> bytes:
         listed = [(name, content_type, len(data)) for name, data, content_type in self.fields]
-        head = (listed, self.headers, self.id, self.native)
+        # Released predictors take a head of four, and read null as not native.
+        head = (listed, self.headers, self.id, None if self.exact else self.native)
         return _pack(head, *(field.data for field in self.fields))
 
     @classmethod
@@ -47,7 +49,8 @@ class HandlerRequest:
                 Field(str(name), element[slice(*span)], str(content_type))
                 for (name, content_type, _), span in zip(listed, spans, strict=True)
             ]
-            return cls(fields, {k: str(v) for k, v in headers.items()}, str(id), bool(native))
+            headers = {k: str(v) for k, v in headers.items()}
+            return cls(fields, headers, str(id), bool(native), exact=native is None)
         except (ValueError, TypeError, AttributeError):
             raise BadInputError("expected a request that a pixrelay transformer packed") from None
 

@@ -1,6 +1,7 @@
 """The rows that a TorchServe handler gets from each protocol, and its results in ours."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
@@ -8,11 +9,13 @@ from urllib.parse import parse_qsl
 from pixrelay import errors
 from pixrelay.imaging.payload import decode_base64, unwrap_base64
 from pixrelay.protocol import jsontext, v1
+from pixrelay.protocol.binary import Unsized
 from pixrelay.protocol.handler import JSON, Field, HandlerReply
 from pixrelay.protocol.request import Body
-from pixrelay.tensors import Array, JsonText, Tensors, row_count
+from pixrelay.tensors import Array, JsonText, Tensors, datatype_of, row_count
 
 Row = list[Field]
+Reading = Callable[[Tensors, int], list[Row]]
 
 _FORM = "application/x-www-form-urlencoded"
 _FORM_START = re.compile(rb"[\w.%+\[\]-]{1,59}=")
@@ -104,6 +107,34 @@ def _tensor_field(name: str, row: Array) -> Field:
     if row.dtype == object and row.size == 1:
         return file_field(name, unwrap_base64(row.item()))
     return Field(name, jsontext.dumps(v1.rows_of({name: row})[0]), JSON)
+
+
+def from_envelope(inputs: Tensors, most: int) -> list[Row]:
+    """As TorchServe's v2 envelope makes them: each input is a row, which describes it whole."""
+    if not all(array.size for array in inputs.values()):
+        raise errors.BadInputError("expected at least one value in every input")
+    check_count(sum(a.size if a.dtype == object else 1 for a in inputs.values()), most)
+    return [row for name, array in inputs.items() for row in _described(name, array)]
+
+
+def _described(name: str, array: Array) -> list[Row]:
+    shape = [-1] if isinstance(array, Unsized) else array.shape
+    about = {"name": name, "shape": shape, "datatype": datatype_of(array)}
+    fields = [Field(key, jsontext.dumps(value), JSON) for key, value in about.items()]
+    if array.dtype == object:  # TorchServe drops all but the first
+        return [[*fields, Field("data", element, "text/plain")] for element in array.flat]
+    return [[*fields, Field("data", jsontext.dumps(array), JSON)]]
+
+
+def readings(inputs: Tensors) -> tuple[Reading, ...]:
+    """The ways to make rows of tensors, likeliest first. An archive doesn't say which it takes."""
+    first, *others = arrays = list(inputs.values())
+    is_image = first.dtype != object and first.ndim == 3 and len(first) in (1, 3) and not others
+    if is_image or any(isinstance(array, Unsized) for array in arrays):
+        return from_envelope, from_tensors
+    if first.dtype == object and first.ndim and not others:  # a list of payloads
+        return (from_tensors,)
+    return from_tensors, from_envelope
 
 
 def to_element(reply: HandlerReply) -> bytes:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pixrelay.errors import BadInputError
+from pixrelay.errors import BadInputError, ModelError
 from pixrelay.imaging.formats import image_size
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.imaging.source import check_pixels
@@ -57,12 +57,25 @@ class HandlerModel(Servable):
         if request.fingerprint and is_packed(first):
             return Reply(self.info, {"output-0": await self._for_transformer(call, first)})
         heavy = element_total(inputs) > MANY_NUMBERS or first.size > 1
-        rows = await offload_if(heavy, handler_rows.from_tensors, inputs, most)
-        return await self._reply(call, rows, answers=request.wants_answers(payloads))
+        answers, failures = request.wants_answers(payloads), []
+        # A hook's result is always a batch.
+        for read in [handler_rows.from_tensors] if request.lone else handler_rows.readings(inputs):
+            try:
+                rows = await offload_if(heavy, read, inputs, most)
+                exact = read is handler_rows.from_envelope
+                return await self._reply(call, rows, answers=answers, exact=exact)
+            except (BadInputError, ModelError) as error:
+                failures.append((type(error), str(error)))  # its frames would keep the tensors
+        kind, message = failures[0]
+        raise kind(message)
 
-    async def _reply(self, call: Call, rows: Sequence[list[Field]], *, answers: bool) -> Reply:
+    async def _reply(
+        self, call: Call, rows: Sequence[list[Field]], *, answers: bool, exact: bool = False
+    ) -> Reply:
         """For the routes that have no place for a handler's status or headers."""
-        requests = [HandlerRequest(row, call.headers, call.id, native=False) for row in rows]
+        requests = [
+            HandlerRequest(row, call.headers, call.id, native=False, exact=exact) for row in rows
+        ]
         results = map(handler_rows.to_element, await self._ask(call, requests))
         outputs = {"output-0": bytes_tensor(results)}
         return Reply(self.info, outputs, v1.rows_of(outputs) if answers else None)

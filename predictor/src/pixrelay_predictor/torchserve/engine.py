@@ -87,7 +87,8 @@ class _Headers(dict[str, Any]):
 
 def _row(request: HandlerRequest) -> dict[str, Any]:
     row = {field.name: _value(field) for field in request.fields}
-    if not request.native and (names := [name for name in ("data", "body") if name in row]):
+    names = [name for name in ("data", "body") if name in row]
+    if names and not (request.native or request.exact):
         # It may have been written for either, and a v1 or v2 caller can't always choose.
         return {"data": row[names[0]], "body": row[names[0]], **row}
     return row
