@@ -11,6 +11,7 @@ import io
 import grpc
 import numpy as np
 import pytest
+import torch
 import uvicorn
 from PIL import Image, PngImagePlugin
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -19,6 +20,7 @@ from uvicorn.server import ServerState
 from pixrelay.fronts.http import listener
 from pixrelay.imaging import formats, pillow
 from pixrelay_predictor import torchscript
+from pixrelay_predictor.watching import operations
 from tests.support.services import ROOT
 
 OVERRIDDEN = [
@@ -97,3 +99,9 @@ def test_pi_heifs_extension_takes_our_arguments():
 def test_torch_still_has_torchscript(home, names):
     module = importlib.import_module(f"torch.jit.{home}")
     assert [name for name in names if not callable(getattr(module, name, None))] == []
+
+
+def test_torch_reports_each_operation_with_its_arguments():
+    seen = []
+    operations.watch(torch.nn.Softmax(1), [torch.ones(1, 2)], seen.append)
+    assert [(each.name, each.arguments["dim"]) for each in seen] == [("_softmax", 1)]

@@ -8,6 +8,7 @@ import os
 import shlex
 import signal
 import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,6 +44,29 @@ def run(
     malloc.keep_tensors()
     schedule_as_batch()
     uvloop.run(_serve(DataPlane(name, settings, registry), announce, share_ports))
+    _end_soon()
+
+
+def run_without_ports(
+    settings: ServerSettings, registry: Registry, work: Callable[[DataPlane], Awaitable[None]]
+) -> None:
+    """Starts as a predictor does, but does `work` where it would listen."""
+
+    async def start_and_work() -> None:
+        plane = DataPlane("predictor", settings, registry)
+        HttpServer(plane)  # it reads the TLS files
+        try:
+            await registry.start()
+            await work(plane)
+        finally:
+            await plane.close()
+
+    logs.configure("predictor", settings)
+    uvloop.run(start_and_work())
+    _end_soon()
+
+
+def _end_soon() -> None:
     if any(thread.name.startswith(THREAD_PREFIX) for thread in threading.enumerate()):
         # A model is still loading, or hung. Finalising Python under it could abort the process.
         logging.shutdown()

@@ -15,6 +15,7 @@ MIB = 1 << 20
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 PROTOCOLS = ("grpc-v2", "v2", "v1")
 TaskName = Literal["classification", "raw"]  # each has a file in tasks/
+Scores = Literal["softmax", "sigmoid", "none"]
 
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
@@ -52,7 +53,13 @@ class DescriptionSettings:
         choice(*get_args(TaskName)),
         "What v1 answers for images. Default: classification when labels are known.",
     )
-    labels: Path | None = setting(None, FILE, "Class names: one a line, JSON or CSV.")
+    scores: Scores | None = setting(
+        None,
+        choice(*get_args(Scores)),
+        "What makes scores of a classifier's outputs. Default: what the model states or shows, "
+        "else softmax.",
+    )
+    labels: Path | None = setting(None, FILE, "Class names: one a line, JSON, YAML or CSV.")
     config: Path | None = setting(None, FILE, "YAML with the recipe, labels and tensor contract.")
 
 
@@ -158,10 +165,16 @@ class ModelSettings(DescriptionSettings):
         (),
         str,
         "Hugging Face id, folder, torchvision:NAME, FILE.pt2, TorchScript file, FILE.py:CALLABLE "
-        f"or FILE.mar; repeatable. Default: a local STORAGE_URI, else {DEFAULT_MODEL}.",
+        f"or FILE.mar; repeatable. Default: STORAGE_URI, else {DEFAULT_MODEL}.",
         metavar="[NAME=]SPEC",
     )
-    weights: Path | None = setting(None, FILE, "State dict to load into the model.")
+    weights: Path | None = setting(None, FILE, "State dict or checkpoint to load into the model.")
+    weights_key: str | None = setting(
+        None,
+        str,
+        "Entry or prefix of the checkpoint that holds the weights. Default: the one that fits.",
+        metavar="KEY",
+    )
     engine: Literal["auto", "torch", "openvino"] = setting(
         "auto",
         choice("auto", "torch", "openvino"),

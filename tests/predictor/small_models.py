@@ -53,6 +53,17 @@ def scripted(module):
         return restore_jit().script(module)
 
 
+def exported(folder, module, shape=(2, 3, 32, 32)):
+    torch.export.save(torch.export.export(module, (torch.rand(shape),)), folder / "model.pt2")
+    return folder / "model.pt2"
+
+
+def traced(folder, module, shape=(2, 3, 224, 224)):
+    with warnings.catch_warnings(action="ignore"):
+        restore_jit().trace(module, torch.rand(shape), check_trace=False).save(folder / "model.pt")
+    return folder / "model.pt"
+
+
 class Function(nn.Module):
     def __init__(self, function, input_specs=ROWS_OF_4, **stated):
         super().__init__()
@@ -189,6 +200,20 @@ def branches_round_a_script():
     module = Function(lambda x: module.inner(-x if x.max() > 100 else x))
     module.inner = scripted(tabular())
     return module
+
+
+def always_drops():
+    return Function(nn.functional.dropout)
+
+
+def faster_rcnn():
+    from torchvision.models import detection
+
+    torch.manual_seed(0)
+    backbone = nn.Conv2d(3, 4, 16, stride=16)
+    backbone.out_channels = 4
+    anchors = detection.rpn.AnchorGenerator(((32,),), ((1.0,),))
+    return detection.FasterRCNN(backbone, 3, 96, 160, rpn_anchor_generator=anchors)
 
 
 def uses_view():

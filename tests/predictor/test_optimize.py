@@ -116,6 +116,8 @@ def test_a_folder_that_cannot_be_served_is_explained(tmp_path):
     (folder / "model.bin").write_bytes(b"")
     with pytest.raises(StartupError, match=r"damaged.*model\.bin does not match"):
         load(folder)
-    (folder / "pixrelay.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(StartupError, match="format version 2, and this release reads 1; upgrade"):
+    (folder / "pixrelay.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(
+        StartupError, match="format version 3, and this release reads 1 and 2; upgrade"
+    ):
         load(folder)

@@ -6,8 +6,9 @@ import timm
 import transformers
 from PIL import Image
 
-from pixrelay_predictor.formats import timm_models, transformers_models
-from tests.predictor.small_models import PHOTO, levels_apart, our_tensor
+from pixrelay.errors import StartupError
+from pixrelay_predictor.formats import processors, timm_models
+from tests.predictor.small_models import PHOTO, levels_apart, load, our_tensor
 
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
@@ -39,18 +40,60 @@ def test_timm_crop_modes(mode):
         ("MobileViT", {}),
         ("ConvNext", {"size": {"shortest_edge": 384}}),
         ("EfficientNet", {}),
+        ("Donut", {"size": {"height": 320, "width": 240}}),
+        ("DPT", {}),
         ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5}),
     ],
 )
 def test_transformers_processors(tmp_path, family, options):
     processor = getattr(transformers, f"{family}ImageProcessor")(**options)
     processor.save_pretrained(tmp_path)
-    recipe = transformers_models.recipe_of(tmp_path, 3)
+    recipe, problem = processors.recipe_of(tmp_path, 3)
+    assert not problem
     theirs = processor(Image.open(PHOTO), return_tensors="pt")["pixel_values"]
     assert np.shape(theirs)[1:] == recipe.shape
     assert levels_apart(our_tensor(recipe), theirs, recipe) < 1
 
 
-def test_a_processor_without_a_fixed_size_gives_no_recipe(tmp_path):
-    transformers.DetrImageProcessor().save_pretrained(tmp_path)
-    assert transformers_models.recipe_of(tmp_path, 3) is None
+@pytest.mark.parametrize(
+    ("family", "options", "problem"),
+    [
+        ("Detr", {}, "gives no fixed size"),
+        ("ViT", {"do_resize": False}, "makes [3, 480, 640] of a photo of 640 x 480"),
+        ("DPT", {"keep_aspect_ratio": True}, "makes [3, 384, 512]"),
+        ("Owlv2", {"size": {"height": 96, "width": 96}}, "levels of 255"),
+        ("Donut", {"size": {"height": 320, "width": 240}, "do_align_long_axis": True}, "levels"),
+        ("Nougat", {"size": {"height": 320, "width": 240}}, "levels of 255"),
+    ],
+)
+def test_a_processor_that_no_recipe_matches(tmp_path, family, options, problem):
+    getattr(transformers, f"{family}ImageProcessor")(**options).save_pretrained(tmp_path)
+    assert problem in processors.recipe_of(tmp_path, 3)[1]
+
+
+def small_vit(folder):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.ViTConfig(**sizes, intermediate_size=8)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+
+
+def test_an_unmatched_processor_stops_start_up_until_the_config_decides(tmp_path):
+    small_vit(tmp_path)
+    transformers.ViTImageProcessor(do_resize=False).save_pretrained(tmp_path)
+    (unrelated := tmp_path / "unrelated.yaml").write_text("labels: [a, b]")
+    for config in (None, unrelated):
+        with pytest.raises(StartupError, match=r"no recipe matches its ViT.*state a recipe"):
+            load(tmp_path, engine="torch", config=config)
+    (config := tmp_path / "c.yaml").write_text("recipe: {mode: squash}")
+    assert load(tmp_path, engine="torch", config=config).info.recipe.mean == (0.5, 0.5, 0.5)
+
+
+def test_a_processor_that_was_saved_with_its_tokenizer(tmp_path):
+    small_vit(tmp_path)
+    processor = transformers.CLIPProcessor(
+        transformers.CLIPImageProcessor(), transformers.CLIPTokenizer()
+    )
+    processor.save_pretrained(tmp_path)
+    recipe = load(tmp_path, engine="torch").info.recipe
+    theirs = processor(images=Image.open(PHOTO), return_tensors="pt")["pixel_values"]
+    assert levels_apart(our_tensor(recipe), theirs, recipe) < 1

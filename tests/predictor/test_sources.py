@@ -21,6 +21,10 @@ def folder(tmp_path, monkeypatch):
         "mount/digits.mar": "",
         "mount/README.md": "",
         "a=b/digits.mar": "",
+        "kserve/model-store/digits.mar": "",
+        "kserve/model-store/pets-v1.mar": "",
+        "kserve/model-store/pets-v2.mar": "",
+        "kserve/config/config.properties": "install_py_dep_per_model=true",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +60,12 @@ def test_a_spec_gives_a_name_and_a_kind(spec, name, kind):
 def test_the_flag_wins_over_storage_uri_which_wins_over_the_default(folder, monkeypatch):
     assert sources()[0].spec == "timm/resnet18.a1_in1k"
     monkeypatch.setenv("STORAGE_URI", "s3://bucket/model")
-    assert sources()[0].spec == "timm/resnet18.a1_in1k"
+    with pytest.raises(StartupError, match=r"STORAGE_URI is a URL \(s3\)"):
+        sources(model_name="fraud")
+    assert sources("net.py:build")[0].name == "net"
+    monkeypatch.setenv("STORAGE_URI", f"{folder}/gone")
+    with pytest.raises(StartupError, match="no such file or folder"):
+        sources()
     monkeypatch.setenv("STORAGE_URI", f"file://{folder}/mount")
     (source,) = sources(model_name="given")
     assert (source.name, source.spec) == ("given", str(folder / "mount/digits.mar"))
@@ -82,3 +91,20 @@ def test_the_flag_wins_over_storage_uri_which_wins_over_the_default(folder, monk
 def test_a_bad_spec_is_explained(specs, settings, message):
     with pytest.raises(StartupError, match=message):
         sources(*specs, **settings)
+
+
+def test_kserves_layout_for_torchserve_stands_for_its_archives(folder):
+    assert [source.name for source in sources("kserve")] == ["digits", "pets-v1", "pets-v2"]
+    versions = {
+        "1.0": {"marName": "pets-v1.mar", "defaultVersion": False},
+        "2.0": {"marName": "pets-v2.mar", "defaultVersion": True},
+    }
+    snapshot = json.dumps({"models": {"pets": versions}}, indent=1)
+    escaped = snapshot.replace(":", "\\:").replace("\n", "\\\n")
+    (folder / "kserve/config/config.properties").write_text(f"a=b\nmodel_snapshot={escaped}\nc=d")
+    (source,) = sources("kserve")
+    assert (source.name, source.spec) == ("pets", "kserve/model-store/pets-v2.mar")
+    assert sources("kserve", model_name="given")[0].name == "given"
+    (folder / "kserve/model-store/pets-v2.mar").unlink()
+    with pytest.raises(StartupError, match=r"lists pets-v2\.mar, which is not in"):
+        sources("kserve")

@@ -11,7 +11,7 @@ import pytest
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import PRIMARIES
 from tests.support.requests import b64, ok
-from tests.support.services import HOPS, environment, running, transformer_for
+from tests.support.services import HOPS, environment, run, running, transformer_for
 from tests.support.theatre import pictures
 from tests.torchserve.archives import by_archiver
 
@@ -130,3 +130,32 @@ def test_every_metric_keeps_its_name_and_labels(colours, released):
     old = series(released)
     assert "# TYPE pixrelay_retries_total counter" in old
     assert old - series(None) == set()
+
+
+@pytest.mark.parametrize("hop", HOPS)
+def test_a_released_transformer_gives_the_new_scores(colours, released, hop):
+    with (
+        running("predictor", "--model", colours, "--scores", "sigmoid") as predictor,
+        transformer_for(predictor, hop, env=released) as old,
+        transformer_for(predictor, hop) as new,
+    ):
+        path, sent = REQUESTS[0]
+        direct, *others = (
+            ok(f.http.post(path.format("colours"), **sent)) for f in (predictor, old, new)
+        )
+        assert others == [direct, direct]
+        assert sum(entry["score"] for entry in direct["predictions"][0]) > 1
+        assert "preprocess" in new.http.post("/serve/colours", content=RED).headers["server-timing"]
+
+
+def test_a_released_predictor_refuses_a_folder_that_it_would_misread(released, tmp_path):
+    for scores, opens in (("softmax", True), ("sigmoid", False)):
+        model = "--model", "tests/support/tiny.py:NearestColour"
+        assert run("optimize", *model, "--scores", scores, "--output", tmp_path).returncode == 0
+        assert f"scores: {scores}" in run("check", "--model", tmp_path).stdout
+        if opens:
+            with running("predictor", "--model", tmp_path, env=released) as old:
+                assert ok(old.http.post("/serve/tiny", content=RED))[0]["label"] == "red"
+        else:
+            ports = "--http-port", 0, "--grpc-port", 0
+            assert "version 2" in run("predictor", "--model", tmp_path, *ports, env=released).stderr

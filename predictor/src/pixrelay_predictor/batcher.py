@@ -9,6 +9,7 @@ import logging
 import math
 import threading
 from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -40,7 +41,15 @@ class _Entry:
 
 
 class Batcher(Runner):
-    def __init__(self, engine: Engine, info: ModelInfo, max_queue_rows: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        info: ModelInfo,
+        max_queue_rows: int,
+        lane_warm_up: Callable[[], Iterable[Tensors]] = tuple,
+    ) -> None:
+        self._lane_warm_up = lane_warm_up
+        self._warm_lanes = threading.Semaphore(0)
         self._engine = engine
         self._info = info
         self._max_queue_rows = max_queue_rows
@@ -60,6 +69,10 @@ class Batcher(Runner):
         ]
         for lane in self._lanes:
             lane.start()
+
+    def wait_until_warm(self) -> None:
+        for _ in self._lanes:
+            self._warm_lanes.acquire()
 
     def check_room(self, rows: int = 1) -> None:
         if not self._has_room(rows):
@@ -118,7 +131,17 @@ class Batcher(Runner):
         self._queue.remove(entry)
         self._queued_rows -= entry.rows
 
+    def _warm_up(self) -> None:
+        try:
+            for inputs in self._lane_warm_up():
+                self._engine.run(inputs, alone=False)
+        except Exception as error:  # a GPU may have room for small batches only
+            log.warning("a batch failed in the warm-up: %s", errors.first_line(error))
+        finally:
+            self._warm_lanes.release()
+
     def _pull(self, lane: int) -> None:
+        self._warm_up()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._closed)
@@ -137,7 +160,8 @@ class Batcher(Runner):
 
     def _take(self) -> list[_Entry]:
         """The oldest entry, and as many like it as make this lane's share of the queue."""
-        share = min(self._info.max_batch_size, math.ceil(self._queued_rows / len(self._lanes)))
+        shares = 1 if self._engine.lanes_take_turns else len(self._lanes)
+        share = min(self._info.max_batch_size, math.ceil(self._queued_rows / shares))
         first, *others = self._queue
         batch, rows = [first], first.rows
         for entry in others:

@@ -1,6 +1,8 @@
 """A model as torch runs it: loaded, described, probed, and put on its device."""
 
+import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -9,13 +11,18 @@ from pixrelay.model.config import describe
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.cpus import cpu_count
 from pixrelay.settings import ModelSettings
+from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.cuda_engine import CudaEngine
-from pixrelay_predictor.engines.torch_engine import TorchEngine
+from pixrelay_predictor.engines.torch_engine import TorchEngine, to_tensor
 from pixrelay_predictor.formats import TorchModel, load_module
-from pixrelay_predictor.probing import Behaviour, attempt, difference, probe
-from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.probing import Behaviour, among_others, attempt, difference, probe
+from pixrelay_predictor.sources import Kind, ModelSource
+from pixrelay_predictor.watching.preprocessing import with_own_preprocessing
+from pixrelay_predictor.watching.training import layers_in_training
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,24 +35,60 @@ class Eager:
     def engine(self, precision: str = "FP32") -> Engine:
         return _engine(self.model, self.device, precision)
 
+    def example(self) -> Tensors:
+        """Inputs that the module itself takes: one row, or the rows that it was exported for."""
+        row, rows = self.behaviour.trials[0].inputs, self.model.fixed_rows or 1
+        return among_others(row, rows) if rows > 1 else row
+
+    def arguments(self) -> list[Any]:
+        """The example, for the module itself."""
+        values = [to_tensor(array.copy()) for array in self.example().values()]
+        return [v.to(self.device) if isinstance(v, torch.Tensor) else v for v in values]
+
 
 def load_eager(source: ModelSource, settings: ModelSettings, device: str) -> Eager:
     torch.set_num_threads(cpu_count())  # torch counts the node's cores, not the container's
-    model = load_module(source, settings)
+    model = load_module(source, device)
     stated = replace(model.stated, task="classification" if model.stated.labels else "raw")
+    own = [key for key in ("recipe", "labels", "scores") if getattr(stated, key)]
+    stated = stated.noting(**{**dict.fromkeys(own, "the model states it"), **stated.origins})
+    eager = _probed(replace(model, stated=stated), settings, device)
+    if source.kind not in (Kind.EXPORTED, Kind.TORCHSCRIPT, Kind.PYTHON):
+        return eager
+    _check_mode(eager, source)
+    if stated.recipe or len(eager.info.inputs) > 1 or not eager.info.recipe:
+        return eager
+    (spec,), (example,) = eager.info.inputs, eager.arguments()
+    found = with_own_preprocessing(stated, spec, model.module, example)
+    return eager if found == stated else _probed(replace(model, stated=found), settings, device)
 
+
+def _check_mode(eager: Eager, source: ModelSource) -> None:
+    if not (layers := " and ".join(layers_in_training(eager.model.module, eager.arguments()))):
+        return
+    if source.kind is not Kind.PYTHON:
+        raise StartupError(
+            f"it was saved in training mode, so its {layers} would change the answers; "
+            "call eval() on the model before exporting or tracing it"
+        )
+    # Its own code asks for this, as Monte Carlo dropout does.
+    log.warning("%s: its %s acts as in training, even after eval()", source.name, layers)
+
+
+def _probed(model: TorchModel, settings: ModelSettings, device: str) -> Eager:
     def probed(model: TorchModel) -> Eager:
         info = describe(model.stated, settings)
         behaviour = probe(_engine(model, device), info, model.example_shapes, model.max_rows)
         return Eager(model, info, behaviour, device)
 
+    stated = model.stated
     if model.fixed_rows:
         # A program exported for one batch size serves any other, if that size is really a batch.
         inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in stated.inputs)
         opened = probed(replace(model, stated=replace(stated, inputs=inputs)))
         if opened.behaviour.batches:
             return opened
-    return probed(replace(model, stated=stated, fixed_rows=None))
+    return probed(replace(model, fixed_rows=None))
 
 
 def use_channels_last(eager: Eager) -> None:

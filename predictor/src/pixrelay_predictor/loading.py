@@ -1,7 +1,7 @@
 """From a model spec to a warm engine. torch is imported only when no conversion can be served."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from pixrelay.model.config import describe
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import how_to_install
 from pixrelay.settings import ModelSettings
+from pixrelay.tensors import Tensors
 from pixrelay_predictor.conversion import cache, folder
 from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.engines import Engine
@@ -19,7 +20,8 @@ from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.formats import model_files
 from pixrelay_predictor.outputs import complete, hold_to
-from pixrelay_predictor.probing import attempt
+from pixrelay_predictor.probing import among_others, attempt
+from pixrelay_predictor.scores import with_scores
 from pixrelay_predictor.sources import Kind, ModelSource
 
 if TYPE_CHECKING:
@@ -27,11 +29,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_WARMED_ROWS = 32
+
 
 @dataclass(frozen=True)
 class LoadedModel:
     info: ModelInfo
     engine: Engine
+    lane_warm_up: Callable[[], Iterable[Tensors]] = tuple  # for each lane to run, in its own thread
 
 
 def load_model(source: ModelSource, settings: ModelSettings) -> LoadedModel:
@@ -68,21 +73,23 @@ def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel
             f"{source.spec} was made for exactly {made}, and --config asks for {asked}; "
             "give that file to pixrelay optimize"
         )
-    return _on_openvino(conversion, settings)
+    said = dict.fromkeys(("recipe", "task", "scores", "labels"), "the optimized folder")
+    stated = conversion.stated.noting(**said)
+    return _on_openvino(replace(conversion, stated=stated), settings, "an optimized folder")
 
 
 def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     device = choose_device(settings)
     try_openvino = device == "cpu" and settings.engine != "torch"
     asked = settings.engine == "openvino"
-    entry = None
-    if try_openvino and (files := model_files(source, settings)) is not None:
+    entry, passed = None, "--engine" if asked else "its answers agree with torch's"
+    if try_openvino and (files := model_files(source)) is not None:
         entry = cache.entry_for(source, files, settings)
         if cached := cache.fetch(entry):
             cached = _named(cached, source)
             if cached.takes(describe(cached.stated, settings).inputs):
                 log.info("%s: using the conversion in %s", source.name, entry)
-                return _on_openvino(cached, settings)
+                return _on_openvino(cached, settings, passed)
 
     from pixrelay_predictor.eager import load_eager
 
@@ -90,7 +97,7 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     if not eager.behaviour.batches:
         log.info("%s: its rows are not independent, so requests are not batched", source.name)
     if not try_openvino:
-        return _on_torch(eager, settings)
+        return _on_torch(eager, settings, "--engine" if device == "cpu" else "there is a GPU")
 
     from pixrelay_predictor.conversion.capture import NotConvertibleError
     from pixrelay_predictor.conversion.convert import convert
@@ -106,10 +113,12 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
                 f"OpenVINO can't serve it, as {reason}; use --engine torch"
             ) from None
         log.warning("%s runs on torch, not OpenVINO, as %s", source.name, reason)
-        return _on_torch(eager, settings)
+        return _on_torch(eager, settings, f"OpenVINO can't serve it, as {reason}")
     if entry:
         cache.store(conversion, entry)
-    return _on_openvino(conversion, settings, engine if settings.precision == "FP32" else None)
+    return _on_openvino(
+        conversion, settings, passed, engine if settings.precision == "FP32" else None
+    )
 
 
 def _named(conversion: Conversion, source: ModelSource) -> Conversion:
@@ -117,21 +126,27 @@ def _named(conversion: Conversion, source: ModelSource) -> Conversion:
 
 
 def _on_openvino(
-    conversion: Conversion, settings: ModelSettings, compiled: OpenVinoEngine | None = None
+    conversion: Conversion,
+    settings: ModelSettings,
+    reason: str,
+    compiled: OpenVinoEngine | None = None,
 ) -> LoadedModel:
     info = complete(conversion.stated, conversion.outputs, settings)
     compiled = compiled or conversion.compile(settings.precision)
     warm_up = attempt(compiled, conversion.sample())
     engine = hold_to(info, conversion.for_any_rows(compiled), [warm_up.outputs])
+    info = with_scores(info, engine, warm_up, conversion.is_squashed)
     compiled.tune(warm_up.inputs)
     batches = conversion.batches and all(spec.shape[0] == -1 for spec in info.inputs)
     platform = "openvino_int8" if conversion.quantization else "openvino"
     rows = settings.max_batch_size if batches else 0
-    return LoadedModel(replace(info, platform=platform, max_batch_size=rows), engine)
+    info = replace(info, platform=platform, max_batch_size=rows)
+    return LoadedModel(info.noting(engine=reason, device="cpu"), engine)
 
 
-def _on_torch(eager: "Eager", settings: ModelSettings) -> LoadedModel:
+def _on_torch(eager: "Eager", settings: ModelSettings, reason: str) -> LoadedModel:
     from pixrelay_predictor.eager import use_channels_last
+    from pixrelay_predictor.watching.endings import squashed_outputs
 
     behaviour = eager.behaviour
     info = complete(eager.model.stated, behaviour.outputs, settings)
@@ -139,6 +154,21 @@ def _on_torch(eager: "Eager", settings: ModelSettings) -> LoadedModel:
     engine = eager.engine(settings.precision)
     warm_up = attempt(engine, behaviour.trials[0].inputs)
     engine = hold_to(info, engine, [trial.outputs for trial in (warm_up, *behaviour.trials)])
+
+    def is_squashed(name: str) -> bool:
+        return name in squashed_outputs(eager.model.module, eager.arguments())
+
+    info = with_scores(info, engine, warm_up, is_squashed)
     rows = min(settings.max_batch_size, eager.model.max_rows or settings.max_batch_size)
     info = replace(info, platform="torch", max_batch_size=rows if behaviour.batches else 0)
-    return LoadedModel(info, engine)
+    info = info.noting(engine=reason, device=eager.device)
+    if eager.device == "cpu":
+        return LoadedModel(info, engine)
+
+    def every_batch_size() -> Iterator[Tensors]:
+        """cuDNN makes a plan for each shape, in each thread."""
+        yield warm_up.inputs
+        for size in range(2, min(info.max_batch_size, _MOST_WARMED_ROWS) + 1):
+            yield among_others(warm_up.inputs, size)
+
+    return LoadedModel(info, engine, every_batch_size)

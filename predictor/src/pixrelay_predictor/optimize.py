@@ -12,6 +12,7 @@ from pixrelay_predictor.conversion import folder
 from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.loading import explained
 from pixrelay_predictor.outputs import complete, hold_to
+from pixrelay_predictor.scores import with_scores
 from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, ModelSource, model_sources, read_json
 
 
@@ -52,11 +53,13 @@ def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
 
     eager = load_eager(source, settings, "cpu")
     info = complete(eager.model.stated, eager.behaviour.outputs, settings)
-    hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
+    served = hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
     try:
         conversion, _ = convert(eager, asked=True)
     except NotConvertibleError as reason:
         raise StartupError(f"OpenVINO can't serve it, as {reason}") from None
+    scored = with_scores(info, served, eager.behaviour.trials[0], conversion.is_squashed)
+    info = scored if scored.has_other_scores else info
     # The folder carries what the settings said, so that serving it needs none of them.
     return replace(conversion, stated=info)
 

@@ -1,6 +1,7 @@
 """Joins what is stated about a model with what it was seen to do."""
 
-import logging
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pixrelay.errors import ModelError, StartupError
@@ -12,8 +13,6 @@ from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import Renamed
 
-log = logging.getLogger(__name__)
-
 
 def complete(
     stated: ModelInfo, learned: tuple[TensorSpec, ...], settings: DescriptionSettings
@@ -24,17 +23,36 @@ def complete(
     scores = info.outputs[0].shape if info.outputs else ()
     if scores[-1:] == (-1,) and len(learned) == 1:
         scores = learned[0].shape
-    if not info.labels or len(scores) != 2 or scores[1] in (-1, len(info.labels)):
+    if info.task == "classification" and info.recipe and _is_map(scores, info.labels):
+        shape = f"its output is {list(scores[1:])} for each image, and not a row of classes"
+        if info.origins.get("task", "").startswith("--"):
+            raise StartupError(f"{shape}; use --task raw")
+        return info.decided(shape, task="raw")
+    classes = -1 if len(scores) < 2 or -1 in scores[1:] else math.prod(scores[1:])
+    is_used = len(scores) == 2 or (info.task == "classification" and info.recipe)
+    if not (info.labels and is_used) or classes in (-1, len(info.labels)):
         return info
     if info.labels != stated.labels:
         raise StartupError(
-            f"there are {len(info.labels)} labels, but the model scores {scores[1]} classes"
+            f"there are {len(info.labels)} labels, but the model scores {classes} classes"
         )
-    log.info(
-        "%s scores %d classes, not its architecture's %d; name them with --labels",
-        *(info.name, scores[1], len(info.labels)),
-    )
-    return complete(replace(stated, labels=None, task="raw"), learned, settings)
+    reason = f"it scores {classes} classes, not its architecture's {len(info.labels)}"
+    return complete(replace(stated, task="raw").decided(reason, labels=None), learned, settings)
+
+
+def _is_map(shape: Sequence[int], labels: tuple[str, ...] | None) -> bool:
+    """As a segmenter gives. Several rows of classes are no map, if each class has a label."""
+    sizes = [size for size in shape[1:] if size != 1]
+    if not labels:
+        return len(sizes) > 1 and len(shape) > 3
+    return len(sizes) > 1 and (-1 in sizes or math.prod(sizes) != len(labels))
+
+
+def own_names(info: ModelInfo, own: list[str]) -> dict[str, str]:
+    """For each output that is served, the model's name for it."""
+    wanted = [spec.name for spec in info.outputs] or own
+    by_position = len(own) == len(wanted) and not set(wanted) <= set(own)
+    return dict(zip(wanted, own if by_position else wanted, strict=True))
 
 
 def hold_to(info: ModelInfo, engine: Engine, seen: list[Tensors]) -> Engine:
@@ -42,8 +60,7 @@ def hold_to(info: ModelInfo, engine: Engine, seen: list[Tensors]) -> Engine:
     own, wanted = list(seen[0]), [spec.name for spec in info.outputs]
     if not wanted:
         return engine
-    by_position = len(own) == len(wanted) and not set(wanted) <= set(own)
-    names = dict(zip(wanted, own if by_position else wanted, strict=True))
+    names = own_names(info, own)
     if not set(names.values()) <= set(own):
         raise StartupError(f"the contract lists the outputs {wanted}, but the model gives {own}")
     for outputs in seen:

@@ -9,6 +9,7 @@ from time import monotonic
 
 from pixrelay.errors import StartupError, UnavailableError
 from pixrelay.model.config import check_sections
+from pixrelay.model.decisions import decisions
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
@@ -18,8 +19,9 @@ from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.batcher import Batcher
+from pixrelay_predictor.engines.devices import gpu_fault
 from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import Kind, ModelSource, model_sources
+from pixrelay_predictor.sources import Kind, ModelSource, model_sources, storage_path
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +46,12 @@ class _Loaded:
 
 
 class LocalRegistry(Registry):
-    def __init__(self, settings: PredictorSettings) -> None:
+    def __init__(self, settings: PredictorSettings, *, is_front: bool = False) -> None:
+        """`is_front`: no transformer stands before this one, as in `pixrelay check`."""
         self._settings = settings
+        self._is_front = is_front
+        self._devices: set[str] = set()
+        self._has_lost_a_gpu = False
         self._composer = Composer(settings)
         self._models: dict[str, _Loaded | None] = {}  # None while it loads
         # With a hook, --model may be any file, and only the loaded class can tell.
@@ -67,7 +73,10 @@ class LocalRegistry(Registry):
             self._models[info.name] = _Loaded(whole)
             return
         sources = model_sources(settings)
-        if settings.preprocess and any(source.kind is Kind.ARCHIVE for source in sources):
+        if not (settings.model or storage_path()):
+            log.info("neither --model nor STORAGE_URI is set, so the default model is served")
+        has_archive = any(source.kind is Kind.ARCHIVE for source in sources)
+        if settings.preprocess and has_archive and not self._is_front:
             raise StartupError("with an archive, --preprocess belongs on the transformer")
         self._models = dict.fromkeys(source.name for source in sources)
         check_sections(settings, list(self._models))
@@ -80,7 +89,11 @@ class LocalRegistry(Registry):
         started = monotonic()
         loaded = await in_daemon_thread(load_model, source, self._settings)
         info = replace(loaded.info, hooked=True) if self._composer.hooks else loaded.info
-        batcher = Batcher(loaded.engine, info, self._settings.max_queue_size)
+        batcher = Batcher(loaded.engine, info, self._settings.max_queue_size, loaded.lane_warm_up)
+        await in_daemon_thread(batcher.wait_until_warm)
+        self._devices.add(info.origins["device"])
+        for decision in decisions(info):
+            log.info("%s: %s", info.name, decision)
         old = self._models.get(source.name)
         self._models[source.name] = _Loaded(self._composer.compose(info, batcher), batcher)
         log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
@@ -97,6 +110,12 @@ class LocalRegistry(Registry):
         await self._composer.close()
 
     def live(self) -> bool:
+        for device in self._devices:
+            if not self._has_lost_a_gpu and (fault := gpu_fault(device)):
+                log.error("%s has failed, and only a restart mends it: %s", device, fault)
+                self._has_lost_a_gpu = True
+        if self._has_lost_a_gpu:
+            return False
         parts = [self._composer.hooks, *(model.batcher for model in self._models.values() if model)]
         return all(part.longest_run() < self._settings.hang_timeout for part in parts if part)
 

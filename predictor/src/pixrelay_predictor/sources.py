@@ -1,20 +1,20 @@
 """Which models the settings ask for, and what each is called. No framework, no network."""
 
 import json
-import logging
 import os
 import re
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.model.config import Weights, weights_for
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import DEFAULT_MODEL, ModelSettings
-
-log = logging.getLogger(__name__)
+from pixrelay_predictor.model_store import stored_archives
 
 OPTIMIZED_MANIFEST = "pixrelay.json"
 ARCHIVE_MANIFEST = "MAR-INF/MANIFEST.json"
@@ -41,19 +41,23 @@ class ModelSource:
     name: str
     spec: str
     kind: Kind
+    weights: Weights | None = None  # in place of its own
 
 
 def model_sources(settings: ModelSettings) -> list[ModelSource]:
-    texts = settings.model or (_storage_path() or DEFAULT_MODEL,)
+    texts = settings.model or (storage_path() or DEFAULT_MODEL,)
+    texts = tuple(each for text in texts for each in _expanded(text, settings.model_name))
     if len(texts) > 1 and settings.model_name:
         raise StartupError("--model-name names one model; name several with --model NAME=SPEC")
     if len(texts) > 1 and settings.weights:
-        raise StartupError("--weights needs exactly one --model")
+        raise StartupError("--weights needs exactly one --model; in --config, each has its weights")
     sources: dict[str, ModelSource] = {}
     for text in texts:
         source = _source(text, settings.model_name)
-        if settings.weights and source.kind in (Kind.EXPORTED, Kind.ARCHIVE, Kind.OPTIMIZED):
-            raise StartupError(f"{source.spec} holds its own weights; leave --weights out")
+        source = replace(source, weights=weights_for(source.name, settings))
+        if source.weights and source.kind in (Kind.EXPORTED, Kind.ARCHIVE, Kind.OPTIMIZED):
+            given = "--weights" if settings.weights else "the config's weights"
+            raise StartupError(f"{source.spec} holds its own weights; leave {given} out")
         if source.name in sources:
             raise StartupError(
                 f"{sources[source.name].spec} and {source.spec} are both called "
@@ -73,12 +77,26 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _storage_path() -> str | None:
+def storage_path() -> str | None:
     uri = os.environ.get("STORAGE_URI", "").removeprefix("file://")
-    if "://" in uri:
-        log.warning("STORAGE_URI is not a local path, so the default model is served; see --model")
-        return None
+    if "://" in uri:  # only its scheme is shown, as the rest may hold a secret
+        raise StartupError(
+            f"STORAGE_URI is a URL ({uri.partition(':')[0]}), and only a local path can be served; "
+            "download the model first, as KServe's storage initializer does, or name it in --model"
+        )
     return str(Path(uri).absolute()) if uri else None
+
+
+def _expanded(text: str, name: str | None) -> Iterator[str]:
+    """A folder in KServe's layout for TorchServe stands for its archives."""
+    prefix, spec = split_name(text)
+    archives = stored_archives(Path(spec).expanduser()) if spec else {}
+    if prefix and len(archives) > 1:
+        raise StartupError(f"--model {text}: it holds several archives, which keep their own names")
+    for own, archive in archives.items():
+        yield f"{prefix or name or own}={archive}"
+    if not archives:
+        yield text
 
 
 def _source(text: str, name: str | None) -> ModelSource:

@@ -11,7 +11,9 @@ from pixrelay.settings import ModelSettings
 
 
 @click.command()
-@options_for(ModelSettings, only=("model", "model_name", "weights", "task", "labels", "config"))
+@options_for(
+    ModelSettings, without=("engine", "device", "precision", "cache_dir", "max_batch_size")
+)
 @click.option(
     "--output",
     type=click.Path(file_okay=False, path_type=Path),

@@ -21,14 +21,14 @@ def variables_of(setting: Field[Any]) -> list[str]:
 
 
 def options_for(
-    *kinds: type[DescriptionSettings], only: Collection[str] = (), without: Collection[str] = ()
+    *kinds: type[DescriptionSettings], without: Collection[str] = ()
 ) -> Callable[[F], F]:
     """A decorator that gives a command one option for each setting."""
     settings = {setting.name: setting for kind in kinds for setting in fields(kind)}
 
     def decorate(command: F) -> F:
         for name, setting in reversed(settings.items()):
-            if name not in without and (name in only or not only):
+            if name not in without:
                 command = _option(setting)(command)
         return command
 

@@ -19,7 +19,7 @@ from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSett
 
 _CORES_PER_WORKER = 4  # one event loop keeps about this many decoding threads busy
 _MOST_WORKERS = 8
-_HOP = ("predictor_host", "predictor_grpc_host", "predictor_tls", "predictor_ca", "input_name")
+HOP = ("predictor_host", "predictor_grpc_host", "predictor_tls", "predictor_ca", "input_name")
 
 
 def _run(service: str, settings: ServerSettings, *arguments: object, **options: bool) -> None:
@@ -68,7 +68,7 @@ def transformer(**values: Any) -> None:
 
 
 @click.command()
-@options_for(PredictorSettings, TransformerSettings, without=_HOP)
+@options_for(PredictorSettings, TransformerSettings, without=HOP)
 def serve(**values: Any) -> None:
     """Run a transformer and its predictor together."""
     front = settings_from(TransformerSettings, values)
@@ -97,6 +97,7 @@ def serve(**values: Any) -> None:
         # It learns these from the predictor.
         model_name=None,
         task=None,
+        scores=None,
         labels=None,
         config=None,
     )

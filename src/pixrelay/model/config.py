@@ -1,24 +1,25 @@
-"""What the user says about a model (--config, --labels, --task), laid over what it states."""
+"""What the user says about a model (--config and its flags), laid over what it states."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.labels import labels_from, read_labels, read_text
-from pixrelay.settings import DescriptionSettings, TaskName
+from pixrelay.settings import DescriptionSettings, ModelSettings, Scores, TaskName
 from pixrelay.tensors import FLOATS
 
 FORMAT_VERSION = 1
+_IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class _Section(BaseModel):
@@ -35,11 +36,15 @@ class _Tensor(_Section):
 
 
 class _Model(_Section):
-    task: TaskName | None = None
+    task: Annotated[TaskName | None, _IN_ANY_CASE] = None
+    scores: Annotated[Scores | None, _IN_ANY_CASE] = None
     labels: Any = None  # names, a map, or the name of a file
     recipe: dict[str, Any] | None = None
     inputs: list[_Tensor] | None = None
     outputs: list[_Tensor] | None = None
+    weights: Path | None = None
+    weights_key: str | None = None
+    transform_input: bool | None = None
 
 
 class _Config(_Model):
@@ -47,30 +52,83 @@ class _Config(_Model):
     models: dict[str, _Model] = {}
 
 
+@dataclass(frozen=True)
+class Weights:
+    """A user's file of weights for one model, and how to load it."""
+
+    file: Path
+    key: str | None = None
+    transform_input: bool | None = None  # an argument of two of torchvision's models
+
+
+def weights_for(name: str, settings: ModelSettings) -> Weights | None:
+    said: dict[str, Any] = {}
+    for section in _sections(name, settings):
+        if section.weights and settings.config:
+            said["file"] = settings.config.parent / section.weights.expanduser()
+        about = {"key": section.weights_key, "transform_input": section.transform_input}
+        said |= {key: value for key, value in about.items() if value is not None}
+    flags = {"file": settings.weights, "key": settings.weights_key}
+    said |= {key: value for key, value in flags.items() if value}
+    if not said:
+        return None
+    if "file" not in said:
+        what = "--weights-key" if "key" in said else "transform_input"
+        raise StartupError(f"{what} needs --weights, or weights in the config file")
+    if not said["file"].is_file():
+        raise StartupError(f"{settings.config}: weights: there is no file {said['file']}")
+    return Weights(**said)
+
+
 def describe(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     """`info` with the user's settings over it, and defaults for what nobody stated."""
     info = overlay(info, settings)
-    recipe = info.recipe or (_recipe_for(info.inputs) if info.inputs else Recipe())
+    recipe: Recipe | None = info.recipe or default_recipe(info)
+    if problem := info.recipe_problem:
+        if not info.inputs:
+            raise StartupError(
+                f"{problem}. In a file for --config, state a recipe, or state inputs and send "
+                "tensors, as a hook does"
+            )
+        recipe, info = None, info.noting(recipe=f"images are refused, as {problem}")
     inputs = info.inputs or (TensorSpec("FP32", (-1, *(recipe or Recipe()).shape)),)
     return replace(
         info, recipe=recipe, inputs=_named(inputs, "input"), outputs=_named(info.outputs, "output")
     )
 
 
+def default_recipe(info: ModelInfo) -> Recipe | None:
+    return _recipe_for(info.inputs) if info.inputs else Recipe()
+
+
 def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     """`info` with the user's settings over it."""
-    task = None
+    sections = _sections(info.name, settings)
     if settings.config:
-        config = _read_config(settings.config)
-        for section in filter(None, (config, config.models.get(info.name))):
-            try:
+        try:
+            for section in sections:
                 info = _apply(section, info, settings.config.parent)
-            except (ValueError, OSError) as error:
-                raise StartupError(f"{settings.config}: {_explain(error)}") from None
-            task = section.task or task
+        except (ValueError, OSError) as error:
+            raise StartupError(f"{settings.config}: {_explain(error)}") from None
     if settings.labels:
-        info = replace(info, labels=read_labels(settings.labels), task="classification")
-    return replace(info, task=settings.task or task or info.task)
+        info = _labelled(info, read_labels(settings.labels), "--labels")
+    for key in ("task", "scores"):  # after the labels, which only imply a task
+        for origin, said in (*(("--config", s) for s in sections), (f"--{key}", settings)):
+            if value := getattr(said, key):
+                info = info.decided(origin, **{key: value})
+    return info
+
+
+def _sections(name: str, settings: DescriptionSettings) -> list[_Model]:
+    """Those about this model. The later wins."""
+    if not settings.config:
+        return []
+    config = _read_config(settings.config)
+    return [config, config.models[name]] if name in config.models else [config]
+
+
+def _labelled(info: ModelInfo, labels: tuple[str, ...], origin: str) -> ModelInfo:
+    return info.decided(origin, labels=labels).decided("it has labels", task="classification")
 
 
 def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
@@ -120,7 +178,7 @@ def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
     if section.labels is not None:
         labels = section.labels
         names = read_labels(folder / labels) if isinstance(labels, str) else labels_from(labels)
-        info = replace(info, labels=names, task="classification")
+        info = _labelled(info, names, "--config")
     if section.inputs is not None:
         inputs = _specs(section.inputs, info.inputs, folder, "input")
         fits = info.recipe and inputs and _takes(inputs[0], info.recipe)
@@ -129,7 +187,8 @@ def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
         info = replace(info, outputs=_specs(section.outputs, info.outputs, folder, "output"))
     if section.recipe is not None:
         recipe = (info.recipe or _recipe_for(info.inputs) or Recipe()).updated(section.recipe)
-        info = replace(info, recipe=recipe)
+        over = f", over {info.origins['recipe']}" if "recipe" in info.origins else ""
+        info = replace(info, recipe_problem="").decided(f"--config{over}", recipe=recipe)
         if info.inputs and not _takes(first := info.inputs[0], recipe):
             if section.inputs:
                 raise ValueError(f"the recipe makes {list(recipe.shape)}, but the input is {first}")

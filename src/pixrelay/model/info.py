@@ -1,7 +1,8 @@
 """All that a caller needs to know about a model, and how it travels in the model's metadata."""
 
 import hashlib
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,7 +11,10 @@ import orjson
 from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.settings import TaskName
+from pixrelay.settings import Scores, TaskName
+
+# Of the properties. A transformer that meets a higher one leaves payloads to the predictor.
+_SCHEMA = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,21 @@ class ModelInfo:
     hooked: bool = False  # the server's own code reads payloads, so a transformer sends them on
     platform: str = ""
     versions: tuple[str, ...] = ("1",)
+    scores: Scores | None = None  # None: nobody has said, and the model has not been seen
+    recipe_problem: str = ""  # why images can't be prepared until the user states a recipe
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)  # see decisions.py
+
+    def decided(self, origin: str, **values: Any) -> Self:
+        """With new values, and a note of where they came from."""
+        return replace(self, **values).noting(**dict.fromkeys(values, origin))
+
+    def noting(self, **origins: str) -> Self:
+        return replace(self, origins={**self.origins, **origins})
+
+    @property
+    def has_other_scores(self) -> bool:
+        """Whether 0.1.0, which knows only softmax, would answer wrongly for it."""
+        return self.task == "classification" and self.scores not in (None, "softmax")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -34,14 +53,19 @@ class ModelInfo:
     @cached_property
     def _description(self) -> dict[str, str]:
         contract = {"inputs": self.inputs, "outputs": self.outputs}
-        return {
+        description = {
             "task": self.task,
             "recipe": self.recipe.model_dump_json() if self.recipe else "null",
             "labels": orjson.dumps(self.labels).decode(),
             "contract": orjson.dumps(contract, asdict, orjson.OPT_PASSTHROUGH_DATACLASS).decode(),
             "max_batch_size": str(self.max_batch_size),
-            "hooked": orjson.dumps(self.hooked).decode(),
+            # 0.1.0's transformer sends payloads on when it reads true, and so gets right scores.
+            "hooked": orjson.dumps(self.hooked or self.has_other_scores).decode(),
         }
+        if self.scores in (None, "softmax"):
+            return description
+        has_hook = orjson.dumps(self.hooked).decode()
+        return description | {"schema": str(_SCHEMA), "scores": self.scores, "has_hook": has_hook}
 
     def check_version(self, version: str) -> None:
         if version and self.versions and version not in self.versions:
@@ -75,6 +99,7 @@ class ModelInfo:
         contract, recipe, labels = (
             orjson.loads(properties[key]) for key in ("contract", "recipe", "labels")
         )
+        schema = int(properties.get("schema", 1))
         return replace(
             info,
             inputs=tuple(TensorSpec(**spec) for spec in contract["inputs"]),
@@ -83,7 +108,8 @@ class ModelInfo:
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),
-            hooked=properties["hooked"] == "true",
+            hooked=schema > _SCHEMA or properties.get("has_hook", properties["hooked"]) == "true",
+            scores=properties.get("scores", "softmax"),
         )
 
 

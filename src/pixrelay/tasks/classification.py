@@ -1,4 +1,4 @@
-"""Each image's answer is its likeliest classes, with their softmax scores."""
+"""Each image's answer is its likeliest classes, with their scores."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from pixrelay.errors import ModelError
 from pixrelay.protocol.request import DEFAULT_TOP_K, Reply, top_k_of
 from pixrelay.protocol.schema import INTEGER, NUMBER, array_of, query_parameter, record
+from pixrelay.settings import Scores
 from pixrelay.tasks.raw import Task
 from pixrelay.tensors import Array, Tensors, ranked
 
@@ -30,7 +31,7 @@ class Classification(Task):
                 f"there are {len(labels)} labels, but the model scores "
                 f"{list(logits.shape[1:])} for each image; see --labels and --task"
             )
-        return [top_classes(row.ravel(), labels, self._top_k) for row in logits]
+        return [top_classes(row.ravel(), labels, self._top_k, reply.info.scores) for row in logits]
 
     @staticmethod
     def agreement(first: Tensors, second: Tensors) -> float:
@@ -38,20 +39,40 @@ class Classification(Task):
         return float(np.mean(first[name].argmax(-1) == second[name].argmax(-1)))
 
 
-def top_classes(logits: Array, labels: Sequence[str] | None, k: int) -> list[dict[str, Any]]:
+def top_classes(
+    logits: Array, labels: Sequence[str] | None, k: int, scores: Scores | None = "softmax"
+) -> list[dict[str, Any]]:
     if not logits.size or not math.isfinite(peak := logits[logits.argmax()]):  # it finds NaN too
         raise ModelError("the model's logits are not finite")
-    weights = np.exp(np.subtract(logits, float(peak), dtype=np.float64))
-    total = float(np.add.reduce(weights))
+    if scores is None:  # another server's model, of which we see only the rows
+        scores = "sigmoid" if logits.size == 1 else "none" if adds_up_to_1(logits) else "softmax"
+    total = 1.0
+    if scores == "softmax":
+        weights = np.exp(np.subtract(logits, float(peak), dtype=np.float64))
+        total = float(np.add.reduce(weights))
+    else:
+        weights = logits.astype(np.float64)
+    heaviest = _heaviest(weights, k)
+    if scores == "sigmoid":  # after the ranking, as large logits all come to 1
+        heaviest = ((i, np.exp(-np.logaddexp(0, -logit))) for i, logit in heaviest)
     return [
         {"label": labels[i] if labels else None, "index": i, "score": np.float32(weight / total)}
-        for i, weight in _heaviest(weights, k)
+        for i, weight in heaviest
     ]
+
+
+def adds_up_to_1(row: Array) -> bool:
+    """Whether these are the probabilities of classes, to within rounding."""
+    rounding = 1e-2 if row.itemsize == 2 else min(1e-5 * row.size, 1e-2)
+    values = row.astype(np.float64)
+    return bool(values.min() >= 0 and abs(values.sum() - 1) <= rounding)
 
 
 def _heaviest(weights: Array, k: int) -> Iterator[tuple[int, float]]:
     """Uses up `weights`. For a few classes, repeating one call is quicker than a sort."""
     few = (int(weights.argmax()) for _ in range(min(k, len(weights))))
     for index in few if k <= 10 else ranked(weights, k):
-        yield index, weights.item(index)
-        weights[index] = -1
+        if (weight := weights.item(index)) == -math.inf:  # a class that the model rules out
+            return
+        yield index, weight
+        weights[index] = -math.inf

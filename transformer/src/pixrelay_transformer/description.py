@@ -8,6 +8,7 @@ from pixrelay.client.connection import Connection, reading_reply
 from pixrelay.errors import NotFoundError, StartupError, UnavailableError, first_line
 from pixrelay.model.config import describe, overlay
 from pixrelay.model.contract import TensorSpec
+from pixrelay.model.decisions import scores_of
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.protocol.headers import Headers
 from pixrelay.settings import TransformerSettings
@@ -67,6 +68,8 @@ async def describe_model(
         raise UnavailableError("--config does not fit the predictor's model; see the log") from None
     if stated.recipe and info.recipe != stated.recipe:
         log.warning("%s: --config overrides the recipe that the predictor publishes", name)
+    if info.task == "classification" and not fingerprint:
+        log.info("%s: %s", name, scores_of(info))
     first = info.inputs[0] if info.inputs else TensorSpec("FP32", (), name="input-0")
     # Only our predictor is known to widen floats; others get what their metadata asks for.
     may_narrow = first.dtype in FLOATS and (fingerprint or not info.inputs)

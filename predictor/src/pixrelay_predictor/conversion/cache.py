@@ -27,6 +27,8 @@ def entry_for(source: ModelSource, files: list[Path], settings: ModelSettings) -
     # `--engine openvino` accepts conversions that `auto` refuses.
     parts = [_code_digest(), ov.__version__, settings.engine]
     parts += map(_digest, files)
+    if source.weights:  # the entry records the file's name
+        parts += [source.weights.file.name, source.weights.key or ""]
     if source.kind is Kind.TORCHVISION:
         parts.append(source.spec)
     if settings.config:  # it may set the input's shape, for each model by name

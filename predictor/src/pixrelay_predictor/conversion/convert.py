@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import openvino as ov
 
+from pixrelay.errors import StartupError
 from pixrelay.model.contract import TensorSpec
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.conversion.cache import installed
@@ -12,12 +14,13 @@ from pixrelay_predictor.conversion.capture import NotConvertibleError, capture, 
 from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.eager import Eager
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
-from pixrelay_predictor.probing import Trial, among_others, attempt, difference
+from pixrelay_predictor.probing import Trial, among_others, attempt, difference, sample
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
 _UNSUPPORTED = {"FP64", "FP16", "BF16", "BYTES"}
 _LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
 _CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
+_OBLONG_SIZES = ((288, 384), (352, 256))
 
 
 def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
@@ -70,21 +73,15 @@ def _check_hidden_differences(eager: Eager) -> None:
     for spec in eager.info.inputs:
         if spec.dtype not in exact:
             raise NotConvertibleError(f"{spec.name} is {spec.dtype}, which it handles differently")
-    if calls := outside_calls(eager.model.module, _example(eager)):
+    if calls := outside_calls(eager.model.module, eager.example()):
         raise NotConvertibleError(f"its Python code does more than compute (it calls {calls[0]})")
-
-
-def _example(eager: Eager) -> Tensors:
-    """Inputs that the module itself takes: one row, or the rows that it was exported for."""
-    row, rows = eager.behaviour.trials[0].inputs, eager.model.fixed_rows or 1
-    return among_others(row, rows) if rows > 1 else row
 
 
 def _graph(eager: Eager) -> tuple[ov.Model, Tensors]:
     """With the inputs that it was captured on."""
     module, specs, batches = eager.model.module, eager.info.inputs, eager.behaviour.batches
     if eager.model.fixed_rows or (batches and _has_large_rows(specs)):
-        example = _example(eager)
+        example = eager.example()
         graph = capture(module, example, [array.shape for array in example.values()], batches)
         # Row by row is as fast as a batch then, in less memory, and never meets a new shape.
         if eager.model.fixed_rows or _dense_weights(graph) < _CACHED_WEIGHTS:
@@ -97,6 +94,15 @@ def _parity_trials(eager: Eager, conversion: Conversion) -> Iterator[Trial]:
     yield from eager.behaviour.trials
     if conversion.batches and not conversion.fixed_rows and (eager.model.max_rows or 8) >= 8:
         yield attempt(eager.engine(), among_others(eager.behaviour.trials[0].inputs, 8))
+    # Code that resizes its input chooses by the photo's shape, and a graph may freeze that choice.
+    if eager.info.recipe and -1 in (spec := eager.info.inputs[0]).shape[-3:]:
+        for size in _OBLONG_SIZES:
+            first, *others = conversion.sample_shapes
+            sides = eager.info.recipe.updated({"size": size}).shape
+            free = zip(spec.shape[-3:], sides, first[-3:], strict=True)
+            shape = (*first[:-3], *(side if own == -1 else old for own, side, old in free))
+            with suppress(StartupError):  # torch refuses this size
+                yield attempt(eager.engine(), sample(eager.info.inputs, (shape, *others)))
 
 
 def _has_large_rows(specs: tuple[TensorSpec, ...]) -> bool:

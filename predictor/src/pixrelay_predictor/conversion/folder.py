@@ -23,13 +23,16 @@ from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.engines.winograd import with_winograd
 from pixrelay_predictor.probing import Shapes, sample
+from pixrelay_predictor.scores import is_squashed_in
 from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, read_json
 
-FORMAT_VERSION = 1
+# 2 is written only where a reader of 1 would ignore something that changes the answers.
+FORMAT_VERSIONS = (1, 2)
 GRAPH, WEIGHTS = "model.xml", "model.bin"
 FILES = (OPTIMIZED_MANIFEST, GRAPH, WEIGHTS)
 _INFO = TypeAdapter(ModelInfo)
 _STATED = {"name", "task", "recipe", "inputs", "outputs", "labels"}  # of it, in the manifest
+_OPTIONAL = {"scores", "recipe_problem", "origins"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,9 @@ class Conversion:
     def for_any_rows(self, engine: OpenVinoEngine) -> Engine:
         return FixedRows(engine, self.fixed_rows) if self.fixed_rows else engine
 
+    def is_squashed(self, output: str) -> bool:
+        return is_squashed_in(self.graph, [spec.name for spec in self.outputs].index(output))
+
     def sample(self) -> Tensors:
         """Inputs for one run of the graph itself."""
         return sample(self.inputs, self.sample_shapes)
@@ -78,8 +84,9 @@ class Conversion:
 
 def write(conversion: Conversion, folder: Path) -> None:
     ov.save_model(conversion.graph, folder / GRAPH, compress_to_fp16=False)
+    stated = conversion.stated
     manifest = {
-        "version": FORMAT_VERSION,
+        "version": 2 if stated.has_other_scores or stated.recipe_problem else 1,
         "made_with": conversion.made_with,
         "crc32": {name: zlib.crc32(_mapped(folder / name) or b"") for name in (GRAPH, WEIGHTS)},
         "graph": {
@@ -89,16 +96,16 @@ def write(conversion: Conversion, folder: Path) -> None:
             "outputs": [asdict(spec) for spec in conversion.outputs],
             "sample_shapes": conversion.sample_shapes,
         },
-        **_INFO.dump_python(conversion.stated, mode="json", include=_STATED),
+        **_INFO.dump_python(stated, mode="json", include=_STATED | _OPTIONAL),
     }
     (folder / OPTIMIZED_MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 def read(folder: Path) -> Conversion:
     manifest = read_json(folder / OPTIMIZED_MANIFEST)
-    if (version := manifest.get("version")) != FORMAT_VERSION:
+    if (version := manifest.get("version")) not in FORMAT_VERSIONS:
         raise StartupError(
-            f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}; "
+            f"{folder} has format version {version}, and this release reads 1 and 2; "
             "upgrade pixrelay, or run pixrelay optimize again"
         )
     try:
@@ -118,7 +125,7 @@ def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
     graph = manifest["graph"]
     return Conversion(
         graph=core().read_model(xml.decode(), tensor),
-        stated=_INFO.validate_python({key: manifest[key] for key in _STATED}),
+        stated=_INFO.validate_python({k: manifest[k] for k in _STATED | _OPTIONAL & {*manifest}}),
         inputs=tuple(TensorSpec(**fields) for fields in graph["inputs"]),
         outputs=tuple(TensorSpec(**fields) for fields in graph["outputs"]),
         sample_shapes=tuple(map(tuple, graph["sample_shapes"])),

@@ -7,6 +7,7 @@ from pixrelay.tensors import Tensors
 
 class Engine(ABC):
     lanes: int  # how many batches may run at once; each lane calls `run` from its own thread
+    lanes_take_turns = False  # they share one GPU, so dividing a queue between them gains nothing
 
     @abstractmethod
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:

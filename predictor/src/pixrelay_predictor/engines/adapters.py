@@ -9,7 +9,7 @@ from pixrelay_predictor.engines import Engine
 class _Adapter(Engine):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.lanes = engine.lanes
+        self.lanes, self.lanes_take_turns = engine.lanes, engine.lanes_take_turns
 
     def is_instant(self) -> bool:
         return self.engine.is_instant()

@@ -16,11 +16,9 @@ from pixrelay_predictor.engines.torch_engine import autocast, named_outputs, to_
 
 class CudaEngine(Engine):
     lanes = 2  # one computes while the other copies
+    lanes_take_turns = True
 
     def __init__(self, module: torch.nn.Module, device: str, precision: str = "FP32") -> None:
-        # cuDNN otherwise rounds FP32 convolutions to TF32's ten bits.
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_tf32 = False
         self.device = torch.device(device)
         self.module = module.to(self.device)
         self.precision = precision
@@ -28,6 +26,7 @@ class CudaEngine(Engine):
         torch.cuda.synchronize(self.device)  # the weights arrive on the default stream
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
+        forbid_tf32()  # each time, as another model's code may have allowed it since
         if not hasattr(self._lane, "stream"):
             self._lane.stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         with (
@@ -53,6 +52,14 @@ class CudaEngine(Engine):
         pinned = torch.empty(array.shape, dtype=dtype, pin_memory=True)
         np.copyto(to_array(pinned), array)
         return pinned.to(self.device, non_blocking=True)
+
+
+def forbid_tf32() -> None:
+    """It rounds FP32 to ten bits. torch has an old and a new set of flags, which must agree."""
+    backends: Any = torch.backends
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+        backend.fp32_precision = "ieee"
 
 
 def _download(value: Any) -> Any:

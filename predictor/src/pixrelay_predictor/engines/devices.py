@@ -1,11 +1,17 @@
 """Which device `--device` means. torch is imported only where a GPU could be the answer."""
 
 import ctypes
+import logging
 import re
+import sys
 from importlib.util import find_spec
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+_NO_DEVICE = 100  # cuInit's status
 
 
 def choose_device(settings: ModelSettings) -> str:
@@ -24,13 +30,34 @@ def choose_device(settings: ModelSettings) -> str:
     return f"cuda:{index}"
 
 
+def gpu_fault(device: str) -> str | None:
+    """After some errors, such as a failed assertion in a kernel, every CUDA call fails for good."""
+    if device != "cpu":
+        try:
+            sys.modules["torch"].cuda.default_stream(device).query()  # it does not wait
+        except RuntimeError as error:
+            return first_line(error)
+    return None
+
+
 def _gpu_count() -> int:
     try:
-        has_gpu = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
     except (OSError, AttributeError):
         return 0
-    if not has_gpu or find_spec("torch") is None:
+    if status == _NO_DEVICE:
         return 0
-    import torch
+    if status:
+        reason = f"its driver fails to start, with status {status}"
+    elif find_spec("torch") is None:
+        reason = "torch is not installed"
+    else:
+        import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+        reason = "this build of torch is for the CPU"
+        if built_for := torch.version.cuda:
+            reason = f"torch can't start CUDA {built_for}, for which the driver may be too old"
+    log.warning("there is a GPU, but it can't be used: %s; --device cpu silences this", reason)
+    return 0

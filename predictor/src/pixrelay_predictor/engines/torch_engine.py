@@ -34,7 +34,10 @@ class TorchEngine(Engine):
 
 
 def autocast(device: str, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device, _AUTOCAST[precision]) if precision != "FP32" else nullcontext()
+    if precision == "FP32":
+        return nullcontext()
+    # torch 2.9 and 2.10 share the cache between threads, and so between unsynchronised streams.
+    return torch.autocast(device, _AUTOCAST[precision], cache_enabled=device == "cpu")
 
 
 def to_tensor(array: Array) -> Any:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from pixrelay.errors import StartupError
 from pixrelay.model.info import ModelInfo
-from pixrelay.settings import ModelSettings
 from pixrelay_predictor.formats import hub
 from pixrelay_predictor.sources import Kind, ModelSource
 
@@ -24,12 +23,12 @@ class TorchModel:
     fixed_rows: int | None = None
 
 
-def model_files(source: ModelSource, settings: ModelSettings) -> list[Path] | None:
+def model_files(source: ModelSource) -> list[Path] | None:
     """The files that decide what the model computes, fetched if need be. None: they are unknown."""
-    weights = [settings.weights] if settings.weights else []
+    weights = [source.weights.file] if source.weights else []
     match source.kind:
         case Kind.HUB | Kind.HUB_FOLDER:
-            return [*hub.locate(source, with_weights=not weights).files, *weights]
+            return [*hub.locate(source).files, *weights]
         case Kind.TORCHVISION:
             return weights
         case Kind.EXPORTED | Kind.TORCHSCRIPT:
@@ -37,29 +36,28 @@ def model_files(source: ModelSource, settings: ModelSettings) -> list[Path] | No
     return None  # Python code can read and import anything
 
 
-def load_module(source: ModelSource, settings: ModelSettings) -> TorchModel:
+def load_module(source: ModelSource, device: str) -> TorchModel:
+    """A program names devices in its graph, so it is loaded onto `device`. A module moves later."""
     match source.kind:
         case Kind.HUB | Kind.HUB_FOLDER:
-            repository = hub.locate(source, with_weights=not settings.weights)
-            if repository.is_timm:
+            if (repository := hub.locate(source)).is_timm:
                 from pixrelay_predictor.formats.timm_models import load_timm
 
-                return load_timm(source.name, repository, settings.weights)
+                return load_timm(source, repository)
             from pixrelay_predictor.formats.transformers_models import load_transformers
 
-            return load_transformers(source.name, repository, settings)
+            return load_transformers(source, repository)
         case Kind.TORCHVISION:
             from pixrelay_predictor.formats.torchvision_models import load_torchvision
 
-            return load_torchvision(source, settings.weights)
+            return load_torchvision(source)
         case Kind.EXPORTED | Kind.TORCHSCRIPT:
             from pixrelay_predictor.formats.programs import load_exported, load_torchscript
 
-            if source.kind is Kind.EXPORTED:
-                return load_exported(source)
-            return load_torchscript(source, settings.weights)
+            load = load_exported if source.kind is Kind.EXPORTED else load_torchscript
+            return load(source, device)
         case Kind.PYTHON:
             from pixrelay_predictor.formats.python_file import load_python
 
-            return load_python(source, settings.weights)
+            return load_python(source)
     raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")

@@ -1,7 +1,7 @@
 """The files of a Hugging Face model, in a folder or from the hub. No framework is imported."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# An image processor alone writes the first, and one that is saved with a tokenizer the second.
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class _MissingFileError(Exception):
     pass
 
 
-def locate(source: ModelSource, *, with_weights: bool) -> Repository:
+def locate(source: ModelSource) -> Repository:
     """A model that is whole in the hub's cache is used as it is, without asking the network."""
+    with_weights = source.weights is None
     if source.kind is Kind.HUB_FOLDER:
         try:
             return _gather(_reader(Path(source.spec)), with_weights)
@@ -65,23 +68,27 @@ def _gather(fetch: Callable[[str], Path], with_weights: bool) -> Repository:
     if not is_timm:
         if "model_type" not in config:
             raise StartupError(f"{files[0]} describes neither a timm nor a transformers model")
-        files.append(fetch("preprocessor_config.json"))
+        files += _present(fetch, _PROCESSORS)
     weights = _weights(fetch) if with_weights else []
     return Repository(files[0].parent, config, is_timm, weights, files + weights)
 
 
 def _weights(fetch: Callable[[str], Path]) -> list[Path]:
+    if (path := next(_present(fetch, _WEIGHTS))).suffix != ".json":
+        return [path]
+    return [fetch(shard) for shard in sorted(set(read_json(path)["weight_map"].values()))]
+
+
+def _present(fetch: Callable[[str], Path], names: tuple[str, ...]) -> Iterator[Path]:
+    """Those of the files that exist. There must be one."""
     errors = []
-    for name in _WEIGHTS:
+    for name in names:
         try:
-            path = fetch(name)
+            yield fetch(name)
         except _MissingFileError as error:
             errors.append(error)
-            continue
-        if path.suffix != ".json":
-            return [path]
-        return [fetch(shard) for shard in sorted(set(read_json(path)["weight_map"].values()))]
-    raise errors[0]
+    if len(errors) == len(names):
+        raise errors[0]
 
 
 def _reader(folder: Path) -> Callable[[str], Path]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchvision  # noqa: F401  it registers operators that programs call, such as nms
 from torch.export.passes import move_to_device_pass
 
 from pixrelay.errors import StartupError
@@ -12,9 +13,11 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.engines.torch_engine import named_outputs
 from pixrelay_predictor.formats import TorchModel
-from pixrelay_predictor.formats.weights import load_weights, read_weights
+from pixrelay_predictor.formats.weights import load_into
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.torchscript import restore_jit
+
+_ASSERT_DTYPE = torch.ops.aten._assert_tensor_metadata.default
 
 
 class Exported(torch.nn.Module):
@@ -23,8 +26,13 @@ class Exported(torch.nn.Module):
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
         self.program = program
-        self.graph_module = program.module()
+        self.graph_module: Any = program.module()
         self.training = False
+        # These hold each tensor to its dtype at the export, which --precision changes.
+        graph = self.graph_module.graph
+        for node in graph.find_nodes(op="call_function", target=_ASSERT_DTYPE):
+            graph.erase_node(node)
+        self.graph_module.recompile()
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         args, kwargs = self.program.call_spec.in_spec.unflatten(inputs)
@@ -33,14 +41,8 @@ class Exported(torch.nn.Module):
     def train(self, mode: bool = True) -> "Exported":
         return self  # the mode was fixed by the export, and the graph refuses to be asked
 
-    def to(self, *args: Any, **kwargs: Any) -> "Exported":
-        if args:  # the graph names devices too, which moving the weights would leave behind
-            self.program = move_to_device_pass(self.program, args[0])
-            self.graph_module = self.program.module()
-        return super().to(*args, **kwargs)
 
-
-def load_exported(source: ModelSource) -> TorchModel:
+def load_exported(source: ModelSource, device: str) -> TorchModel:
     with Path(source.spec).open("rb") as file:  # given a path, torch insists on the suffix
         program = torch.export.load(file)
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -68,7 +70,7 @@ def load_exported(source: ModelSource) -> TorchModel:
     )
     saved = named_outputs(program.example_inputs).values()
     return TorchModel(
-        Exported(program),
+        Exported(program if device == "cpu" else move_to_device_pass(program, device)),
         ModelInfo(source.name, inputs=inputs),
         example_shapes=tuple(tuple(tensor.shape) for tensor in saved),
         max_rows=_upper_bound(program, rows),
@@ -83,9 +85,18 @@ def _upper_bound(program: torch.export.ExportedProgram, size: Any) -> int | None
     return int(bounds.upper) if bounds is not None and bounds.upper < 2**31 else None
 
 
-def load_torchscript(source: ModelSource, weights: Path | None) -> TorchModel:
+def load_torchscript(source: ModelSource, device: str) -> TorchModel:
     with warnings.catch_warnings(action="ignore"):  # deprecated, but users have these files
-        module = restore_jit().load(source.spec, map_location="cpu")
-    if weights:
-        load_weights(module, read_weights(weights), weights)
-    return TorchModel(module.eval(), ModelInfo(source.name))
+        module = restore_jit().load(source.spec, map_location=device)
+    _point_at(device, module)
+    origins = load_into(module, source.weights)
+    return TorchModel(module.eval(), ModelInfo(source.name, origins=origins))
+
+
+def _point_at(device: str, module: Any) -> None:
+    """Tracing writes down the device of every tensor that `forward` makes."""
+    for part in module.modules():
+        for method in part._c._method_names():
+            for constant in part._c._get_method(method).graph.findAllNodes("prim::Constant"):
+                if constant.output().type().kind() == "DeviceObjType":
+                    constant.s_("value", device)

@@ -1,6 +1,7 @@
 """`FILE.py:CALLABLE`: a module that the user's own code builds."""
 
 from pathlib import Path
+from typing import cast, get_args
 
 import torch
 
@@ -9,13 +10,14 @@ from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.user_code import user_file
+from pixrelay.settings import Scores
 from pixrelay_predictor.formats import TorchModel
-from pixrelay_predictor.formats.weights import load_weights, read_weights
+from pixrelay_predictor.formats.weights import load_into
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.torchscript import restore_jit
 
 
-def load_python(source: ModelSource, weights: Path | None) -> TorchModel:
+def load_python(source: ModelSource) -> TorchModel:
     file, _, function = source.spec.rpartition(":")
     restore_jit()
     with user_file(Path(file)) as code:
@@ -24,15 +26,21 @@ def load_python(source: ModelSource, weights: Path | None) -> TorchModel:
         module = build()
     if not isinstance(module, torch.nn.Module):
         raise StartupError(f"{source.spec} returned {type(module).__name__}, not a torch.nn.Module")
-    if weights:
-        load_weights(module, read_weights(weights), weights)
+    origins = load_into(module, source.weights)
     labels, recipe = getattr(module, "labels", None), getattr(module, "recipe", None)
+    scores = getattr(module, "scores", None)
+    if not isinstance(scores, str):  # a layer may have this name
+        scores = None
+    elif scores not in get_args(Scores):
+        raise StartupError(f"the module's scores must be one of {', '.join(get_args(Scores))}")
     stated = ModelInfo(
         source.name,
         inputs=_specs(module, "input_specs"),
         outputs=_specs(module, "output_specs"),
         recipe=None if recipe is None else Recipe.model_validate(recipe),
         labels=None if labels is None else tuple(map(str, labels)),
+        scores=cast(Scores | None, scores),
+        origins=origins,
     )
     return TorchModel(module.eval(), stated)
 

@@ -1,20 +1,24 @@
 """timm models, with the recipe and labels of their own configuration."""
 
+import inspect
 import math
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import timm
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.config import Weights
 from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.formats import TorchModel
+from pixrelay_predictor.formats.checkpoints import Checkpoint, read_checkpoint
 from pixrelay_predictor.formats.hub import Repository
-from pixrelay_predictor.formats.weights import load_weights, read_weights, unwrapped
+from pixrelay_predictor.formats.weights import find_weights, load_weights
+from pixrelay_predictor.sources import ModelSource
 
 
-def load_timm(name: str, repository: Repository, weights: Path | None) -> TorchModel:
+def load_timm(source: ModelSource, repository: Repository) -> TorchModel:
     config = repository.config
     # Old repositories keep everything at the top level; in newer ones the top level wins.
     about = {**config.get("pretrained_cfg", {}), **config}
@@ -31,16 +35,23 @@ def load_timm(name: str, repository: Repository, weights: Path | None) -> TorchM
     )
     about = {**module.pretrained_cfg, **about}
 
-    paths = [weights] if weights else repository.weights
-    state = unwrapped({k: v for path in paths for k, v in read_weights(path).items()}, module)
-    heads = about.get("classifier") or ""
-    head = state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
+    paths = [source.weights.file] if source.weights else repository.weights
+    checkpoint = Checkpoint()
+    for shard in map(read_checkpoint, paths):
+        checkpoint.values |= shard.values
+    found = find_weights(checkpoint, module, source.weights or Weights(paths[0]))
+    # Each family has this function, for the keys of older releases and of its authors' own code.
+    convert = getattr(inspect.getmodule(module), "checkpoint_filter_fn", None)
+    if convert and found.state.keys() != module.state_dict().keys():
+        found = replace(found, state=convert(found.state, module))
+    heads = module.pretrained_cfg.get("classifier") or ""
+    head = found.state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
     if head is not None and len(head) != module.num_classes:
         module.reset_classifier(len(head))
-    load_weights(module, state, paths[0])
-    return TorchModel(
-        module.eval(), ModelInfo(name, recipe=recipe_of(about), labels=_labels(about))
-    )
+    load_weights(module, found)
+    origins = found.origins if source.weights else {}
+    stated = ModelInfo(source.name, recipe=recipe_of(about), labels=_labels(about), origins=origins)
+    return TorchModel(module.eval(), stated)
 
 
 def recipe_of(about: dict[str, Any]) -> Recipe:

@@ -1,7 +1,8 @@
 """`torchvision:NAME`, with the recipe and labels of its default weights."""
 
 import difflib
-from pathlib import Path
+import re
+from dataclasses import replace
 from typing import Any
 from urllib.error import URLError
 
@@ -10,13 +11,17 @@ from torchvision import models
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.config import Weights
 from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.formats import TorchModel
-from pixrelay_predictor.formats.weights import StateDict, load_weights, read_weights, unwrapped
+from pixrelay_predictor.formats.checkpoints import read_checkpoint
+from pixrelay_predictor.formats.weights import find_weights, load_weights
 from pixrelay_predictor.sources import ModelSource
 
+_SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits)\.")
 
-def load_torchvision(source: ModelSource, weights: Path | None) -> TorchModel:
+
+def load_torchvision(source: ModelSource) -> TorchModel:
     name = source.spec.partition(":")[2].lower()
     classifiers = models.list_models(models)
     if name not in classifiers:
@@ -24,8 +29,10 @@ def load_torchvision(source: ModelSource, weights: Path | None) -> TorchModel:
         raise StartupError(f"torchvision has no classifier {name!r}; try {', '.join(close)}")
     default = models.get_model_weights(name).DEFAULT
     transform = default.transforms()
-    if weights:
-        module = _fine_tuned(name, read_weights(weights), weights, transform.crop_size)
+    origins = dict.fromkeys(("recipe", "labels"), f"torchvision's {default}")
+    if source.weights:
+        module, taken = _fine_tuned(name, source.weights, transform.crop_size)
+        origins |= taken
     else:
         try:
             # Fetched here first so that the file is known to hold nothing but weights.
@@ -43,22 +50,34 @@ def load_torchvision(source: ModelSource, weights: Path | None) -> TorchModel:
         std=transform.std,
     )
     labels = tuple(default.meta["categories"])
-    return TorchModel(module.eval(), ModelInfo(source.name, recipe=recipe, labels=labels))
+    stated = ModelInfo(source.name, recipe=recipe, labels=labels, origins=origins)
+    return TorchModel(module.eval(), stated)
 
 
-def _fine_tuned(name: str, state: StateDict, path: Path, crop: list[int]) -> torch.nn.Module:
+def _fine_tuned(
+    name: str, weights: Weights, crop: list[int]
+) -> tuple[torch.nn.Module, dict[str, str]]:
+    checkpoint = read_checkpoint(weights.file)
     options: dict[str, Any] = {}
+    origins = {}
     if name in ("googlenet", "inception_v3"):
-        # Their published weights expect this input transform. The side heads serve training only.
-        options = {"transform_input": True, "aux_logits": False, "init_weights": False}
-        state = {key: value for key, value in state.items() if "aux" not in key.lower()}
+        # No weight shows this. It is on for the published weights, and off in a new model.
+        transforms = weights.transform_input is not False
+        reason = "as for the published weights; a model trained from scratch needs false"
+        said = reason if weights.transform_input is None else "--config"
+        origins["transform_input"] = f"{str(transforms).lower()}: {said}"
+        options = {"transform_input": transforms, "aux_logits": False, "init_weights": False}
+        # The side heads serve training only.
+        checkpoint.values = {k: v for k, v in checkpoint.values.items() if not _SIDE_HEAD.search(k)}
     elif name.startswith("vit_"):
         options = {"image_size": crop[0]}
     module: torch.nn.Module = models.get_model(name, **options)
-    state = unwrapped(state, module)
+    found = find_weights(checkpoint, module, weights)
+    if name.startswith("mnasnet"):  # it insists on a version, which many files have lost
+        found = replace(found, versions={"": {"version": 2}} | found.versions)
     # Every classifier ends in its head, whose last parameter has one row for each class.
     key, parameter = list(module.named_parameters())[-1]
-    if key in state and len(state[key]) != len(parameter):
-        module = models.get_model(name, num_classes=len(state[key]), **options)
-    load_weights(module, state, path)
-    return module
+    if key in found.state and len(found.state[key]) != len(parameter):
+        module = models.get_model(name, num_classes=len(found.state[key]), **options)
+    load_weights(module, found)
+    return module, origins | found.origins

@@ -29,7 +29,7 @@ from pixrelay.process.user_code import importing_from
 from pixrelay.protocol.handler import PLATFORM
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.engines.devices import choose_device
-from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.sources import ModelSource, model_sources
 from pixrelay_predictor.torchserve.archive import read_manifest, unpack
 from pixrelay_predictor.torchserve.engine import Handle, HandlerEngine
 
@@ -41,7 +41,10 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
     os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
     if find_spec("torch"):  # a handler need not use it
         importlib.import_module("pixrelay_predictor.torchscript").restore_jit()
-    context = _context(source.name, folder := _folder(Path(source.spec)), choose_device(settings))
+    device = choose_device(settings)
+    context = _context(source.name, folder := _folder(Path(source.spec)), device)
+    if context.system_properties["gpu_id"] is None:
+        device = "cpu"
     # One thread for good: what `initialize` sets for its thread, such as no_grad, must last.
     thread = ThreadPoolExecutor(1, "handler")
     pixel_limit = Image.MAX_IMAGE_PIXELS
@@ -49,7 +52,9 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
         handle = thread.submit(_initialised, folder, context).result()
     if Image.MAX_IMAGE_PIXELS is None:
         Image.MAX_IMAGE_PIXELS = pixel_limit
-    if len(settings.model) <= 1:
+    if device != "cpu":  # importing BaseHandler allows it
+        importlib.import_module("pixrelay_predictor.engines.cuda_engine").forbid_tf32()
+    if len(model_sources(settings)) == 1:
         os.chdir(folder)  # as under TorchServe, where every model has a process of its own
     info = ModelInfo(
         source.name,
@@ -59,6 +64,7 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
         hooked=True,
         platform=PLATFORM,
         versions=(str(context.manifest["model"].get("modelVersion") or "1.0"),),
+        origins={"device": device},
     )
     return info, HandlerEngine(handle, context, thread)
 

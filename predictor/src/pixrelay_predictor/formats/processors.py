@@ -1,0 +1,110 @@
+"""The recipe of a Hugging Face image processor, proved by comparing the tensors that both make."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+# The top-level name is a stand-in in some releases, whenever an optional backend is missing.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from pixrelay.errors import first_line
+from pixrelay.imaging.preprocess import Preprocessor, normalise
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.settings import ServerSettings
+
+_PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+_SIZES = ((640, 480), (375, 500), (100, 75), (1200, 300))
+_ALLOWED_LEVELS = 1  # of 255, on average: two libraries' resampling rounds differently
+
+
+def recipe_of(folder: Path, depth: int) -> tuple[Recipe | None, str]:
+    """The nearest recipe, and how the processor departs from it, if it does."""
+    # The processor, not its file: its class supplies the defaults that the file leaves out.
+    load: Any = AutoImageProcessor.from_pretrained
+    processor = load(folder, local_files_only=True, trust_remote_code=False)
+    about, name = processor.to_dict(), type(processor).__name__
+    if (geometry := _geometry(about, name)) is None:
+        return None, f"its {name} gives no fixed size"
+    nearest = Recipe.model_validate(geometry | _levels(about, depth))
+    try:
+        samples = [
+            (file, processor(picture, return_tensors="pt")["pixel_values"].numpy()[0])
+            for file, picture in _pictures("L" if depth == 1 else "RGB")
+        ]
+    except Exception as error:
+        return nearest, f"its {name} fails on a plain photo ({first_line(error)})"
+    for recipe in (nearest, nearest.updated({"mode": "pad", "background": 0})):
+        if not _departure(recipe, samples):
+            return recipe, ""
+    return nearest, f"no recipe matches its {name}, which {_departure(nearest, samples)}"
+
+
+def _pictures(mode: str) -> Iterator[tuple[bytes, Image.Image]]:
+    """Smooth, so that rounding costs little, but never flat, so that a shift of a pixel shows."""
+    cells = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8))
+    pictures = [cells.resize(size, Image.Resampling.BICUBIC).convert(mode) for size in _SIZES]
+    pictures.append(ImageOps.expand(pictures[0], 64, "white"))  # some cut margins off
+    for picture in pictures:
+        picture.save(file := io.BytesIO(), "PNG", compress_level=0)
+        yield file.getvalue(), picture
+
+
+def _departure(recipe: Recipe, samples: list[tuple[bytes, Any]]) -> str:
+    preprocessor = Preprocessor(ServerSettings.max_pixels, ServerSettings.max_decode_bytes)
+    for file, theirs in samples:
+        pixels, placement = preprocessor.prepare(file, recipe)
+        photo = "a photo of {} x {}".format(*placement.size)
+        if theirs.shape != recipe.shape:
+            return f"makes {list(theirs.shape)} of {photo}"
+        gap = np.abs(normalise(pixels, recipe) - theirs).mean((1, 2))
+        if not (levels := np.mean(gap * recipe.std) / recipe.scale) < _ALLOWED_LEVELS:
+            return f"is {levels:.1f} levels of 255 from the nearest on {photo}"
+    return ""
+
+
+def _levels(about: dict[str, Any], depth: int) -> dict[str, Any]:
+    normalizes = about.get("do_normalize")
+    mean = _per_channel(about["image_mean"] if normalizes else 0, depth)
+    std = _per_channel(about["image_std"] if normalizes else 1, depth)
+    if about.get("rescale_offset"):  # EfficientNet's processor subtracts 1 after scaling
+        mean = [value + 1 for value in mean]
+    if about.get("include_top"):  # and then divides by the deviation a second time
+        std = [a * b for a, b in zip(std, _per_channel(about["image_std"], depth), strict=True)]
+    colours = "BGR" if about.get("do_flip_channel_order") else "RGB"
+    return {
+        "rounding": "down",
+        "interpolation": _PILLOW_FILTERS[int(about.get("resample", 2))],
+        "channels": "L" if depth == 1 else colours,
+        "scale": about.get("rescale_factor", 1 / 255) if about.get("do_rescale") else 1,
+        "mean": mean,
+        "std": std,
+    }
+
+
+def _geometry(about: dict[str, Any], processor: str) -> dict[str, Any] | None:
+    size, crop = about.get("size") or {}, about.get("crop_size") or {}
+    edge, share = size.get("shortest_edge"), about.get("crop_pct")
+    exact = (size["height"], size["width"]) if size.get("height") else None
+    if processor.startswith("ConvNext") and edge:  # also ResNet's: crops below 384, else squashes
+        if edge >= 384:
+            return {"size": (edge, edge), "mode": "squash"}
+        return {"size": (edge, edge), "resize": int(edge / (share or 0.875))}
+    if processor.startswith("Perceiver") and exact and crop:  # its crop_size is the size before it
+        return {"size": exact, "resize": crop["height"]}
+    if edge and processor.startswith("Levit"):
+        edge = int(edge * 256 / 224)
+    elif edge and share:
+        edge = int(edge / share)
+    if about.get("do_center_crop") and crop.get("height") and (edge or exact):
+        cropped: dict[str, Any] = {"size": (crop["height"], crop["width"]), "resize": edge or exact}
+        pads = (edge or size["height"]) < crop["height"]  # it fills a larger crop with black
+        return cropped | ({"background": (0, 0, 0)} if pads else {})
+    return {"size": exact, "mode": "squash"} if exact else None
+
+
+def _per_channel(value: Any, depth: int) -> list[float]:
+    return list(value)[:depth] if isinstance(value, list | tuple) else [value] * depth

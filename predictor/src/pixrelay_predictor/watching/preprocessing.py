@@ -1,0 +1,128 @@
+"""Finds the resizing and normalising that a model does itself, before its first layer."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.config import default_recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.watching.operations import EnoughError, Marks, Operation, watch
+
+Size = tuple[int, int]
+
+_LAYER = re.compile(r"conv(?!ert)|linear$|mm$|matmul|_norm")
+_RESIZE = re.compile(r"upsample|adaptive_avg_pool")
+_PHOTOS = ((330, 440), (500, 375))  # unlike in shape and in scale, and no model's own size
+
+
+@dataclass
+class _Way:
+    """Of one image, as far as the first layer."""
+
+    resize: str = ""  # the operation, if there is one
+    resized_from: Size | None = None
+    resized_to: Size | None = None
+    resized_values: int = 0
+    arrives: torch.Tensor | None = None
+
+
+def with_own_preprocessing(
+    stated: ModelInfo, spec: TensorSpec, module: torch.nn.Module, example: torch.Tensor
+) -> ModelInfo:
+    """For a model that states no recipe: one that leaves out what the model does itself."""
+    if (recipe := default_recipe(stated)) is None:
+        return stated
+    levels = _levels(module, example) if example.is_floating_point() else {}
+    free = not stated.inputs or -1 in spec.shape[-3:]
+    if any(type(part).__name__ == "GeneralizedRCNNTransform" for part in module.modules()):
+        geometry = None  # whatever its size, its boxes are in the pixels of the image that it gets
+    else:
+        geometry = _geometry(module, example, recipe, free)
+    if geometry is None:
+        problem = "it resizes each photo itself, in a way that no recipe of one size can feed"
+        stated = replace(stated, recipe_problem=problem)
+    if not (levels or geometry):
+        return stated
+    fitted = recipe.updated(levels | (geometry or {}))
+    if fitted.size != recipe.size and not stated.inputs:  # tensors of the default size still fit
+        stated = replace(stated, inputs=(TensorSpec("FP32", (-1, 3, -1, -1)),))
+    does = " and ".join(["resizes"] * bool(geometry) + ["normalises"] * bool(levels))
+    return stated.decided(f"the model {does} by itself", recipe=fitted)
+
+
+def _levels(module: torch.nn.Module, example: torch.Tensor) -> dict[str, Any]:
+    dark, light = (_way(module, torch.full_like(example, level)).arrives for level in (0.25, 0.75))
+    if dark is None or light is None or dark.shape != light.shape:
+        return {}
+    gains = (light.double() - dark.double()) / 0.5
+    if not (moved := gains.abs() > 1e-5).any():  # padding does not move
+        return {}
+    gain = float(gains[moved].median())
+    mean = float((0.25 - dark[moved] / gains[moved]).median())  # the level that becomes 0
+    if 10 < mean < 245 or 0 < gain < 0.02:
+        return {"scale": 1, "mean": 0, "std": 1}
+    # Inception's own step has a gain below 1: it takes ImageNet's levels to other ones.
+    if (0.1 < mean < 0.9 and gain > 0.99) or gain > 100:
+        return {"mean": 0, "std": 1}
+    return {}
+
+
+def _geometry(
+    module: torch.nn.Module, example: torch.Tensor, recipe: Recipe, free: bool
+) -> dict[str, Any] | None:
+    """Fields with which the model sees what it would cut from the whole photo. None: no such."""
+
+    def way_of(size: Size) -> _Way:
+        shape = recipe.updated({"size": size}).shape
+        return _way(module, example.new_ones((*example.shape[:-3], *shape)))
+
+    sizes: tuple[Size, ...] = _PHOTOS
+    ways = [way_of(size) for size in sizes if free]
+    if not ways or any(way.arrives is None for way in ways):
+        sizes, ways = (recipe.size,), [way_of(recipe.size)]
+    first, last = ways[0], ways[-1]
+    if not (first.resized_to and last.resized_to) or first.arrives is None or last.arrives is None:
+        return {}
+    if len(ways) > 1 and not set(first.resized_to) & set(last.resized_to):
+        return {}  # by a factor, which is part of the network
+    if first.resized_from != sizes[0] or first.arrives.shape != last.arrives.shape:
+        return None
+    kind = next((name for name in ("bicubic", "nearest") if name in first.resize), "bilinear")
+    size = first.resized_to if len(ways) > 1 else recipe.size
+    crops = first.arrives.numel() < first.resized_values
+    if first.resized_to != last.resized_to:  # it keeps the shape, and then crops or pads
+        if min(first.resized_to) != min(last.resized_to) or not crops:
+            return None
+        return {"size": min(size), "resize": min(size), "interpolation": kind}
+    if crops and len(ways) == 1:
+        return {"resize": min(size), "interpolation": kind}
+    return {"size": size, "mode": "squash", "interpolation": kind}
+
+
+def _way(module: torch.nn.Module, image: torch.Tensor) -> _Way:
+    way, from_image = _Way(), Marks()
+    from_image.set([image], True)
+
+    def notice(operation: Operation) -> None:
+        source = next((tensor for tensor in operation.inputs if tensor in from_image), None)
+        from_image.set(operation.outputs, source is not None)
+        if source is None or way.arrives is not None:
+            return
+        if _RESIZE.search(operation.name):
+            way.resize, way.resized_to = operation.name, _size(operation.outputs[0])
+            way.resized_values = operation.outputs[0].numel()
+            way.resized_from = way.resized_from or _size(source)
+        elif _LAYER.search(operation.name):
+            way.arrives = source.to_dense().clone()
+            raise EnoughError
+
+    watch(module, [image], notice)
+    return way
+
+
+def _size(images: torch.Tensor) -> Size:
+    return images.shape[-2], images.shape[-1]

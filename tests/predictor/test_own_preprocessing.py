@@ -1,0 +1,110 @@
+"""A model that resizes or normalises by itself answers as it does for the photo's own pixels."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from tests.predictor.small_models import PHOTO, Function, exported, here, load, our_tensor, run
+from tests.predictor.small_models import scripted as script
+
+LEVELS = transforms.PILToTensor()(Image.open(PHOTO))[None].float()
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+IMAGENET = Function(lambda x: (x - MEAN) / STD)
+
+
+def net():
+    """It gives a thumbnail of what it got, so that a wrong crop or scale shows."""
+    first = nn.Conv2d(3, 3, 1, bias=False)
+    first.weight.data = torch.eye(3).reshape(3, 3, 1, 1)
+    return nn.Sequential(first, nn.AdaptiveAvgPool2d(4), nn.Flatten()).eval()
+
+
+def agrees(model, module, pixels):
+    (got,) = run(model, our_tensor(model.info.recipe)).values()
+    np.testing.assert_allclose(got, module(pixels).detach(), atol=0.03)
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [transforms.Resize([256]), transforms.CenterCrop(224), transforms.Normalize([0.4], [0.2])],
+        [transforms.Resize([160, 192]), transforms.Normalize([0.5], [0.5])],
+    ],
+)
+def test_scripted_transforms(tmp_path, engine, steps):
+    module = nn.Sequential(*steps, net())
+    script(module).save(tmp_path / "model.pt")
+    model = load(tmp_path / "model.pt", engine=engine, cache_dir=tmp_path)
+    agrees(model, module, LEVELS / 255)
+    for size in ((224, 224), (300, 500), (411, 290)):  # tensors of any size still get their answer
+        images = torch.rand(1, 3, *size)
+        (got,) = run(model, images.numpy()).values()
+        np.testing.assert_allclose(got, module(images).detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("step", "scale"),
+    [
+        (IMAGENET, 1 / 255),
+        (lambda x: x * 2 - 1, 1 / 255),
+        (lambda x: (x - 0.1307) / 0.3081, 1 / 255),
+        (lambda x: x / 255, 1),
+        (lambda x: IMAGENET(x / 255), 1),
+        (lambda x: (x - 127.5) / 128, 1),
+    ],
+)
+def test_a_program_that_normalises(tmp_path, step, scale):
+    module = nn.Sequential(Function(step), net())
+    model = load(exported(tmp_path, module, (2, 3, 224, 224)), engine="torch")
+    cropped = transforms.CenterCrop(224)(transforms.Resize(256)(LEVELS))
+    agrees(model, module, cropped * scale)
+
+
+def test_a_program_of_one_size_that_resizes(tmp_path):
+    module = nn.Sequential(transforms.Resize((64, 64)), IMAGENET, net())
+    model = load(exported(tmp_path, module, (2, 3, 240, 240)), engine="torch")
+    agrees(model, module, LEVELS / 255)
+
+
+def learned_norm():
+    layer = nn.BatchNorm2d(3).eval()
+    layer.running_mean.fill_(0.5)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        nn.Identity(),
+        nn.ZeroPad2d(3),
+        nn.Upsample(scale_factor=2),
+        learned_norm(),
+        transforms.Normalize([0.065, 0.196, 0.418], [2.18, 2.23, 2.22]),  # Inception's own
+    ],
+)
+def test_other_first_steps_keep_the_default(tmp_path, first):
+    module = nn.Sequential(first, net())
+    script(module).save(tmp_path / "model.pt")
+    assert load(tmp_path / "model.pt", engine="torch").info.recipe == Recipe()
+
+
+def test_the_config_has_the_last_word(tmp_path):
+    file = exported(tmp_path, nn.Sequential(IMAGENET, net()))
+    (config := tmp_path / "c.yaml").write_text("recipe: {mean: 0.5, std: 0.25}")
+    assert load(file, engine="torch", config=config).info.recipe.std == (0.25,) * 3
+
+
+def test_a_detector_needs_a_recipe_or_tensors(tmp_path):
+    with pytest.raises(StartupError, match=r"resizes each photo itself.*state a recipe"):
+        load(here("faster_rcnn"), engine="torch")
+    (tensors := tmp_path / "tensors.yaml").write_text("inputs: [{shape: [1, 3, -1, -1]}]")
+    assert load(here("faster_rcnn"), engine="torch", config=tensors).info.recipe is None
+    (sized := tmp_path / "sized.yaml").write_text("recipe: {size: [96, 128], mode: squash}")
+    recipe = load(here("faster_rcnn"), engine="torch", config=sized).info.recipe
+    assert (recipe.mean, recipe.std) == ((0, 0, 0), (1, 1, 1))
