@@ -93,8 +93,9 @@ def _awakened(model, logits_of, photo):
         for layer in model.modules():
             if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
                 layer.train().momentum = None
-                if layer.affine and layer.weight.abs().mean() < 0.1:
+                if layer.affine:  # or a deep stack is chaotic, and magnifies one level's rounding
                     layer.weight.fill_(0.5)
+                    layer.bias.fill_(0.5)
         logits_of(*(photo.rotate(angle) for angle in range(15, 360, 60)))
     model.eval()
 

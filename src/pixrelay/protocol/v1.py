@@ -20,9 +20,15 @@ from pixrelay.protocol.jsontext import shown
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of
 
 _NUMBER = re.compile(r"[-+\d.,eE]{1,30}")
-_IMAGE_START = re.compile(
-    rb' \{ "instances" : \[ \{ ("(?!b64")\w+" : \{ )?"b64" : "'.replace(b" ", rb"[ \t\r\n]*+")
+_IMAGE = rb' \{ (?P<wrapper>"(?!b64")\w+" : \{ )?"b64" : "'
+_FIRST_IMAGE, _AFTER_IMAGE = (
+    re.compile(pattern.replace(b" ", rb"[ \t\r\n]*+"))
+    for pattern in (
+        rb' \{ "instances" : \[' + _IMAGE,
+        rb'" \} (?P<wrapped>\} )?(?:(?P<end>\] \} \Z)|,' + _IMAGE + b")",
+    )
 )
+_MOST_READ_IN_PLACE = 1024
 _WRAPPERS = ("data", "image", "image_bytes", "body")
 
 # Is given the options of a body that has any, so that one parse serves both.
@@ -36,18 +42,26 @@ def decode_request(
     hooked: bool = False,
 ) -> Tensors:
     """If the model is `hooked`, an object with a key that we don't know is left to the hook."""
-    if len(specs) < 2 and (image := _lone_image(body)):
-        return {specs[0].name if specs else "input-0": bytes_tensor([image])}
+    if len(specs) < 2 and (images := _plain_images(body)):
+        return {specs[0].name if specs else "input-0": bytes_tensor(images)}
     return _from_envelope(_loads(body, specs), specs, on_options, hooked)
 
 
-def _lone_image(body: bytes) -> bytes | None:
-    """The commonest request, read in place: 4% more requests a second on a light model."""
-    if (start := _IMAGE_START.match(body)) and (end := body.find(b'"', start.end())) > 0:
-        closing = b'"}}]}' if start[1] else b'"}]}'
-        if len(body) - end < 64 and body[end:].translate(None, b" \t\r\n") == closing:
-            with suppress(ValueError):
-                return pybase64.b64decode(memoryview(body)[start.end() : end], validate=True)
+def _plain_images(body: bytes) -> list[bytes] | None:
+    """The commonest request, read in place: 4% quicker for one image, in half the memory for 80."""
+    images: list[bytes] = []
+    start = _FIRST_IMAGE.match(body)
+    while start and len(images) < _MOST_READ_IN_PLACE:
+        after = _AFTER_IMAGE.match(body, end := body.find(b'"', start.end()))
+        if end < 0 or not after or bool(after["wrapped"]) != bool(start["wrapper"]):
+            return None
+        try:
+            images.append(pybase64.b64decode(memoryview(body)[start.end() : end], validate=True))
+        except ValueError:
+            return None
+        if after["end"]:
+            return images if all(images) else None
+        start = after
     return None
 
 

@@ -1,4 +1,4 @@
-"""The short cut for one base64 image gives what the JSON parser gives, or stands aside."""
+"""The short cut for base64 images gives what the JSON parser gives, or stands aside."""
 
 import json
 import random
@@ -7,9 +7,10 @@ import pytest
 
 from pixrelay import TensorSpec
 from pixrelay.errors import PixrelayError
-from pixrelay.protocol import jsontext, v1
+from pixrelay.protocol import v1
 
-DOCUMENTS = [{"instances": [image]} for image in ({"b64": "/+8A"}, {"image": {"b64": "/+8A"}})]
+BARE, WRAPPED = {"b64": "/+8A"}, {"image": {"b64": "/+8A"}}
+DOCUMENTS = [{"instances": i} for i in ([BARE], [WRAPPED], [BARE, BARE], [WRAPPED, BARE, WRAPPED])]
 IMAGE = TensorSpec("FP32", [-1, 3, 8, 8], name="x")
 
 
@@ -21,13 +22,14 @@ def outcome(read, body, specs):
 
 
 def parsed(body, specs):
-    return v1._from_envelope(jsontext.loads(body), specs)
+    return v1._from_envelope(v1._loads(body, specs), specs)
 
 
 @pytest.mark.parametrize("document", DOCUMENTS)
 @pytest.mark.parametrize("style", [{}, {"indent": "\t"}, {"separators": (",", ":")}])
 def test_the_usual_spellings_take_the_short_cut(document, style):
-    assert v1._lone_image(json.dumps(document, **style).encode()) == b"\xff\xef\0"
+    images = v1._plain_images(json.dumps(document, **style).encode())
+    assert images == [b"\xff\xef\0"] * len(document["instances"])
 
 
 @pytest.mark.parametrize("specs", [(), (IMAGE,), (TensorSpec("BYTES", [-1], name="image"), IMAGE)])
@@ -39,6 +41,6 @@ def test_a_changed_body_fares_as_it_does_with_the_parser(specs):
         at = chance.randrange(len(body) + 1)
         body[at : at + chance.choice([0, 1, 1, 5])] = chance.choice(words)
         body = bytes(body)
-        taken += v1._lone_image(body) is not None
+        taken += v1._plain_images(body) is not None
         assert outcome(v1.decode_request, body, specs) == outcome(parsed, body, specs), body
     assert 100 < taken < 2900
