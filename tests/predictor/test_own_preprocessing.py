@@ -9,7 +9,16 @@ from torchvision import transforms
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
-from tests.predictor.small_models import PHOTO, Function, exported, here, load, our_tensor, run
+from tests.predictor.small_models import (
+    PHOTO,
+    Function,
+    exported,
+    here,
+    load,
+    our_tensor,
+    run,
+    traced,
+)
 from tests.predictor.small_models import scripted as script
 
 LEVELS = transforms.PILToTensor()(Image.open(PHOTO))[None].float()
@@ -108,3 +117,12 @@ def test_a_detector_needs_a_recipe_or_tensors(tmp_path):
     (sized := tmp_path / "sized.yaml").write_text("recipe: {size: [96, 128], mode: squash}")
     recipe = load(here("faster_rcnn"), engine="torch", config=sized).info.recipe
     assert (recipe.mean, recipe.std) == ((0, 0, 0), (1, 1, 1))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(("first", "mean"), [(nn.Identity(), Recipe().mean), (IMAGENET, (0, 0, 0))])
+def test_a_quantised_model(tmp_path, first, mean):
+    layers = torch.ao.nn.quantized
+    steps = layers.Quantize(0.02, 128, torch.quint8), layers.Conv2d(3, 3, 1), layers.DeQuantize()
+    file = traced(tmp_path, nn.Sequential(first, *steps, net()))
+    assert load(file, engine="torch").info.recipe.mean == mean

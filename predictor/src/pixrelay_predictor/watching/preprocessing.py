@@ -117,7 +117,7 @@ def _way(module: torch.nn.Module, image: torch.Tensor) -> _Way:
             way.resized_values = operation.outputs[0].numel()
             way.resized_from = way.resized_from or _size(source)
         elif _LAYER.search(operation.name):
-            way.arrives = source.to_dense().clone()
+            way.arrives = source.dequantize() if source.is_quantized else source.to_dense().clone()
             raise EnoughError
 
     watch(module, [image], notice)
