@@ -126,3 +126,36 @@ def test_a_quantised_model(tmp_path, first, mean):
     steps = layers.Quantize(0.02, 128, torch.quint8), layers.Conv2d(3, 3, 1), layers.DeQuantize()
     file = traced(tmp_path, nn.Sequential(first, *steps, net()))
     assert load(file, engine="torch").info.recipe.mean == mean
+
+
+class Branches(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.join, self.net = join, net()
+
+    def forward(self, x):
+        return self.join(self.net, x, nn.functional.interpolate(x, (16, 16), mode="bilinear"))
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda net, x, small: net(small) + net(x),
+        lambda net, x, small: net(x) + net(small),
+        lambda net, x, small: net(x * net(small).mean(1).view(-1, 1, 1, 1)),
+        lambda net, x, small: x * net(small).mean(1).view(-1, 1, 1, 1),
+    ],
+)
+def test_a_thumbnail_for_one_branch_keeps_the_default(tmp_path, join):
+    assert load(traced(tmp_path, Branches(join)), engine="torch").info.recipe == Recipe()
+
+
+def test_a_tensor_made_like_the_image_is_no_branch(tmp_path):
+    file = traced(tmp_path, Branches(lambda net, x, small: net(small + x.new_zeros(1))))
+    assert load(file, engine="torch").info.recipe.size == (16, 16)
+
+
+def test_two_sizes_need_a_recipe(tmp_path):
+    module = Branches(lambda net, x, small: net(small) + net(nn.functional.interpolate(x, 64)))
+    with pytest.raises(StartupError, match="state a recipe"):
+        load(traced(tmp_path, module), engine="torch")

@@ -1,7 +1,7 @@
 """Finds the resizing and normalising that a model does itself, before its first layer."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ Size = tuple[int, int]
 
 _LAYER = re.compile(r"conv(?!ert)|linear$|mm$|matmul|_norm")
 _RESIZE = re.compile(r"upsample|adaptive_avg_pool")
+_TEMPLATE = re.compile(r"^new_|_like$|_as$")  # these take a shape or a type, and no pixels
 _PHOTOS = ((330, 440), (500, 375))  # unlike in shape and in scale, and no model's own size
 
 
@@ -28,6 +29,9 @@ class _Way:
     resized_to: Size | None = None
     resized_values: int = 0
     arrives: torch.Tensor | None = None
+    # Of the whole run, if it resizes:
+    sizes_made: set[Size] = field(default_factory=set)  # each from the image itself
+    uses_unresized: bool = False
 
 
 def with_own_preprocessing(
@@ -87,9 +91,13 @@ def _geometry(
     first, last = ways[0], ways[-1]
     if not (first.resized_to and last.resized_to) or first.arrives is None or last.arrives is None:
         return {}
+    if first.uses_unresized:
+        return {}  # the resized copy feeds only a branch
     if len(ways) > 1 and not set(first.resized_to) & set(last.resized_to):
         return {}  # by a factor, which is part of the network
     if first.resized_from != sizes[0] or first.arrives.shape != last.arrives.shape:
+        return None
+    if len(ways) > 1 and len(first.sizes_made) > 1:
         return None
     kind = next((name for name in ("bicubic", "nearest") if name in first.resize), "bilinear")
     size = first.resized_to if len(ways) > 1 else recipe.size
@@ -104,23 +112,36 @@ def _geometry(
 
 
 def _way(module: torch.nn.Module, image: torch.Tensor) -> _Way:
-    way, from_image = _Way(), Marks()
+    way, from_image, unresized = _Way(), Marks(), Marks()
     from_image.set([image], True)
+    unresized.set([image], True)
 
     def notice(operation: Operation) -> None:
-        source = next((tensor for tensor in operation.inputs if tensor in from_image), None)
+        resizes, is_layer = _RESIZE.search(operation.name), _LAYER.search(operation.name)
+        inputs = operation.inputs
+        if _TEMPLATE.search(operation.name):
+            inputs = inputs[:1] if operation.name.endswith("_as") else []
+        source = next((tensor for tensor in inputs if tensor in from_image), None)
+        takes_unresized = any(tensor in unresized for tensor in inputs)
         from_image.set(operation.outputs, source is not None)
-        if source is None or way.arrives is not None:
-            return
-        if _RESIZE.search(operation.name):
-            way.resize, way.resized_to = operation.name, _size(operation.outputs[0])
-            way.resized_values = operation.outputs[0].numel()
-            way.resized_from = way.resized_from or _size(source)
-        elif _LAYER.search(operation.name):
-            way.arrives = source.dequantize() if source.is_quantized else source.to_dense().clone()
+        unresized.set(operation.outputs, takes_unresized and not resizes)
+        if resizes and takes_unresized:
+            way.sizes_made.add(_size(operation.outputs[0]))
+        if source is not None and way.arrives is None:
+            if resizes:
+                way.resize, way.resized_to = operation.name, _size(operation.outputs[0])
+                way.resized_values = operation.outputs[0].numel()
+                way.resized_from = way.resized_from or _size(source)
+            elif is_layer:
+                way.arrives = (
+                    source.dequantize() if source.is_quantized else source.to_dense()
+                ).clone()
+        if is_layer and takes_unresized:
+            way.uses_unresized = True
             raise EnoughError
 
-    watch(module, [image], notice)
+    outputs = watch(module, [image], notice).values()
+    way.uses_unresized |= any(isinstance(t, torch.Tensor) and t in unresized for t in outputs)
     return way
 
 
