@@ -159,3 +159,15 @@ def test_two_sizes_need_a_recipe(tmp_path):
     module = Branches(lambda net, x, small: net(small) + net(nn.functional.interpolate(x, 64)))
     with pytest.raises(StartupError, match="state a recipe"):
         load(traced(tmp_path, module), engine="torch")
+
+
+def to_multiples_of_64(x):
+    return nn.functional.interpolate(x, [(side + 63) // 64 * 64 for side in x.shape[2:]])
+
+
+@pytest.mark.parametrize(
+    ("save", "first"), [(traced, Function(to_multiples_of_64)), (exported, nn.Upsample(None, 2))]
+)
+def test_a_size_that_follows_the_inputs_keeps_the_default(tmp_path, save, first):
+    file = save(tmp_path, nn.Sequential(first, net()), (2, 3, 224, 224))
+    assert load(file, engine="torch").info.recipe == Recipe()

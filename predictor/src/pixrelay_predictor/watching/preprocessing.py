@@ -17,7 +17,7 @@ Size = tuple[int, int]
 _LAYER = re.compile(r"conv(?!ert)|linear$|mm$|matmul|_norm")
 _RESIZE = re.compile(r"upsample|adaptive_avg_pool")
 _TEMPLATE = re.compile(r"^new_|_like$|_as$")  # these take a shape or a type, and no pixels
-_PHOTOS = ((330, 440), (500, 375))  # unlike in shape and in scale, and no model's own size
+_PHOTOS = ((330, 440), (700, 525))  # no model's own size, and no side alike if rounded to 64s
 
 
 @dataclass
@@ -28,6 +28,7 @@ class _Way:
     resized_from: Size | None = None
     resized_to: Size | None = None
     resized_values: int = 0
+    by_factor: bool = False
     arrives: torch.Tensor | None = None
     # Of the whole run, if it resizes:
     sizes_made: set[Size] = field(default_factory=set)  # each from the image itself
@@ -93,7 +94,8 @@ def _geometry(
         return {}
     if first.uses_unresized:
         return {}  # the resized copy feeds only a branch
-    if len(ways) > 1 and not set(first.resized_to) & set(last.resized_to):
+    # A program of one size can't be tried on two photos, but its operation names the factor.
+    if not set(first.resized_to) & set(last.resized_to) or (first.by_factor and len(ways) == 1):
         return {}  # by a factor, which is part of the network
     if first.resized_from != sizes[0] or first.arrives.shape != last.arrives.shape:
         return None
@@ -131,6 +133,7 @@ def _way(module: torch.nn.Module, image: torch.Tensor) -> _Way:
             if resizes:
                 way.resize, way.resized_to = operation.name, _size(operation.outputs[0])
                 way.resized_values = operation.outputs[0].numel()
+                way.by_factor = any(map(operation.arguments.get, ("scales_h", "scale_factors")))
                 way.resized_from = way.resized_from or _size(source)
             elif is_layer:
                 way.arrives = (
