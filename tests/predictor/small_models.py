@@ -249,3 +249,7 @@ def sleeps():
 
 def obeys_a_file():
     return Function(lambda x: x * (3 if Path(__file__).with_suffix(".flag").exists() else 2))
+
+
+def lazy():
+    return nn.Sequential(*convnet()[:-1], nn.LazyLinear(3))

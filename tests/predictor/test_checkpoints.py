@@ -215,3 +215,7 @@ def test_googlenets_input_transform(loaded, tmp_path, text, transforms):
     model = loaded(module.state_dict(), "torchvision:googlenet", config=config)
     agrees(model, module)
     assert ("transform_input", str(transforms).lower()) in [d[:2] for d in decisions(model.info)]
+
+
+def test_a_lazy_layer_takes_its_shape_from_the_weights(loaded):
+    agrees(loaded(STATE, here("lazy")), TRAINED)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from pixrelay.errors import StartupError
 from pixrelay.model.config import Weights
@@ -97,7 +98,8 @@ def _best_prefixes(
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
             if name := names.get(_plain(key[start:])):
                 keys[key[:start]] += 1
-                shapes[key[:start]] += tensor.shape == getattr(own[name], "shape", None)
+                shape = None if is_lazy(own[name]) else getattr(own[name], "shape", None)
+                shapes[key[:start]] += tensor.shape == shape
     if tensors and not keys:  # they may be old names, which the model's library still knows
         usual = Counter(match[0] for key in tensors if (match := _USUAL.match(key)))
         return [within + usual.most_common(1)[0][0]]
