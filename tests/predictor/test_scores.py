@@ -39,6 +39,11 @@ def gated():
     return module.eval()
 
 
+def log_odds_of_the_mean(logits):
+    chance = (logits + 3).sigmoid().mean(1, keepdim=True)
+    return (chance / (1 - chance)).log()
+
+
 @both_engines
 @pytest.mark.parametrize(
     ("build", "scores"),
@@ -58,6 +63,7 @@ def gated():
         (lambda: head([0.2, 0.3, 0.5], weight=0.05), "softmax"),
         (lambda: head([0.4]), "sigmoid"),
         (gated, "softmax"),
+        (lambda: ending_in(log_odds_of_the_mean), "sigmoid"),
     ],
 )
 def test_probabilities_are_told_from_logits(tmp_path, engine, build, scores):
@@ -70,6 +76,23 @@ def test_probabilities_are_told_from_logits(tmp_path, engine, build, scores):
 def test_torchscript_that_ends_in_a_sigmoid(tmp_path, engine):
     file = traced(tmp_path, nn.Sequential(convnet(), nn.Sigmoid()))
     assert load(file, engine=engine, cache_dir=tmp_path).info.scores == "none"
+
+
+@pytest.mark.parametrize("shaped", [torch.squeeze, lambda y: y[:, None]])
+@pytest.mark.parametrize(
+    ("squash", "scores"), [(nn.Softmax(1), "none"), (nn.Sigmoid(), "none"), (nn.ReLU(), "softmax")]
+)
+def test_a_row_of_another_shape(tmp_path, shaped, squash, scores):
+    file = traced(tmp_path, ending_in(lambda y: shaped(squash(y))))
+    assert load(file, cache_dir=tmp_path, task="classification").info.scores == scores
+
+
+@pytest.mark.filterwarnings("ignore")  # torch has deprecated its quantised tensors
+def test_a_quantised_sigmoid(tmp_path):
+    def sigmoid(logits):
+        return torch.quantize_per_tensor(logits, 0.1, 128, torch.quint8).sigmoid().dequantize()
+
+    assert load(traced(tmp_path, ending_in(sigmoid)), engine="torch").info.scores == "none"
 
 
 @both_engines

@@ -31,18 +31,24 @@ def with_scores(
         return info
     name = next(iter(own_names(info, list(trial.outputs)).values()))
     output = trial.outputs[name]
-    is_row = datatype_of(output) in FLOATS and 0 < output.size == np.prod(output.shape[:2])
-    if not (is_row and output.ndim > 1 and (info.recipe or info.task == "classification")):
+    is_row = output.ndim > 1 and output.size == np.prod(output.shape[:2])
+    may_classify = info.task == "classification" or (is_row and info.recipe)
+    if not (may_classify and output.size and datatype_of(output) in FLOATS):
         return info.decided("the default", scores="softmax")
     if (output >= 0).all():
         if is_squashed(name):
             return info.decided("the model ends in a softmax or a sigmoid", scores="none")
-        rows = [output[0].ravel(), *_other_rows(engine, trial.inputs)]
+        rows = [_first_row(output), *_other_rows(engine, trial.inputs)]
         if len({row.tobytes() for row in rows}) > 1 and all(map(adds_up_to_1, rows)):
             return info.decided("its outputs always add up to 1", scores="none")
-    if output.shape[1] == 1:
+    if _first_row(output).size == 1:
         return info.decided("it gives one logit", scores="sigmoid")
     return info.decided("the default", scores="softmax")
+
+
+def _first_row(output: Array) -> Array:
+    """A model that ends in `squeeze()` gives a lone image's classes without a batch dimension."""
+    return (output[0] if output.ndim > 1 else output).ravel()
 
 
 def _other_rows(engine: Engine, inputs: Tensors) -> Iterator[Array]:
@@ -52,7 +58,7 @@ def _other_rows(engine: Engine, inputs: Tensors) -> Iterator[Array]:
             for name, array in inputs.items()
         }
         with suppress(StartupError):  # the model may check its input's range
-            row = next(iter(attempt(engine, scaled).outputs.values()))[0].ravel()
+            row = _first_row(next(iter(attempt(engine, scaled).outputs.values())))
             if not np.isnan(row).any():
                 yield row
 
@@ -66,7 +72,7 @@ def is_squashed_in(graph: ov.Model, output: int) -> bool:
             continue
         seen.add(node.get_name())
         values = [value.get_node() for value in node.input_values() if _is_data(value)]
-        if not values:
+        if not values or node.get_type_name() == "Log":
             return False
         nodes += values
     return True
