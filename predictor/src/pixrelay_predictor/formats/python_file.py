@@ -1,7 +1,8 @@
 """`FILE.py:CALLABLE`: a module that the user's own code builds."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 
@@ -9,6 +10,7 @@ from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
+from pixrelay.model.labels import labels_from
 from pixrelay.process.user_code import user_file
 from pixrelay.settings import Scores
 from pixrelay_predictor.formats import TorchModel
@@ -38,11 +40,23 @@ def load_python(source: ModelSource) -> TorchModel:
         inputs=_specs(module, "input_specs"),
         outputs=_specs(module, "output_specs"),
         recipe=None if recipe is None else Recipe.model_validate(recipe),
-        labels=None if labels is None else tuple(map(str, labels)),
+        labels=None if labels is None else _labels(labels),
         scores=cast(Scores | None, scores),
         origins=origins,
     )
-    return TorchModel(module.eval(), stated)
+    module.eval()  # it returns None where `train` is overridden without a return
+    return TorchModel(module, stated)
+
+
+def _labels(labels: Any) -> tuple[str, ...]:
+    try:
+        if isinstance(labels, str | set | frozenset):
+            raise ValueError(f"expected names in the model's order, got a {type(labels).__name__}")
+        if isinstance(labels, Mapping):
+            return labels_from(dict(labels))
+        return tuple(map(str, labels))
+    except ValueError as error:
+        raise StartupError(f"the module's labels: {error}") from None
 
 
 def _specs(module: torch.nn.Module, attribute: str) -> tuple[TensorSpec, ...]:
