@@ -12,9 +12,10 @@ from tests.predictor.small_models import PHOTO, levels_apart, load, our_tensor
 
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
-def test_timm_crop_modes(mode):
+@pytest.mark.parametrize("size", [(160, 160), (256, 128), (128, 256)])
+def test_timm_crop_modes(mode, size):
     about = {
-        "input_size": (3, 160, 160),
+        "input_size": (3, *size),
         "crop_pct": 0.9,
         "crop_mode": mode,
         "interpolation": "bicubic",

@@ -190,3 +190,11 @@ def test_a_softmax_is_not_applied_twice(served):
         assert scores_by(front, "model") == pytest.approx(expected, abs=1e-3)
     line = "model: scores: none (the model ends in a softmax or a sigmoid; --scores changes it)"
     assert line in served[1]["predictor"].log
+
+
+def test_a_timm_model_that_transformers_trained_for_several_labels(tmp_path):
+    config = transformers.TimmWrapperConfig(
+        architecture="test_resnet", num_labels=3, problem_type="multi_label_classification"
+    )
+    transformers.TimmWrapperForImageClassification(config).save_pretrained(tmp_path)
+    assert load(tmp_path, engine="torch").info.scores == "sigmoid"

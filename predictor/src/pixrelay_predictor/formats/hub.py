@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.model.info import ModelInfo
+from pixrelay.settings import Scores
 from pixrelay_predictor.sources import Kind, ModelSource, read_json
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ _WEIGHTS = (
 )
 # An image processor alone writes the first, and one that is saved with a tokenizer the second.
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_SCORES: dict[str, Scores] = {"multi_label_classification": "sigmoid", "regression": "none"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Repository:
     is_timm: bool
     weights: list[Path]
     files: list[Path]  # the weights and the configuration
+
+    def with_its_scores(self, info: ModelInfo) -> ModelInfo:
+        """transformers writes a `problem_type`, for the timm models that it wraps too."""
+        problem = str(self.config.get("problem_type"))
+        scores = _SCORES.get(problem)
+        return info.decided(f"its problem_type is {problem}", scores=scores) if scores else info
 
 
 class _MissingFileError(Exception):

@@ -51,7 +51,7 @@ def load_timm(source: ModelSource, repository: Repository) -> TorchModel:
     load_weights(module, found)
     origins = found.origins if source.weights else {}
     stated = ModelInfo(source.name, recipe=recipe_of(about), labels=_labels(about), origins=origins)
-    return TorchModel(module.eval(), stated)
+    return TorchModel(module.eval(), repository.with_its_scores(stated))
 
 
 def recipe_of(about: dict[str, Any]) -> Recipe:
@@ -69,7 +69,7 @@ def recipe_of(about: dict[str, Any]) -> Recipe:
     }
     if mode == "border":
         background = [round(255 * value) for value in (list(about["mean"]) * 3)[:3]]
-        fields |= {"mode": "pad", "resize": max(scaled), "background": background}
+        fields |= {"mode": "pad", "resize": scaled, "background": background}
     return Recipe.model_validate(fields)
 
 

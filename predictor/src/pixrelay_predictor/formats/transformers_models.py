@@ -7,13 +7,10 @@ import transformers
 
 from pixrelay.errors import StartupError
 from pixrelay.model.info import ModelInfo
-from pixrelay.settings import Scores
 from pixrelay_predictor.formats import TorchModel
 from pixrelay_predictor.formats.hub import Repository
 from pixrelay_predictor.formats.processors import recipe_of
 from pixrelay_predictor.sources import ModelSource
-
-_SCORES: dict[str, Scores] = {"multi_label_classification": "sigmoid", "regression": "none"}
 
 
 class Vision(torch.nn.Module):
@@ -63,6 +60,6 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
     stated = ModelInfo(source.name, recipe=recipe, labels=labels, recipe_problem=problem)
     if recipe:
         stated = stated.noting(recipe="its image processor")
-    if is_classifier and (scores := _SCORES.get(model.config.problem_type)):
-        stated = stated.decided(f"its problem_type is {model.config.problem_type}", scores=scores)
+    if is_classifier:
+        stated = repository.with_its_scores(stated)
     return TorchModel(Vision(model, is_classifier).eval(), stated)
