@@ -1,5 +1,6 @@
 """Hugging Face transformers vision models, with the recipe of their image processor."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -37,19 +38,8 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
         raise StartupError("--weights does not apply to transformers; use save_pretrained's folder")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    architecture = (repository.config.get("architectures") or ["AutoModel"])[0]
-    builder: Any = getattr(transformers, architecture, transformers.AutoModel)
-    model, report = builder.from_pretrained(
-        repository.folder,
-        dtype=torch.float32,
-        weights_only=True,
-        output_loading_info=True,
-        local_files_only=True,
-        trust_remote_code=False,
-    )
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
-        raise StartupError(f"the weights lack {len(missing)} of {architecture}'s: {missing[0]}")
-    is_classifier = "ForImageClassification" in architecture
+    model = _model(repository)
+    is_classifier = "ForImageClassification" in type(model).__name__
     labels = None
     if is_classifier:
         names = model.config.id2label
@@ -63,3 +53,34 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
     if is_classifier:
         stated = repository.with_its_scores(stated)
     return TorchModel(Vision(model, is_classifier).eval(), stated)
+
+
+def _model(repository: Repository) -> Any:
+    name = (repository.config.get("architectures") or [""])[0]
+    known = getattr(transformers, name, None) if name else None
+    if not known:  # a trainer's subclass, say for another loss. The pipeline goes by `model_type`
+        with suppress(ValueError):  # this type has no classifier
+            model, report = _loaded(transformers.AutoModelForImageClassification, repository)
+            if not (report["missing_keys"] or report["unexpected_keys"]):
+                return model
+    model, report = _loaded(known or transformers.AutoModel, repository)
+    built = type(model).__name__
+    if name and not known and (unused := sorted(report["unexpected_keys"])):
+        raise StartupError(
+            f"transformers has no {name}, and its {built} would leave out {unused[0]}; "
+            "build the model in FILE.py, or export it"
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+        raise StartupError(f"the weights lack {len(missing)} of {built}'s: {missing[0]}")
+    return model
+
+
+def _loaded(builder: Any, repository: Repository) -> Any:
+    return builder.from_pretrained(
+        repository.folder,
+        dtype=torch.float32,
+        weights_only=True,
+        output_loading_info=True,
+        local_files_only=True,
+        trust_remote_code=False,
+    )
