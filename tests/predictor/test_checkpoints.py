@@ -156,6 +156,25 @@ def test_a_head_beside_the_model_is_not_dropped_in_silence(loaded):
 
 
 @pytest.mark.parametrize(
+    "beside",
+    [
+        {"head.weight": torch.ones(2, 3)},
+        {"head.weight_v": torch.ones(2, 3)},
+        {"head.parametrizations.weight.original1": torch.ones(2, 3)},
+        {"temperature": torch.ones(1)},
+    ],
+)
+def test_nor_is_one_that_is_further_away_or_of_another_kind(loaded, beside):
+    with pytest.raises(StartupError, match=f"beside it {next(iter(beside))}, which"):
+        loaded({"state_dict": under("encoder.model.", STATE) | beside})
+
+
+def test_three_means_are_no_head_for_three_classes(loaded):
+    model = loaded(under("net.", STATE) | {"mean": torch.ones(1, 3, 1, 1)})
+    assert "mean beside it is left out" in model.info.origins["weights_key"]
+
+
+@pytest.mark.parametrize(
     ("state", "message"),
     [(dict(list(STATE.items())[1:]), "Missing key"), (STATE | {"5.bias": EMA["0.bias"]}, "Unexp")],
 )
@@ -219,3 +238,10 @@ def test_googlenets_input_transform(loaded, tmp_path, text, transforms):
 
 def test_a_lazy_layer_takes_its_shape_from_the_weights(loaded):
     agrees(loaded(STATE, here("lazy")), TRAINED)
+
+
+@pytest.mark.parametrize("name", ["best.pth", "model.safetensors"])
+def test_a_clone_without_its_large_files(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
+    with pytest.raises(StartupError, match="git lfs pull"):
+        load(here("convnet"), weights=tmp_path / name)

@@ -17,6 +17,7 @@ from pixrelay.errors import StartupError, first_line
 
 _MOST_ENTRIES = 1_000_000  # a pickle can hold itself, or one object any number of times
 _TENSOR_MAKERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass
@@ -46,6 +47,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def _content(path: Path) -> tuple[Any, bool]:
     """With whether it holds nothing but tensors and plain data."""
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise StartupError("it is only a Git LFS pointer; run git lfs pull")
     if path.suffix.lower() == ".safetensors":
         return load_file(path), True
     try:

@@ -19,6 +19,7 @@ StateDict = dict[str, Any]
 _WRAPPER = r"(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 _USUAL = re.compile(rf"((state_dict|model_state_dict|model)\.)?({_WRAPPER}|model\.)*")
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|averaged?)[._]", re.IGNORECASE)
+_WEIGHT = re.compile(r"weight(_v|_orig|\.original1?)?$")  # also normalised or pruned
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def load_weights(module: torch.nn.Module, found: Found) -> None:
     except RuntimeError as error:
         problems = "; ".join(line.strip()[:160] for line in str(error).splitlines()[1:3])
         raise StartupError(
-            f"{found.origins['weights']} does not fit the model: {problems}"
+            f"{found.origins['weights']} does not fit the model: {problems.rstrip('.')}. "
+            "If its layers were changed for training, build it as it was then, in FILE.py"
         ) from None
 
 
@@ -128,24 +130,31 @@ def _rank(prefix: str) -> list[bool]:
 
 
 def _layers_beside(values: Mapping[str, Any], prefix: str, copies: list[str]) -> StateDict:
-    """The tensors of the module that held the model, such as a LightningModule."""
-    parent = re.sub(rf"[^.]*\.({_WRAPPER})*$", "", prefix, count=1)
+    """The tensors of the modules that held the model, such as a LightningModule."""
     return {
-        key: value
-        for key, value in _under(values, parent).items()
+        _apart_from(prefix, key): value
+        for key, value in values.items()
         if isinstance(value, torch.Tensor)
-        and not f"{parent}{key}".startswith((*copies, f"{parent}optimizer"))
-        and key.endswith(("weight", "mean", "std"))
+        and not key.startswith((*copies, "optimizer"))
+        and (_WEIGHT.search(key) or key.endswith(("mean", "std", "temperature")))
     }
+
+
+def _apart_from(prefix: str, key: str) -> str:
+    """The key without the levels that it shares with the prefix."""
+    while not key.startswith(prefix):
+        prefix = re.sub(r"[^.]*\.$", "", prefix, count=1)
+    return key.removeprefix(prefix)
 
 
 def _refuse_a_lost_head(
     state: StateDict, own: StateDict, beside: StateDict, prefix: str, weights: Weights
 ) -> None:
-    """Without it, the model would answer with features and call them classes."""
+    """Without it, the model would answer with features, or uncalibrated, and call that scores."""
     layers = [state[key] for key in own if key.endswith("weight") and key in state]
+    fitting = [shape for last in layers[-1:] for shape in ((len(last),), (len(last), 1, 1))]
     for key, tensor in beside.items():
-        if layers and tensor.shape[1:] in ((width := len(layers[-1]),), (width, 1, 1)):
+        if key.endswith("temperature") or (_WEIGHT.search(key) and tensor.shape[1:] in fitting):
             raise StartupError(
                 f"{weights.file} has the model under {_listed([prefix])}, and beside it {key}, "
                 "which seems to take its output; build the whole network in FILE.py, or leave that "
