@@ -12,8 +12,8 @@ COMMENT = re.compile(r"^[ \t]*(?:#+|//)[ \t].*[^\W\d].*(?:\s*\n|\Z)", re.MULTILI
 _TITLE = re.compile(r"(?i)labels|classes|categories|(class|label)[ _]?names?|.*\w\w:")
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(["'])(.*\w.*)\1""")
-_SEPARATOR = r"(?:\s*[:,;=|]\s*|\s+-\s+|\s+)"
-_INDEX_FIRST = re.compile(rf"(?P<index>\d+)(?:[.)]\s+|{_SEPARATOR})(?P<name>\S.*)")
+_SEPARATOR = r"(?:\s*(?:[-=]>|[:,;=|])\s*|\s+-\s+|\s+)"
+_INDEX_FIRST = re.compile(rf"[\"'\[]?(?P<index>\d+)[\"'\]]?(?:[.)]\s+|{_SEPARATOR})(?P<name>\S.*)")
 _INDEX_LAST = re.compile(rf"(?P<name>.+?){_SEPARATOR}(?P<index>\d+)")
 _WORDNET_ID = re.compile(r"n\d{8}\b")
 # A table's headings, the likeliest first.
@@ -23,6 +23,11 @@ _INDEX_HEADINGS = ("index", "idx", "classindex", "classid", "labelid", "id", "la
 
 def is_index(value: Any) -> bool:
     return re.fullmatch(r"[0-9]{1,9}(\.0+)?", str(value).strip()) is not None
+
+
+def counts_from_0(cells: Sequence[Any]) -> bool:
+    """Whether these are the indexes of as many classes, in any order."""
+    return all(map(is_index, cells)) and sorted(map(float, cells)) == list(range(len(cells)))
 
 
 def by_index(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
@@ -149,6 +154,11 @@ def _from_columns(rows: list[list[str]], headings: list[str]) -> list[str]:
     names = headed(words or [at for at in used if at not in indexes], _NAME_HEADINGS)
     match indexes, names:
         case [index], [name]:
+            # Where the column only numbers the rows, another may be the one that the model learnt.
+            orders = [[*map(float, columns[at])] for at in numbers if at not in (index, name)]
+            own = [*map(float, columns[index])]
+            if own == sorted(own) and any(o != own and counts_from_0(o) for o in orders):
+                raise ValueError("two columns could hold the indexes; keep only the model's")
             return by_index(list(zip(columns[index], columns[name], strict=True)))
         case [index], [] if headings and headings[index] not in _NAME_HEADINGS:
             raise ValueError("there is no column of names")

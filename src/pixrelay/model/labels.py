@@ -7,15 +7,25 @@ import ast
 import csv
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.model.label_text import COMMENT, by_index, from_lines, from_table, is_index
+from pixrelay.model.label_text import (
+    COMMENT,
+    by_index,
+    counts_from_0,
+    from_lines,
+    from_table,
+    is_index,
+)
 
 _LITERAL = re.compile(r"""\s*(?:\w+\s*=\s*)?(?=\[\s*["'{\[]|\{\s*["'\d]|\(\s*["'])""")
 # Where Hugging Face, YOLO and others keep the names in a larger document.
-_KEYS = ("id2label", "names", "labels", "classes", "class_names")
+# The maps come first, as a list beside one need not be in its order.
+_MAPS = ("id2label", "idx_to_class", "label2id", "class_to_idx")
+_KEYS = (*_MAPS, "names", "labels", "classes", "class_names")
 _YAML = re.compile(
     rf"\A---\n|\A\[.*,.*\]\s*\Z|^({'|'.join(_KEYS)}):\s+(\[|\{{|- |\d+:)", re.MULTILINE
 )
@@ -102,6 +112,8 @@ def labels_from(value: Any) -> tuple[str, ...]:
         value = next(
             (value[key] for key in _KEYS if isinstance(value.get(key), list | dict)), value
         )
+    if isinstance(value, list | tuple) and _are_numbered_pairs(value):
+        value = _once_each(list(value))
     if isinstance(value, dict):
         # Names can be numbers too: ImageFolder's {"10": 0, "2": 1} has its indexes on the right.
         by_value = all(type(index) is int for index in value.values())
@@ -112,6 +124,15 @@ def labels_from(value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise ValueError(f"expected a list of names or a map of index to name, got {quoted(value)}")
     return tuple(_name(index, name) for index, name in enumerate(value))
+
+
+def _are_numbered_pairs(items: Sequence[Any]) -> bool:
+    """As `enumerate` or a map's `items` gives. TorchServe's pairs have ids and no indexes."""
+    if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        return False
+    cells = [cell for item in items for cell in item]
+    sides = cells[::2], cells[1::2]
+    return all(isinstance(cell, str | int) for cell in cells) and any(map(counts_from_0, sides))
 
 
 def _name(index: int, name: Any) -> str:
