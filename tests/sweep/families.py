@@ -25,6 +25,7 @@ TIMM = """
     regnetx_002 repvgg_a0 resnest14d resnet10t swin_tiny_patch4_window7_224 vit_tiny_patch16_224
     xcit_nano_12_p16_224
 """
+_BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 _SQUARE, _SHORTER = {"size": {"height": 224, "width": 224}}, {"size": {"shortest_edge": 224}}
 _PALETTE = torch.cartesian_prod(*[torch.linspace(-1, 1, 8)] * 3).tolist()
 _TINY_TEXT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -91,11 +92,12 @@ def _awakened(model, logits_of, photo):
                 weight.normal_(0, 0.05)
         model.eval()
         for layer in model.modules():
-            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+            if isinstance(layer, _BATCH_NORM):
                 layer.train().momentum = None
-                if layer.affine:  # or a deep stack is chaotic, and magnifies one level's rounding
-                    layer.weight.fill_(0.5)
-                    layer.bias.fill_(0.5)
+            # Or a deep stack is chaotic, and magnifies one level's rounding.
+            if isinstance(layer, _BATCH_NORM | torch.nn.GroupNorm) and layer.affine:
+                layer.weight.fill_(0.5)
+                layer.bias.fill_(0.5)
         logits_of(*(photo.rotate(angle) for angle in range(15, 360, 60)))
     model.eval()
 
@@ -120,7 +122,9 @@ def _timm(name, folder, photo):
     model = timm.create_model(name, num_classes=CLASSES)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     _awakened(model, _after(transform, model), photo)
-    timm.models._hub.save_for_hf(model, folder, {"label_names": LABELS}, safe_serialization=True)
+    as_safetensors = not name.startswith("coat_")  # its layers share weights, which they can't hold
+    labels = {"label_names": LABELS}
+    timm.models._hub.save_for_hf(model, folder, labels, safe_serialization=as_safetensors)
     return ("--model", folder), _after(transform, model)
 
 
@@ -132,7 +136,7 @@ def _transformers(name, folder, photo):
         config.d_model = PERCEIVER_WIDTHS[name.partition("Classification")[2]]
     config.id2label = dict(enumerate(LABELS))
     vision = getattr(config, "vision_config", config)
-    if getattr(vision, "num_hidden_layers", None) in (12, 24) and family != "hiera":
+    if getattr(vision, "num_hidden_layers", None) in (12, 24) and family not in ("beit", "hiera"):
         vision.num_hidden_layers = 2
     (model := builder(config)).save_pretrained(folder)
     if family != "timm_wrapper":  # its config describes its processor too
