@@ -30,7 +30,7 @@ class Bare:
         malloc.keep_tensors()
         self._model = load_by_default(model)
         limits = PredictorSettings()
-        self._preprocessor = Preprocessor(limits.max_pixels, limits.max_decode_bytes)
+        self._preprocessor = Preprocessor(limits.max_pixels)
         wait_until_idle(time.process_time)
 
     def measure(self, workload: Workload, warm_up: float, seconds: float) -> dict[str, float]:

@@ -46,7 +46,7 @@ async def predictor(workload: str, port: int) -> None:
 
 
 async def transformer(workload: str, port: int) -> None:
-    preprocessor = Preprocessor(ServerSettings.max_pixels, ServerSettings.max_decode_bytes)
+    preprocessor = Preprocessor(ServerSettings.max_pixels)
     decoders = ThreadPoolExecutor(cpu_count(), "decode")
     channel = grpc.aio.insecure_channel(f"127.0.0.1:{port + 1}")
     infer = channel.unary_unary("/Skeleton/Infer")

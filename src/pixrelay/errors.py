@@ -1,5 +1,6 @@
 """The one table of error kinds. Each has an HTTP status and a gRPC code, and survives a hop."""
 
+import errno
 import re
 from typing import ClassVar, Self
 
@@ -80,6 +81,8 @@ class HookInputError(BadInputError):
 
 
 NOT_JSON = "the hook's result is not JSON"
+WRONG_KEY = "wrong API key"
+NO_ROOM = "no room for"
 HOOK_RAISED = {stage: f"{stage} raised" for stage in ("preprocess", "process", "postprocess")}
 
 
@@ -110,7 +113,7 @@ def from_grpc_code(code: str, message: str) -> PixrelayError:
 def about_lone_payload(error: PixrelayError) -> PixrelayError:
     """A server's error for a list of one payload, for a caller who sent no list.
 
-    The protocols carry only a status and a message, so this is the one place that reads ours.
+    The protocols carry only a status and a message, so it is known by its first words.
     """
     message = str(error).removeprefix("instances[0]: ")
     if message.startswith((NOT_JSON, *HOOK_RAISED.values())):
@@ -126,8 +129,12 @@ def quoted(text: object, limit: int = 60) -> str:
 
 def first_line(error: BaseException) -> str:
     """An exception as one line."""
-    lines = str(error).strip().splitlines()
+    lines = str(error).encode(errors="backslashreplace").decode().strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def is_out_of_files(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 _PRIVATE = re.compile(

@@ -17,7 +17,7 @@ import uvloop
 from pixrelay.errors import PixrelayError
 from pixrelay.fronts import grpc_server
 from pixrelay.fronts.http.listener import HttpServer
-from pixrelay.process import logs, malloc
+from pixrelay.process import logs, malloc, watchdog
 from pixrelay.process.cpus import cpu_count, schedule_as_batch
 from pixrelay.process.ports import address, listen
 from pixrelay.process.threads import THREAD_PREFIX
@@ -43,6 +43,7 @@ def run(
     logs.configure(name, settings)
     malloc.keep_tensors()
     schedule_as_batch()
+    watchdog.start(settings.hang_timeout)
     uvloop.run(_serve(DataPlane(name, settings, registry), announce, share_ports))
     _end_soon()
 
@@ -87,14 +88,14 @@ async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:
     await grpc.start()
     serving = asyncio.create_task(http.serve([listener]))
     starting = asyncio.create_task(_start(plane, announce))
+    watching = asyncio.create_task(plane.admission.account.watch())
     try:
         await asyncio.wait([stop, starting], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
-            trimming = asyncio.create_task(malloc.trim_after_bursts())
             await stop
-            trimming.cancel()
     finally:
+        watching.cancel()
         # A probe can find a transformer ready a moment before its start has ended.
         has_served = starting.done() or plane.ready(strict=False)
         delay = settings.drain_delay if has_served and stop.done() else 0
@@ -104,6 +105,7 @@ async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:
             log.info("stopping: unready now, closing the ports in %g s", delay)
         http.drain(delay)
         await asyncio.sleep(delay)
+        plane.is_closing = True
         await asyncio.gather(serving, grpc.stop(settings.request_timeout))
         await plane.close()
 
@@ -128,6 +130,7 @@ def _stop_requested() -> asyncio.Future[None]:
 async def _start(plane: DataPlane, announce: bool) -> None:
     await plane.registry.start()
     gc.freeze()  # what is loaded stays, so collections need not walk it
+    plane.admission.account.settle()
     if not (plane.ready() and announce):
         return
     settings = plane.settings

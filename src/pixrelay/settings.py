@@ -13,6 +13,9 @@ from pixrelay.errors import StartupError
 T = TypeVar("T")
 MIB = 1 << 20
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
+REQUESTS_A_MODEL = 128
+BUFFERED_BYTES = 192 * MIB
+DECODE_BYTES = 512 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
 TaskName = Literal["classification", "raw"]  # each has a file in tasks/
 Scores = Literal["softmax", "sigmoid", "none"]
@@ -35,10 +38,14 @@ def setting(
     flags: tuple[str, ...] = (),
     variables: tuple[str, ...] = (),
     metavar: str | None = None,
+    adapts: bool = False,
 ) -> T:
-    """`flags` and `variables` are accepted beside the names that the field's own name gives."""
+    """`flags` and `variables` are accepted beside the names that the field's own name gives.
+
+    A setting that `adapts` is None when the user left it unset, and its default may then give way.
+    """
     about = {"type": kind, "help": text, "flags": flags, "variables": variables, "metavar": metavar}
-    return field(default=default, metadata=about)
+    return field(default=default, metadata=about | {"adapts": adapts})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +86,33 @@ class ServerSettings(DescriptionSettings):
     max_body_bytes: int = setting(64 * MIB, _COUNT, "Largest request, after decompression.")
     max_pixels: int = setting(256_000_000, _COUNT, "Largest image.")
     max_images: int = setting(256, _COUNT, "Most images in a request.")
-    max_concurrent_requests: int = setting(128, _COUNT, "Requests in progress; more get 429.")
-    max_buffered_bytes: int = setting(
-        192 * MIB, _COUNT, "Bodies and tensors held by requests in progress; more get 429."
+    memory_limit: int | None = setting(
+        None,
+        _COUNT,
+        "Memory for all of the command's processes. Default: the container's limit.",
+        metavar="BYTES",
     )
-    max_decode_bytes: int = setting(
-        512 * MIB, _COUNT, "Pixels held by concurrent decodes; more wait."
+    max_concurrent_requests: int | None = setting(
+        REQUESTS_A_MODEL,
+        _COUNT,
+        "Requests in progress; more get 429. If unset, each model may have this many.",
+        adapts=True,
+    )
+    max_buffered_bytes: int | None = setting(
+        BUFFERED_BYTES,
+        _COUNT,
+        "Bodies and tensors held by requests in progress; more get 429. "
+        "If unset, a memory limit takes its place.",
+        adapts=True,
+    )
+    max_decode_bytes: int | None = setting(
+        DECODE_BYTES,
+        _COUNT,
+        "Pixels held by concurrent decodes; more wait. If unset, a memory limit takes its place.",
+        adapts=True,
+    )
+    hang_timeout: float = setting(
+        120.0, _SECONDS, "Seconds that one batch or hook may run before liveness fails."
     )
     api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
     tls_cert: Path | None = setting(None, FILE, "PEM certificate chain: both ports use TLS.")
@@ -195,6 +223,3 @@ class ModelSettings(DescriptionSettings):
 @dataclass(frozen=True, kw_only=True)
 class PredictorSettings(ServerSettings, ModelSettings):
     max_queue_size: int = setting(256, _COUNT, "Rows that may wait for a model; more get 429.")
-    hang_timeout: float = setting(
-        120.0, _SECONDS, "Seconds that one batch or hook may run before liveness fails."
-    )

@@ -10,7 +10,7 @@ import pytest
 
 from pixrelay.cli import pixrelay as group
 from pixrelay.cli import services
-from pixrelay.process.cpus import cpu_quotas
+from pixrelay.process import cgroups
 from pixrelay.settings import PredictorSettings, TransformerSettings
 from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.services import environment, run, running, wait_until
@@ -153,20 +153,45 @@ def test_workers_share_the_ports_and_their_metrics(colours):
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
     ],
 )
-def test_quotas_are_read_from_either_cgroup_version(tmp_path, membership, files, quotas):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert list(cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
+def test_quotas_are_read_from_either_cgroup_version(in_cgroup, membership, files, quotas):
+    in_cgroup(membership, files)
+    assert cgroups.cpu_quotas() == quotas
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"memory.max": "max"}, None),
+        ("0::/pod/one", {"pod/memory.max": "900", "pod/one/memory.max": "700"}, 700),
+        ("4:memory:/seen/from/outside", {"memory/memory.limit_in_bytes": "500"}, 500),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, None),
+    ],
+)
+def test_so_is_the_memory_limit(in_cgroup, membership, files, limit):
+    in_cgroup(membership, files)
+    assert cgroups.memory_limit() == limit
+
+
+@pytest.fixture
+def in_cgroup(tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+
+    def write(membership, files):
+        for name, text in {"membership": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
 
 
 ON_A_LARGE_NODE = """
 import os, signal, threading
 from pathlib import Path
-from pixrelay.process import cpus
+from pixrelay.process import cgroups
 
-cpus.CGROUPS = Path(__file__).parent
-cpus.MEMBERSHIP = cpus.CGROUPS / "membership"
+cgroups.CGROUPS = Path(__file__).parent
+cgroups.MEMBERSHIP = cgroups.CGROUPS / "membership"
 os.sched_getaffinity = lambda _: range(64)
 signal.signal(signal.SIGUSR1, lambda *_: print("threads:", threading.enumerate(), flush=True))
 """

@@ -16,7 +16,7 @@ from pixrelay.imaging.recipe import Recipe
 COFFEE = Path(__file__).parents[2] / "examples" / "coffee.jpg"
 # Made from `quadrants()` with pillow-heif, since pi-heif has no encoder.
 HEIC = Path(__file__).parent / "data"
-PREPROCESSOR = Preprocessor(max_pixels=256_000_000, max_decode_bytes=2**29)
+PREPROCESSOR = Preprocessor(max_pixels=256_000_000)
 
 
 def tensor(data, recipe, preprocessor=PREPROCESSOR):

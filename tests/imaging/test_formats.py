@@ -161,7 +161,7 @@ def test_a_png_with_damaged_pixels_is_refused():
 @pytest.mark.parametrize("name", FILES)
 def test_damage_gives_a_tensor_or_a_refusal(name):
     chance = random.Random(name)
-    preprocessor = Preprocessor(max_pixels=1_000_000, max_decode_bytes=2**26)
+    preprocessor = Preprocessor(max_pixels=1_000_000)
     for _ in range(100):
         data = bytearray(FILES[name])
         for _ in range(chance.randint(1, 4)):

@@ -71,7 +71,7 @@ def test_a_wrong_crop_is_refused(properties, message):
 
 def test_the_pixel_limit_counts_what_is_decoded():
     with pytest.raises(LimitError, match="64 x 48"):
-        tensor(avif(clap(2, 2, 0, 0)), Recipe(), Preprocessor(100, 2**20))
+        tensor(avif(clap(2, 2, 0, 0)), Recipe(), Preprocessor(100))
 
 
 @pytest.mark.parametrize("options", [{}, {"transparency": 3}], ids=["opaque", "transparent"])

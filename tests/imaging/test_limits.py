@@ -2,35 +2,45 @@ import os
 import struct
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from pixrelay.errors import BadInputError, LimitError
-from pixrelay.imaging.budget import Budget
-from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.preprocess import NeedsMemoryError, Preprocessor
 from pixrelay.imaging.recipe import Recipe
-from tests.imaging.pictures import HEIC, encode, error, levels, photo, png, tensor
+from tests.imaging.pictures import (
+    HEIC,
+    PREPROCESSOR,
+    adobe_rgb_profile,
+    encode,
+    error,
+    exif,
+    levels,
+    photo,
+    png,
+    tensor,
+)
 
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"]
 # VmHWM, because ru_maxrss starts from the parent's.
 MEASURE = """
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pixrelay.errors import LimitError
+from pixrelay.imaging.formats import import_decoders
 from pixrelay.imaging.preprocess import Preprocessor, Recipe
 
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
 
 data, recipe = sys.stdin.buffer.read(), Recipe(mode=sys.argv[1])
-preprocessor, before = Preprocessor(256_000_000, 2**26), peak()
-copies = [data] * int(sys.argv[2])
+import_decoders()
+preprocessor, before = Preprocessor(256_000_000), peak()
 try:
-    list(ThreadPoolExecutor(8).map(lambda data: preprocessor.prepare(data, recipe), copies))
+    preprocessor.prepare(data, recipe)
 except LimitError:
     print("refused", peak() - before)
 else:
@@ -38,10 +48,10 @@ else:
 """
 
 
-def peak_mib(data, outcome="answered", mode="crop", threads=1):
+def peak_mib(data, outcome="answered", mode="crop"):
     if not Path("/proc/self/status").exists():
         pytest.skip("peak memory is read from /proc")
-    command = [sys.executable, "-c", MEASURE, mode, str(threads)]
+    command = [sys.executable, "-c", MEASURE, mode]
     # Otherwise glibc keeps freed blocks for each thread, and they would count as held.
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
     said, peak = subprocess.check_output(command, input=data, env=env).decode().split()
@@ -60,9 +70,9 @@ def flat_jpeg(width, height):
 @pytest.mark.parametrize("name", [*FORMATS, "HEIC"])
 def test_the_pixel_limit_is_exact(name):
     data = (HEIC / "plain.heic").read_bytes() if name == "HEIC" else encode(photo(), name)
-    tensor(data, Recipe(), Preprocessor(64 * 48, 2**20))
+    tensor(data, Recipe(), Preprocessor(64 * 48))
     with pytest.raises(LimitError, match=r"64 x 48 pixels.*3,071 \(--max-pixels\)"):
-        tensor(data, Recipe(), Preprocessor(64 * 48 - 1, 2**20))
+        tensor(data, Recipe(), Preprocessor(64 * 48 - 1))
 
 
 @pytest.mark.parametrize("name", ["JPEG", "PNG", "AVIF", "GIF", "BMP"])
@@ -116,9 +126,43 @@ def test_a_strip_takes_little_memory():
     assert peak_mib(encode(Image.new("RGB", (1, 60_000))), mode="squash") < 20
 
 
-def test_concurrent_decodes_share_the_budget():
-    """Four of 46 MiB each, under a budget of 64."""
-    assert peak_mib(encode(Image.new("RGB", (4000, 3000))), threads=4) < 70
+def estimated_mib(data):
+    with pytest.raises(NeedsMemoryError) as needed:
+        PREPROCESSOR.prepare(data, Recipe(), memory=0)
+    return needed.value.size / 2**20
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        *(("PNG", mode, {}) for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")),
+        ("PNG", "RGB", {"transparency": (0, 0, 0), "icc_profile": adobe_rgb_profile()}),
+        ("PNG", "I;16", {"transparency": 0}),
+        ("PNG", "RGBA", {"icc_profile": adobe_rgb_profile()}),
+        ("WEBP", "RGB", {"lossless": True}),
+        ("WEBP", "RGBA", {"lossless": True}),
+        ("AVIF", "RGBA", {"speed": 10, "subsampling": "4:4:4"}),
+        ("GIF", "P", {}),
+        ("TIFF", "RGBA", {"compression": "tiff_lzw", "strip_size": 2**30, "exif": exif(6)}),
+        ("TIFF", "F", {"compression": "tiff_lzw", "strip_size": 2**30}),
+        ("JPEG", "CMYK", {"progressive": True}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_a_decode_takes_no_more_memory_than_its_header_told(name, mode, options):
+    """With 12 megapixels, each byte a pixel is 11 MiB."""
+    clear_half = np.zeros((3000, 4000, 4), np.uint8)
+    clear_half[:1500] = 255
+    image = Image.fromarray(clear_half)
+    image = image if "A" in mode else image.convert("L")
+    data = encode(image.convert(mode), name, **options)
+    assert peak_mib(data) < estimated_mib(data) + 10
+
+
+def test_a_tiffs_tile_counts_however_small_its_image():
+    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 322: 2**14, 323: 2**14, 324: 8, 325: 1}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    assert estimated_mib(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)) > 256
 
 
 def test_threads_get_their_own_answers():
@@ -126,17 +170,3 @@ def test_threads_get_their_own_answers():
     with ThreadPoolExecutor(4) as pool:
         for data, result in zip(files, pool.map(levels, files), strict=True):
             assert error(result, levels(data)) == 0
-
-
-def test_a_claim_above_the_budget_waits_and_then_runs_alone():
-    budget, entered = Budget(10), threading.Event()
-
-    def claim():
-        with budget.hold(1000):
-            entered.set()
-
-    with ThreadPoolExecutor() as pool:
-        with budget.hold(4), budget.hold(6):
-            pool.submit(claim)
-            assert not entered.wait(0.1)
-        assert entered.wait(10)

@@ -11,7 +11,9 @@ from torch import nn
 
 from pixrelay import TensorSpec
 from pixrelay.imaging.preprocess import Preprocessor, normalise
-from pixrelay.settings import ModelSettings
+from pixrelay.serving.admission import Admission, Ticket
+from pixrelay.serving.call import Call
+from pixrelay.settings import ModelSettings, ServerSettings
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.sources import model_sources
 from pixrelay_predictor.torchscript import restore_jit
@@ -40,7 +42,7 @@ def contract(specs):
 
 
 def our_tensor(recipe):
-    pixels, _ = Preprocessor(10**8, 10**9).prepare(PHOTO.read_bytes(), recipe)
+    pixels, _ = Preprocessor(10**8).prepare(PHOTO.read_bytes(), recipe)
     return normalise(pixels, recipe)[None]
 
 
@@ -253,3 +255,7 @@ def obeys_a_file():
 
 def lazy():
     return nn.Sequential(*convnet()[:-1], nn.LazyLinear(3))
+
+
+def new_call():
+    return Call("v2", {}, 60, Ticket(Admission(ServerSettings())))

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from pixrelay.model.info import ModelInfo
-from pixrelay.serving.call import Call
 from pixrelay.settings import ModelSettings, PredictorSettings
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines import Engine
@@ -22,7 +21,7 @@ from pixrelay_predictor.formats import load_module
 from pixrelay_predictor.registry import LocalRegistry
 from pixrelay_predictor.sources import model_sources
 from pixrelay_predictor.torchscript import restore_jit
-from tests.predictor.small_models import exported, here, traced
+from tests.predictor.small_models import exported, here, new_call, traced
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 
@@ -109,7 +108,7 @@ def test_each_lane_warms_up_and_then_takes_whole_batches():
     async def eight_callers():
         row = {"x": np.ones((1, 1), np.float32)}
         batcher = Batcher(engine, ModelInfo("m", max_batch_size=8), 64, lambda: [row])
-        calls = asyncio.gather(*(batcher.run(Call("v2", {}, 60, None), row) for _ in range(8)))
+        calls = asyncio.gather(*(batcher.run(new_call(), row) for _ in range(8)))
         await asyncio.sleep(0)  # they queue while the lanes are busy
         engine.is_free.set()
         await calls

@@ -8,14 +8,13 @@ import torch
 
 from pixrelay.errors import StartupError
 from pixrelay.process.cpus import cpu_count
-from pixrelay.serving.call import Call
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.sources import model_sources
 from tests.predictor import small_models
-from tests.predictor.small_models import here, load, run
+from tests.predictor.small_models import here, load, new_call, run
 
 ROWS = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
 EXPECTED = small_models.tabular()(torch.from_numpy(ROWS)).detach().numpy()
@@ -107,7 +106,7 @@ def test_only_a_light_graph_of_fixed_shape_runs_on_the_event_loop(engine, on_the
 
     async def through_a_batcher():
         batcher = Batcher(model.engine, model.info, max_queue_rows=1)
-        await batcher.run(Call("v2", {}, 60, ticket=None), {"input-0": ROWS[:1]})
+        await batcher.run(new_call(), {"input-0": ROWS[:1]})
         await batcher.close()
 
     model.engine.run = noting_the_thread

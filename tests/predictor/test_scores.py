@@ -10,7 +10,7 @@ from torch import nn
 from pixrelay.errors import StartupError
 from pixrelay.tasks.classification import top_classes
 from tests.predictor.small_models import PHOTO, Function, convnet, exported, load, traced
-from tests.support.requests import ok
+from tests.support.requests import ok, v1_base64
 from tests.support.services import every_front, running
 
 both_engines = pytest.mark.parametrize("engine", ["torch", "openvino"])
@@ -85,6 +85,17 @@ def test_torchscript_that_ends_in_a_sigmoid(tmp_path, engine):
 def test_a_row_of_another_shape(tmp_path, shaped, squash, scores):
     file = traced(tmp_path, ending_in(lambda y: shaped(squash(y))))
     assert load(file, cache_dir=tmp_path, task="classification").info.scores == scores
+
+
+@pytest.mark.parametrize("shaped", [lambda y: y.squeeze(1), torch.squeeze])
+def test_one_logit_without_a_dimension_of_its_own(tmp_path, shaped):
+    module = Function(lambda x: shaped(module.net(x)))
+    module.net = head([-4.0], weight=0)
+    flags = "--model", traced(tmp_path, module.eval()), "--task", "classification"
+    with running("predictor", *flags, "--model-name", "m", "--engine", "torch") as predictor:
+        answers = v1_base64(predictor, "m", [PHOTO.read_bytes()] * 2)
+    expected = pytest.approx(torch.tensor(-4.0).sigmoid().item())
+    assert [[entry["score"] for entry in answer] for answer in answers] == [[expected]] * 2
 
 
 @pytest.mark.filterwarnings("ignore")  # torch has deprecated its quantised tensors

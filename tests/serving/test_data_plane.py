@@ -40,7 +40,9 @@ async def serving(model, **settings):
     async with httpx.AsyncClient(transport=httpx.ASGITransport(listener)) as http:
         http.base_url = "http://test"
         yield plane, http
-    assert (plane.admission.requests, plane.admission.bytes) == (0, 0)
+    admission = plane.admission
+    budgets = admission.account, admission.buffered, admission.decoding
+    assert (admission.requests, *(budget.held for budget in budgets)) == (0, 0, 0, 0)
     await plane.close()
 
 
@@ -114,7 +116,7 @@ def test_a_replaced_model_serves_its_lease_to_the_end_and_is_then_freed(colours,
     async def scenario():
         async with serving(colours) as (plane, http):
             registry = plane.registry
-            engine = weakref.ref(registry._models["colours"].batcher._engine)
+            engine = weakref.ref(registry._models["colours"].servable._runner._engine)
             with await registry.lease("colours", "", {}) as old:
                 loading = asyncio.create_task(registry.load(source))
                 while await plane.model_info("colours", "", {}) is old.info:  # noqa: ASYNC110

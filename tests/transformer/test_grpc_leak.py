@@ -14,6 +14,8 @@ from pixrelay.errors import LimitError
 from pixrelay.fronts.grpc_read_limit import ReadLimit
 from pixrelay.process.ports import free_ports
 from pixrelay.protocol import grpc_v2
+from pixrelay.serving.data_plane import DataPlane
+from pixrelay.settings import ServerSettings
 
 CALLS = 1000
 
@@ -73,7 +75,8 @@ def test_a_read_that_is_given_up_is_not_cancelled(ending):
         async def read():
             return await message
 
-        reading = asyncio.create_task(ReadLimit(timeout=0.2).read(read))
+        plane = DataPlane("predictor", ServerSettings(read_timeout=0.2), registry=None)
+        reading = asyncio.create_task(ReadLimit(plane).read(read))
         await asyncio.sleep(0.05)
         if ending is asyncio.CancelledError:
             reading.cancel()

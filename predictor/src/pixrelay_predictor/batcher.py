@@ -19,6 +19,7 @@ from pixrelay.model.contract import conform_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import metrics
 from pixrelay.process.threads import THREAD_PREFIX, in_daemon_thread
+from pixrelay.process.watchdog import Watched
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import Runner
 from pixrelay.tensors import Tensors, joined, row_count, rows_between
@@ -52,20 +53,21 @@ class Batcher(Runner):
         self._warm_lanes = threading.Semaphore(0)
         self._engine = engine
         self._info = info
+        self._as_logged = f"the model {info.name}"
         self._max_queue_rows = max_queue_rows
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()  # guards everything below
         self._queue: deque[_Entry] = deque()
         self._queued_rows = 0
-        self._busy_since: dict[int, float] = {}  # by lane
+        self._busy_lanes = 0
         self._calm = _CALM_BATCHES
         self._closed = False
         self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
         queue = self._queue  # the metric outlives us, and must not hold the engine
         metrics.QUEUE_ROWS.labels(info.name).set_function(lambda: sum(e.rows for e in queue.copy()))
         self._lanes = [
-            threading.Thread(target=self._pull, args=(n,), name=f"{THREAD_PREFIX}lane", daemon=True)
-            for n in range(engine.lanes)
+            threading.Thread(target=self._pull, name=f"{THREAD_PREFIX}lane", daemon=True)
+            for _ in range(engine.lanes)
         ]
         for lane in self._lanes:
             lane.start()
@@ -83,12 +85,6 @@ class Batcher(Runner):
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
         return self._info.max_batch_size or None
 
-    def longest_run(self) -> float:
-        """Seconds for which the oldest batch in progress has run."""
-        now = monotonic()
-        with self._changed:
-            return now - min(self._busy_since.values(), default=now)
-
     async def run(self, call: Call, inputs: Tensors) -> Tensors:
         if self._info.max_batch_size:
             rows = row_count(inputs) or 1
@@ -101,20 +97,22 @@ class Batcher(Runner):
         call.parts_in += 1
         entry = _Entry(inputs, rows, kind, call, self._loop.create_future(), monotonic())
         # Only this thread adds to the queue, so lanes that are idle now stay so.
-        if rows == 1 and self._engine.is_instant() and not (self._queue or self._busy_since):
+        if rows == 1 and self._engine.is_instant() and not (self._queue or self._busy_lanes):
             _deliver(self._run([entry], alone=False))
-            return await entry.result
-        with self._changed:
-            self._queue.append(entry)
-            self._queued_rows += rows
-            self._changed.notify()
+        else:
+            with self._changed:
+                self._queue.append(entry)
+                self._queued_rows += rows
+                self._changed.notify()
         try:
-            return await entry.result
+            outputs = await entry.result
         except asyncio.CancelledError:
             with self._changed:
                 if entry in self._queue:  # a lane may have taken it
                     self._remove(entry)
             raise
+        call.ticket.charge_outputs(outputs)
+        return outputs
 
     async def close(self) -> None:
         with self._changed:
@@ -140,7 +138,7 @@ class Batcher(Runner):
         finally:
             self._warm_lanes.release()
 
-    def _pull(self, lane: int) -> None:
+    def _pull(self) -> None:
         self._warm_up()
         while True:
             with self._changed:
@@ -148,12 +146,12 @@ class Batcher(Runner):
                 if self._closed:
                     return
                 batch = self._take()
-                self._calm = 0 if self._busy_since or self._queue else self._calm + 1
+                self._calm = 0 if self._busy_lanes or self._queue else self._calm + 1
                 alone = self._calm > _CALM_BATCHES
-                self._busy_since[lane] = monotonic()
+                self._busy_lanes += 1
             outcomes = self._run(batch, alone)
             with self._changed:  # before callers hear, or their next request would find us busy
-                del self._busy_since[lane]
+                self._busy_lanes -= 1
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(_deliver, outcomes)
             del batch, outcomes  # or an idle lane would keep them
@@ -201,7 +199,8 @@ class Batcher(Runner):
     def _infer(self, batch: list[_Entry], alone: bool) -> list[Tensors]:
         rows = sum(entry.rows for entry in batch)
         self._batch_metric.observe(rows)
-        outputs = self._engine.run(joined([entry.inputs for entry in batch]), alone=alone)
+        with Watched(self._as_logged):
+            outputs = self._engine.run(joined([entry.inputs for entry in batch]), alone=alone)
         outputs = conform_outputs(outputs, self._info.outputs)
         if not self._info.max_batch_size:
             return [outputs]

@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Loaded:
     servable: Servable
-    batcher: Batcher | None = None
     leases: int = 0
 
     def __enter__(self) -> Servable:
@@ -95,7 +94,7 @@ class LocalRegistry(Registry):
         for decision in decisions(info):
             log.info("%s: %s", info.name, decision)
         old = self._models.get(source.name)
-        self._models[source.name] = _Loaded(self._composer.compose(info, batcher), batcher)
+        self._models[source.name] = _Loaded(self._composer.compose(info, batcher))
         log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
         if old:
             await old.drain_and_close()
@@ -114,10 +113,7 @@ class LocalRegistry(Registry):
             if not self._has_lost_a_gpu and (fault := gpu_fault(device)):
                 log.error("%s has failed, and only a restart mends it: %s", device, fault)
                 self._has_lost_a_gpu = True
-        if self._has_lost_a_gpu:
-            return False
-        parts = [self._composer.hooks, *(model.batcher for model in self._models.values() if model)]
-        return all(part.longest_run() < self._settings.hang_timeout for part in parts if part)
+        return not self._has_lost_a_gpu
 
     def ready(self) -> bool:
         return bool(self._models) and all(self._models.values()) and self.live()

@@ -5,6 +5,7 @@ from dataclasses import Field, fields
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from pixrelay.settings import DescriptionSettings
 
@@ -54,4 +55,12 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
 
 
 def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:
-    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+    given = {f.name: values[f.name] for f in fields(kind) if f.name in values}
+    source_of = click.get_current_context().get_parameter_source
+    for setting in fields(kind):
+        if setting.metadata["adapts"] and source_of(setting.name) in (
+            None,
+            ParameterSource.DEFAULT,
+        ):
+            given[setting.name] = None
+    return kind(**given)

@@ -1,7 +1,7 @@
 """One server, called by one protocol. Failures are raised as the error table's kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ class Target:
     ca: Path | None = None  # authorities to trust in place of the system's
     ip: str | None = None  # where to connect; `host` is still what routing and TLS see
     prefix: str = ""  # a path before every REST route
+    largest_grpc_reply: int = -1  # in bytes, or any
 
     @classmethod
     def parse(cls, text: str, ca: Path | None, *, tls: bool = False) -> "Target":
@@ -54,6 +55,7 @@ class Inference:
     version: str = ""
     fingerprint: str | None = None  # of the pixrelay model that the inputs are prepared for
     top_k: int | None = None  # asks a pixrelay server for its answers, as one tensor of JSON
+    claim: Callable[[int], None] | None = None  # of memory for the reply, before it is used
 
     @property
     def all_headers(self) -> dict[str, str]:

@@ -20,6 +20,7 @@ from pixrelay.tensors import Tensors, byte_total
 _PRINTABLE = "".join(map(chr, range(32, 127)))
 # How gRPC words a lost connection. The channel's state alone may lag, or have recovered.
 _LOST = re.compile(r"Stream removed|Socket closed|Connection reset|GOAWAY|recvmsg|sendmsg")
+_TOO_LARGE = re.compile(r"larger than max|metadata size exceeds")  # gRPC's own limits
 
 
 def _printable(text: str) -> str:
@@ -42,7 +43,7 @@ async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
 class GrpcConnection(Connection):
     def __init__(self, target: Target) -> None:
         options = [
-            ("grpc.max_receive_message_length", -1),
+            ("grpc.max_receive_message_length", target.largest_grpc_reply),
             ("grpc.max_send_message_length", -1),
             ("grpc.default_authority", target.authority),
             # gRPC would back off for up to two minutes from a server that has come back.
@@ -132,6 +133,7 @@ class GrpcConnection(Connection):
         lost = not connected or _LOST.search(details)
         if code == "CANCELLED" or (code == "UNAVAILABLE" and lost):
             return unreachable(details)
-        if code == "RESOURCE_EXHAUSTED" and "larger than max" in details:  # gRPC's own size limit
-            return errors.LimitError(errors.redact(details))
+        if code == "RESOURCE_EXHAUSTED" and _TOO_LARGE.search(details):
+            ours = " (the predictor's reply; --memory-limit)" if "CLIENT:" in details else ""
+            return errors.LimitError(errors.redact(details) + ours)
         return errors.from_grpc_code(code, errors.redact(details) or code)

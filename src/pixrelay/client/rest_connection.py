@@ -1,7 +1,7 @@
 """KServe's v1 protocol and the Open Inference Protocol, over a pool of HTTP connections."""
 
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -81,6 +81,7 @@ class RestConnection(Connection):
         headers: Headers,
         body: bytes | AsyncIterator[bytes] | None = None,
         timeout: float = Connection.METADATA_TIMEOUT,
+        claim: Callable[[int], None] | None = None,
     ) -> tuple[bytes, Mapping[str, str]]:
         if self._session.closed:
             raise unreachable("it was closed")
@@ -96,7 +97,7 @@ class RestConnection(Connection):
                 server_hostname=self._server_name,
                 allow_redirects=False,
             ) as response:
-                reply = await response.read()
+                reply = await (_claimed(response, claim) if claim else response.read())
         except aiohttp.ClientError as error:
             raise unreachable(errors.first_line(error)) from None
         except TimeoutError:
@@ -127,7 +128,7 @@ class V1Connection(RestConnection):
             yield text.pop()  # megabytes, which must not stay while the answer is awaited
 
         path = f"{_path('v1', sent.model, sent.version)}:predict"
-        reply, _ = await self._request("POST", path, headers, body(), timeout)
+        reply, _ = await self._request("POST", path, headers, body(), timeout, sent.claim)
         outputs = _ANSWERS if sent.top_k else sent.outputs
         with reading_reply():
             return await offload_if(len(reply) > LARGE_TEXT, v1.decode_response, reply, outputs)
@@ -179,7 +180,7 @@ class V2Connection(RestConnection):
         if length is not None:
             framing = {"content-type": "application/octet-stream", JSON_LENGTH: str(length)}
         headers = sent.all_headers | framing
-        reply, received = await self._request("POST", path, headers, body, timeout)
+        reply, received = await self._request("POST", path, headers, body, timeout, sent.claim)
         json_length = received.get(JSON_LENGTH)
         with reading_reply():
             heavy = len(reply) > (LARGE_BINARY if json_length else LARGE_TEXT)
@@ -198,6 +199,17 @@ class V2Connection(RestConnection):
             except _UNSUPPORTED:
                 self._binary = False
         return self._binary
+
+
+async def _claimed(response: aiohttp.ClientResponse, claim: Callable[[int], None]) -> bytes:
+    chunks = []
+    async for chunk in response.content.iter_any():
+        claim(2 * len(chunk))  # it is copied into the whole
+        chunks.append(chunk)
+    reply = b"".join(chunks)
+    if JSON_LENGTH not in response.headers:
+        claim(jsontext.parsed_size(reply))
+    return reply
 
 
 def _is_much_text(inputs: Tensors) -> bool:

@@ -10,6 +10,7 @@ from pixrelay.process.threads import LARGE_BINARY, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.request import ANSWERS_OUTPUT, Reply, Request
 from pixrelay.serving.call import Call
+from pixrelay.tasks.classification import BYTES_A_CLASS
 from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total, ranked
 
 T = TypeVar("T")
@@ -44,8 +45,12 @@ async def encoded_v2(
 ) -> T:
     version = call.version or next(reversed(reply.info.versions), "")
     head = {"model_name": reply.info.name, "model_version": version, "id": request.id or call.id}
-    as_bytes = request.binary and not any(wanted.classes for wanted in request.outputs.values())
-    heavy = element_total(reply.outputs) > (LARGE_BINARY if as_bytes else MANY_NUMBERS)
+    for name, wanted in request.outputs.items():
+        if wanted.classes and (output := reply.outputs.get(name)) is not None:
+            rows = len(output) if output.ndim > 1 else 1
+            call.ticket.charge(BYTES_A_CLASS * min(rows * wanted.classes, output.size))
+    most = LARGE_BINARY if request.wants_only_bytes else MANY_NUMBERS
+    heavy = element_total(reply.outputs) > most
     return await offload_if(heavy, lambda: encode(head, requested_outputs(request, reply), request))
 
 

@@ -15,6 +15,8 @@ MAX_PROFILE_BYTES = 4 * 2**20
 # where it moves this share of the pixels by more than this many levels.
 _VISIBLE_SHARE, _VISIBLE_LEVELS = 0.02, 10
 _GREY_MODES = {"1", "L", "LA", "La"}
+_BYTES_BY_MODE = {"1": 2, "L": 1, "P": 6, "RGB": 4, "LA": 9, "RGBA": 9}
+_MOST_BYTES = 17  # through RGBA and a profile, or through floats
 
 
 def flatten(
@@ -34,15 +36,19 @@ def flatten(
         return _convert(image, mode), correct
 
     image = _convert(image, f"{mode}A")
-    alpha = image.getchannel("A")
-    image = image.convert(mode)
-    if alpha.getextrema() == (255, 255):
-        return image, correct
+    if image.getchannel("A").getextrema() == (255, 255):
+        return image.convert(mode), correct
     # The background is sRGB already, so here the profile can't wait.
-    image = correct(image) if correct else image
+    colours = correct(image.convert(mode)) if correct else image
     canvas = Image.new("RGB", image.size, background)
-    canvas.paste(image, mask=alpha)
+    canvas.paste(colours, mask=image)
     return canvas, None
+
+
+def bytes_to_flatten(image: Image.Image, profile: bytes | None) -> int:
+    """The peak for each pixel, with the image's own."""
+    has_more_steps = "transparency" in image.info or (profile and image.has_transparency_data)
+    return _MOST_BYTES if has_more_steps else _BYTES_BY_MODE.get(image.mode, _MOST_BYTES)
 
 
 def _convert(image: Image.Image, mode: str) -> Image.Image:

@@ -1,4 +1,4 @@
-"""The allow-list of decoders. Each is imported when its first file comes, to keep start-up short.
+"""The allow-list of decoders. None is imported with this module, to keep start-up short.
 
 Decoders are called by name and never through `Image.open`, so a plugin that other code has
 registered sees no request. Of several frames, the first counts.
@@ -7,6 +7,7 @@ registered sees no request. Of several frames, the first counts.
 import io
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 
 from PIL import Image, ImageFile
 
@@ -108,9 +109,17 @@ OPENERS: dict[str, tuple[str, Callable[[bytes], Source]]] = {
 }
 
 
-def image_size(data: bytes) -> tuple[int, int]:
-    """From its header. Zeros for anything but a sound image."""
+def header_of(data: bytes) -> Source | None:
+    """None for anything but a sound image."""
     try:
-        return OPENERS[kind][1](data).size if (kind := media_type(data)) else (0, 0)
+        return OPENERS[kind][1](data) if (kind := media_type(data)) else None
     except Exception:  # decoders raise nearly every type for bad bytes
-        return 0, 0
+        return None
+
+
+def import_decoders() -> None:
+    """For a service: a first file may come when no descriptor is left to import them with."""
+    for plugin in ("Avif", "Bmp", "Gif", "Jpeg", "Png", "Tiff", "WebP"):
+        import_module(f"PIL.{plugin}ImagePlugin")
+    for module in ("PIL.ImageCms", "_pi_heif"):
+        import_module(module)

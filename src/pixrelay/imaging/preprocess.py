@@ -5,6 +5,7 @@ management and padding work on the crop. Normalising is a step of its own.
 """
 
 import io
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from PIL import Image
 
 from pixrelay.errors import BadInputError, LimitError, PixrelayError
 from pixrelay.imaging import colour, geometry, payload
-from pixrelay.imaging.budget import Budget
 from pixrelay.imaging.formats import OPENERS
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.resample import best_shrink, resample
@@ -45,23 +45,28 @@ class Prepared(NamedTuple):
         return file.getvalue()
 
 
-class Preprocessor:
-    """Shared by all threads, so that `max_decode_bytes` bounds their decodes together."""
+class NeedsMemoryError(Exception):
+    def __init__(self, size: int) -> None:
+        self.size = size
 
-    def __init__(self, max_pixels: int, max_decode_bytes: int) -> None:
+
+class Preprocessor:
+    def __init__(self, max_pixels: int) -> None:
         self._max_pixels = max_pixels
-        self._budget = Budget(max_decode_bytes)
         # The TIFF, WebP and GIF decoders check Pillow's own limit, which must not undercut ours.
         if Image.MAX_IMAGE_PIXELS is not None:
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
-    def prepare(self, data: bytes, recipe: Recipe) -> Prepared:
-        """From an image file, or base64 text of one. Blocks."""
+    def prepare(self, data: bytes, recipe: Recipe, memory: float = math.inf) -> Prepared:
+        """From an image file, or base64 text of one. Blocks.
+
+        Raises NeedsMemoryError, before it decodes, if that would take more bytes than `memory`.
+        """
         data, media_type = payload.image_file(data)
         name, open_source = OPENERS[media_type]
         try:
-            crop, placement = self._crop(open_source(data), recipe)
-        except (PixrelayError, KeyboardInterrupt):
+            crop, placement = self._crop(open_source(data), recipe, memory)
+        except (PixrelayError, NeedsMemoryError, KeyboardInterrupt):
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             refusal: PixrelayError = self._over_pillows_limit(name)
@@ -74,19 +79,19 @@ class Preprocessor:
         # Raised out here, it doesn't keep the decoder's frames, and their pixels, alive.
         raise refusal
 
-    def _crop(self, source: Source, recipe: Recipe) -> tuple[Image.Image, geometry.Placement]:
+    def _crop(
+        self, source: Source, recipe: Recipe, memory: float
+    ) -> tuple[Image.Image, geometry.Placement]:
         self._check_size(*source.size)
         orientation = source.orientation if recipe.upright else 1
         x, y = geometry.window(source.size, orientation, recipe)
         shrink = best_shrink(source.shrinks, x, y, recipe.interpolation)
-        with self._budget.hold(source.memory(shrink)):
-            image, correct = colour.flatten(
-                source.decode(shrink), source.profile, recipe.background
-            )
-            size = image.size if shrink == 1 else source.size  # decoding may crop or turn
-            x, y = geometry.window(size, orientation, recipe)
-            image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
-            del source  # It holds the pixels, which must be gone before the next decode starts.
+        if (needed := source.memory(shrink)) > memory:
+            raise NeedsMemoryError(needed)
+        image, correct = colour.flatten(source.decode(shrink), source.profile, recipe.background)
+        size = image.size if shrink == 1 else source.size  # decoding may crop or turn
+        x, y = geometry.window(size, orientation, recipe)
+        image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
         image = correct(image) if correct else image
         if orientation in _ORIENTATIONS:
             image = image.transpose(_ORIENTATIONS[orientation])

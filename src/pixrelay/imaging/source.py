@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from PIL import Image, ImageFile
 
 from pixrelay.errors import LimitError
+from pixrelay.imaging.colour import bytes_to_flatten
 from pixrelay.imaging.pillow import load
 
 _ORIENTATION_TAG = 0x0112
 _LONG = 4
 _XMP_ORIENTATION = re.compile(rb"""tiff:Orientation(?:=["']|>)([0-9])""")
-# Peak bytes a pixel from decoding to flat colour. Other modes pass through RGBA or floats.
-_BYTES_PER_PIXEL = {"1": 2, "L": 1, "RGB": 4}
 
 
 @dataclass(slots=True)
@@ -35,13 +34,13 @@ class Source:
 def from_pillow(image: ImageFile.ImageFile, decoder_bytes: int = 0) -> Source:
     """`decoder_bytes` is what the format's library holds for each pixel, beside Pillow's copy."""
     profile = image.info.get("icc_profile")
-    mode = "RGBA" if "transparency" in image.info else image.mode
+    profile = profile if isinstance(profile, bytes) else None
     return Source(
         size=image.size,
         decode=lambda _: load(image),
-        bytes_per_pixel=_BYTES_PER_PIXEL.get(mode, 13) + decoder_bytes,
+        bytes_per_pixel=bytes_to_flatten(image, profile) + decoder_bytes,
         orientation=orientation(image.info.get("exif"), image.info.get("xmp")),
-        profile=profile if isinstance(profile, bytes) else None,
+        profile=profile,
     )
 
 

@@ -13,6 +13,7 @@ from pixrelay.imaging.pillow import load
 from pixrelay.imaging.source import Source, from_pillow
 
 _COLOURS = {0: "grey", 1: "grey", 2: "RGB", 3: "palette", 5: "CMYK", 6: "YCbCr", 8: "Lab"}
+_MOST_BYTES_A_PIXEL = 8
 _NUMBERS = {1: "", 2: " signed", 3: " float"}
 _COMPRESSIONS = {
     **dict.fromkeys([33003, 33005, 34712], "JPEG 2000"),
@@ -62,7 +63,10 @@ def open_tiff(data: bytes) -> Source:
             raise
 
     # One strip may hold the whole image. Pillow applies the orientation, which makes a copy.
-    return replace(from_pillow(image, decoder_bytes=8), decode=decode, orientation=1)
+    source = from_pillow(image, decoder_bytes=8)
+    # A tile is decoded whole, and may be far larger than the image.
+    tile = _MOST_BYTES_A_PIXEL * tags.get(Tag.TileWidth, 0) * tags.get(Tag.TileLength, 0)
+    return replace(source, decode=decode, fixed_bytes=tile, orientation=1)
 
 
 def _why_refused(data: bytes) -> Exception:

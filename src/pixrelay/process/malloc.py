@@ -1,15 +1,15 @@
 """Tunes glibc's allocator: quick with tensor-sized blocks, without hoarding what a burst freed."""
 
-import asyncio
 import ctypes
 import mmap
+import os
+from functools import cache
 from pathlib import Path
 
 from pixrelay.settings import MIB
 
 _LIBC = ctypes.CDLL(None)
-_SLACK = 256 * MIB
-_LOOK_EVERY = 1.0
+_STATM = Path("/proc/self/statm")
 
 
 def keep_tensors() -> None:
@@ -26,15 +26,15 @@ def trim() -> None:
         _LIBC.malloc_trim(0)
 
 
-async def trim_after_bursts() -> None:
-    """Each thread's arena keeps its own peak, and their sum can pass a container's limit."""
-    usual = _resident()
-    while True:
-        await asyncio.sleep(_LOOK_EVERY)
-        if _resident() > usual + _SLACK:
-            await asyncio.to_thread(trim)
+def resident() -> int:
+    """The bytes that the kernel can't take back: mapped files are left out. 0 without /proc."""
+    if (file := _statm()) is None:
+        return 0
+    _, pages, of_files, *_ = os.pread(file, 256, 0).split()
+    return (int(pages) - int(of_files)) * mmap.PAGESIZE
 
 
-def _resident() -> int:
-    statm = Path("/proc/self/statm")
-    return int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0
+@cache
+def _statm() -> int | None:
+    """Kept open, as there may be no descriptor left later."""
+    return os.open(_STATM, os.O_RDONLY) if _STATM.exists() else None

@@ -1,13 +1,21 @@
 """Prometheus metrics. The number of series is bounded, whatever callers send."""
 
+import logging
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, multiprocess
+from prometheus_client.registry import Collector
+
+from pixrelay.errors import quoted
+from pixrelay.process import family
+
+log = logging.getLogger(__name__)
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -66,21 +74,50 @@ def _count_waiting() -> None:
 
 _MOST_CUSTOM_SERIES = 1000
 _custom_series: set[tuple[str, ...]] = set()
+_reported_faults: set[type[Exception]] = set()
 
 
 def record_statistics(model: str, statistics: Mapping[str, Any]) -> None:
     """A hook's `collect_custom_statistics_fn`. Series past the limit are counted as `other`."""
     for name, reported in statistics.items():
-        for value in np.ravel(reported).tolist():
-            is_number = isinstance(value, int | float)
-            labels = tuple(str(text)[:100] for text in ([name] if is_number else [name, value]))
-            if labels not in _custom_series and len(_custom_series) >= _MOST_CUSTOM_SERIES:
-                labels = ("other",) * len(labels)
-            _custom_series.add(labels)
-            if is_number:
-                _labelled(_NUMBERS, model, *labels).observe(value)
-            else:
-                _labelled(_WORDS, model, *labels).inc()
+        try:
+            for value in np.ravel(reported).tolist():
+                _record_statistic(model, name, value)
+        except (ValueError, OverflowError) as error:
+            if type(error) not in _reported_faults:
+                _reported_faults.add(type(error))
+                log.warning("a hook's statistic %s is dropped: %s", quoted(name), error)
+
+
+def _record_statistic(model: str, name: object, value: object) -> None:
+    """Refuses what would spoil a series, or the whole page, for good."""
+    is_number = isinstance(value, int | float)
+    if isinstance(value, int | float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a finite number")
+    labels = tuple(str(text)[:100] for text in ([name] if is_number else [name, value]))
+    "".join(labels).encode()
+    if labels not in _custom_series and len(_custom_series) >= _MOST_CUSTOM_SERIES:
+        labels = ("other",) * len(labels)
+    _custom_series.add(labels)
+    if is_number:
+        _labelled(_NUMBERS, model, *labels).observe(value)
+    else:
+        _labelled(_WORDS, model, *labels).inc()
+
+
+class _Processes(Collector):
+    """The library's `process_*` series, which it leaves out when there are several workers."""
+
+    def collect(self) -> Iterable[prometheus_client.Metric]:
+        each = [
+            prometheus_client.ProcessCollector(pid=lambda pid=worker.pid: pid, registry=None)  # type: ignore[misc]
+            for worker in family.workers
+        ]
+        for first, *others in zip(*filter(None, (one.collect() for one in each)), strict=False):
+            combine = min if first.name == "process_start_time_seconds" else sum
+            value = combine(metric.samples[0].value for metric in (first, *others))
+            first.samples = [first.samples[0]._replace(value=value)]
+            yield first
 
 
 def exposition() -> bytes:
@@ -89,4 +126,6 @@ def exposition() -> bytes:
         return prometheus_client.generate_latest()
     every_worker = CollectorRegistry()
     multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
+    every_worker.register(_Processes())
+    every_worker.register(prometheus_client.PLATFORM_COLLECTOR)
     return prometheus_client.generate_latest(every_worker)

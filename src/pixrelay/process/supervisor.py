@@ -10,6 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from pixrelay.errors import StartupError
+from pixrelay.process import family
 
 Job = Callable[[], None]
 _YES = 10  # an exit status
@@ -24,12 +25,19 @@ def supervise(tiers: Sequence[Sequence[Job]]) -> None:
     context = multiprocessing.get_context("fork")
     failures, report = context.Pipe(duplex=False)  # workers fail alike, and one message is enough
     with tempfile.TemporaryDirectory(prefix="pixrelay-metrics-") as metrics:
+        services = [family.shared_members(len(tier)) for tier in tiers]
+        command = [member for service in services for member in service]
+
+        def start(job: Job, member: family.Member, service: list[family.Member]) -> None:
+            family.join(member, service, command)
+            _child(job, metrics if service[1:] else "", report)
+
         children = [
             [
-                context.Process(target=_child, args=(job, metrics if tier[1:] else "", report))
-                for job in tier
+                context.Process(target=start, args=(job, member, service))
+                for job, member in zip(tier, service, strict=True)
             ]
-            for tier in tiers
+            for tier, service in zip(tiers, services, strict=True)
         ]
         everyone = [child for tier in children for child in tier]
         for child in everyone:

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 
 from pixrelay.errors import StartupError
 
@@ -20,9 +21,28 @@ MANY_NUMBERS = 8192
 THREAD_PREFIX = "pixrelay-"  # of threads that may be stuck in someone else's code at exit
 
 
+class Job(Generic[T]):
+    """Work in a pool's queue. Once its caller has gone, the queue no longer keeps its data."""
+
+    __slots__ = ("_work",)
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = [work]
+
+    def __call__(self) -> T:
+        return self._work.pop()()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._work.clear()
+
+
 async def offload_if(heavy: bool, work: Callable[[*Ts], T], *args: *Ts) -> T:
     if heavy:
-        return await asyncio.get_running_loop().run_in_executor(None, work, *args)
+        with Job(partial(work, *args)) as job:
+            return await asyncio.get_running_loop().run_in_executor(None, job)
     return work(*args)
 
 

@@ -1,7 +1,8 @@
 """The Open Inference Protocol's gRPC messages, to and from tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,19 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 MAX_FIELDS = 4096  # two bytes on the wire can make a tensor's whole record in memory
 _VARINT, _LENGTH_DELIMITED = 0, 2  # protobuf's wire types
 _FIXED_SIZES = {1: 8, 5: 4}
-_RAW_INPUT = pb.ModelInferRequest.DESCRIPTOR.fields_by_name["raw_input_contents"].number
+_COPIES = 3
+_BYTES_A_PARSED_BYTE = 48
+_BLOCK = 1 << 16  # values that are Python objects at one time
+
+
+def _key(kind: type[Message], field: str) -> int:
+    return int(kind.DESCRIPTOR.fields_by_name[field].number) << 3 | _LENGTH_DELIMITED
+
+
+_INPUT = _key(pb.ModelInferRequest, "inputs")
+_RAW_INPUT = _key(pb.ModelInferRequest, "raw_input_contents")
+_TYPED = _key(pb.ModelInferRequest.InferInputTensor, "contents")
+_COPIED = {_key(pb.InferTensorContents, f"{kind}_contents") for kind in ("fp32", "fp64", "bytes")}
 
 # The field of InferTensorContents for each datatype, and the type of the field's own elements.
 _CONTENTS = {
@@ -53,25 +66,47 @@ class SplitRequest:
 def split_request(data: bytes) -> SplitRequest:
     others: list[memoryview] = []
     raw: list[memoryview] = []
-    view, end = memoryview(data), 0
-    for _ in range(MAX_FIELDS + 1):
-        if (start := end) == len(data):
-            return SplitRequest(b"".join(others), raw)
-        key, content = _read_varint(data, start)
+    for count, (key, whole, content) in enumerate(_fields(memoryview(data))):
+        if count == MAX_FIELDS:
+            raise LimitError(
+                f"a request with over the fixed limit of {MAX_FIELDS} tensors and parameters"
+            )
+        if key == _RAW_INPUT:
+            raw.append(content)
+        else:
+            others.append(whole)
+    return SplitRequest(b"".join(others), raw)
+
+
+def parsed_size(split: SplitRequest) -> int:
+    """The most memory that `decode_request` takes. Packed floats and files are only copied."""
+    contents = (
+        field
+        for key, _, tensor in _fields(memoryview(split.fields))
+        if key == _INPUT
+        for key, _, typed in islice(_fields(tensor), MAX_FIELDS)
+        if key == _TYPED
+        for field in _fields(typed)
+    )
+    copied = sum(len(data) for key, _, data in islice(contents, MAX_FIELDS) if key in _COPIED)
+    return _COPIES * copied + _BYTES_A_PARSED_BYTE * (len(split.fields) - copied)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each one's key, all of its bytes, and its content."""
+    end = 0
+    while (start := end) < len(message):
+        key, content = _read_varint(message, start)
         if key & 7 == _LENGTH_DELIMITED:
-            size, content = _read_varint(data, content)
+            size, content = _read_varint(message, content)
             end = content + size
         elif key & 7 == _VARINT:
-            _, end = _read_varint(data, content)
+            _, end = _read_varint(message, content)
         else:
-            end = content + _FIXED_SIZES.get(key & 7, len(data))
-        if end > len(data):
+            end = content + _FIXED_SIZES.get(key & 7, len(message))
+        if end > len(message):
             raise BadInputError("not a valid ModelInferRequest")
-        if key == _RAW_INPUT << 3 | _LENGTH_DELIMITED:
-            raw.append(view[content:end])
-        else:
-            others.append(view[start:end])
-    raise LimitError(f"a request with over the fixed limit of {MAX_FIELDS} tensors and parameters")
+        yield key, message[start:end], message[content:end]
 
 
 def decode_request(split: SplitRequest) -> tuple[str, str, Request]:
@@ -98,8 +133,9 @@ def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) ->
         return _with_raw_contents(message, message.outputs, "raw_output_contents", outputs)
     for name, array in outputs.items():
         tensor = message.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
-        values = array.reshape(-1).tolist()
-        getattr(tensor.contents, _CONTENTS[tensor.datatype][0]).extend(values)
+        field, flat = getattr(tensor.contents, _CONTENTS[tensor.datatype][0]), array.reshape(-1)
+        for start in range(0, max(flat.size, 1), _BLOCK):
+            field.extend(flat[start : start + _BLOCK].tolist())
     return message.SerializeToString()
 
 
@@ -115,7 +151,7 @@ def decode_response(data: bytes) -> Tensors:
 
 def _with_raw_contents(message: Message, listed: Any, field: str, tensors: Tensors) -> bytes:
     """Writes each tensor as a field by hand: one copy, where protobuf would make four."""
-    key = _varint(message.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED)
+    key = _varint(_key(type(message), field))
     pieces: list[binary.Buffer] = []
     for name, array in tensors.items():
         listed.add(name=name, datatype=datatype_of(array), shape=array.shape)
@@ -131,7 +167,7 @@ def _varint(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
-def _read_varint(data: bytes, start: int) -> tuple[int, int]:
+def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
     """The number, and where it ends."""
     number = 0
     for index, byte in enumerate(data[start : start + 10]):

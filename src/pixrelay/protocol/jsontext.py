@@ -13,6 +13,7 @@ import numpy as np
 import orjson
 
 from pixrelay.errors import BadInputError, LimitError, quoted
+from pixrelay.process.threads import LARGE_TEXT
 from pixrelay.tensors import FLOATS, Array, JsonText, cast, datatype_of
 
 try:
@@ -32,6 +33,8 @@ _STARTS_AS_JSON = re.compile(
 _LONGEST_EXPLAINED = 2 << 20
 _NUMBER_TYPES = ("i", np.int64), ("u", np.uint64), ("d", np.float64)
 _BLOCK = 512 << 10
+_BYTES_A_NUMBER = 48
+_BYTES_AN_OBJECT = 400
 _TOO_DEEP = f"JSON nested over the fixed limit of {MAX_DEPTH} levels"
 _TOO_MANY = (
     f"JSON with more than the fixed limit of {MAX_VALUES} values outside regular arrays of "
@@ -107,6 +110,14 @@ def count(text: bytes, character: str) -> int:
     codes = np.frombuffer(text, np.uint8)
     blocks = (codes[start : start + _BLOCK] for start in range(0, len(codes), _BLOCK))
     return sum(int(np.count_nonzero(block == ord(character))) for block in blocks)
+
+
+def parsed_size(text: bytes) -> int:
+    """The most memory that reading it takes, beside copies of the text. 0 if it is small."""
+    if len(text) <= LARGE_TEXT or not looks_like_json(text):
+        return 0
+    objects = count(text, "[") + count(text, "{") + count(text, '"') // 2
+    return _BYTES_A_NUMBER * count(text, ",") + _BYTES_AN_OBJECT * min(objects, 4 * MAX_VALUES)
 
 
 class _Reader:

@@ -94,6 +94,14 @@ class Request:
         """Whether it names an output other than `answers`."""
         return any(name != ANSWERS_OUTPUT for name in self.outputs)
 
+    @property
+    def wants_only_bytes(self) -> bool:
+        """Whether no value of an output becomes text or a Python object."""
+        named = self.outputs.items()
+        if not named:
+            return self.binary
+        return all(self.wants_binary(name) and not wanted.classes for name, wanted in named)
+
     def wants_binary(self, output: str) -> bool:
         own = self.outputs[output].binary if output in self.outputs else None
         return self.binary if own is None else own

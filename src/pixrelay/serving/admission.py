@@ -5,56 +5,91 @@ Everything here runs on the event loop, so the counts need no lock.
 
 import asyncio
 import hmac
+import math
+from collections.abc import Callable
 from time import monotonic
 
-from pixrelay.errors import LimitError, OverloadedError, UnauthenticatedError
+from pixrelay.errors import WRONG_KEY, LimitError, OverloadedError, UnauthenticatedError
 from pixrelay.process import metrics
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.headers import API_KEY, Headers
-from pixrelay.settings import ServerSettings
-from pixrelay.tensors import Tensors, byte_total
+from pixrelay.serving.account import Account
+from pixrelay.serving.budget import Budget, Claim
+from pixrelay.settings import BUFFERED_BYTES, DECODE_BYTES, MIB, REQUESTS_A_MODEL, ServerSettings
+from pixrelay.tensors import Tensors, byte_total, element_total
 
 MAX_HEADER_BYTES = 64 << 10
-_BYTES_A_JSON_VALUE = 24
+COPIES = 3  # of a body or tensor, at most: as it came, as it is parsed, and as it is sent on
+_BYTES_A_JSON_VALUE = 24  # as --max-buffered-bytes counts it
+_OUTPUT_COPIES = 4  # the parts, the whole, the reply, and the transport's
+_BYTES_AS_TEXT = 32  # for a value, in JSON or in gRPC's typed contents
+_MOST_MODELS = 256  # someone else's predictor may answer to any name
 # Callers that retry the moment they are refused would take the cores from the model.
 _PROMPT_REFUSALS = 256  # in a burst
 _PROMPT_REFUSALS_A_SECOND = 150
 _LATE_REFUSAL = 0.7
 _MOST_LATE_REFUSALS = 512  # each keeps a connection's buffers
+_ACCOUNT_A_LATE_REFUSAL = 4 * MIB
 
 
 class Admission:
     def __init__(self, settings: ServerSettings) -> None:
         self.requests = 0
-        self.bytes = 0
-        self.max_bytes = settings.max_buffered_bytes
-        self._max_requests = settings.max_concurrent_requests
+        self.most_requests = settings.max_concurrent_requests or REQUESTS_A_MODEL
+        self.account = Account(settings)
+        self.buffered = self._budget(
+            settings.max_buffered_bytes, BUFFERED_BYTES, "--max-buffered-bytes"
+        )
+        self.decoding = self._budget(settings.max_decode_bytes, DECODE_BYTES, "--max-decode-bytes")
+        self._counts_by_model = settings.max_concurrent_requests is None
+        self._tickets: dict[str, set[Ticket]] = {"": set()}  # by model, once that is known
         self._key = (settings.api_key or "").strip().encode()
         self._prompt_refusals = float(_PROMPT_REFUSALS)
         self._last_refusal = 0.0
         self._late_refusals = 0
 
+    def _budget(self, stated: int | None, default: int, flag: str) -> Budget:
+        if stated:
+            return Budget(stated, flag, has_reserve=False)
+        return Budget(default if self.account.size == math.inf else math.inf, flag)
+
+    def knows(self, headers: Headers) -> bool:
+        return not self._key or any(hmac.compare_digest(k, self._key) for k in _keys_in(headers))
+
     def authenticate(self, headers: Headers) -> None:
-        if not self._key:
-            return
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = (headers.get(API_KEY, ""), token.strip() if scheme.lower() == "bearer" else "")
-        if not any(hmac.compare_digest(key.encode(), self._key) for key in offered):
+        if not self.knows(headers):
             raise UnauthenticatedError(
-                f"{'wrong' if any(offered) else 'no'} API key; "
+                f"{WRONG_KEY if any(_keys_in(headers)) else 'no API key'}; "
                 "send 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
             )
 
-    def check_room(self) -> None:
-        if self.requests >= self._max_requests:
+    def check_room(self, model: str = "") -> None:
+        requests = len(self._tickets[model]) if self._counts_by_model else self.requests
+        if requests >= self.most_requests:
             raise OverloadedError(
-                f"{self.requests} requests are in progress (--max-concurrent-requests); retry soon"
+                f"{requests} requests are in progress (--max-concurrent-requests); retry soon"
             )
 
-    def count_unsent(self, change: int) -> None:
-        """Replies that wait for slow readers take room from new requests."""
-        self.bytes += change
+    def places_for(self, model: str) -> set["Ticket"]:
+        """The model's requests in progress. Raises OverloadedError if they have had their share."""
+        if model not in self._tickets:
+            if len(self._tickets) > _MOST_MODELS:
+                self._tickets = {name: t for name, t in self._tickets.items() if t or not name}
+            self._tickets[model] = set()
+        if self._counts_by_model:
+            self.check_room(model)
+        tickets = self._tickets[model]
+        if model and len(self._tickets) > 2:  # it has other models
+            self._check_half(self.account, lambda: sum(t.memory.counted for t in tickets))
+            self._check_half(self.buffered, lambda: sum(t.buffers.counted for t in tickets))
+        return tickets
+
+    def _check_half(self, budget: Budget, held_by_model: Callable[[], int]) -> None:
+        if budget.held > budget.size / 2 and held_by_model() > budget.size / 2:
+            raise OverloadedError(
+                f"this model's requests hold over half of the memory ({budget.flag}); retry soon"
+            )
 
     def count_requests(self, change: int) -> None:
         self.requests += change
@@ -67,7 +102,8 @@ class Admission:
         # Late refusals count too, so that none is prompt until the overload has ended.
         left = min(self._prompt_refusals + earned, _PROMPT_REFUSALS) - 1
         self._prompt_refusals, self._last_refusal = max(left, -_PROMPT_REFUSALS), now
-        if left < 0 and self._late_refusals < _MOST_LATE_REFUSALS:
+        most = min(_MOST_LATE_REFUSALS, self.account.size / _ACCOUNT_A_LATE_REFUSAL)
+        if left < 0 and self._late_refusals < most:
             self._late_refusals += 1
             try:
                 await asyncio.sleep(_LATE_REFUSAL)
@@ -76,50 +112,92 @@ class Admission:
 
 
 class Ticket:
-    """One request's share of those bounds."""
+    """One request's share of those bounds. What it claims, it has until it is released."""
 
     def __init__(self, admission: Admission) -> None:
-        self._admission = admission
-        self._has_slot = False
-        self._bytes = 0
+        self.admission = admission
+        self.memory = Claim(admission.account)
+        self.buffers = Claim(admission.buffered)
+        self._places: set[Ticket] | None = None
+        self._prepaid = 0
 
     def take_slot(self) -> None:
-        self._admission.check_room()
-        self._admission.count_requests(1)
-        self._has_slot = True
+        self.admission.check_room()
+        self.admission.count_requests(1)
+        self._places = self.admission.places_for("")
+        self._places.add(self)
+
+    def assign(self, model: str) -> None:
+        if self._places is not None:
+            places = self.admission.places_for(model)
+            self._places.remove(self)
+            self._places = places
+            places.add(self)
 
     def hold(self, size: int) -> None:
-        """Counts `size` bytes until the request ends. A request that is alone always fits."""
-        total, most = self._admission.bytes, self._admission.max_bytes
-        if total + size > most and total > self._bytes:
-            raise OverloadedError(
-                f"requests in progress hold {total} of {most} bytes "
-                "(--max-buffered-bytes); retry soon"
-            )
-        self._bytes += size
-        self._admission.bytes += size
+        """For a body or a tensor."""
+        self.memory.grow(COPIES * size)
+        try:
+            self.buffers.grow(size)
+        except OverloadedError:
+            self.memory.set(self.memory.size - COPIES * size)
+            raise
 
     def free(self, size: int) -> None:
-        size = min(size, self._bytes)  # a cancelled part may unwind after its request was released
-        self._bytes -= size
-        self._admission.bytes -= size
+        # A cancelled part may unwind after its request was released.
+        self.buffers.set(max(0, self.buffers.size - size))
+        self.memory.set(max(0, self.memory.size - COPIES * size))
+
+    def charge(self, size: int) -> None:
+        """For what the reply is made of. What `expect_outputs` has claimed is used first."""
+        if size > self._prepaid:
+            self.memory.grow(size - self._prepaid)
+        self._prepaid = max(0, self._prepaid - size)
+
+    def expect_outputs(self, size: int, values: int, *, as_text: bool) -> None:
+        """Claims ahead, so that no work is done for a request that would then be refused."""
+        self.memory.grow(cost := _OUTPUT_COPIES * size + _BYTES_AS_TEXT * values * as_text)
+        self._prepaid += cost
+
+    def charge_outputs(self, outputs: Tensors) -> None:
+        self.charge(_OUTPUT_COPIES * byte_total(outputs))
+
+    def charge_text(self, outputs: Tensors) -> None:
+        self.charge(_BYTES_AS_TEXT * element_total(outputs))
 
     def hold_for_parsing(self, body: bytes) -> None:
         """Two bytes of JSON can be a value, which costs far more once it is parsed."""
         if len(body) > LARGE_BINARY and jsontext.looks_like_json(body):
-            self.hold(_BYTES_A_JSON_VALUE * jsontext.count(body, ","))
+            self.buffers.grow(_BYTES_A_JSON_VALUE * jsontext.count(body, ","))
+        if self.admission.account.size < math.inf:
+            self.memory.grow(jsontext.parsed_size(body))
 
     def replace_text(self, text: bytes, numbers: Tensors) -> bool:
         """Counts tensors in place of their much larger JSON. If True, the caller drops the text."""
         if len(text) <= LARGE_TEXT or any(array.dtype == object for array in numbers.values()):
             return False
-        self.free(max(0, self._bytes - byte_total(numbers)))
+        self.buffers.set(min(self.buffers.size, size := byte_total(numbers)))
+        self.memory.set(min(self.memory.size, COPIES * size))
         return True
 
+    def hold_unsent(self, size: int) -> None:
+        """For a reply that waits for a slow reader, of which the transport may have a copy."""
+        self.buffers.set(size)
+        self.memory.set(2 * size)
+
     def release(self) -> None:
-        self.free(self._bytes)
-        if self._has_slot:
-            self._admission.count_requests(-1)
+        self.buffers.set(0)
+        self.memory.set(0)
+        if self._places is not None:
+            self._places.remove(self)
+            self._places = None
+            self.admission.count_requests(-1)
+
+
+def _keys_in(headers: Headers) -> list[bytes]:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    return [headers.get(API_KEY, "").encode(), bearer.encode()]
 
 
 def body_too_large(limit: int) -> LimitError:

@@ -4,9 +4,11 @@ import asyncio
 import math
 import random
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 from pixrelay.errors import BadInputError, OverloadedError, quoted
 from pixrelay.protocol import headers as names
@@ -33,6 +35,7 @@ class Call:
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
         self.parts_in = 0  # of the request, that a Runner has taken
         self.attempts = 0  # on the hop, since the predictor last answered
+        self.preprocessed: dict[int, asyncio.Future[Any]] = {}  # by a hook, for each payload
         self.abandoned = False
         self.outcome = 499, "the caller hung up"  # nginx's status; it is counted, never sent
 
@@ -73,13 +76,18 @@ class Call:
             await asyncio.sleep(_PAUSE)
         return partly_in
 
-    async def hold(self, size: int) -> None:
+    async def when_there_is_room(self, claim: Callable[[int], None], size: int) -> None:
         while True:
             try:
-                return self.ticket.hold(size)
+                return claim(size)
             except OverloadedError:
                 if not await self.wait_for_room():
                     raise
+
+    def end(self) -> None:
+        self.ticket.release()
+        while self.preprocessed:
+            self.preprocessed.popitem()[1].cancel()
 
     def stage(self, name: str) -> "_Stage":
         return _Stage(self.stages, name, monotonic())

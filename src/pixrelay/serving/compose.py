@@ -1,11 +1,12 @@
 """Chooses each model's kind of Servable, once. No other file asks which kind it has."""
 
 from pixrelay.errors import UnavailableError
+from pixrelay.imaging.formats import import_decoders
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.model.info import ModelInfo
-from pixrelay.process.cpus import cpu_count
-from pixrelay.process.threads import Workers, in_daemon_thread
+from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol import handler
+from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.handler_model import HandlerModel
 from pixrelay.serving.hooked_model import HookedModel
 from pixrelay.serving.hooks import Hooks
@@ -21,9 +22,9 @@ class Composer:
     def __init__(self, settings: ServerSettings) -> None:
         self.hooks: Hooks | None = None
         self._settings = settings
-        self._preprocessor = Preprocessor(settings.max_pixels, settings.max_decode_bytes)
-        # At least two, so that one huge photo does not hold up every other.
-        self._decoders = Workers(max(2, cpu_count()), "decode")
+        self._preprocessor = Preprocessor(settings.max_pixels)
+        self._decoders = Decoders()
+        import_decoders()
 
     async def load_hooks(self, model_path: str | None) -> None:
         if path := self._settings.preprocess:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from pixrelay import errors
 from pixrelay.model.info import ModelInfo
-from pixrelay.process import metrics
+from pixrelay.process import metrics, watchdog
 from pixrelay.process.optional import require
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.headers import Headers
@@ -44,6 +44,7 @@ class DataPlane:
         self.registry = registry
         self.admission = Admission(settings)
         self.draining = False
+        self.is_closing = False  # the ports are shut, and only accepted work goes on
         self._was_ready = False
         self._tracing: Tracing | None = None
         if endpoint := settings.otlp_endpoint:
@@ -70,7 +71,7 @@ class DataPlane:
         except Exception as error:
             raise _failed(call, error) from None
         finally:
-            call.ticket.release()
+            call.end()
             self._record(call)
             if self._tracing and span:
                 self._tracing.end(span, call)
@@ -82,12 +83,15 @@ class DataPlane:
         name, call.version, message = await exchange.receive()
         with await self.registry.lease(name, call.version, call.headers) as model:
             call.model = model.info.name
+            call.ticket.assign(call.model)
             model.check_room()
             request = await exchange.decode(message, model.info)
             del message  # it may be a second copy of the inputs, kept while they wait in a queue
             request.check_against(model.info)
             call.limit_to(request.timeout)
             reply = await model.predict(call, request)
+        if not request.wants_only_bytes:
+            call.ticket.charge_text(reply.outputs)
         response = await exchange.encode(request, reply)
         call.outcome = reply.outcome
         return response
@@ -101,9 +105,12 @@ class DataPlane:
             about = {"request_id": call.id, "model": call.model, "protocol": call.protocol}
             log.log(level, message, extra={**about, "status": status, "seconds": round(seconds, 4)})
 
+    def live(self) -> bool:
+        return self.registry.live() and not watchdog.has_hung()
+
     def ready(self, *, strict: bool = True) -> bool:
         """Without `strict`, a service that has been ready stays so while its predictor is away."""
-        ready = self.registry.ready()
+        ready = self.registry.ready() and not watchdog.has_hung()
         self._was_ready |= ready
         return not self.draining and (ready if strict else self._was_ready)
 
@@ -116,7 +123,13 @@ class DataPlane:
             await self.model_info(name, version, headers)
         except errors.UnavailableError:
             return False
-        except errors.UnauthenticatedError:  # the predictor's; probes carry no key
+        except errors.NotFoundError:
+            if self.admission.knows(headers):
+                raise
+            # A probe needs no key, so it is told of no other model.
+            asked = f"{errors.quoted(name)}{version and f' with version {errors.quoted(version)}'}"
+            raise errors.NotFoundError(f"no model named {asked}") from None
+        except errors.UnauthenticatedError:  # the predictor's
             pass
         return not self.draining
 

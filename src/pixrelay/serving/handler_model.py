@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pixrelay.errors import BadInputError, ModelError
-from pixrelay.imaging.formats import image_size
+from pixrelay.imaging.formats import header_of
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.imaging.source import check_pixels
 from pixrelay.model.info import ModelInfo
@@ -17,6 +17,7 @@ from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import handler_rows, v1
 from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
 from pixrelay.protocol.request import Body, Instances, Reply, Request
+from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
 from pixrelay.serving.split import in_parts
@@ -90,21 +91,31 @@ class HandlerModel(Servable):
 
     async def _ask(self, call: Call, requests: Sequence[HandlerRequest]) -> list[HandlerReply]:
         size = sum(len(field.data) for request in requests for field in request.fields)
-        rows = await offload_if(
-            size > LARGE_TEXT, lambda: bytes_tensor(self._screened(r).pack() for r in requests)
-        )
+        rows, pixel_bytes = await offload_if(size > LARGE_TEXT, self._packed, requests)
         most = self._runner.rows_per_part(math.ceil(size / len(rows)), images=False)
 
         async def run(start: int, stop: int) -> Tensors:
-            return await self._runner.run(call, {"input-0": rows[start:stop]})
+            with Claim(call.ticket.admission.account) as decoding:
+                if not isinstance(self._runner, RemoteRunner):
+                    await call.when_there_is_room(decoding.grow, sum(pixel_bytes[start:stop]))
+                return await self._runner.run(call, {"input-0": rows[start:stop]})
 
         parts = await in_parts(len(rows), most or 1, run)
         return [HandlerReply.unpack(row) for part in parts for row in part["output-0"]]
 
+    def _packed(self, requests: Sequence[HandlerRequest]) -> tuple[Array, list[int]]:
+        """With the memory that the handler needs to decode each one's images."""
+        pixel_bytes = [sum(map(self._pixel_bytes, request.fields)) for request in requests]
+        return bytes_tensor(self._screened(r).pack() for r in requests), pixel_bytes
+
+    def _pixel_bytes(self, field: Field) -> int:
+        if not (image := header_of(unwrap_base64(field.data))):
+            return 0
+        check_pixels(*image.size, self._settings.max_pixels)
+        return image.memory(shrink=1)
+
     def _screened(self, request: HandlerRequest) -> HandlerRequest:
-        """Without our key, and within our limit on pixels, though the handler does the decoding."""
-        for field in request.fields:
-            check_pixels(*image_size(unwrap_base64(field.data)), self._settings.max_pixels)
+        """Without our key."""
         key = (self._settings.api_key or "").strip()
         headers = {
             name: value

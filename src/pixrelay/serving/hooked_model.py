@@ -4,6 +4,7 @@ Hooks see one payload at a time, as bytes or parsed JSON. Ready tensors skip `pr
 `postprocess`, and a stage that the class leaves out stays the built-in one.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -16,14 +17,17 @@ from pixrelay.process.threads import LARGE_TEXT, offload_if
 from pixrelay.protocol.options import Options, from_bare
 from pixrelay.protocol.request import Body, Reply, Request, Wants
 from pixrelay.serving import hook_values
+from pixrelay.serving.admission import COPIES
+from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.servable import Servable, listed_payloads, make_answers
 from pixrelay.serving.split import in_parts, join
 from pixrelay.tasks import task_of
-from pixrelay.tensors import Tensors, row_count
+from pixrelay.tensors import Tensors, byte_total, row_count
 
 T = TypeVar("T")
+State = dict[str, Any]  # what one payload's hooks share
 
 
 class HookedModel(Servable):
@@ -37,7 +41,7 @@ class HookedModel(Servable):
 
     async def predict(self, call: Call, request: Request) -> Reply:
         if isinstance(request.inputs, Body):
-            return await self._answer(call, request.options, request.inputs.payload)
+            return await self._answer(call, request.options, 0, request.inputs.payload)
         inputs, name = await self.read_inputs(call, request)
         task, wants_answers = task_of(self.info)(request.options), request.wants_answers(name)
         if name is not None and wants_answers and len(inputs) == 1:
@@ -60,21 +64,23 @@ class HookedModel(Servable):
             outputs = await join([reply.outputs for reply in result])
         else:
             outputs = await offload_if(True, hook_values.to_outputs, result)
+            call.ticket.charge_outputs(outputs)
         reply = Reply(self.info, outputs)
         if wants_answers:
             reply.answers = await make_answers(call, task, reply)
         return reply
 
-    async def _tensors(self, call: Call, body: bytes) -> Any:
+    async def _tensors(self, call: Call, index: int, body: bytes) -> Any:
         """One payload, through every stage but the last."""
-        return await self._run(call, {}, await _hook_value(body), {})
+        result, _ = await self._run(call, {}, index, await _hook_value(body))
+        return result
 
-    async def _answer(self, call: Call, options: Options, body: bytes) -> Reply:
+    async def _answer(self, call: Call, options: Options, index: int, body: bytes) -> Reply:
         """One payload, through every stage."""
         hooks, request = self._hooks, Request.for_body(Body(body), options)
         if self._inner and not (hooks.has("preprocess") or hooks.has("postprocess")):
             return await self._inner.predict(call, request)
-        state: dict[str, Any] = {}
+        state: State = {}
         if self._inner and not hooks.has("preprocess"):
             inputs, _ = await self.read_inputs(call, request)
             task = task_of(self.info)(request.options)
@@ -82,32 +88,51 @@ class HookedModel(Servable):
         else:
             request.add_options(from_bare(value := await _hook_value(body)))
             task = task_of(self.info)(request.options)
-            result = await self._run(call, request.options, value, state)
+            result, state = await self._run(call, request.options, index, value)
         reply: Reply = result if self._inner else Reply(self.info)
         if self._inner and not hooks.has("postprocess"):
             answers = await make_answers(call, task, reply)
             return replace(reply, answers=answers if row_count(reply.outputs) == 1 else [answers])
         value = hook_values.from_tensors(reply.outputs) if self._inner else result
         value = await hooks.run("postprocess", call, value, state)
-        return replace(reply, answers=[await offload_if(True, hook_values.to_json, value)])
+        answer = await offload_if(True, hook_values.to_json, value)
+        call.ticket.charge(COPIES * len(answer))
+        return replace(reply, answers=[answer])
 
-    async def _run(self, call: Call, options: Options, value: Any, state: dict[str, Any]) -> Any:
+    async def _run(self, call: Call, options: Options, index: int, value: Any) -> tuple[Any, State]:
         """The inner Servable's reply, or what `process` returned."""
-        value = await self._hooks.run("preprocess", call, value, state)
-        if not self._inner:
-            return await self._hooks.run("process", call, value, state)
-        heavy = hook_values.is_heavy(value)
-        inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
-        return await self._inner.predict(call, Request(inputs, options=options, lone=True))
+        # Kept with the call, which starts again if the predictor's model is replaced.
+        if index not in call.preprocessed:
+            call.preprocessed[index] = asyncio.create_task(self._preprocess(call, value))
+        value, state = await asyncio.shield(call.preprocessed[index])
+        if self._inner:
+            heavy = hook_values.is_heavy(value)
+            inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
+            with Claim(call.ticket.admission.account) as claim:
+                await call.when_there_is_room(claim.grow, COPIES * byte_total(inputs))
+                request = Request(inputs, options=options, lone=True)
+                result = await self._inner.predict(call, request)
+        else:
+            result = await self._hooks.run("process", call, value, state)
+        call.preprocessed.pop(index, None)
+        return result, state
+
+    async def _preprocess(self, call: Call, value: Any) -> tuple[Any, State]:
+        state: State = {}
+        return await self._hooks.run("preprocess", call, value, state), state
 
     async def _each(
-        self, request: Request, inputs: Tensors, name: str, work: Callable[[bytes], Awaitable[T]]
+        self,
+        request: Request,
+        inputs: Tensors,
+        name: str,
+        work: Callable[[int, bytes], Awaitable[T]],
     ) -> list[T]:
         payloads = listed_payloads(inputs[name], self._max_payloads)
 
         async def run(index: int, _: int) -> T:
             try:
-                return await work(unwrap_base64(payloads[index]))
+                return await work(index, unwrap_base64(payloads[index]))
             except PixrelayError as error:
                 raise request.locate(error, name, index) from None
 

@@ -12,17 +12,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from pixrelay import errors
 from pixrelay.process import metrics
 from pixrelay.process.cpus import cpu_count
-from pixrelay.process.threads import THREAD_PREFIX
+from pixrelay.process.threads import THREAD_PREFIX, Job
 from pixrelay.process.user_code import user_file
+from pixrelay.process.watchdog import Watched
 from pixrelay.serving.call import Call
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,6 @@ class Hooks:
         """Blocks while the user's code loads."""
         self._threads = ThreadPoolExecutor(max(4, cpu_count()), _THREADS)
         self._loop = asyncio.new_event_loop()
-        self._running_since: dict[Future[Any], float] = {}
         threading.Thread(target=self._loop.run_forever, name="async-hooks", daemon=True).start()
         with user_file(path) as module:
             kind: Any = getattr(module, "Preprocess", None)
@@ -64,39 +64,40 @@ class Hooks:
     def has(self, method: str) -> bool:
         return callable(getattr(self._instance, method, None))
 
-    def longest_run(self) -> float:
-        """Seconds since the oldest unfinished call of a plain method was made."""
-        now = monotonic()
-        return now - min(self._running_since.copy().values(), default=now)
-
     async def run(self, method: str, call: Call, value: Any, state: dict[str, Any]) -> Any:
         """A stage that the class leaves out gives its value back."""
         if not self.has(method):
             return value
-        function = getattr(self._instance, method)
-        work = partial(function, value, state, partial(metrics.record_statistics, call.model))
+        collect = partial(metrics.record_statistics, call.model)
         try:
             with call.stage(method):
-                if inspect.iscoroutinefunction(function):
-                    result = work()
-                else:
-                    future = self._threads.submit(_guarded, work)
-                    self._running_since[future] = monotonic()
-                    future.add_done_callback(self._running_since.pop)
-                    result = await asyncio.wrap_future(future)
-                if inspect.iscoroutine(result):  # also from an async method under a decorator
-                    future = asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
-                    return await asyncio.wrap_future(future)
-                return result
+                return await self._off_loop(method, value, state, collect)
         except errors.PixrelayError:
             raise
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # not the hook's doing
+                raise
+            if errors.is_out_of_files(error):
+                raise errors.UnavailableError("the server has no file descriptor left") from None
             kind = errors.HookInputError if method == "preprocess" else errors.HookError
             level = logging.DEBUG if kind is errors.HookInputError else logging.ERROR
             log.log(level, "%s raised", method, exc_info=True, extra={"request_id": call.id})
             raise kind(
                 f"{errors.HOOK_RAISED[method]} {errors.redact(errors.first_line(error))}"
             ) from None
+
+    async def _off_loop(self, method: str, *args: Any) -> Any:
+        what, function = f"the hook's {method}", getattr(self._instance, method)
+        start: Callable[[], Any] = partial(function, *args)
+        if not inspect.iscoroutinefunction(function):
+            with Job(partial(_guarded, what, start)) as job:
+                result = await asyncio.wrap_future(self._threads.submit(job))
+            if not inspect.iscoroutine(result):  # an async method under a decorator gives one
+                return result
+            start = lambda: result  # noqa: E731
+        with Job(start) as job:
+            future = asyncio.run_coroutine_threadsafe(_awaited(job, what), self._loop)
+            return await asyncio.wrap_future(future)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -113,7 +114,7 @@ class Hooks:
     def _call_now(self, method: str, *args: Any) -> Any:
         result = getattr(self._instance, method)(*args)
         if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(_awaited(result), self._loop).result()
+            return asyncio.run_coroutine_threadsafe(_awaited(lambda: result), self._loop).result()
         return result
 
 
@@ -126,18 +127,24 @@ def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> N
         ) from None
 
 
-# SystemExit would stop the loop that met it, and a future can't carry StopIteration.
-def _guarded(work: Callable[[], Any]) -> Any:
+# These would stop the loop that met them, and a future can't carry StopIteration.
+_FATAL = SystemExit, KeyboardInterrupt, StopIteration
+
+
+def _guarded(what: str, work: Callable[[], Any]) -> Any:
     try:
-        return work()
-    except (SystemExit, StopIteration) as error:
+        with Watched(what):
+            return work()
+    except _FATAL as error:
         raise RuntimeError(repr(error)) from error
 
 
-async def _awaited(coroutine: Any) -> Any:
+async def _awaited(start: Callable[[], Any], watched_as: str = "") -> Any:
     try:
-        return await coroutine
-    except SystemExit as error:
+        coroutine = start()
+        with Watched(watched_as, coroutine) if watched_as else nullcontext():
+            return await coroutine
+    except _FATAL as error:
         raise RuntimeError(repr(error)) from error
 
 

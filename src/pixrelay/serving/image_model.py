@@ -4,6 +4,7 @@ Each request is decoded and checked here, before any batching, so that a bad one
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from pixrelay.imaging.preprocess import Prepared, Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
-from pixrelay.process.threads import LARGE_BINARY, Workers, offload_if
+from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Body, Reply, Request
 from pixrelay.serving.call import Call
+from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.servable import Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
@@ -40,7 +42,7 @@ class ImageModel(Servable):
         info: ModelInfo,
         runner: Runner,
         preprocessor: Preprocessor,
-        decoders: Workers,
+        decoders: Decoders,
         max_images: int,
     ) -> None:
         super().__init__(info, runner)
@@ -49,22 +51,31 @@ class ImageModel(Servable):
         self._decoders = decoders
         self._max_images = max_images
         self._image_input = runner.image_input or next(iter(info.inputs), _UNSTATED_INPUT)
+        # Of one row's outputs. A free size counts as 1, and the rest is charged when it comes.
+        values = [abs(math.prod(spec.shape)) for spec in info.outputs]
+        self._output_values = sum(values)
+        self._output_bytes = sum(
+            count * DTYPES[spec.dtype].itemsize
+            for count, spec in zip(values, info.outputs, strict=True)
+        )
 
     async def predict(self, call: Call, request: Request) -> Reply:
         inputs, name = await self.read_inputs(call, request)
         task = task_of(self.info)(request.options)
         if name is None:
-            reply = Reply(self.info, await self._run_tensors(call, inputs))
+            reply = Reply(self.info, await self._run_tensors(call, request, inputs))
         elif recipe := self.info.recipe:
             reply = await self._run_images(call, request, inputs, name, recipe)
         else:
-            reply = Reply(self.info, await self._run_tensors(call, self._as_bytes_input(inputs)))
+            payloads = self._as_bytes_input(inputs)
+            reply = Reply(self.info, await self._run_tensors(call, request, payloads))
         if request.wants_answers(name):
             reply.answers = await make_answers(call, task, reply)
-        if isinstance(request.inputs, Body) and name is None:
-            reply.answers = [v1.rows_of(reply.outputs)]
-        elif isinstance(request.inputs, Body) and {*map(row_count, (inputs, reply.outputs))} != {1}:
-            reply.answers = [reply.answers]  # the body was JSON with several images
+        if isinstance(request.inputs, Body):
+            if name is None:
+                reply.answers = [v1.rows_of(reply.outputs)]
+            elif not inputs[name].size == row_count(reply.outputs) == 1:
+                reply.answers = [reply.answers]  # the body was JSON with several images
         return reply
 
     async def _run_images(
@@ -74,45 +85,58 @@ class ImageModel(Servable):
         images = listed_payloads(inputs[name], self._max_images)
         others = self._companions(inputs, name, len(images))
         row_bytes = 4 * math.prod(recipe.shape)
-        most = self._runner.rows_per_part(row_bytes, images=True) if info.max_batch_size else 1
+        most = self._rows_per_part(row_bytes, images=True) if info.max_batch_size else 1
         size = min(most or 1, math.ceil(len(images) / WIDTH))  # so that every core decodes
         reply = Reply(info)
         crops = request.options and switch_of(request.options, "crops")
 
-        def decode(start: int, stop: int) -> Array:
-            batch = np.empty((stop - start, *recipe.shape), np.float32)
-            for index, row in enumerate(batch, start):
-                try:
-                    prepared = self._prepare(images[index], recipe)
-                except PixrelayError as error:
-                    raise request.locate(error, name, index) from None
+        def decode(index: int, row: Array, memory: float) -> None:
+            try:
+                prepared = self._prepare(images[index], recipe, memory)
+            except PixrelayError as error:
+                raise request.locate(error, name, index) from None
+            reply.placements[index] = prepared.placement
+            if crops:
+                reply.crops[index] = prepared.to_png(recipe)
+            if row.dtype == np.float32:
                 normalise(prepared.pixels, recipe, row)
-                reply.placements[index] = prepared.placement
-                if crops:
-                    reply.crops[index] = prepared.to_png(recipe)
-            levels = batch if target.dtype in FLOATS else np.rint(batch)
-            return levels.astype(DTYPES[target.dtype], copy=False)
+            else:
+                levels = normalise(prepared.pixels, recipe)
+                row[...] = levels if target.dtype in FLOATS else np.rint(levels)
 
         async def run(start: int, stop: int) -> Tensors:
+            batch = np.empty((stop - start, *recipe.shape), DTYPES[target.dtype])
             with call.stage("preprocess"):
-                batch = await self._decoders.run(lambda: decode(start, stop))
+                jobs = [partial(decode, index, row) for index, row in enumerate(batch, start)]
+                await self._decoders.run(call.ticket, jobs)
             part = {target.name: batch[0] if len(target.shape) == 3 else batch}
             outputs = await self._runner.run(call, part | rows_between(others, start, stop))
             return outputs if info.max_batch_size else _as_one_row(outputs)
 
-        await call.hold(held := row_bytes * min(len(images), size * WINDOW))
+        if crops:
+            call.ticket.charge(row_bytes * len(images))
+        self._expect_outputs(call, request, len(images))
+        held = row_bytes * min(len(images), size * WINDOW)
+        await call.when_there_is_room(call.ticket.hold, held)
         try:
             reply.outputs = await join(await in_parts(len(images), size, run))
         finally:
             call.ticket.free(held)
         return reply
 
-    def _prepare(self, image: bytes, recipe: Recipe) -> Prepared:
+    def _expect_outputs(self, call: Call, request: Request, rows: int) -> None:
+        size, values = rows * self._output_bytes, rows * self._output_values
+        call.ticket.expect_outputs(size, values, as_text=not request.wants_only_bytes)
+
+    def _rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
+        return self._runner.rows_per_part(max(row_bytes, self._output_bytes), images=images)
+
+    def _prepare(self, image: bytes, recipe: Recipe, memory: float) -> Prepared:
         if isinstance(image, JsonText):
             raise BadInputError(
                 f'expected {{"b64": IMAGE}} or {{"data": TENSOR}}, got {quoted(image.decode())}'
             )
-        return self._preprocessor.prepare(image, recipe)
+        return self._preprocessor.prepare(image, recipe, memory)
 
     def _companions(self, inputs: Tensors, images: str, rows: int) -> Tensors:
         """The inputs that go with the images, which must have a row for each."""
@@ -144,18 +168,19 @@ class ImageModel(Servable):
                 )
         return inputs
 
-    async def _run_tensors(self, call: Call, inputs: Tensors) -> Tensors:
+    async def _run_tensors(self, call: Call, request: Request, inputs: Tensors) -> Tensors:
         size, recipe = byte_total(inputs), self.info.recipe
         checked = await offload_if(size > LARGE_BINARY, conform_inputs, inputs, self.specs)
         rows = row_count(checked)
         if self.info.max_batch_size and not rows:
             shapes = {name: list(array.shape) for name, array in checked.items()}
             raise BadInputError(f"expected the same number of rows, at least one; got {shapes}")
+        self._expect_outputs(call, request, rows if rows and self.info.max_batch_size else 1)
         if not rows or rows == 1:
             return await self._runner.run(call, checked)
         images = recipe is not None and next(iter(checked.values())).shape[1:] == recipe.shape
         images &= all(spec.shape[:1] == (-1,) for spec in self.specs)
-        most = self._runner.rows_per_part(math.ceil(size / rows), images=images)
+        most = self._rows_per_part(math.ceil(size / rows), images=images)
 
         async def run(start: int, stop: int) -> Tensors:
             return await self._runner.run(call, rows_between(checked, start, stop))

@@ -97,5 +97,6 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
 async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
     if task.schema is None:  # rows need no work
         return task.answers(reply)
+    call.ticket.charge(task.memory(reply))
     with call.stage("postprocess"):
         return await offload_if(element_total(reply.outputs) > MANY_NUMBERS, task.answers, reply)

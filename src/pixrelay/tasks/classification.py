@@ -13,6 +13,8 @@ from pixrelay.settings import Scores
 from pixrelay.tasks.raw import Task
 from pixrelay.tensors import Array, Tensors, ranked
 
+BYTES_A_CLASS = 500  # in an answer
+
 
 class Classification(Task):
     schema = array_of(record(label={"type": ["string", "null"]}, index=INTEGER, score=NUMBER))
@@ -24,6 +26,10 @@ class Classification(Task):
 
     def answers(self, reply: Reply) -> Any:
         logits, labels = next(iter(reply.outputs.values())), reply.info.labels
+        # A flat output is one logit for each image, unless it is a lone image's classes.
+        has_rows = reply.info.max_batch_size or logits.size == len(reply.placements)
+        if logits.ndim == 1 and has_rows and reply.info.scores in ("sigmoid", "none"):
+            logits = logits[:, np.newaxis]
         if logits.dtype == object or logits.ndim < 2:
             return super().answers(reply)
         if labels and len(labels) != math.prod(logits.shape[1:]):
@@ -32,6 +38,10 @@ class Classification(Task):
                 f"{list(logits.shape[1:])} for each image; see --labels and --task"
             )
         return [top_classes(row.ravel(), labels, self._top_k, reply.info.scores) for row in logits]
+
+    def memory(self, reply: Reply) -> int:
+        logits = next(iter(reply.outputs.values()))
+        return BYTES_A_CLASS * min(logits.size, self._top_k * math.prod(logits.shape[:1]))
 
     @staticmethod
     def agreement(first: Tensors, second: Tensors) -> float:

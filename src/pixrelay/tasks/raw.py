@@ -25,6 +25,10 @@ class Task:
         """One for each image, from the reply's outputs and placements."""
         return v1.rows_of(reply.outputs)
 
+    def memory(self, reply: Reply) -> int:
+        """The bytes that `answers` and their JSON take, beside the outputs and theirs."""
+        return 0
+
     @staticmethod
     def agreement(first: Tensors, second: Tensors) -> float:
         """How alike two builds of a model answer one photo. Here: in their least alike output."""

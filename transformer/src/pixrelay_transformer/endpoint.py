@@ -1,7 +1,9 @@
 """One address of the predictor: its connection, its health and the models that it has."""
 
 import asyncio
+import itertools
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
@@ -9,24 +11,28 @@ from pixrelay import errors
 from pixrelay.client import connect
 from pixrelay.client.connection import Inference, Target
 from pixrelay.protocol.headers import Headers
+from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.settings import TransformerSettings
 from pixrelay.tensors import Tensors
 from pixrelay_transformer.description import Description, describe_model
-from pixrelay_transformer.forwarding import Forwarding
+from pixrelay_transformer.forwarding import Forwarding, credentials_in
 
 log = logging.getLogger(__name__)
 
 _PROBE_WHILE_READY = 0.5
 _PROBE_WHILE_UNREADY = 0.05
 _SLOW_PROBE = 1.0
+_SLOW_PROBES_TO_GIVE_UP = 2  # in a row, while another address is ready
 _REREAD_METADATA = 5.0
 _BACK_OFF = 0.05  # how long a predictor that said 429 is believed, unless it answers first
 MOST_MODELS = 256  # someone else's predictor may answer to any name
 
 
 class Endpoint:
-    def __init__(self, target: Target, settings: TransformerSettings) -> None:
+    def __init__(
+        self, target: Target, settings: TransformerSettings, any_is_ready: Callable[[], bool]
+    ) -> None:
         self.target = target
         self.connection = connect(settings.predictor_protocol, target)
         self.ready = False
@@ -35,9 +41,15 @@ class Endpoint:
         self.failure = ""  # why the last probe got no answer
         self.in_flight = 0
         self.last_used = 0.0
-        self._full_until = 0.0
+        self._full_until: dict[str, float] = {}  # by model
         self._settings = settings
+        self._any_is_ready = any_is_ready
+        self._own_headers = Forwarding(settings).headers({})
+        self._refuses_our_key = False
         self._descriptions: dict[str, Description] = {}
+        # A description is for callers whom the predictor would tell. These it has told lately.
+        self._told: set[tuple[str, object]] = set()
+        self._told_us: set[str] = set()  # the models for which our own headers are enough
         self._describing = asyncio.Lock()
         self._tasks = [asyncio.create_task(job()) for job in (self._watch, self._reread)]
 
@@ -46,39 +58,67 @@ class Endpoint:
             task.cancel()
         await self.connection.close()
 
-    def is_full(self) -> bool:
-        return self._full_until > monotonic()
+    def is_full(self, model: str) -> bool:
+        return model in self._full_until and self._full_until[model] > monotonic()
 
     async def infer(self, call: Call, sent: Inference) -> Tensors:
         self.in_flight += 1
         self.last_used = monotonic()
         call.parts_in += 1
         try:
-            outputs = await self.connection.infer(sent, call.remaining)
+            with Claim(call.ticket.admission.account) as reply:
+                sent.claim = reply.grow
+                outputs = await self.connection.infer(sent, call.remaining)
         except errors.PixrelayError as error:
             call.parts_in -= 1
-            if isinstance(error, errors.OverloadedError):
-                self._full_until = monotonic() + _BACK_OFF
+            # A lack of memory for this request says nothing of a smaller one.
+            if isinstance(error, errors.OverloadedError) and errors.NO_ROOM not in str(error):
+                self._full_until[call.model] = monotonic() + _BACK_OFF
             raise
         finally:
             self.in_flight -= 1
-        self._full_until = 0
+        self._full_until.pop(call.model, None)
         return outputs
 
+    def is_about_our_key(self, refusal: errors.PixrelayError) -> bool:
+        """If so, no caller is to blame, and this address is unready until it takes the key."""
+        if not (self._own_headers and errors.WRONG_KEY in str(refusal)):
+            return False
+        if not self._refuses_our_key:
+            log.error(
+                "the predictor at %s refuses this transformer's key; "
+                "give both services the same --api-key",
+                self.target.address,
+            )
+        self._refuses_our_key, self.ready = True, False
+        return True
+
     async def description(self, name: str, headers: Headers) -> Description:
-        if name not in self._descriptions:
+        if not self._may_give(name, headers):
             async with self._describing:  # callers that arrive together share one answer
-                if name not in self._descriptions:
+                if not self.answering:  # the one before has found that out
+                    raise errors.UnreachableError(self.failure)
+                if not self._may_give(name, headers):
                     await self._describe(name, headers)
         return self._descriptions[name]
 
     def forget(self, name: str) -> None:
         self._descriptions.pop(name, None)
+        self._full_until.pop(name, None)
+        self._told_us.discard(name)
+
+    def _may_give(self, name: str, headers: Headers) -> bool:
+        return name in self._descriptions and (
+            name in self._told_us or (name, credentials_in(headers)) in self._told
+        )
 
     async def _describe(self, name: str, headers: Headers) -> None:
         self._descriptions[name] = await describe_model(
             self.connection, name, headers, self._settings, self._descriptions.get(name)
         )
+        self._told.add((name, credentials := credentials_in(headers)))
+        if credentials == credentials_in(self._own_headers):
+            self._told_us.add(name)
         if len(self._descriptions) > MOST_MODELS:
             self.forget(next(iter(self._descriptions)))
 
@@ -86,12 +126,15 @@ class Endpoint:
         """Our own predictor refuses stale work at once. Others' changes show up only here."""
         while True:
             await asyncio.sleep(_REREAD_METADATA)
+            self._told.clear()
             for name in list(self._descriptions):
                 with suppress(errors.PixrelayError):
                     try:
-                        await self._describe(name, Forwarding(self._settings).headers({}))
+                        await self._describe(name, self._own_headers)
                     except errors.NotFoundError:
                         self.forget(name)
+                    except errors.UnauthenticatedError:
+                        self._told_us.discard(name)
 
     async def _watch(self) -> None:
         changed = monotonic()
@@ -107,19 +150,42 @@ class Endpoint:
             await asyncio.sleep(_PROBE_WHILE_READY if self.ready else eager)
 
     async def _probe(self) -> None:
-        slow = asyncio.get_running_loop().call_later(_SLOW_PROBE, setattr, self, "ready", False)
         try:
-            self.ready, self.answering, self.failure = await self.connection.ready(), True, ""
+            self.ready, self.answering, self.failure = await self._unless_silent(), True, ""
         except (errors.UnreachableError, errors.DeadlineError) as error:
             # One failure may be one pod's, of several behind this address.
             self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
             self.ready, self.failure = False, str(error)
-            self._descriptions.clear()  # whatever comes back may be another model
+            for name in list(self._descriptions):  # whatever comes back may be another model
+                self.forget(name)
             if isinstance(error, errors.DeadlineError):  # its node may be gone: free its calls
                 silent = self.connection
                 self.connection = connect(self._settings.predictor_protocol, self.target)
                 await silent.close()
         except errors.PixrelayError:
             self.ready, self.answering, self.failure = False, True, ""
+
+    async def _unless_silent(self) -> bool:
+        asking = asyncio.create_task(self._is_ready())
+        try:
+            for slow in itertools.count(1):
+                if (await asyncio.wait([asking], timeout=_SLOW_PROBE))[0]:
+                    break
+                self.ready = False
+                if slow >= _SLOW_PROBES_TO_GIVE_UP and self._any_is_ready():
+                    raise errors.DeadlineError(f"no answer within {slow * _SLOW_PROBE:g} s")
+            return asking.result()
         finally:
-            slow.cancel()
+            asking.cancel()
+
+    async def _is_ready(self) -> bool:
+        if not await self.connection.ready():
+            return False
+        if self._own_headers and not self.ready:  # a probe needs no key, and a listing does
+            try:
+                await self.connection.names(self._own_headers)
+            except errors.PixrelayError as error:
+                if self.is_about_our_key(error):
+                    return False
+        self._refuses_our_key = False
+        return True

@@ -6,7 +6,8 @@ from pixrelay.errors import StartupError
 from pixrelay.protocol.headers import API_KEY, REQUEST_ID, Headers
 from pixrelay.settings import TransformerSettings
 
-_ALWAYS = (REQUEST_ID, "traceparent", "tracestate", "authorization", API_KEY)
+_OF_ONE_REQUEST = (REQUEST_ID, "traceparent", "tracestate")
+_ALWAYS = (*_OF_ONE_REQUEST, "authorization", API_KEY)
 # These describe one connection or one body, and the hop has its own.
 _NEVER = re.compile(
     r"host|connection|keep-alive|te|trailer|upgrade|expect|transfer-encoding|accept-encoding"
@@ -25,3 +26,8 @@ class Forwarding:
 
     def headers(self, given: Headers) -> dict[str, str]:
         return {name: given[name] for name in self._names if name in given} | self._own
+
+
+def credentials_in(forwarded: Headers) -> frozenset[tuple[str, str]]:
+    """Any of these may be what lets a caller in."""
+    return frozenset(item for item in forwarded.items() if item[0] not in _OF_ONE_REQUEST)

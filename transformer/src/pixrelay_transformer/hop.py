@@ -69,7 +69,8 @@ class Hop(RemoteRunner):
         self._input_name = input_name
 
     def check_room(self) -> None:
-        if self._pool.candidates()[0].is_full():  # one with room would come first
+        name = self._description.info.name
+        if self._pool.candidates(name)[0].is_full(name):  # one with room would come first
             raise errors.OverloadedError("the predictor's queue is full; retry soon")
 
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
@@ -88,7 +89,10 @@ class Hop(RemoteRunner):
             name, inputs, headers, outputs, call.version, description.fingerprint, top_k
         )
         with call.stage("predictor"):
-            return await on_any(self._pool, partial(self._send, call, sent, refused=[]), call)
+            send = partial(self._send, call, sent, refused=[])
+            result = await on_any(self._pool, call.model, send, call)
+        call.ticket.charge_outputs(result)
+        return result
 
     async def _send(
         self, call: Call, sent: Inference, endpoint: Endpoint, refused: list[Endpoint]
@@ -118,13 +122,13 @@ class Hop(RemoteRunner):
 
 
 async def on_any(
-    pool: Pool, work: Callable[[Endpoint], Awaitable[T]], call: Call | None = None
+    pool: Pool, model: str, work: Callable[[Endpoint], Awaitable[T]], call: Call | None = None
 ) -> T:
-    """Does `work` at the best address, and again for as long as that may help."""
+    """Does `work` at the best address for the model, and again for as long as that may help."""
     tried: set[Endpoint] = set()
     lost = 0
     while True:
-        candidates = pool.candidates()
+        candidates = pool.candidates(model)
         endpoint = min(candidates, key=lambda e: e in tried)  # the best that is still untried
         try:
             return await work(endpoint)
@@ -136,11 +140,18 @@ async def on_any(
             if lost >= _MOST_LOST or not pool.may_retry():
                 raise pool.unreachable(error) from None
         except errors.OverloadedError:
-            if all(e is endpoint or e in tried or e.is_full() for e in candidates if e.ready):
+            if all(e is endpoint or e in tried or e.is_full(model) for e in candidates if e.ready):
                 if not (call and await call.wait_for_room()):
                     raise
                 tried, call.attempts = set(), 0
                 continue
+        except errors.UnauthenticatedError as error:
+            if not endpoint.is_about_our_key(error):
+                raise
+            if all(e in tried for e in candidates if e.ready):
+                raise errors.UnavailableError(
+                    "the predictor refuses the transformer's key; the log has more"
+                ) from None
         except (errors.UnavailableError, errors.NotFoundError, errors.StaleModelError):
             # Midway through a rollout, another pod may have what this one lacks.
             if all(e is endpoint or e in tried for e in candidates if e.ready):

@@ -14,6 +14,7 @@ from time import monotonic
 from pixrelay.client.connection import Target
 from pixrelay.errors import StartupError, UnavailableError
 from pixrelay.process import metrics
+from pixrelay.serving.account import largest_grpc_reply
 from pixrelay.settings import TransformerSettings
 from pixrelay_transformer.endpoint import Endpoint
 
@@ -46,18 +47,20 @@ class Pool:
         ca, tls = self._settings.predictor_ca, self._settings.predictor_tls
         with suppress(ValueError):
             if not (target := Target.parse(text, ca, tls=tls or bool(ca))).prefix:
-                return target
+                return replace(target, largest_grpc_reply=largest_grpc_reply(self._settings))
         raise StartupError(f"{self._flag}: expected HOST or HOST:PORT, got {text!r}")
 
     def ready(self) -> bool:
         return any(endpoint.ready for endpoint in self._endpoints.values())
 
-    def candidates(self) -> list[Endpoint]:
+    def candidates(self, model: str) -> list[Endpoint]:
         """Those that answer, best first: ready, with room, least busy, longest unused."""
         usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
         if not usable:
             raise self.unreachable()
-        return sorted(usable, key=lambda e: (not e.ready, e.is_full(), e.in_flight, e.last_used))
+        return sorted(
+            usable, key=lambda e: (not e.ready, e.is_full(model), e.in_flight, e.last_used)
+        )
 
     def unreachable(self, failure: object = None) -> UnavailableError:
         """The error for callers. Addresses and causes go to the log alone."""
@@ -110,7 +113,7 @@ class Pool:
     async def _reconcile(self) -> None:
         listed = set().union(*self._resolved.values())
         for target in listed - self._endpoints.keys():
-            self._endpoints[target] = Endpoint(target, self._settings)
+            self._endpoints[target] = Endpoint(target, self._settings, self.ready)
         for endpoint in [endpoint for endpoint in self._leaving if not endpoint.in_flight]:
             self._leaving.remove(endpoint)
             await endpoint.close()

@@ -2,10 +2,10 @@
 
 import asyncio
 import ssl
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import BadInputError, ModelError, NotFoundError, StartupError, UnavailableError
 from pixrelay.model.config import overlay
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import Headers
@@ -54,10 +54,13 @@ class RemoteRegistry(Registry):
         return self._pool.ready()
 
     async def names(self, headers: Headers) -> list[str]:
-        if self._settings.model_name:
-            return [self._settings.model_name]
         sent = self._forwarding.headers(headers)
-        return await on_any(self._pool, lambda endpoint: endpoint.connection.names(sent)) or []
+        if name := self._settings.model_name:
+            if not self._settings.api_key:  # the predictor's may be what guards the name
+                with suppress(NotFoundError, UnavailableError, ModelError, BadInputError):
+                    await self._find(name, "", headers)
+            return [name]
+        return await on_any(self._pool, "", lambda e: e.connection.names(sent)) or []
 
     async def lease(
         self, name: str, version: str, headers: Headers
@@ -69,7 +72,7 @@ class RemoteRegistry(Registry):
 
     async def _find(self, name: str, version: str, headers: Headers) -> Servable:
         sent = self._forwarding.headers(headers)
-        description = await on_any(self._pool, lambda endpoint: endpoint.description(name, sent))
+        description = await on_any(self._pool, name, lambda e: e.description(name, sent))
         description.info.check_version(version)
         return self._composed(description)
 

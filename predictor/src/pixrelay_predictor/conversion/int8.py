@@ -62,9 +62,7 @@ class _Reader:
         self._rows = conversion.fixed_rows or conversion.sample_shapes[0][0]
         if conversion.batches and not conversion.fixed_rows:
             self._rows = 1
-        self._preprocessor = Preprocessor(
-            ServerSettings.max_pixels, ServerSettings.max_decode_bytes
-        )
+        self._preprocessor = Preprocessor(ServerSettings.max_pixels)
 
     def __call__(self, photo: Path) -> Array:
         pixels, _ = self._preprocessor.prepare(photo.read_bytes(), self._recipe)

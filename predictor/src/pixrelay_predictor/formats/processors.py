@@ -54,7 +54,7 @@ def _pictures(mode: str) -> Iterator[tuple[bytes, Image.Image]]:
 
 
 def _departure(recipe: Recipe, samples: list[tuple[bytes, Any]]) -> str:
-    preprocessor = Preprocessor(ServerSettings.max_pixels, ServerSettings.max_decode_bytes)
+    preprocessor = Preprocessor(ServerSettings.max_pixels)
     for file, theirs in samples:
         pixels, placement = preprocessor.prepare(file, recipe)
         photo = "a photo of {} x {}".format(*placement.size)

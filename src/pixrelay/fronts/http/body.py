@@ -9,7 +9,7 @@ from starlette.types import Message, Receive
 
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.process.threads import offload_if
-from pixrelay.serving.admission import body_too_large
+from pixrelay.serving.admission import COPIES, body_too_large
 from pixrelay.serving.call import Call
 from pixrelay.settings import MIB, ServerSettings
 
@@ -28,8 +28,9 @@ async def read_body(
     receive: Receive, sender: Sender, call: Call, settings: ServerSettings
 ) -> bytes:
     limit = settings.max_body_bytes
-    if int(call.headers.get("content-length", 0)) > limit:
+    if (declared := int(call.headers.get("content-length", 0))) > limit:
         raise body_too_large(limit)
+    call.ticket.admission.account.check_size(COPIES * declared)
     chunks, size, more = [], 0, True
     while more:
         message = await (receive() if sender.finished else _within(settings.read_timeout, receive))

@@ -12,12 +12,13 @@ from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupErr
 from pixrelay.fronts.http.app import create_app
 from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.protocol import jsontext
-from pixrelay.serving.admission import MAX_HEADER_BYTES
+from pixrelay.serving.admission import MAX_HEADER_BYTES, Ticket
 from pixrelay.serving.data_plane import DataPlane
 
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
 _H2C = b"\r\nUpgrade: h2c"
 _HEAD_END = b"\r\n\r\n"
+_MOST_PIPELINED = 32  # requests that wait behind another on their connection
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
 _SHORTEST_DRAIN = 0.1  # lets a busy connection be told to close, where a bare close would race
 _LAST_CALL = 1.0  # for a request that is on its way when the ports close
@@ -29,19 +30,21 @@ class _Connection(HttpToolsProtocol):
     plane: DataPlane
     _timer: asyncio.TimerHandle | None = None
     _reply_timer: asyncio.TimerHandle | None = None
-    _in_head = _in_body = _upgrade_asked = False
+    _in_head = _in_body = False
+    _has_had_its_last = False  # request: all that follows is ignored
     _framing = 0  # bytes of headers, or of chunk sizes and trailers, since the last of a body
-    _unsent = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._hung_up = self.loop.create_future()
+        self._unsent = Ticket(self.plane.admission)
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         self._reply_taken()
         self._hung_up.set_result(None)
+        self.pipeline.clear()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -50,7 +53,7 @@ class _Connection(HttpToolsProtocol):
         if not self._in_body and data.find(_H2C, 0, head_end) >= 0:
             data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
         rest = memoryview(data)
-        while rest and not (self._upgrade_asked or self.transport.is_closing()):
+        while rest and not (self._has_had_its_last or self.transport.is_closing()):
             # Headers are fed up to their limit: only the parser knows where they end.
             size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
             if head_end >= 0:  # so that the body stays in one piece
@@ -72,13 +75,18 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_head, self._in_body, self._framing = False, True, 0
         self._stop_timer()
+        if len(self.pipeline) >= _MOST_PIPELINED:  # HTTP has the caller send the others again
+            self._has_had_its_last, self.cycle.keep_alive = True, False
+            return
         super().on_headers_complete()
         self.cycle.transport = _ReplyTransport(self)  # type: ignore[assignment]
         if self.parser.should_upgrade():  # the parser would take its body for another request
-            self._upgrade_asked, self.cycle.keep_alive = True, False
+            self._has_had_its_last, self.cycle.keep_alive = True, False
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
+        if self._is_past_its_pipeline():
+            return
         cycle = self.cycle
         if not (cycle.body or cycle.response_complete):  # uvicorn would copy the first piece twice
             cycle.body, body = body, b""  # type: ignore[assignment]
@@ -87,6 +95,8 @@ class _Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._is_past_its_pipeline():
+            return
         self._in_body, self._framing, self._sender.finished = False, 0, True
         self._stop_timer()
         super().on_message_complete()
@@ -104,14 +114,16 @@ class _Connection(HttpToolsProtocol):
         if self.is_discarding():
             self._start_timer()
 
+    def _is_past_its_pipeline(self) -> bool:
+        return self.scope is not self.cycle.scope
+
     def is_discarding(self) -> bool:
         """Whether a request was answered before all of its body had come."""
         return self._in_body and self.cycle.response_complete
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._unsent = self.transport.get_write_buffer_size()
-        self.plane.admission.count_unsent(self._unsent)
+        self._unsent.hold_unsent(self.transport.get_write_buffer_size())
         timeout = self.plane.settings.request_timeout
         self._reply_timer = self.loop.call_later(timeout, self.transport.abort)
 
@@ -131,7 +143,7 @@ class _Connection(HttpToolsProtocol):
     def _reply_taken(self) -> None:
         if self._reply_timer:
             self._reply_timer.cancel()
-            self.plane.admission.count_unsent(-self._unsent)
+            self._unsent.release()
             self._reply_timer = None
 
     def _start_timer(self) -> None:
@@ -168,6 +180,8 @@ class _ReplyTransport:
 
     def write(self, data: bytes) -> None:
         """The headers wait for the body: one system call, and the caller wakes once."""
+        if self.is_closing():  # uvicorn tells only the last of a pipeline that the caller has gone
+            return
         if self._head is None and not data.startswith(STATUS_LINE[100]):
             self._head = data
         elif self._head:

@@ -22,7 +22,7 @@ def _probe(healthy: bool, **fields: object) -> Response:
 
 
 async def _live(http: Request) -> Response:
-    return _probe(live := plane_of(http).registry.live(), live=live)
+    return _probe(live := plane_of(http).live(), live=live)
 
 
 async def _ready(http: Request) -> Response:

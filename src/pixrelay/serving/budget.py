@@ -1,0 +1,74 @@
+"""A number of bytes that requests share, and one rule for who gets them.
+
+A large claim must leave a reserve free, and a small one only a few times its own size. So large
+requests can never take the room that ordinary ones need. All of it runs on the event loop.
+"""
+
+import math
+
+from pixrelay.errors import NO_ROOM, OverloadedError
+from pixrelay.settings import MIB
+
+_RESERVED_SHARE = 0.1
+_LEFT_FREE = 4  # times a small claim's own size
+
+
+class Budget:
+    def __init__(self, size: float, flag: str, *, has_reserve: bool = True) -> None:
+        self.flag = flag
+        self.held = 0
+        self._has_reserve = has_reserve
+        self.resize(size)
+
+    def resize(self, size: float) -> None:
+        self.size = size
+        self.reserve = size * _RESERVED_SHARE if self._has_reserve and size < math.inf else 0
+        # A claim this large still fits while small ones come and go.
+        self.largest = size - 2 * self.reserve
+
+    def check_size(self, claim: float) -> None:
+        """Raises LimitError if it could never fit. Here any does: it counts as the largest."""
+
+    def free_before(self, growth: float) -> float:
+        return self.size - self.held
+
+
+class Claim:
+    """What one holder has of a budget."""
+
+    __slots__ = ("_budget", "counted", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.size = 0
+        self.counted = 0
+
+    def grow(self, more: int) -> None:
+        budget, size = self._budget, self.size + more
+        if budget.size < math.inf:
+            budget.check_size(size)
+            growth = min(size, int(budget.largest)) - self.counted
+            to_leave = min(budget.reserve, _LEFT_FREE * size)
+            if growth > 0 and growth + to_leave > budget.free_before(growth):
+                raise OverloadedError(
+                    f"{NO_ROOM} {in_mib(size)} while requests in progress hold "
+                    f"{in_mib(budget.held)} of {in_mib(budget.size)} ({budget.flag}); retry soon"
+                )
+        self.set(size)
+
+    def set(self, size: int) -> None:
+        """Without asking: it is less than before, or the memory is in use already."""
+        budget = self._budget
+        counted = size if size <= budget.largest else int(budget.largest)
+        budget.held += counted - self.counted
+        self.size, self.counted = size, counted
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.set(0)
+
+
+def in_mib(size: float) -> str:
+    return f"{size / MIB:,.1f} MiB"

@@ -1,0 +1,109 @@
+"""The threads that decode images. Small images have their own, and never wait for large ones."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pixrelay.errors import OverloadedError, PixrelayError
+from pixrelay.imaging.preprocess import NeedsMemoryError
+from pixrelay.process.cpus import cpu_count
+from pixrelay.process.threads import Job, Workers
+from pixrelay.serving.admission import Admission, Ticket
+from pixrelay.serving.budget import Budget, Claim
+from pixrelay.settings import MIB
+
+Decode = Callable[[float], None]  # is given the bytes that it may use, and may ask for more
+
+_SMALL = 16 * MIB
+_SMALL_SHARE = 1 / 16  # of a budget, that all small decodes together may use without a claim
+_WAITING_SHARE = 3 / 4  # of the requests in progress
+
+
+@dataclass(eq=False)
+class _Turn:
+    ticket: Ticket
+    size: int
+    claims: list[Claim]
+    granted: asyncio.Future[None]
+
+
+class Decoders:
+    def __init__(self) -> None:
+        self._count = max(2, cpu_count())
+        self._for_small = Workers(self._count, "decode")
+        self._for_large = Workers(self._count, "decode-large")
+        self._waiting: list[_Turn] = []
+        self._running: set[_Turn] = set()
+
+    async def run(self, ticket: Ticket, decodes: Sequence[Decode]) -> None:
+        """Only its header tells a large image, so each is first tried as a small one."""
+        small = min(_SMALL, _tightest(ticket.admission).size * _SMALL_SHARE / self._count)
+        with Job(partial(_those_left, decodes, small)) as job:
+            left = await self._for_small.run(job)
+        for decode, size in left:
+            await self._run_large(ticket, size, partial(decode, size))
+
+    async def _run_large(self, ticket: Ticket, size: int, work: Callable[[], None]) -> None:
+        """Waits its turn for a thread and `size` bytes."""
+        admission = ticket.admission
+        admission.account.check_size(ticket.memory.size + size)
+        others = {turn.ticket for turn in self._waiting}
+        if ticket not in others and len(others) >= _WAITING_SHARE * admission.most_requests:
+            raise OverloadedError("too many large images wait to be decoded; retry soon")
+        claims = [Claim(admission.decoding), Claim(admission.account)]
+        turn = _Turn(ticket, size, claims, asyncio.get_running_loop().create_future())
+        self._waiting.append(turn)
+        self._grant()
+        try:
+            await turn.granted
+        except asyncio.CancelledError:
+            self._end(turn)
+            raise
+        # A decode can't be stopped, so its claim outlasts a caller who leaves.
+        decoding = self._for_large.run(work)
+        decoding.add_done_callback(lambda _: self._end(turn))
+        decoding.add_done_callback(asyncio.Future.exception)  # or one that nobody awaits is logged
+        await asyncio.shield(decoding)
+
+    def _end(self, turn: _Turn) -> None:
+        for claim in turn.claims:
+            claim.set(0)
+        self._running.discard(turn)
+        self._grant()
+
+    def _grant(self) -> None:
+        """In order of arrival, but one that fits a reserve may pass those that wait for room."""
+        is_blocked = False
+        for turn in self._waiting:
+            if turn.granted.done() or len(self._running) == self._count:
+                continue
+            if is_blocked and turn.size > _tightest(turn.ticket.admission).reserve:
+                continue
+            try:
+                for claim in turn.claims:
+                    claim.grow(turn.size)
+            except PixrelayError as error:
+                turn.claims[0].set(0)
+                is_blocked = bool(self._running)
+                if not is_blocked:  # nothing that ends soon would make room
+                    turn.granted.set_exception(error)
+            else:
+                self._running.add(turn)
+                turn.granted.set_result(None)
+        self._waiting = [turn for turn in self._waiting if not turn.granted.done()]
+
+
+def _those_left(decodes: Sequence[Decode], memory: float) -> list[tuple[Decode, int]]:
+    left = []
+    for decode in decodes:
+        try:
+            decode(memory)
+        except NeedsMemoryError as needed:
+            left.append((decode, needed.size))
+    return left
+
+
+def _tightest(admission: Admission) -> Budget:
+    account, decoding = admission.account, admission.decoding
+    return account if account.size < decoding.size else decoding
