@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from stress import faults, limits, overload, soak
+from stress import fairness, faults, limits, memory, overload, soak
 from stress.report import Report
 
 SCENARIOS = {
@@ -16,6 +16,8 @@ SCENARIOS = {
     "faults": faults.faults,
     "swap": faults.swap,
     "limits": limits.limits,
+    "memory": memory.memory,
+    "fairness": fairness.fairness,
     "scaling": limits.scaling,
     "soak": soak.soak,
 }

@@ -14,10 +14,9 @@ from PIL import Image
 
 from pixrelay.settings import MIB
 from stress.load import connection, encoded, predictors, transformer
-from stress.report import mib, peak_mib, reset_peak
 from tests.support.colours import write_colours
 from tests.support.requests import png
-from tests.support.services import ROOT
+from tests.support.services import ROOT, mib, peak_mib, reset_peak
 
 MEMORY_CAP = 2048  # MiB: the chart's limit for a transformer
 V1, V2 = "/v1/models/colours:predict", "/v2/models/colours/infer"
@@ -29,11 +28,11 @@ def _saved(image, kind, **options):
     return file.getvalue()
 
 
-def _photo(width, height, **options):
-    photo = Image.open(ROOT / "examples/coffee.jpg").resize(
+def photo(width, height, **options):
+    picture = Image.open(ROOT / "examples/coffee.jpg").resize(
         (width, height), Image.Resampling.NEAREST
     )
-    return _saved(photo, "JPEG", quality=90, **options)
+    return _saved(picture, "JPEG", quality=90, **options)
 
 
 def _png_that_claims(side):
@@ -77,9 +76,9 @@ def _cases():
         refused,
         5,
     )
-    phone = _photo(16320, 12240)
+    phone = photo(16320, 12240)
     yield "a 200-megapixel JPEG", "v1", lambda: (V1, phone), 4, {200}, 20
-    progressive = _photo(16320, 12240, progressive=True)
+    progressive = photo(16320, 12240, progressive=True)
     yield "a progressive 200-megapixel JPEG", "v1", lambda: (V1, progressive), 4, {200}, 30
     flat = _saved(Image.new("RGB", (16000, 16000)), "PNG", compress_level=1)
     yield "a 256-megapixel PNG", "v1", lambda: (V1, flat), 4, {200}, 30
@@ -112,7 +111,7 @@ async def limits(report, folder, length):
 
 
 async def scaling(report, folder, length):
-    usual, large = _photo(1280, 960), _photo(4048, 3036)
+    usual, large = photo(1280, 960), photo(4048, 3036)
     pairs = {
         "1.2 to 12 megapixels": ([usual], [large]),
         "8 to 80 images": ([usual] * 8, [usual] * 80),

@@ -82,7 +82,7 @@ class Load:
         times = [at for _, at, status in self.outcomes if status == 200 and start <= at < end]
         return np.polyfit(np.subtract(times, start), range(len(times)), 1)[0] if times else np.nan
 
-    async def call(self, front, protocol, request, is_right, *, until_refused):
+    async def call(self, front, protocol, request, is_right, *, until_refused, pause):
         async with connection(front, protocol) as post:
             while not self.done:
                 sent = time.monotonic()
@@ -92,6 +92,8 @@ class Load:
                 self.errors.update([reply.error] if reply.error else [])
                 if until_refused and status != 200:
                     return
+                if pause:
+                    await asyncio.sleep(pause)
 
 
 def own_rows(model):
@@ -105,12 +107,12 @@ def own_rows(model):
 
 
 @asynccontextmanager
-async def loading(front, callers, work, *, until_refused=False):
-    """Callers who send again the moment that they hear, even after a 429."""
+async def loading(front, callers, work, *, until_refused=False, pause=0):
+    """Callers who send again the moment that they hear, or after `pause`, even after a 429."""
     load, jobs = Load(), list(map(work, range(callers)))
     async with asyncio.TaskGroup() as group:
         for job in jobs:
-            group.create_task(load.call(front, *job, until_refused=until_refused))
+            group.create_task(load.call(front, *job, until_refused=until_refused, pause=pause))
         yield load
         load.done = True
 
@@ -128,8 +130,8 @@ def predictors(*argument_lists):
 
 
 @contextmanager
-def transformer(pods, hop, *flags, ready=None):
+def transformer(pods, hop, *flags, ready=None, **options):
     hosts = {kind: ",".join(getattr(pod, kind) for pod in pods) for kind in ("host", "grpc_host")}
-    with transformer_for(SimpleNamespace(**hosts), hop, "--workers", 1, *flags) as front:
+    with transformer_for(SimpleNamespace(**hosts), hop, "--workers", 1, *flags, **options) as front:
         wait_until(lambda: metric(front, "predictors_ready") == (ready or len(pods)), "every pod")
         yield front

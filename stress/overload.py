@@ -7,10 +7,10 @@ from collections import defaultdict
 
 from pixrelay.process.cpus import cpu_count
 from stress.load import Load, loading, own_rows, predictors, transformer
-from stress.report import peak_mib
-from tests.support.services import HOPS
+from tests.support.services import HOPS, peak_mib
 
 SLOW = ("--model", "stress/slow.py:Slow", "--engine", "torch", "--device", "cpu")
+QUICK = ("--model", "quick=stress/slow.py:Quick")
 CALM, FLOOD = (2 * cpu_count(), 8 * cpu_count()), 256
 
 

@@ -1,4 +1,4 @@
-"""A model that takes a fixed amount of processor time for each row, and returns its colour."""
+"""Models that return a corner's colour: at once, or after a fixed processor time for each row."""
 
 import hashlib
 import time
@@ -10,12 +10,17 @@ SECONDS_A_ROW = 0.04
 _BLOCK = bytes(1 << 20)
 
 
-class Slow(torch.nn.Module):
+class Quick(torch.nn.Module):
     recipe: ClassVar = {"size": 224, "mode": "squash", "mean": 0, "std": 1}
 
+    def forward(self, images):
+        return (images[:, :, 0, 0] * 255).round()
+
+
+class Slow(Quick):
     def forward(self, images):
         # It computes and does not sleep, so that every refusal competes with it for the cores.
         done = time.thread_time() + SECONDS_A_ROW * len(images)
         while time.thread_time() < done:
             hashlib.sha256(_BLOCK)  # releases the GIL, as torch does
-        return (images[:, :, 0, 0] * 255).round()
+        return super().forward(images)

@@ -9,10 +9,9 @@ from contextlib import ExitStack
 from PIL import Image
 
 from stress.load import connection, encoded, predictors, transformer
-from stress.report import mib
 from tests.support.calls import PROTOCOLS, metric, post_head
 from tests.support.colours import write_colours
-from tests.support.services import HOPS
+from tests.support.services import HOPS, mib
 
 REQUESTS = 200_000
 WARM_UP = 0.1  # of as many again, before the first weighing
@@ -108,4 +107,4 @@ async def soak(report, folder, length):
     for name, start in warm.items():
         growth = end[name] / start - 1
         figure = f"{start:.1f}, {half[name]:.1f}, {end[name]:.1f} MiB, {growth:+.1%}"
-        report.check(name, figure, "under 5%", growth < 0.05)
+        report.check(name, figure, "under 2%", growth < 0.02)

@@ -88,6 +88,8 @@ def test_a_model_is_ready_once_warm_and_dead_once_hung(tmp_path):
         wait_until(lambda: predictor.status("/v2/health/live") == 503, "liveness to fail")
         wait_until(lambda: transformer.status("/v2/health/ready") == 503, "the transformer to see")
         assert transformer.status("/v2/health/live") == 200
+        (line,) = (line for line in predictor.log.splitlines() if "--hang-timeout" in line)
+        assert "the model puppet" in line and "scripted_model.py" in line
         assert predictor.stop() == 0
 
 

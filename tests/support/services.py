@@ -1,6 +1,7 @@
 """Starts the real commands as processes, on free loopback ports."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -42,7 +43,8 @@ def run(*args, env=None, timeout=240):
 
 
 class Running:
-    def __init__(self, command, *args, env=None, ports=None, cores=None):
+    def __init__(self, command, *args, env=None, ports=None, cores=None, prefix=()):
+        """`prefix` is a command that ends by becoming the service."""
         self.ports = self.http_port, self.grpc_port = ports or free_ports(2)
         self.host = f"127.0.0.1:{self.http_port}"
         self.grpc_host = f"127.0.0.1:{self.grpc_port}"
@@ -52,7 +54,7 @@ class Running:
         listen = ("--http-port", self.http_port, "--grpc-port", self.grpc_port)
         pinned = ("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()
         self.process = subprocess.Popen(
-            [*pinned, *PIXRELAY, command, *map(str, (*listen, *args))],
+            [*map(str, prefix), *pinned, *PIXRELAY, command, *map(str, (*listen, *args))],
             cwd=ROOT,
             env=environment(env),
             stdout=self._log,
@@ -117,3 +119,17 @@ def every_front(predictor, *args):
         for front in fronts.values():
             front.wait_for("/v2/health/ready")
         yield fronts
+
+
+def mib(service, field="VmRSS"):
+    status = Path(f"/proc/{service.process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
+
+
+def peak_mib(service):
+    """The kernel's own high-water mark, which misses no spike."""
+    return mib(service, "VmHWM")
+
+
+def reset_peak(service):
+    Path(f"/proc/{service.process.pid}/clear_refs").write_text("5")

@@ -81,6 +81,7 @@ class Queries:
         if not isinstance(data, bytes):
             return None
         if len(data) > _LARGEST_MESSAGE:
+            del data  # the error keeps this frame until the next collection
             raise LimitError(f"this method has a fixed limit of {_LARGEST_MESSAGE} bytes")
         return grpc_v2.parse(kind, data)
 
