@@ -121,12 +121,21 @@ async def _load(front, nuisances, seconds):
     return load, heard
 
 
+async def _phone_photos(report, front):
+    kinds = [photo(16320, 12240, progressive=kind) for kind in (False, True)]
+    heard = await asyncio.gather(*(_post("v1", (V1, image), front) for image in kinds * 2))
+    what = "four 200-megapixel JPEGs at once, two of them progressive"
+    report.check(what, heard, "200 only", heard == [[200]] * 4)
+
+
 async def memory(report, folder, length):
     nuisances = _nuisances()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))
     with predictors((*heavy.MODELS, *QUICK)) as pods:
         for limit, least in LEAST_ANSWERED.items():
             with _container(limit * MIB) as inside, transformer(pods, "grpc-v2", **inside) as front:
+                if least:
+                    await _phone_photos(report, front)
                 load, heard = await _load(front, nuisances, SECONDS * length)
                 is_alive = front.process.poll() is None
                 peak, traces = is_alive and peak_mib(front), front.log.count("Traceback")

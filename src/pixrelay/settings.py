@@ -181,7 +181,9 @@ class TransformerSettings(ServerSettings):
         (), str, "Another request header to pass to the predictor; repeatable.", metavar="NAME"
     )
     workers: int | None = setting(
-        None, _COUNT, "Processes. Default: one for every 4 cores (16 under serve), at most 8."
+        None,
+        _COUNT,
+        "Processes. Default: one for every 4 cores (16 under serve) and 1 GiB, at most 8.",
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -11,6 +12,7 @@ from typing import Any
 import click
 
 from pixrelay.cli.options import options_for, settings_from
+from pixrelay.process import cgroups
 from pixrelay.process.cpus import cpu_count
 from pixrelay.process.optional import require
 from pixrelay.process.ports import free_ports, listen
@@ -18,6 +20,7 @@ from pixrelay.process.supervisor import supervise, true_in_child
 from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSettings
 
 _CORES_PER_WORKER = 4  # one event loop keeps about this many decoding threads busy
+_BYTES_PER_WORKER = 1 << 30  # they divide the limit, and a large photo must fit one's share
 _MOST_WORKERS = 8
 HOP = ("predictor_host", "predictor_grpc_host", "predictor_tls", "predictor_ca", "input_name")
 
@@ -37,7 +40,9 @@ def _check_ports(settings: ServerSettings) -> None:
 
 
 def _transformers(settings: TransformerSettings, cores: int) -> list[partial[None]]:
-    count = settings.workers or max(1, min(cores // _CORES_PER_WORKER, _MOST_WORKERS))
+    memory = settings.memory_limit or cgroups.memory_limit() or sys.maxsize
+    fitting = min(cores // _CORES_PER_WORKER, memory // _BYTES_PER_WORKER, _MOST_WORKERS)
+    count = settings.workers or max(1, fitting)
     settings = replace(settings, workers=count)
     return [
         partial(_run, "transformer", settings, announce=index == 0, share_ports=count > 1)
