@@ -13,7 +13,7 @@ from pixrelay.cli import services
 from pixrelay.process import cgroups
 from pixrelay.settings import PredictorSettings, TransformerSettings
 from tests.support.calls import PROTOCOLS, metric, send
-from tests.support.services import environment, run, running, wait_until
+from tests.support.services import environment, run, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
 ROW = [1, 2, 3]
@@ -207,3 +207,14 @@ def test_pools_follow_the_cpu_limit_and_not_the_node(colours, tmp_path):
         wait_until(lambda: predictor.status("/") and "threads:" in predictor.log, "the threads")
         assert predictor.log.count("pixrelay-lane") == 3
         assert 1 <= predictor.log.count("decode_") <= 3
+
+
+def test_workers_are_no_more_than_the_memory_limit_has_room_for(colours, tmp_path):
+    files = {"sitecustomize.py": ON_A_LARGE_NODE, "membership": "0::/", "memory.max": str(2 << 30)}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with (
+        running("predictor", "--model", colours) as predictor,
+        transformer_for(predictor, "v2", env={"PYTHONPATH": tmp_path}) as front,
+    ):
+        assert len(psutil.Process(front.process.pid).children()) == 2
