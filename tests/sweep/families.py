@@ -136,7 +136,8 @@ def _transformers(name, folder, photo):
         config.d_model = PERCEIVER_WIDTHS[name.partition("Classification")[2]]
     config.id2label = dict(enumerate(LABELS))
     vision = getattr(config, "vision_config", config)
-    if getattr(vision, "num_hidden_layers", None) in (12, 24) and family not in ("beit", "hiera"):
+    names_its_layers = hasattr(vision, "stage_names")
+    if getattr(vision, "num_hidden_layers", None) in (12, 24) and not names_its_layers:
         vision.num_hidden_layers = 2
     (model := builder(config)).save_pretrained(folder)
     if family != "timm_wrapper":  # its config describes its processor too
