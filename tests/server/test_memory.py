@@ -79,6 +79,24 @@ def test_outputs_that_could_never_fit_are_not_asked_for(small, predictor, protoc
     assert send(small, protocol, "maps", [heavy.DOT]).status == 200
 
 
+def hooked(predictor, folder, *methods):
+    lines = [f" def {name}(self, value, *_): return {result}" for name, result in methods]
+    (hook := folder / "hook.py").write_text("\n".join(["class Preprocess:", *lines]))
+    return transformer_for(predictor, "grpc-v2", *FLAGS, "--preprocess", hook)
+
+
+@pytest.mark.parametrize("before", [[], [("preprocess", "value")]], ids=["alone", "preprocess"])
+def test_outputs_are_freed_as_a_hook_makes_answers_of_them(predictor, tmp_path, before):
+    with hooked(predictor, tmp_path, *before, ("postprocess", "value.size")) as front:
+        assert send(front, "v1", "maps", [heavy.DOT] * 64).rows == [21 * 224 * 224] * 64
+        assert peak_mib(front) < LIMIT / 2
+
+
+def test_binary_outputs_behind_a_hook_are_not_charged_as_text(predictor, tmp_path):
+    with hooked(predictor, tmp_path, ("preprocess", "value")) as front:
+        assert send(front, "grpc", "maps", [heavy.DOT] * 6).status == 200
+
+
 @pytest.mark.parametrize("small", HOPS, indirect=True)
 def test_a_reply_whose_size_nothing_foretold(small, request):
     as_text = request.node.callspec.id == "v1"

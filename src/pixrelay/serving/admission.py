@@ -162,6 +162,9 @@ class Ticket:
     def charge_outputs(self, outputs: Tensors) -> None:
         self.charge(_OUTPUT_COPIES * byte_total(outputs))
 
+    def free_outputs(self, outputs: Tensors) -> None:
+        self.memory.set(max(0, self.memory.size - _OUTPUT_COPIES * byte_total(outputs)))
+
     def charge_text(self, outputs: Tensors) -> None:
         self.charge(_BYTES_AS_TEXT * element_total(outputs))
 

@@ -59,7 +59,8 @@ class HookedModel(Servable):
         if name is None:
             result = await self._hooks.run("process", call, hook_values.from_tensors(inputs), {})
         else:
-            result = await self._each(request, inputs, name, partial(self._tensors, call))
+            tensors = partial(self._tensors, call, request.wants_only_bytes)
+            result = await self._each(request, inputs, name, tensors)
         if self._inner:
             outputs = await join([reply.outputs for reply in result])
         else:
@@ -70,9 +71,9 @@ class HookedModel(Servable):
             reply.answers = await make_answers(call, task, reply)
         return reply
 
-    async def _tensors(self, call: Call, index: int, body: bytes) -> Any:
+    async def _tensors(self, call: Call, binary: bool, index: int, body: bytes) -> Any:
         """One payload, through every stage but the last."""
-        result, _ = await self._run(call, {}, index, await _hook_value(body))
+        result, _ = await self._run(call, {}, index, await _hook_value(body), binary)
         return result
 
     async def _answer(self, call: Call, options: Options, index: int, body: bytes) -> Reply:
@@ -81,14 +82,16 @@ class HookedModel(Servable):
         if self._inner and not (hooks.has("preprocess") or hooks.has("postprocess")):
             return await self._inner.predict(call, request)
         state: State = {}
+        binary = hooks.has("postprocess")  # it takes arrays, so no output becomes text
         if self._inner and not hooks.has("preprocess"):
             inputs, _ = await self.read_inputs(call, request)
             task = task_of(self.info)(request.options)
-            result = await self._inner.predict(call, Request(inputs, options=options, lone=True))
+            inner = Request(inputs, options=options, lone=True, binary=binary)
+            result = await self._inner.predict(call, inner)
         else:
             request.add_options(from_bare(value := await _hook_value(body)))
             task = task_of(self.info)(request.options)
-            result, state = await self._run(call, request.options, index, value)
+            result, state = await self._run(call, request.options, index, value, binary)
         reply: Reply = result if self._inner else Reply(self.info)
         if self._inner and not hooks.has("postprocess"):
             answers = await make_answers(call, task, reply)
@@ -96,10 +99,13 @@ class HookedModel(Servable):
         value = hook_values.from_tensors(reply.outputs) if self._inner else result
         value = await hooks.run("postprocess", call, value, state)
         answer = await offload_if(True, hook_values.to_json, value)
+        call.ticket.free_outputs(reply.outputs)
         call.ticket.charge(COPIES * len(answer))
-        return replace(reply, answers=[answer])
+        return replace(reply, outputs={}, answers=[answer])
 
-    async def _run(self, call: Call, options: Options, index: int, value: Any) -> tuple[Any, State]:
+    async def _run(
+        self, call: Call, options: Options, index: int, value: Any, binary: bool
+    ) -> tuple[Any, State]:
         """The inner Servable's reply, or what `process` returned."""
         # Kept with the call, which starts again if the predictor's model is replaced.
         if index not in call.preprocessed:
@@ -110,7 +116,7 @@ class HookedModel(Servable):
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
             with Claim(call.ticket.admission.account) as claim:
                 await call.when_there_is_room(claim.grow, COPIES * byte_total(inputs))
-                request = Request(inputs, options=options, lone=True)
+                request = Request(inputs, options=options, lone=True, binary=binary)
                 result = await self._inner.predict(call, request)
         else:
             result = await self._hooks.run("process", call, value, state)
