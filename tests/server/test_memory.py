@@ -1,5 +1,6 @@
 """Under --memory-limit, what can't fit is refused before it is allocated, on every route."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -77,6 +78,19 @@ def test_outputs_that_could_never_fit_are_not_asked_for(small, predictor, protoc
     assert_never_fits(send(small, protocol, "maps", [heavy.DOT] * 256))
     assert metric(predictor, "requests_total") == before
     assert send(small, protocol, "maps", [heavy.DOT]).status == 200
+
+
+def test_a_binary_tensor_is_not_charged_as_json(small):
+    """Each of its bytes is an opening brace, as in a uint8 image of grey 123."""
+    rows = 2048
+    tensor = {"name": "input-0", "datatype": "FP32", "shape": [rows, 3, 8, 8]}
+    data = b"{{{{" * (rows * 3 * 8 * 8)
+    head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]})
+    headers = {"inference-header-content-length": str(len(head))}
+    reply = small.http.post(
+        "/v2/models/colours/infer", content=head.encode() + data, headers=headers
+    )
+    assert reply.status_code == 200, reply.text
 
 
 def hooked(predictor, folder, *methods):

@@ -42,9 +42,13 @@ class HttpExchange(Exchange[bytes, Response]):
 
     async def receive(self) -> tuple[str, str, bytes]:
         body = await read_body(self._receive, self._sender, self.call, self.plane.settings)
-        self.call.ticket.hold_for_parsing(body)
+        self.call.ticket.hold_for_parsing(self.text_of(body))
         self._sender.hung_up.add_done_callback(self.call.abandon)
         return *model_path(self.http), body
+
+    def text_of(self, body: bytes) -> bytes:
+        """The part that may be parsed as JSON."""
+        return body
 
     async def json(self, value: Any) -> Response:
         """Encoded off the event loop if it is large, as its first item at each level suggests."""

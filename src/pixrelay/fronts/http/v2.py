@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.routing import Route
@@ -22,6 +23,11 @@ _WINDOW_BITS = {"gzip": zlib.MAX_WBITS + 16, "deflate": zlib.MAX_WBITS}
 
 class V2(HttpExchange):
     protocol = "v2"
+
+    def text_of(self, body: bytes) -> bytes:
+        with suppress(KeyError, ValueError):  # `decode` refuses a bad length
+            return body[: int(self.call.headers[JSON_LENGTH])]
+        return body
 
     async def decode(self, body: bytes, info: ModelInfo) -> Request:
         with self.call.stage("parse"):
