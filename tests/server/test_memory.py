@@ -13,10 +13,12 @@ from tests.support import heavy
 from tests.support.calls import INFER, PROTOCOLS, channel_to, grpc_refusal, metric, send
 from tests.support.services import HOPS, peak_mib, running, transformer_for, wait_until
 from tests.support.theatre import pictures
+from tests.torchserve.archives import FUNCTION, by_hand
 
 LIMIT = 512
 FLAGS = ("--memory-limit", LIMIT * MIB, "--workers", 1)
 ROW = [1, 2, 3]
+DENSE_JSON = b"[%b1]" % (b"1," * 12 * MIB)  # 500 MiB to parse
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +111,25 @@ def test_outputs_are_freed_as_a_hook_makes_answers_of_them(predictor, tmp_path, 
 def test_binary_outputs_behind_a_hook_are_not_charged_as_text(predictor, tmp_path):
     with hooked(predictor, tmp_path, ("preprocess", "value")) as front:
         assert send(front, "grpc", "maps", [heavy.DOT] * 6).status == 200
+
+
+def test_json_in_an_uploaded_file(small):
+    reply = small.http.post("/serve/colours", files={"file": DENSE_JSON})
+    assert (reply.status_code, "--memory-limit" in reply.text) == (413, True)
+
+
+def test_json_in_a_payload_for_a_hook(predictor, tmp_path):
+    with hooked(predictor, tmp_path, ("preprocess", "value")) as front:
+        for protocol in ("v1", "grpc"):
+            assert_never_fits(send(front, protocol, "colours", [DENSE_JSON]))
+        assert peak_mib(front) < LIMIT
+
+
+def test_json_in_a_payload_for_a_handler(tmp_path):
+    files = {"h.py": FUNCTION, "helper.py": "NAME = 'a'"}
+    archive = by_hand(tmp_path / "a.mar", files, modelName="a", handler="h:answer")
+    with running("predictor", "--model", archive, "--memory-limit", 2 * LIMIT * MIB) as service:
+        assert_never_fits(send(service, "grpc", "a", [DENSE_JSON]))
 
 
 @pytest.mark.parametrize("small", HOPS, indirect=True)

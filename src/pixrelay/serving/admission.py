@@ -120,6 +120,7 @@ class Ticket:
         self.buffers = Claim(admission.buffered)
         self._places: set[Ticket] | None = None
         self._prepaid = 0
+        self._for_parsing = 0
 
     def take_slot(self) -> None:
         self.admission.check_room()
@@ -173,7 +174,13 @@ class Ticket:
         if len(body) > LARGE_BINARY and jsontext.looks_like_json(body):
             self.buffers.grow(_BYTES_A_JSON_VALUE * jsontext.count(body, ","))
         if self.admission.account.size < math.inf:
-            self.memory.grow(jsontext.parsed_size(body))
+            self.expect_parsing(jsontext.parsed_size(body))
+
+    def expect_parsing(self, size: int) -> None:
+        """Only the largest size counts, since JSON in a payload may have been the body's too."""
+        if size > self._for_parsing:
+            self.memory.grow(size - self._for_parsing)
+            self._for_parsing = size
 
     def replace_text(self, text: bytes, numbers: Tensors) -> bool:
         """Counts tensors in place of their much larger JSON. If True, the caller drops the text."""
@@ -181,6 +188,7 @@ class Ticket:
             return False
         self.buffers.set(min(self.buffers.size, size := byte_total(numbers)))
         self.memory.set(min(self.memory.size, COPIES * size))
+        self._for_parsing = 0
         return True
 
     def hold_unsent(self, size: int) -> None:

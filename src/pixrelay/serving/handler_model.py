@@ -14,7 +14,7 @@ from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.imaging.source import check_pixels
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
-from pixrelay.protocol import handler_rows, v1
+from pixrelay.protocol import handler_rows, jsontext, v1
 from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
 from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.serving.budget import Claim
@@ -97,6 +97,9 @@ class HandlerModel(Servable):
         async def run(start: int, stop: int) -> Tensors:
             with Claim(call.ticket.admission.account) as decoding:
                 if not isinstance(self._runner, RemoteRunner):
+                    fields = (field for request in requests[start:stop] for field in request.fields)
+                    parsed = sum(jsontext.parsed_size(field.data) for field in fields)
+                    await call.when_there_is_room(call.ticket.expect_parsing, parsed)
                     await call.when_there_is_room(decoding.grow, sum(pixel_bytes[start:stop]))
                 return await self._runner.run(call, {"input-0": rows[start:stop]})
 

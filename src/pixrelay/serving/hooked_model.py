@@ -14,6 +14,7 @@ from pixrelay.errors import PixrelayError
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
+from pixrelay.protocol import jsontext
 from pixrelay.protocol.options import Options, from_bare
 from pixrelay.protocol.request import Body, Reply, Request, Wants
 from pixrelay.serving import hook_values
@@ -46,7 +47,7 @@ class HookedModel(Servable):
         task, wants_answers = task_of(self.info)(request.options), request.wants_answers(name)
         if name is not None and wants_answers and len(inputs) == 1:
             answer = partial(self._answer, call, request.options)
-            replies = await self._each(request, inputs, name, answer)
+            replies = await self._each(call, request, inputs, name, answer)
             crops = dict(enumerate(reply.crops[0] for reply in replies if len(reply.crops) == 1))
             reply = Reply(self.info, answers=[each.answers[0] for each in replies], crops=crops)
             if request.names_a_tensor:  # tensors take another way through the hooks
@@ -60,7 +61,7 @@ class HookedModel(Servable):
             result = await self._hooks.run("process", call, hook_values.from_tensors(inputs), {})
         else:
             tensors = partial(self._tensors, call, request.wants_only_bytes)
-            result = await self._each(request, inputs, name, tensors)
+            result = await self._each(call, request, inputs, name, tensors)
         if self._inner:
             outputs = await join([reply.outputs for reply in result])
         else:
@@ -129,16 +130,21 @@ class HookedModel(Servable):
 
     async def _each(
         self,
+        call: Call,
         request: Request,
         inputs: Tensors,
         name: str,
         work: Callable[[int, bytes], Awaitable[T]],
     ) -> list[T]:
         payloads = listed_payloads(inputs[name], self._max_payloads)
+        parsed = 0
 
         async def run(index: int, _: int) -> T:
+            nonlocal parsed
             try:
-                return await work(index, unwrap_base64(payloads[index]))
+                parsed += jsontext.parsed_size(body := unwrap_base64(payloads[index]))
+                call.ticket.expect_parsing(parsed)
+                return await work(index, body)
             except PixrelayError as error:
                 raise request.locate(error, name, index) from None
 

@@ -72,7 +72,9 @@ class HttpExchange(Exchange[bytes, Response]):
         if not is_multipart(body, content_type):
             return None
         most = self.plane.settings.max_images
-        return await offload_if(len(body) > LARGE_TEXT, multipart_parts, body, content_type, most)
+        parts = await offload_if(len(body) > LARGE_TEXT, multipart_parts, body, content_type, most)
+        self.call.ticket.expect_parsing(sum(jsontext.parsed_size(part.data) for part in parts))
+        return parts
 
 
 def plane_of(http: HTTPConnection) -> DataPlane:
