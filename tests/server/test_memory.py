@@ -113,6 +113,16 @@ def test_binary_outputs_behind_a_hook_are_not_charged_as_text(predictor, tmp_pat
         assert send(front, "grpc", "maps", [heavy.DOT] * 6).status == 200
 
 
+def test_a_batch_of_images_as_nested_json_is_read_under_the_charts_limit(predictor):
+    """The model takes another shape, which only a request that was read can be told."""
+    body = json.dumps({"instances": [[[[1, 2, 3]] * 224] * 224] * 48})
+    flags = "--memory-limit", 2048 * MIB, "--workers", 1
+    with transformer_for(predictor, "grpc-v2", *flags) as front:
+        reply = front.http.post("/v1/models/colours:predict", content=body)
+        assert "got FP32 [48, 224, 224, 3]" in reply.text
+        assert peak_mib(front) < 1024
+
+
 def test_json_in_an_uploaded_file(small):
     reply = small.http.post("/serve/colours", files={"file": DENSE_JSON})
     assert (reply.status_code, "--memory-limit" in reply.text) == (413, True)

@@ -35,6 +35,7 @@ _NUMBER_TYPES = ("i", np.int64), ("u", np.uint64), ("d", np.float64)
 _BLOCK = 512 << 10
 _BYTES_A_NUMBER = 48
 _BYTES_AN_OBJECT = 400
+_BYTES_A_ROW = 96  # as a list: past MAX_VALUES, only a tensor's rows are read
 _TOO_DEEP = f"JSON nested over the fixed limit of {MAX_DEPTH} levels"
 _TOO_MANY = (
     f"JSON with more than the fixed limit of {MAX_VALUES} values outside regular arrays of "
@@ -117,7 +118,9 @@ def parsed_size(text: bytes) -> int:
     if len(text) <= LARGE_TEXT or not looks_like_json(text):
         return 0
     objects = count(text, "[") + count(text, "{") + count(text, '"') // 2
-    return _BYTES_A_NUMBER * count(text, ",") + _BYTES_AN_OBJECT * min(objects, 4 * MAX_VALUES)
+    rows = max(0, objects - MAX_VALUES)
+    of_objects = _BYTES_AN_OBJECT * (objects - rows) + _BYTES_A_ROW * rows
+    return _BYTES_A_NUMBER * count(text, ",") + of_objects
 
 
 class _Reader:
