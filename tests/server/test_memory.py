@@ -113,6 +113,18 @@ def test_binary_outputs_behind_a_hook_are_not_charged_as_text(predictor, tmp_pat
         assert send(front, "grpc", "maps", [heavy.DOT] * 6).status == 200
 
 
+def test_a_refusal_tells_of_memory_that_a_hook_has_kept(predictor, tmp_path):
+    keeping = f"(vars(self) or vars(self).update(kept=b'x' * {200 * MIB}), value)[1]"
+    with hooked(predictor, tmp_path, ("preprocess", keeping)) as front:
+        wait_until(lambda: "requests may hold" in front.log, "the start to end")
+        assert send(front, "v1", "colours", pictures([ROW])).status == 200
+
+        def refusal():
+            return send(front, "grpc", "maps", [heavy.DOT] * 6).error
+
+        assert "other use takes" in wait_until(refusal, "a refusal", 20)
+
+
 def test_a_batch_of_images_as_nested_json_is_read_under_the_charts_limit(predictor):
     """The model takes another shape, which only a request that was read can be told."""
     body = json.dumps({"instances": [[[[1, 2, 3]] * 224] * 224] * 48})

@@ -49,10 +49,13 @@ class Claim:
             budget.check_size(size)
             growth = min(size, int(budget.largest)) - self.counted
             to_leave = min(budget.reserve, _LEFT_FREE * size)
-            if growth > 0 and growth + to_leave > budget.free_before(growth):
+            if growth > 0 and growth + to_leave > (free := budget.free_before(growth)):
+                other = budget.size - budget.held - free
+                beside = f", and other use takes {in_mib(other)}" if other >= MIB else ""
                 raise OverloadedError(
                     f"{NO_ROOM} {in_mib(size)} while requests in progress hold "
-                    f"{in_mib(budget.held)} of {in_mib(budget.size)} ({budget.flag}); retry soon"
+                    f"{in_mib(budget.held)} of {in_mib(budget.size)}{beside} ({budget.flag}); "
+                    "retry soon"
                 )
         self.set(size)
 
