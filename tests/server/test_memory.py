@@ -1,6 +1,7 @@
 """Under --memory-limit, what can't fit is refused before it is allocated, on every route."""
 
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -209,6 +210,20 @@ def test_an_unread_grpc_reply_is_dropped_at_the_deadline(predictor):
             wait_until(lambda: status() == 200, "the reader to be dropped", 30)
             with pytest.raises(grpc.RpcError):
                 next(unread)
+
+
+def test_what_requests_held_at_the_start_is_not_lost_to_later_ones(predictor):
+    image = heavy.flat_webp(3550)  # it takes 192 MiB
+    with ExitStack() as stack:
+        predictor.process.send_signal(signal.SIGSTOP)
+        stack.callback(predictor.process.send_signal, signal.SIGCONT)
+        front = stack.enter_context(
+            transformer_for(predictor, "v2", *FLAGS, wait_for="/v2/health/live")
+        )
+        with heavy.stalled_upload(front, "/serve/colours", 40):
+            predictor.process.send_signal(signal.SIGCONT)
+            wait_until(lambda: "requests may hold" in front.log, "the start to end")
+        wait_until(lambda: send(front, "v2", "colours", [image]).status == 200, "the room", 10)
 
 
 def test_a_predictor_has_the_same_account(colours):

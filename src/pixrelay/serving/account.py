@@ -102,8 +102,9 @@ class Account(Budget):
         return max(0, malloc.resident() - int(family.me.resting_bytes))
 
     def _look(self) -> None:
-        if self._is_loading:
-            family.me.resting_bytes = malloc.resident()
+        # Requests may have been in progress when the loading ended, so it can still fall.
+        if (resident := malloc.resident()) < family.me.resting_bytes or self._is_loading:
+            family.me.resting_bytes = resident
         self.resize(max(self._left(), _LEAST))
         self._claimed_since_look, in_use = 0, self._in_use()
         # Claims are generous, so large ones would hide what a model or hook has kept.
