@@ -45,6 +45,8 @@ def frozen(folder, module):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("save", [exported, traced, frozen])
 def test_a_program_moves_whole_and_once(tmp_path, save):
+    if save is not exported and torch.__version__ < (2, 10):
+        pytest.skip("this torch can't run a traced convolution on the meta device")
     (source,) = model_sources(ModelSettings(model=(str(save(tmp_path, MakesTensors().eval())),)))
     module = load_module(source, "meta").module
     before = list(map(id, module.parameters()))

@@ -91,9 +91,11 @@ def test_an_unmatched_processor_stops_start_up_until_the_config_decides(tmp_path
 
 def test_a_processor_that_was_saved_with_its_tokenizer(tmp_path):
     small_vit(tmp_path)
-    processor = transformers.CLIPProcessor(
-        transformers.CLIPImageProcessor(), transformers.CLIPTokenizer()
-    )
+    (words := tmp_path / "words").mkdir()
+    (words / "vocab.json").write_text('{"<|startoftext|>": 0, "<|endoftext|>": 1}')
+    (words / "merges.txt").write_text("#version: 0.2\n")
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(words)
+    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer)
     processor.save_pretrained(tmp_path)
     recipe = load(tmp_path, engine="torch").info.recipe
     theirs = processor(images=Image.open(PHOTO), return_tensors="pt")["pixel_values"]

@@ -36,6 +36,7 @@ CONFIGS = {
         **{"d_latents": 64, "num_blocks": 1, "num_self_attends_per_block": 2},
         **{"image_size": 224, "num_cross_attention_heads": 1, "initializer_range": 0.1},
     },
+    "pvt": {"num_labels": CLASSES},
     "timm_wrapper": {
         "architecture": "resnet10t",
         "pretrained_cfg": timm.get_pretrained_cfg("resnet10t").to_dict(remove_source=True),
