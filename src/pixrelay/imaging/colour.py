@@ -14,6 +14,7 @@ MAX_PROFILE_BYTES = 4 * 2**20
 # Models learn from photos whose profiles were ignored, so a profile counts only where it shows:
 # where it moves this share of the pixels by more than this many levels.
 _VISIBLE_SHARE, _VISIBLE_LEVELS = 0.02, 10
+_STRIP_PIXELS = 1 << 20
 _GREY_MODES = {"1", "L", "LA", "La"}
 _BYTES_BY_MODE = {"1": 2, "L": 1, "P": 6, "RGB": 4, "LA": 9, "RGBA": 9}
 _MOST_BYTES = 17  # through RGBA and a profile, or through floats
@@ -36,13 +37,21 @@ def flatten(
         return _convert(image, mode), correct
 
     image = _convert(image, f"{mode}A")
-    if image.getchannel("A").getextrema() == (255, 255):
+    if _is_opaque(image):
         return image.convert(mode), correct
     # The background is sRGB already, so here the profile can't wait.
     colours = correct(image.convert(mode)) if correct else image
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(colours, mask=image)
     return canvas, None
+
+
+def _is_opaque(image: Image.Image) -> bool:
+    """A strip at a time, since these calls keep the GIL."""
+    width, height = image.size
+    rows = max(1, _STRIP_PIXELS // width)
+    strips = (image.crop((0, y, width, min(y + rows, height))) for y in range(0, height, rows))
+    return all(strip.getchannel("A").getextrema() == (255, 255) for strip in strips)
 
 
 def bytes_to_flatten(image: Image.Image, profile: bytes | None) -> int:
