@@ -12,5 +12,5 @@ spec, parent = sys.argv[1:]
 [source] = model_sources(ModelSettings(model=(spec,)))
 if source.kind is not Kind.HUB:
     sys.exit(f"MODEL={spec} is not a hub model; COPY other models into an image built on this one")
-repository = locate(source, with_weights=True)
+repository = locate(source)
 shutil.copytree(repository.folder, Path(parent) / source.name)
