@@ -16,6 +16,7 @@ import uvloop
 
 from pixrelay.errors import PixrelayError
 from pixrelay.fronts import grpc_server
+from pixrelay.fronts.certificate import certificate_of
 from pixrelay.fronts.http.listener import HttpServer
 from pixrelay.process import logs, malloc, watchdog
 from pixrelay.process.cpus import cpu_count, schedule_as_batch
@@ -55,7 +56,7 @@ def run_without_ports(
 
     async def start_and_work() -> None:
         plane = DataPlane("predictor", settings, registry)
-        HttpServer(plane)  # it reads the TLS files
+        certificate_of(settings)
         try:
             await registry.start()
             await work(plane)
@@ -82,8 +83,9 @@ async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:
     settings, loop = plane.settings, asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(max(2, cpu_count()), "codec"))
     stop = _stop_requested()
-    http = HttpServer(plane)
-    grpc = grpc_server.create_server(plane, share_port=share_ports)
+    certificate = certificate_of(settings)
+    http = HttpServer(plane, certificate)
+    grpc = grpc_server.create_server(plane, certificate, share_port=share_ports)
     listener = listen(settings, "http_port", shared=share_ports)
     await grpc.start()
     serving = asyncio.create_task(http.serve([listener]))
@@ -140,7 +142,7 @@ async def _start(plane: DataPlane, announce: bool) -> None:
         names = await plane.registry.names({})
     except PixrelayError:
         return
-    key = " -H 'X-API-Key: KEY'" if settings.api_key else ""
+    key = " -H 'X-API-Key: KEY'" if plane.keys.now() else ""
     for name in names[:1]:
         route = shlex.quote(f"{url}/v1/models/{name}:predict")
         log.info("try: curl --data-binary @%s%s %s", _PHOTO, key, route)

@@ -20,6 +20,7 @@ PROTOCOLS = ("grpc-v2", "v2", "v1")
 TaskName = Literal["classification", "raw"]  # each has a file in tasks/
 Scores = Literal["softmax", "sigmoid", "none"]
 
+KEY = re.compile(r"[ -~]+")  # a header must carry it, and an empty one would leave a service open
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -115,6 +116,11 @@ class ServerSettings(DescriptionSettings):
         120.0, _SECONDS, "Seconds that one batch or hook may run before liveness fails."
     )
     api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
+    api_key_file: tuple[Path, ...] = setting(
+        (),
+        click.Path(dir_okay=False, path_type=Path),
+        "Keys, one a line, read again when they change; repeatable. Wins over --api-key.",
+    )
     tls_cert: Path | None = setting(None, FILE, "PEM certificate chain: both ports use TLS.")
     tls_key: Path | None = setting(None, FILE, "PEM private key of --tls-cert.")
     metrics: bool = setting(True, bool, "Count and time requests for /metrics.")
@@ -133,8 +139,7 @@ class ServerSettings(DescriptionSettings):
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key must be given together")
-        # A header must carry it, and an empty one would leave the service open.
-        if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):
+        if self.api_key is not None and not KEY.fullmatch(self.api_key.strip()):
             raise StartupError("--api-key: expected one line of printable ASCII")
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
@@ -182,8 +187,8 @@ class TransformerSettings(ServerSettings):
     )
     workers: int | None = setting(
         None,
-        _COUNT,
-        "Processes. Default: one for every 4 cores (16 under serve) and 1 GiB, at most 8.",
+        click.IntRange(min=0),  # KServe passes containerConcurrency, where 0 means any
+        "Processes. Default, or 0: one for every 4 cores (16 under serve) and 1 GiB, at most 8.",
     )
 
 

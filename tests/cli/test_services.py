@@ -218,3 +218,15 @@ def test_workers_are_no_more_than_the_memory_limit_has_room_for(colours, tmp_pat
         transformer_for(predictor, "v2", env={"PYTHONPATH": tmp_path}) as front,
     ):
         assert len(psutil.Process(front.process.pid).children()) == 2
+
+
+def test_kserves_zero_workers_are_the_default(colours):
+    with running("serve", "--model", colours, "--workers", 0) as served:
+        assert send(served, "v1", "colours", pictures([ROW])).status == 200
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(tmp_path):
+    (blocked := tmp_path / "file").touch()
+    done = run("check", "--model", "timm/resnet18.a1_in1k", env={"HF_HUB_CACHE": blocked / "hub"})
+    assert (done.returncode, str(blocked) in done.stderr) == (1, True)
+    assert "network" not in done.stderr

@@ -134,3 +134,11 @@ def test_a_hook_runs_once_for_each_image_that_waits_for_room(theatre, tmp_path):
             wait_until(lambda: refusals() > before + 6, "parts to be sent again")
         assert large.result().rows == MANY[:6]
         assert metric(front, "custom_value_count") == 1 + 6
+
+
+def test_the_time_that_rows_wait_is_counted_even_if_they_give_up(theatre):
+    before = metric(theatre.predictor, "row_wait_seconds_total")
+    with theatre.held():
+        assert send(theatre.predictor, "v2", "puppet", ONE * 3, deadline=2).status == 504
+        theatre.wait_for_queue(0)
+        assert 3 < metric(theatre.predictor, "row_wait_seconds_total") - before < 12

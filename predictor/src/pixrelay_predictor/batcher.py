@@ -63,6 +63,7 @@ class Batcher(Runner):
         self._calm = _CALM_BATCHES
         self._closed = False
         self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
+        self._wait_metric = metrics.WAITED.labels(info.name)
         queue = self._queue  # the metric outlives us, and must not hold the engine
         metrics.QUEUE_ROWS.labels(info.name).set_function(lambda: sum(e.rows for e in queue.copy()))
         self._lanes = [
@@ -128,6 +129,7 @@ class Batcher(Runner):
     def _remove(self, entry: _Entry) -> None:
         self._queue.remove(entry)
         self._queued_rows -= entry.rows
+        self._wait_metric.inc(entry.rows * (monotonic() - entry.queued))
 
     def _warm_up(self) -> None:
         try:

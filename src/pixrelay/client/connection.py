@@ -20,6 +20,7 @@ class Target:
     port: int
     tls: bool = False
     ca: Path | None = None  # authorities to trust in place of the system's
+    ca_version: int = 0  # a connection reads `ca` once, so a renewed file makes another target
     ip: str | None = None  # where to connect; `host` is still what routing and TLS see
     prefix: str = ""  # a path before every REST route
     largest_grpc_reply: int = -1  # in bytes, or any

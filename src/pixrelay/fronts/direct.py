@@ -5,7 +5,6 @@ from typing import Any
 
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.headers import API_KEY
 from pixrelay.protocol.request import Body, Reply, Request
 from pixrelay.serving.data_plane import DataPlane
 
@@ -27,6 +26,5 @@ class _Direct:
 
 async def answer(plane: DataPlane, model: str, body: bytes) -> Any:
     """What `/serve/{model}` answers for this body."""
-    key = plane.settings.api_key
-    call = plane.open_call("serve", {API_KEY: key.strip()} if key else {})
+    call = plane.open_call("serve", plane.keys.as_header())
     return await plane.infer(call, _Direct(model, body))

@@ -93,7 +93,7 @@ class Queries:
     async def _query(self, method: str, context: Context) -> Any:
         headers, request = headers_of(context), None
         if method not in _PROBES:
-            self._plane.admission.authenticate(headers)
+            self._plane.keys.check(headers)
         if method not in _EMPTY:
             request = await self._request(getattr(pb, f"{method}Request"), context)
         fields = await _fields(self._plane, method, request, headers)

@@ -8,6 +8,7 @@ from functools import partial
 import grpc
 
 from pixrelay.errors import BadInputError, PixrelayError, StartupError
+from pixrelay.fronts.certificate import Certificate
 from pixrelay.fronts.grpc_call import Context, drop_connection, headers_of, refuse
 from pixrelay.fronts.grpc_queries import Queries
 from pixrelay.fronts.grpc_read_limit import ReadLimit
@@ -26,7 +27,9 @@ from pixrelay.settings import MIB
 _WINDOWS_IN_A_SHARE = 2048
 
 
-def create_server(plane: DataPlane, *, share_port: bool) -> grpc.aio.Server:
+def create_server(
+    plane: DataPlane, certificate: Certificate | None, *, share_port: bool
+) -> grpc.aio.Server:
     settings = plane.settings
     server = grpc.aio.server(
         options=[
@@ -51,9 +54,8 @@ def create_server(plane: DataPlane, *, share_port: bool) -> grpc.aio.Server:
     )
     target = address(settings.host, settings.grpc_port)
     try:
-        if settings.tls_cert and settings.tls_key:
-            pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
-            server.add_secure_port(target, grpc.ssl_server_credentials([pair]))
+        if certificate:
+            server.add_secure_port(target, certificate.for_grpc())
         else:
             server.add_insecure_port(target)
     except RuntimeError:

@@ -31,6 +31,7 @@ _STAGES = Histogram(
 )
 IN_PROGRESS = Gauge("pixrelay_requests_in_progress", "Admitted.", multiprocess_mode="livesum")
 QUEUE_ROWS = Gauge("pixrelay_queue_rows", "Rows waiting for the model.", ["model"])
+WAITED = Counter("pixrelay_row_wait_seconds", "Its rate is the mean of rows waiting.", ["model"])
 BATCH_ROWS = Histogram("pixrelay_batch_rows", "Rows in a batch.", ["model"], buckets=_ROWS)
 PREDICTORS_READY = Gauge("pixrelay_predictors_ready", "Addresses.", multiprocess_mode="livemin")
 _NUMBERS = Summary("pixrelay_custom_value", "Numbers that a hook reported.", ["model", "name"])

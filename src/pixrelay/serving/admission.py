@@ -1,19 +1,17 @@
-"""Who gets in: the API key, and the bounds on work and bytes in progress.
+"""Who gets in: the bounds on work and bytes in progress.
 
 Everything here runs on the event loop, so the counts need no lock.
 """
 
 import asyncio
-import hmac
 import math
 from collections.abc import Callable
 from time import monotonic
 
-from pixrelay.errors import WRONG_KEY, LimitError, OverloadedError, UnauthenticatedError
+from pixrelay.errors import LimitError, OverloadedError
 from pixrelay.process import metrics
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.headers import API_KEY, Headers
 from pixrelay.serving.account import Account
 from pixrelay.serving.budget import Budget, Claim
 from pixrelay.settings import BUFFERED_BYTES, DECODE_BYTES, MIB, REQUESTS_A_MODEL, ServerSettings
@@ -44,7 +42,6 @@ class Admission:
         self.decoding = self._budget(settings.max_decode_bytes, DECODE_BYTES, "--max-decode-bytes")
         self._counts_by_model = settings.max_concurrent_requests is None
         self._tickets: dict[str, set[Ticket]] = {"": set()}  # by model, once that is known
-        self._key = (settings.api_key or "").strip().encode()
         self._prompt_refusals = float(_PROMPT_REFUSALS)
         self._last_refusal = 0.0
         self._late_refusals = 0
@@ -53,16 +50,6 @@ class Admission:
         if stated:
             return Budget(stated, flag, has_reserve=False)
         return Budget(default if self.account.size == math.inf else math.inf, flag)
-
-    def knows(self, headers: Headers) -> bool:
-        return not self._key or any(hmac.compare_digest(k, self._key) for k in _keys_in(headers))
-
-    def authenticate(self, headers: Headers) -> None:
-        if not self.knows(headers):
-            raise UnauthenticatedError(
-                f"{WRONG_KEY if any(_keys_in(headers)) else 'no API key'}; "
-                "send 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
-            )
 
     def check_room(self, model: str = "") -> None:
         requests = len(self._tickets[model]) if self._counts_by_model else self.requests
@@ -203,12 +190,6 @@ class Ticket:
             self._places.remove(self)
             self._places = None
             self.admission.count_requests(-1)
-
-
-def _keys_in(headers: Headers) -> list[bytes]:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    bearer = token.strip() if scheme.lower() == "bearer" else ""
-    return [headers.get(API_KEY, "").encode(), bearer.encode()]
 
 
 def body_too_large(limit: int) -> LimitError:

@@ -14,6 +14,7 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.call import Call
+from pixrelay.serving.keys import Keys
 from pixrelay.serving.registry import Registry
 from pixrelay.settings import ServerSettings
 
@@ -42,6 +43,7 @@ class DataPlane:
     def __init__(self, service: str, settings: ServerSettings, registry: Registry) -> None:
         self.settings = settings
         self.registry = registry
+        self.keys = Keys(settings)
         self.admission = Admission(settings)
         self.draining = False
         self.is_closing = False  # the ports are shut, and only accepted work goes on
@@ -77,7 +79,7 @@ class DataPlane:
                 self._tracing.end(span, call)
 
     async def _answer(self, call: Call, exchange: Exchange[Message, Response]) -> Response:
-        self.admission.authenticate(call.headers)
+        self.keys.check(call.headers)
         self.admission.check_room()
         call.limit_to_header()
         name, call.version, message = await exchange.receive()
@@ -124,7 +126,7 @@ class DataPlane:
         except errors.UnavailableError:
             return False
         except errors.NotFoundError:
-            if self.admission.knows(headers):
+            if self.keys.accept(headers):
                 raise
             # A probe needs no key, so it is told of no other model.
             asked = f"{errors.quoted(name)}{version and f' with version {errors.quoted(version)}'}"

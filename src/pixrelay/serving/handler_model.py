@@ -19,6 +19,7 @@ from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_pa
 from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
+from pixrelay.serving.keys import Keys
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
 from pixrelay.serving.split import in_parts
 from pixrelay.settings import ServerSettings
@@ -34,6 +35,7 @@ class HandlerModel(Servable):
         self.specs = ()  # only the handler knows what it takes
         self._runner = runner
         self._settings = settings
+        self._keys = Keys(settings)
 
     async def predict(self, call: Call, request: Request) -> Reply:
         most = self._settings.max_images
@@ -118,11 +120,11 @@ class HandlerModel(Servable):
         return image.memory(shrink=1)
 
     def _screened(self, request: HandlerRequest) -> HandlerRequest:
-        """Without our key."""
-        key = (self._settings.api_key or "").strip()
+        """Without our keys."""
+        keys = self._keys.now()
         headers = {
             name: value
             for name, value in request.headers.items()
-            if name not in _BATCH_SWITCHES and not (key and value.strip().endswith(key))
+            if name not in _BATCH_SWITCHES and not value.strip().endswith(keys)
         }
         return replace(request, headers=headers)

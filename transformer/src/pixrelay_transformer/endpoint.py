@@ -13,10 +13,11 @@ from pixrelay.client.connection import Inference, Target
 from pixrelay.protocol.headers import Headers
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
+from pixrelay.serving.keys import Keys
 from pixrelay.settings import TransformerSettings
 from pixrelay.tensors import Tensors
 from pixrelay_transformer.description import Description, describe_model
-from pixrelay_transformer.forwarding import Forwarding, credentials_in
+from pixrelay_transformer.forwarding import credentials_in
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Endpoint:
         self._full_until: dict[str, float] = {}  # by model
         self._settings = settings
         self._any_is_ready = any_is_ready
-        self._own_headers = Forwarding(settings).headers({})
+        self._own_headers = Keys(settings).as_header
         self._refuses_our_key = False
         self._descriptions: dict[str, Description] = {}
         # A description is for callers whom the predictor would tell. These it has told lately.
@@ -82,7 +83,7 @@ class Endpoint:
 
     def is_about_our_key(self, refusal: errors.PixrelayError) -> bool:
         """If so, no caller is to blame, and this address is unready until it takes the key."""
-        if not (self._own_headers and errors.WRONG_KEY in str(refusal)):
+        if not (self._own_headers() and errors.WRONG_KEY in str(refusal)):
             return False
         if not self._refuses_our_key:
             log.error(
@@ -117,7 +118,7 @@ class Endpoint:
             self.connection, name, headers, self._settings, self._descriptions.get(name)
         )
         self._told.add((name, credentials := credentials_in(headers)))
-        if credentials == credentials_in(self._own_headers):
+        if credentials == credentials_in(self._own_headers()):
             self._told_us.add(name)
         if len(self._descriptions) > MOST_MODELS:
             self.forget(next(iter(self._descriptions)))
@@ -130,7 +131,7 @@ class Endpoint:
             for name in list(self._descriptions):
                 with suppress(errors.PixrelayError):
                     try:
-                        await self._describe(name, self._own_headers)
+                        await self._describe(name, self._own_headers())
                     except errors.NotFoundError:
                         self.forget(name)
                     except errors.UnauthenticatedError:
@@ -181,9 +182,9 @@ class Endpoint:
     async def _is_ready(self) -> bool:
         if not await self.connection.ready():
             return False
-        if self._own_headers and not self.ready:  # a probe needs no key, and a listing does
+        if self._own_headers() and not self.ready:  # a probe needs no key, and a listing does
             try:
-                await self.connection.names(self._own_headers)
+                await self.connection.names(self._own_headers())
             except errors.PixrelayError as error:
                 if self.is_about_our_key(error):
                     return False

@@ -4,6 +4,7 @@ import re
 
 from pixrelay.errors import StartupError
 from pixrelay.protocol.headers import API_KEY, REQUEST_ID, Headers
+from pixrelay.serving.keys import Keys
 from pixrelay.settings import TransformerSettings
 
 _OF_ONE_REQUEST = (REQUEST_ID, "traceparent", "tracestate")
@@ -22,10 +23,10 @@ class Forwarding:
             if _NEVER.fullmatch(name) or not re.fullmatch(r"[a-z0-9_.-]+", name):
                 raise StartupError(f"--forward-header: {name!r} can't be forwarded")
         self._names = (*_ALWAYS, *listed)
-        self._own = {API_KEY: settings.api_key.strip()} if settings.api_key else {}
+        self.keys = Keys(settings)
 
     def headers(self, given: Headers) -> dict[str, str]:
-        return {name: given[name] for name in self._names if name in given} | self._own
+        return {name: given[name] for name in self._names if name in given} | self.keys.as_header()
 
 
 def credentials_in(forwarded: Headers) -> frozenset[tuple[str, str]]:

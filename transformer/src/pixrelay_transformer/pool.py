@@ -7,13 +7,17 @@ address of a headless Service, and chooses among them itself.
 import asyncio
 import logging
 import socket
+import ssl
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
 from time import monotonic
 
 from pixrelay.client.connection import Target
 from pixrelay.errors import StartupError, UnavailableError
 from pixrelay.process import metrics
+from pixrelay.process.renewed import Renewed
 from pixrelay.serving.account import largest_grpc_reply
 from pixrelay.settings import TransformerSettings
 from pixrelay_transformer.endpoint import Endpoint
@@ -37,6 +41,7 @@ class Pool:
         if not hosts:
             raise StartupError("--predictor-host (or PREDICTOR_HOST) is required")
         self._targets = [self._parse(text.strip()) for text in hosts.split(",")]
+        self._ca_version = Renewed("--predictor-ca", partial(_version_of, settings.predictor_ca))
         self._resolved: dict[Target, set[Target]] = {}
         self._endpoints: dict[Target, Endpoint] = {}
         self._leaving: set[Endpoint] = set()
@@ -108,7 +113,8 @@ class Pool:
             found = await loop.getaddrinfo(target.host, target.port, type=socket.SOCK_STREAM)
         except OSError:
             found = []
-        self._resolved[target] = {replace(target, ip=str(entry[4][0])) for entry in found}
+        trusting = replace(target, ca_version=self._ca_version())
+        self._resolved[target] = {replace(trusting, ip=str(entry[4][0])) for entry in found}
 
     async def _reconcile(self) -> None:
         listed = set().union(*self._resolved.values())
@@ -125,3 +131,16 @@ class Pool:
 
     async def close(self) -> None:
         await asyncio.gather(*(e.close() for e in (*self._endpoints.values(), *self._leaving)))
+
+
+def _version_of(authorities: Path | None) -> int:
+    try:
+        return _checked(authorities, authorities.read_bytes()) if authorities else 0
+    except OSError:
+        raise StartupError(f"{authorities} holds no PEM certificate") from None
+
+
+@lru_cache(1)
+def _checked(authorities: Path, content: bytes) -> int:
+    ssl.create_default_context(cafile=authorities)
+    return hash(content)

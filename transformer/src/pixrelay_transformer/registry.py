@@ -1,11 +1,10 @@
 """The predictor's models, each composed into a Servable when its description is first seen."""
 
 import asyncio
-import ssl
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 
-from pixrelay.errors import BadInputError, ModelError, NotFoundError, StartupError, UnavailableError
+from pixrelay.errors import BadInputError, ModelError, NotFoundError, UnavailableError
 from pixrelay.model.config import overlay
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import Headers
@@ -32,11 +31,6 @@ class RemoteRegistry(Registry):
         self._maintenance: asyncio.Task[None] | None = None
         # A bad file stops start-up, and not the first request.
         overlay(ModelInfo(settings.model_name or ""), settings)
-        if settings.predictor_ca:
-            try:
-                ssl.create_default_context(cafile=settings.predictor_ca)
-            except ssl.SSLError:
-                raise StartupError(f"{settings.predictor_ca} holds no PEM certificate") from None
 
     async def start(self) -> None:
         await self._composer.load_hooks(self._model_path)
@@ -56,7 +50,7 @@ class RemoteRegistry(Registry):
     async def names(self, headers: Headers) -> list[str]:
         sent = self._forwarding.headers(headers)
         if name := self._settings.model_name:
-            if not self._settings.api_key:  # the predictor's may be what guards the name
+            if not self._forwarding.keys.now():  # the predictor's may be what guards the name
                 with suppress(NotFoundError, UnavailableError, ModelError, BadInputError):
                     await self._find(name, "", headers)
             return [name]

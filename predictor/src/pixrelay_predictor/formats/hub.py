@@ -64,6 +64,11 @@ def locate(source: ModelSource) -> Repository:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if isinstance(cause, OSError) and cause.filename:  # the network's errors name no file
+            raise StartupError(
+                f"can't keep {source.spec} in the hub's cache: {cause.filename}: {cause.strerror}. "
+                "Let this user write there, or name another folder in HF_HOME"
+            ) from None
         raise StartupError(
             f"{source.spec} is no local path, and the Hugging Face hub did not give its {error} "
             f"({first_line(cause)}). Without a network, pass --model a folder with its files"

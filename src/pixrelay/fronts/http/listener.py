@@ -1,14 +1,14 @@
 """uvicorn, with bounds on slow senders and readers, and with our own signal handling."""
 
 import asyncio
-import ssl
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from pixrelay.errors import BadInputError, LimitError, PixrelayError, StartupError
+from pixrelay.errors import BadInputError, LimitError, PixrelayError
+from pixrelay.fronts.certificate import Certificate
 from pixrelay.fronts.http.app import create_app
 from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.protocol import jsontext
@@ -197,7 +197,7 @@ class _ReplyTransport:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, plane: DataPlane) -> None:
+    def __init__(self, plane: DataPlane, certificate: Certificate | None) -> None:
         settings = plane.settings
         config = uvicorn.Config(
             create_app(plane),
@@ -210,15 +210,9 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE,
             timeout_graceful_shutdown=int(settings.request_timeout) + 1,
-            ssl_certfile=settings.tls_cert,
-            ssl_keyfile=settings.tls_key,
         )
-        try:
-            config.load()
-        except ssl.SSLError as error:
-            raise StartupError(
-                f"--tls-cert and --tls-key are not a PEM certificate and its key: {error}"
-            ) from None
+        config.load()
+        config.ssl = certificate.for_http() if certificate else None
         super().__init__(config)
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]

@@ -42,9 +42,9 @@ _MODEL = {"name": "model", "in": "path", "required": True, "schema": {"type": "s
 async def document(plane: DataPlane, headers: Headers) -> Json:
     """Never fails: models that can't be described are covered by routes with `{model}`."""
     models: list[ModelInfo] = []
-    needs_key, note = bool(plane.settings.api_key), ""
+    needs_key, note = bool(plane.keys.now()), ""
     try:
-        plane.admission.authenticate(headers)
+        plane.keys.check(headers)
         for name in await plane.registry.names(headers):
             models.append(await plane.model_info(name, "", headers))
     except UnauthenticatedError:  # it may be the predictor's

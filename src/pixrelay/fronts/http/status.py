@@ -13,7 +13,7 @@ _V2_MODELS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 
 def _authenticated(http: Request) -> dict[str, str]:
     """The headers of a request that has shown its key."""
-    plane_of(http).admission.authenticate(headers := headers_of(http))
+    plane_of(http).keys.check(headers := headers_of(http))
     return headers
 
 
