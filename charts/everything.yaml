@@ -8,11 +8,25 @@ networkPolicy:
   enabled: true
   monitors: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
+prometheusRule: {enabled: true, labels: {release: prometheus}}
+httpRoute: {enabled: true, parentRefs: [{name: gateway}], hostnames: [example.com], annotations: {a: b}}
+serviceAccount: {create: true, annotations: {a: b}}
+commonLabels: {owner: vision, app.kubernetes.io/name: mine}
+extraObjects:
+  - {apiVersion: v1, kind: ConfigMap, metadata: {name: extra, labels: {owner: vision}}, data: {of: "{{ .Release.Name }}"}}
 grafanaDashboard: {enabled: true}
 transformer:
   preprocess: "class Preprocess: ...\n"
   args: [--wire-dtype, FP16]
   env: [{name: PREDICTOR_PROTOCOL, value: v1}]
+  envFrom: [{secretRef: {name: more}}]
+  image: {digest: "sha256:0000000000000000000000000000000000000000000000000000000000000000"}
+  initContainers:
+    - &helper
+      name: first
+      image: helper
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+  extraContainers: [{<<: *helper, name: beside}]
   autoscaling: {enabled: true}
   service: {type: LoadBalancer, annotations: {a: b}}
   podLabels: {team: vision}

@@ -39,7 +39,7 @@ def variables(resources, service):
 
 def test_the_defaults_need_no_controller_or_definition():
     kinds = {kind for kind, _ in render("--skip-tests")}
-    assert kinds == {"Deployment", "Service", "PodDisruptionBudget"}
+    assert kinds == {"ConfigMap", "Deployment", "Service", "PodDisruptionBudget"}
 
 
 @pytest.mark.parametrize(
@@ -62,15 +62,85 @@ def test_a_file_arrives_unchanged_and_rolls_only_its_service(tmp_path):
     text = '  # {{ .Values }} <é> "q" \\n\n\tx: y  \n---\n\n'
     (tmp_path / "hook").write_text(text)
     before, after = render(), render(f"--set-file=transformer.preprocess={tmp_path / 'hook'}")
-    assert after["ConfigMap", "pixrelay-transformer"]["data"] == {"preprocess.py": text}
-    assert pod(before, "transformer")["metadata"] != pod(after, "transformer")["metadata"]
+    name = pod(after, "transformer")["spec"]["volumes"][-1]["configMap"]["name"]
+    assert after["ConfigMap", name]["data"] == {"preprocess.py": text}
+    (tmp_path / "hook").write_text(text + "#")
+    assert ("ConfigMap", name) not in render(
+        f"--set-file=transformer.preprocess={tmp_path / 'hook'}"
+    )
     assert pod(before, "predictor") == pod(after, "predictor")
 
 
-def test_the_autoscaler_owns_the_replicas():
-    resources = render("--set=predictor.autoscaling.enabled=true")
+@pytest.mark.parametrize("setting", ["autoscaling.enabled=true", "replicas=null"])
+def test_others_may_own_the_replicas(setting):
+    resources = render(f"--set=predictor.{setting}")
     assert "replicas" not in resources["Deployment", "pixrelay-predictor"]["spec"]
     assert resources["Deployment", "pixrelay-transformer"]["spec"]["replicas"] == 1
+
+
+def test_helm_lists_no_variable_for_the_protocol():
+    resources = render("--set=transformer.predictorProtocol=v2")
+    [container] = pod(resources, "transformer")["spec"]["containers"]
+    assert "PREDICTOR_PROTOCOL" not in {entry["name"] for entry in container["env"]}
+    name = container["envFrom"][0]["configMapRef"]["name"]
+    assert resources["ConfigMap", name]["data"] == {"PREDICTOR_PROTOCOL": "v2"}
+
+
+def test_a_users_own_key_is_not_overruled_by_the_secrets_file():
+    own = '--set-json=transformer.env=[{"name": "PIXRELAY_API_KEY", "value": "own"}]'
+    resources = render("--set=apiKey.secretName=key", own)
+    for service, has_file in (("transformer", False), ("predictor", True)):
+        names = {entry["name"] for entry in variables(resources, service)}
+        assert ("PIXRELAY_API_KEY" in names, "PIXRELAY_API_KEY_FILE" in names) == (True, has_file)
+
+
+@pytest.mark.parametrize(
+    ("settings", "group"),
+    [
+        ("replicas=1", None),
+        ("cacheVolume.persistentVolumeClaim.claimName=c", 10001),
+        ("cacheVolume.persistentVolumeClaim.claimName=c,podSecurityContext.fsGroup=7", 7),
+    ],
+)
+def test_a_fresh_claim_can_be_written(settings, group):
+    context = pod(render(f"--set=predictor.{settings}"), "predictor")["spec"]["securityContext"]
+    assert (context.get("fsGroup"), context["runAsNonRoot"]) == (group, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "image"),
+    [
+        ("imageRegistry=", "all/pixrelay-predictor:1"),
+        ("imageRegistry=own", "own/pixrelay-predictor:1"),
+    ],
+)
+def test_the_global_registry_gives_way_to_the_charts(settings, image):
+    resources = render(f"--set-string=global.imageRegistry=all,predictor.image.tag=1,{settings}")
+    assert pod(resources, "predictor")["spec"]["containers"][0]["image"] == image
+
+
+def test_what_platform_teams_add():
+    resources = render(EVERYTHING)
+    assert {r["metadata"]["labels"]["owner"] for r in resources.values()} == {"vision"}
+    assert resources["ConfigMap", "extra"]["data"] == {"of": "pixrelay"}
+    template = pod(resources, "transformer")
+    assert template["metadata"]["labels"]["app.kubernetes.io/name"] == "pixrelay"
+    spec = template["spec"]
+    assert ("ServiceAccount", spec["serviceAccountName"]) in resources
+    containers = spec["initContainers"] + spec["containers"]
+    assert [container["name"] for container in containers] == ["first", "transformer", "beside"]
+    assert containers[1]["image"].endswith(f"@sha256:{'0' * 64}")
+    assert containers[1]["envFrom"][-1] == {"secretRef": {"name": "more"}}
+    [rule] = resources["HTTPRoute", "pixrelay"]["spec"]["rules"]
+    assert rule["backendRefs"] == [{"name": "pixrelay-transformer", "port": 8080}]
+
+
+def test_the_ingress_takes_photos_unless_told_otherwise():
+    key = "nginx.ingress.kubernetes.io/proxy-body-size"
+    for annotations, limit in (({}, "64m"), ({key: "5m"}, "5m")):
+        given = f"--set-json=ingress.annotations={json.dumps(annotations)}"
+        ingress = render("--set=ingress.enabled=true", given)["Ingress", "pixrelay"]
+        assert ingress["metadata"]["annotations"] == {key: limit}
 
 
 def test_the_grace_period_covers_the_drain():
@@ -89,7 +159,7 @@ def test_a_policy_without_callers_does_not_open_to_everyone():
 def test_the_longest_release_name_gives_valid_and_distinct_names():
     resources = render(EVERYTHING, release="r" * 53)
     assert len(resources) == len(render(EVERYTHING))
-    assert max(len(name) for _, name in resources) <= 63
+    assert max(len(name) for kind, name in resources if kind != "ConfigMap") <= 63
 
 
 @pytest.mark.parametrize(
@@ -97,6 +167,8 @@ def test_the_longest_release_name_gives_valid_and_distinct_names():
     [
         ("transformer.predictorProtocol=grpc", "predictorProtocol"),
         ("predictor.replica=2", "replica"),
+        ("httpRoute.enabled=true", "httpRoute.parentRefs"),
+        ("predictor.image.digest=latest", "digest"),
         ("predictor.enabled=false", "set transformer.predictorHost"),
         ("transformer.predictorHost=elsewhere", "set predictor.enabled=false"),
         ("predictor.enabled=false,transformer.enabled=false", "nothing to install"),

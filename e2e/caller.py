@@ -14,8 +14,9 @@ from pathlib import Path
 CONNECTIONS = 4
 LONGEST_RUN = 600
 
-host, model = sys.argv[1:]
+host, model, key = sys.argv[1:]
 photo = Path("/caller/photo.jpg").read_bytes()
+headers = {"X-API-Key": key} if key else {}
 stopping, printing = threading.Event(), threading.Lock()
 
 
@@ -24,7 +25,7 @@ def call():
     while not stopping.is_set():
         start = time.monotonic()
         try:
-            connection.request("POST", f"/v1/models/{model}:predict?top_k=1", photo)
+            connection.request("POST", f"/v1/models/{model}:predict?top_k=1", photo, headers)
             reply = connection.getresponse()
             status, body = reply.status, reply.read().decode()
         except (OSError, http.client.HTTPException) as error:

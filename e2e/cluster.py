@@ -1,10 +1,12 @@
 """A throwaway namespace, and the chart's releases in it."""
 
+import base64
 import json
 import re
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from kubernetes import client, config
@@ -45,8 +47,13 @@ class Namespace:
     def kubectl(self, *args, **options):
         return run(*self.kubectl_command, *args, **options)
 
-    def helm(self, *args, **options):
-        return run("helm", "--kube-context", self.context, "-n", self.name, *args, **options)
+    def helm(self, *args, program="helm", **options):
+        return run(program, "--kube-context", self.context, "-n", self.name, *args, **options)
+
+    def put_secret(self, name, entries):
+        data = {key: base64.b64encode(text.encode()).decode() for key, text in entries.items()}
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}
+        self.kubectl("apply", "--filename=-", input=json.dumps(secret))
 
     def report(self):
         """Pods, warnings and logs, for a test that failed."""
@@ -62,24 +69,34 @@ class Namespace:
 
 
 class Release:
-    def __init__(self, namespace, name):
+    def __init__(self, namespace, name, helm="helm"):
         self.namespace, self.name = namespace, name
+        self.helm = partial(namespace.helm, program=helm)
 
-    def install(self, *args, predictor_tag="e2e-optimized", values=None):
+    def install(self, *args, predictor_tag="e2e-optimized", values=None, wait=True):
         settings = ["transformer.image.tag=e2e", f"predictor.image.tag={predictor_tag}"]
         flags = [f"--set={setting}" for setting in settings + self.namespace.settings]
-        self.namespace.helm(
-            *("upgrade", "--install", self.name, CHART, "--wait", f"--timeout={TIMEOUT}s"),
+        self.helm(
+            *("upgrade", "--install", self.name, CHART, f"--timeout={TIMEOUT}s"),
+            *(["--wait"] if wait else []),
             *(*flags, *args, "--values=-"),
             input=json.dumps(values or {}),
         )
         return self
 
     def uninstall(self):
-        self.namespace.helm("uninstall", self.name, "--ignore-not-found")
+        self.helm("uninstall", self.name, "--ignore-not-found")
+
+    def upgrade(self, *args):
+        """As the docs do it, and without waiting. Returns the notes."""
+        return self.helm("upgrade", self.name, CHART, "--reuse-values", *args)
+
+    def deployment(self, service):
+        apps, name = self.namespace.apps, self.resource(service)
+        return apps.read_namespaced_deployment(name, self.namespace.name)
 
     def test(self):
-        return self.namespace.helm("test", self.name, "--logs")
+        return self.helm("test", self.name, "--logs")
 
     def resource(self, service):
         return f"{self.name}-pixrelay-{service}"
@@ -94,13 +111,22 @@ class Release:
         """Wait until the rollout is over and the old pods are gone."""
         name = self.resource(service)
         self.namespace.kubectl("rollout", "status", f"deploy/{name}", f"--timeout={TIMEOUT}s")
-        wanted = self.namespace.apps.read_namespaced_deployment(name, self.namespace.name)
+        wanted = self.deployment(service)
         wait_for("the old pods to go", lambda: len(self.pods(service)) == wanted.spec.replicas)
 
     def scale(self, service, replicas):
         self.namespace.apps.patch_namespaced_deployment_scale(
             self.resource(service), self.namespace.name, {"spec": {"replicas": replicas}}
         )
+
+    def hop_in_use(self):
+        [pod] = self.pods("transformer")
+        return self.namespace.kubectl("exec", pod, "--", "printenv", "PREDICTOR_PROTOCOL").strip()
+
+    def refresh_mounts(self):
+        """A kubelet takes about a minute to see a changed Secret, unless its pod changes too."""
+        pods = f"--selector=app.kubernetes.io/instance={self.name}"
+        self.namespace.kubectl("annotate", "pods", pods, "--overwrite", f"at={time.time()}")
 
     def served(self, pod, **labels):
         """How many requests a pod has counted."""

@@ -6,6 +6,7 @@ from kubernetes import config
 pytest.register_assert_rewrite("e2e.cluster", "e2e.load")
 
 from e2e.cluster import Namespace, Release  # noqa: E402
+from e2e.load import start_caller  # noqa: E402
 
 LOCAL_CONTEXT = r"(kind|k3d|minikube)(-.*)?|docker-desktop|rancher-desktop|orbstack|colima"
 NAMESPACE = pytest.StashKey()
@@ -16,6 +17,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--helm-set", action="append", default=[], metavar="KEY=VALUE", help="for every release"
     )
+    parser.addoption("--other-helm", metavar="PROGRAM", help="upgrades are also tried with it")
+    parser.addoption(
+        "--released",
+        metavar="FOLDER",
+        help="the last release's tree, with a `colours` model; its images have the tag `released`",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "helm" in metafunc.fixturenames:
+        programs = ["helm", *filter(None, [metafunc.config.option.other_helm])]
+        metafunc.parametrize("helm", programs, ids=["own", "other"][: len(programs)])
 
 
 @pytest.fixture(scope="session")
@@ -38,9 +51,18 @@ def namespace(pytestconfig):
 @pytest.fixture
 def release(namespace, request):
     """A release that is not yet installed."""
-    release = Release(namespace, request.node.name.replace("_", "-")[5:30].strip("-"))
-    yield release
+    helm = request.getfixturevalue("helm") if "helm" in request.fixturenames else "helm"
+    name = request.node.originalname.replace("_", "-")[5:30].strip("-")
+    yield (release := Release(namespace, name, helm))
     release.uninstall()
+    # On two CPUs, the next release has no room beside pods that are still draining.
+    pods = f"--selector=app.kubernetes.io/instance={name}"
+    namespace.kubectl("delete", "pods", pods, "--grace-period=1")
+
+
+@pytest.fixture(scope="session")
+def caller(namespace):
+    start_caller(namespace)
 
 
 @pytest.hookimpl(wrapper=True)

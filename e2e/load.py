@@ -11,6 +11,7 @@ import yaml
 
 from e2e.cluster import INDEX, LABEL, MODEL, PHOTO, TIMEOUT, top, wait_for
 
+ANSWERS = {MODEL: (LABEL, INDEX), "colours": ("red", 0)}
 POD = """
 metadata: {name: caller}
 spec:
@@ -32,10 +33,11 @@ class Reply(NamedTuple):
     status: int  # 0 when the connection failed
     body: str
     seconds: float
+    model: str
 
     @property
     def right(self):
-        return self.status == 200 and top(json.loads(self.body)) == (LABEL, INDEX)
+        return self.status == 200 and top(json.loads(self.body)) == ANSWERS[self.model]
 
 
 def start_caller(namespace):
@@ -47,15 +49,15 @@ def start_caller(namespace):
 
 
 @contextmanager
-def load(release):
+def load(release, model=MODEL, key=""):
     """Yield a list that grows by a Reply for each request."""
-    caller = ("python", "/caller/caller.py", release.resource("transformer"), MODEL)
+    caller = ("python", "/caller/caller.py", release.resource("transformer"), model, key)
     command = (*release.namespace.kubectl_command, "exec", "-i", "caller", "--", *caller)
     replies = []
 
     def read(lines):
         for line in lines:
-            replies.append(Reply(*json.loads(line)))
+            replies.append(Reply(*json.loads(line), model))
 
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         reader = threading.Thread(target=read, args=(process.stdout,))
@@ -67,3 +69,14 @@ def load(release):
         finally:
             process.stdin.close()
             reader.join()
+
+
+@contextmanager
+def no_failure(release, record_property, **options):
+    """Of at least 500 requests, which begin before the block and end after it."""
+    with load(release, **options) as replies:
+        yield
+        enough = max(500, len(replies) + 20)
+        wait_for("enough requests", lambda: len(replies) >= enough)
+    assert [reply for reply in replies if not reply.right] == []
+    record_property("failed", f"0 of {len(replies)}")

@@ -1,15 +1,33 @@
 """The ways to install: as it comes, locked down, in halves, and without Helm."""
 
+import json
+import ssl
+import time
+import zipfile
+from functools import partial
+
 import pytest
 import yaml
 
-from e2e.cluster import CHART, INDEX, LABEL, ROOT, Release, predict, run, top
+from e2e.cluster import CHART, INDEX, LABEL, PHOTO, ROOT, Release, predict, run, top, wait_for
 
 MEAN_COLOUR = """
 import torch
 
 def build():
     return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+"""
+
+HANDLER = """
+from transformers import ViTConfig
+from ts.torch_handler.base_handler import BaseHandler
+
+class Sizes(BaseHandler):
+    def initialize(self, context):
+        self.layers = ViTConfig().num_hidden_layers
+
+    def handle(self, rows, context):
+        return [{"bytes": len(row["body"]), "layers": self.layers} for row in rows]
 """
 
 HOOK = """
@@ -23,16 +41,35 @@ def test_install_test_and_curl(release, tmp_path):
     release.install(f"--set=test.expectedLabel={LABEL}", predictor_tag="e2e")
     assert LABEL in release.test()
     assert top(release.follow_notes(tmp_path)) == (LABEL, INDEX)
+    if release.helm("version", "--short") >= "v4.2":
+        assert not release.pods("test")
+
+
+def test_the_default_image_runs_an_archive_and_has_transformers(release, namespace, tmp_path):
+    manifest = {"runtime": "python", "model": {"modelName": "sizes", "handler": "sizes.py"}}
+    with zipfile.ZipFile(tmp_path / "sizes.mar", "w") as archive:
+        archive.writestr("MAR-INF/MANIFEST.json", json.dumps(manifest))
+        archive.writestr("sizes.py", HANDLER)
+    namespace.kubectl("create", "configmap", "archive", f"--from-file={tmp_path / 'sizes.mar'}")
+    model = {"model": "/mnt/models/sizes.mar", "modelVolume": {"configMap": {"name": "archive"}}}
+    release.install(predictor_tag="e2e", values={"predictor": model})
+    with release.forward("transformer") as address:
+        answer = run("curl", "-sS", "-T", PHOTO, f"http://{address}/predictions/sizes")
+    assert json.loads(answer) == {"bytes": PHOTO.stat().st_size, "layers": 12}
 
 
 def test_tls_and_api_key(release, namespace, tmp_path):
     key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
     names = ",".join(f"DNS:{release.resource(s)}" for s in ("transformer", "predictor-headless"))
-    run(
-        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=pixrelay"),
-        *("-addext", f"subjectAltName={names}", "-keyout", key, "-out", certificate),
-    )
-    namespace.kubectl("create", "secret", "tls", "tls", f"--cert={certificate}", f"--key={key}")
+
+    def issue_certificate():
+        run(
+            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=pixrelay"),
+            *("-addext", f"subjectAltName={names}", "-keyout", key, "-out", certificate),
+        )
+        namespace.put_secret("tls", {file.name: file.read_text() for file in (key, certificate)})
+
+    issue_certificate()
     namespace.kubectl("create", "secret", "generic", "key", "--from-literal=api-key=sesame")
     release.install(
         values={
@@ -48,6 +85,18 @@ def test_tls_and_api_key(release, namespace, tmp_path):
         with release.forward(service) as address:
             curl = ("curl", "-sk", "-o", tmp_path / "reply", "-w", "%{http_code}")
             assert run(*curl, f"https://{address}/v1/models") == "401"
+
+    def is_renewed(service):
+        release.refresh_mounts()
+        with release.forward(service) as address:
+            host, port = address.split(":")
+            return ssl.get_server_certificate((host, port)) == certificate.read_text()
+
+    issue_certificate()
+    for service in ("transformer", "predictor"):
+        wait_for("the new certificate", partial(is_renewed, service))
+    time.sleep(5)  # until the hop has connections that trust it
+    assert top(release.follow_notes(tmp_path)) == (LABEL, INDEX)
 
 
 def test_halves_and_own_files(release, namespace, tmp_path):
@@ -85,11 +134,11 @@ def test_halves_and_own_files(release, namespace, tmp_path):
 
 
 def test_the_api_server_accepts_every_resource(namespace):
-    everything = namespace.helm(
-        "template", "all", CHART, "--values", ROOT / "charts/everything.yaml"
-    )
-    # ServiceMonitor needs the Prometheus operator's definition.
-    resources = [r for r in yaml.safe_load_all(everything) if r["kind"] != "ServiceMonitor"]
+    # A dry run makes no account, and a pod needs one that exists.
+    values = f"--values={ROOT / 'charts/everything.yaml'}", "--set=serviceAccountName=default"
+    everything = namespace.helm("template", "all", CHART, *values)
+    undefined = ("ServiceMonitor", "PrometheusRule", "HTTPRoute")  # without their operators
+    resources = [r for r in yaml.safe_load_all(everything) if r["kind"] not in undefined]
     apply = ("apply", "--server-side", "--dry-run=server", "--warnings-as-errors", "-f")
     namespace.kubectl(*apply, "-", input=yaml.safe_dump_all(resources))
     namespace.kubectl(*apply, ROOT / "k8s/pixrelay.yaml")

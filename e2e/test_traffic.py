@@ -9,13 +9,12 @@ import tritonclient.http
 from PIL import Image
 
 from e2e.cluster import INDEX, LABEL, MODEL, PHOTO, Release, predict, top, wait_for
-from e2e.load import load, start_caller
+from e2e.load import load, no_failure
 
 
 @pytest.fixture(scope="module")
-def pair(namespace):
+def pair(namespace, caller):
     release = Release(namespace, "traffic").install(f"--set=test.expectedLabel={LABEL}")
-    start_caller(namespace)
     yield release
     release.uninstall()
 
@@ -70,14 +69,10 @@ def test_the_variable_alone_switches_the_hop(pair, hop):
 @pytest.mark.parametrize("service", ["transformer", "predictor"])
 def test_a_rollout_fails_no_request(pair, hop, service, record_property):
     old = pair.pods(service)
-    with load(pair) as replies:
+    with no_failure(pair, record_property):
         pair.namespace.kubectl("rollout", "restart", f"deploy/{pair.resource(service)}")
         pair.settle(service)
-        enough = max(500, len(replies) + 20)
-        wait_for("enough requests", lambda: len(replies) >= enough)
     assert not old.keys() & pair.pods(service).keys()
-    assert [reply for reply in replies if not reply.right] == []
-    record_property("failed", f"0 of {len(replies)}")
 
 
 def test_a_new_predictor_gets_its_share(pair, hop, record_property):

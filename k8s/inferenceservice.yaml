@@ -1,9 +1,12 @@
 # The two images under KServe's controller, which gives the transformer --model_name,
-# --predictor_host and --http_port.
+# --predictor_host and --http_port, and containerConcurrency as --workers if that is set.
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:
   name: resnet18
+  annotations:
+    # Knative, the default, resolves each tag in a registry, so it can't start a local image.
+    serving.kserve.io/deploymentMode: RawDeployment
 spec:
   predictor:
     enableServiceLinks: false
@@ -26,8 +29,11 @@ spec:
     containers:
       - name: kserve-container
         image: pixrelay-transformer:0.2.0
-        # KServe routes one port of the predictor, here REST's.
-        args: [--predictor_protocol, v2, --drain_delay, "5"]
+        # With --workers here, a containerConcurrency of 32 does not start 32 processes.
+        args: [--drain_delay, "5", --workers, "0"]
+        env:
+          # KServe routes one port of the predictor, here REST's: v2 or v1.
+          - {name: PREDICTOR_PROTOCOL, value: v2}
         readinessProbe:
           httpGet: {path: "/v2/health/ready?strict=false", port: 8080}
         resources:

@@ -5,10 +5,10 @@ kind: PodDisruptionBudget
 metadata:
   name: pixrelay-transformer
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: transformer
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   maxUnavailable: 1
   selector:
@@ -23,10 +23,10 @@ kind: PodDisruptionBudget
 metadata:
   name: pixrelay-predictor
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   maxUnavailable: 1
   selector:
@@ -34,6 +34,18 @@ spec:
       app.kubernetes.io/name: pixrelay
       app.kubernetes.io/instance: "pixrelay"
       app.kubernetes.io/component: predictor
+---
+# Source: pixrelay/templates/configmap.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: pixrelay-transformer-c5d5dd0
+  labels:
+    app.kubernetes.io/component: transformer
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
+data: {"PREDICTOR_PROTOCOL":"grpc-v2"}
 ---
 # Source: pixrelay/templates/service-headless.yaml
 # Lists every predictor pod, so that a transformer can spread its requests and check each one's
@@ -43,10 +55,10 @@ kind: Service
 metadata:
   name: pixrelay-predictor-headless
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor-headless
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
@@ -64,10 +76,10 @@ kind: Service
 metadata:
   name: pixrelay-transformer
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: transformer
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   type: ClusterIP
   selector:
@@ -84,10 +96,10 @@ kind: Service
 metadata:
   name: pixrelay-predictor
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   type: ClusterIP
   selector:
@@ -104,10 +116,10 @@ kind: Deployment
 metadata:
   name: pixrelay-transformer
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: transformer
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   replicas: 1
   minReadySeconds: 0
@@ -129,8 +141,6 @@ spec:
         app.kubernetes.io/instance: pixrelay
         app.kubernetes.io/name: pixrelay
         app.kubernetes.io/version: 0.2.0
-      annotations:
-        checksum/files: 44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a
     spec:
       # A Service's own variables, such as PIXRELAY_PREDICTOR_PORT, would read as settings.
       enableServiceLinks: false
@@ -155,8 +165,9 @@ spec:
               value: pixrelay-predictor-headless:8081
             - name: PREDICTOR_HOST
               value: pixrelay-predictor-headless:8080
-            - name: PREDICTOR_PROTOCOL
-              value: grpc-v2
+          envFrom:
+            - configMapRef:
+                name: pixrelay-transformer-c5d5dd0
           ports:
             - {name: http, containerPort: 8080}
             - {name: grpc, containerPort: 8081}
@@ -199,10 +210,10 @@ kind: Deployment
 metadata:
   name: pixrelay-predictor
   labels:
-    app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/instance: "pixrelay"
     app.kubernetes.io/component: predictor
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/instance: pixrelay
+    app.kubernetes.io/name: pixrelay
+    app.kubernetes.io/version: 0.2.0
 spec:
   replicas: 1
   minReadySeconds: 30
@@ -224,8 +235,6 @@ spec:
         app.kubernetes.io/instance: pixrelay
         app.kubernetes.io/name: pixrelay
         app.kubernetes.io/version: 0.2.0
-      annotations:
-        checksum/files: 44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a
     spec:
       # A Service's own variables, such as PIXRELAY_PREDICTOR_PORT, would read as settings.
       enableServiceLinks: false
@@ -269,7 +278,7 @@ spec:
               cpu: 4
               memory: 4Gi
             requests:
-              cpu: 500m
+              cpu: 350m
               memory: 1Gi
           securityContext:
             allowPrivilegeEscalation: false

@@ -8,6 +8,11 @@ IMAGE_REGISTRY ?=
 MODEL ?=
 # kind or minikube.
 CLUSTER ?= kind
+# With linux/amd64,linux/arm64, a release is built for each by buildx, with an SBOM.
+PLATFORMS ?=
+HELM_PUSH_ARGS ?=
+# The chart's tests need no torch.
+E2E_VENV ?= .venv-e2e
 
 IMAGE := $(if $(IMAGE_REGISTRY),$(IMAGE_REGISTRY)/)pixrelay
 BUILD_PREDICTOR = $(BUILDER) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL)) \
@@ -17,8 +22,8 @@ E2E_IMAGES := pixrelay-transformer:e2e pixrelay-predictor:e2e pixrelay-predictor
 RENDER = $(HELM) template pixrelay $(CHART) --skip-tests | grep -v -e '^$$' -e 'managed-by: Helm'
 
 .PHONY: images image-transformer image-predictor image-no-torch image-optimized manifests \
-	check-chart check-workflows e2e e2e-images e2e-test kind-up kind-load kind-down \
-	minikube-up minikube-load minikube-down release
+	check-chart check-alerts check-workflows e2e e2e-images e2e-test kind-up kind-load kind-down \
+	minikube-up minikube-load minikube-down release release-images release-chart
 
 images: image-transformer image-predictor
 
@@ -35,17 +40,26 @@ manifests:
 	$(HELM) lint --quiet $(CHART)
 	$(RENDER) > k8s/pixrelay.yaml
 
-check-chart: install
+$(E2E_VENV)/installed: pyproject.toml $(LOCK)
+	$(PYTHON) -m venv $(E2E_VENV)
+	$(E2E_VENV)/bin/pip install --quiet -c $(LOCK) -e . kubernetes pytest 'tritonclient[grpc,http]'
+	touch $@
+
+check-chart: $(E2E_VENV)/installed
 	$(HELM) lint --strict $(CHART)
 	$(RENDER) | diff -u k8s/pixrelay.yaml - || { echo "k8s/pixrelay.yaml is stale: make manifests"; exit 1; }
-	HELM=$(HELM) $(BIN)/pytest -q charts/test_render.py
+	HELM=$(HELM) $(E2E_VENV)/bin/pytest -q charts/test_render.py
+
+check-alerts:
+	promtool test rules charts/alerts_test.yaml
 
 check-workflows:
 	actionlint
+	zizmor --offline --quiet .
 
 # The cluster has its own kubeconfig, so that the user's current context stays as it is.
 e2e: export KUBECONFIG := $(CURDIR)/build/e2e.kubeconfig
-e2e: install e2e-images
+e2e: $(E2E_VENV)/installed e2e-images
 	mkdir -p build
 	trap '$(MAKE) $(CLUSTER)-down' EXIT; trap 'exit 130' INT TERM; \
 		$(MAKE) $(CLUSTER)-up && $(MAKE) $(CLUSTER)-load && $(MAKE) e2e-test
@@ -53,8 +67,8 @@ e2e: install e2e-images
 e2e-images:
 	$(MAKE) images image-optimized IMAGE_REGISTRY= TAG=e2e MODEL=timm/resnet18.a1_in1k
 
-e2e-test: install
-	$(BIN)/pytest e2e $(ARGS)
+e2e-test: $(E2E_VENV)/installed
+	$(E2E_VENV)/bin/pytest e2e $(ARGS)
 
 kind-up:
 	kind create cluster --name pixrelay-e2e --config k8s/kind.yaml --wait 2m
@@ -78,10 +92,19 @@ minikube-down:
 release:
 	test -n "$(IMAGE_REGISTRY)" || { echo "set IMAGE_REGISTRY"; exit 1; }
 	grep -qx 'appVersion: $(TAG)' $(CHART)/Chart.yaml || { echo "$(TAG) is not the chart's appVersion"; exit 1; }
+	$(MAKE) release-images release-chart
+
+release-images:
+ifdef PLATFORMS
+	$(MAKE) images image-no-torch BUILDER='docker buildx build --platform $(PLATFORMS) --sbom=true --push'
+else
 	$(MAKE) images image-no-torch
 	for image in transformer:$(TAG) predictor:$(TAG) predictor:$(TAG)-no-torch; do \
 		docker push $(IMAGE)-$$image || exit; done
+endif
+
+release-chart:
 	rm -rf build/chart && mkdir -p build && cp -r $(CHART) build/chart
 	sed 's|^imageRegistry:.*|imageRegistry: $(IMAGE_REGISTRY)|' $(CHART)/values.yaml > build/chart/values.yaml
 	$(HELM) package build/chart --version $(TAG) --destination build
-	$(HELM) push build/pixrelay-$(TAG).tgz oci://$(IMAGE_REGISTRY)/charts
+	$(HELM) push $(HELM_PUSH_ARGS) build/pixrelay-$(TAG).tgz oci://$(IMAGE_REGISTRY)/charts

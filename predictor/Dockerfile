@@ -31,7 +31,7 @@ COPY requirements-lock.txt /opt/venv/lock.txt
 RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -c /opt/venv/lock.txt -r /opt/venv/core.txt
 
 FROM base AS predictor-list
-ARG EXTRAS=
+ARG EXTRAS=transformers,torchserve
 COPY predictor/pyproject.toml /src/
 RUN python -c "import sys, tomllib; ours = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
 extras = [line for name in sys.argv[1].replace(',', ' ').split() for line in ours['optional-dependencies'][name]]; \

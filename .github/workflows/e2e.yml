@@ -16,7 +16,7 @@ jobs:
   e2e:
     # The runner comes with docker, kind, minikube and kubectl.
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -25,6 +25,8 @@ jobs:
           - {cluster: minikube, helm: v3.19.0}
     steps:
       - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"

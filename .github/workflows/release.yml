@@ -17,7 +17,7 @@ jobs:
   publish:
     needs: [checks, e2e]
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 120
     permissions:
       contents: read
       packages: write
@@ -26,13 +26,19 @@ jobs:
       TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
       - uses: azure/setup-helm@v4
         with:
           version: v4.2.0
+      - uses: docker/setup-qemu-action@v3
+      - uses: docker/setup-buildx-action@v3
+        with:
+          cache-binary: false
       - name: Log in
         env:
           TOKEN: ${{ github.token }}
         run: |
           docker login "${IMAGE_REGISTRY%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
           helm registry login "${IMAGE_REGISTRY%%/*}" --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-      - run: make release TAG="${GITHUB_REF_NAME#v}"
+      - run: make release TAG="${GITHUB_REF_NAME#v}" PLATFORMS=linux/amd64,linux/arm64

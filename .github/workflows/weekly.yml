@@ -27,8 +27,13 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          persist-credentials: false
           fetch-depth: 0  # tests/released runs the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make ${{ matrix.target }}
+      # Both ends of the ranges come with CUDA builds of torch, which need the room.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make "$TARGET"
+        env:
+          TARGET: ${{ matrix.target }}

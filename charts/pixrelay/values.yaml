@@ -21,11 +21,13 @@ transformer:
   # Any other setting, as flags or as variables.
   args: []
   env: []
+  envFrom: []
   image:
     repository: pixrelay-transformer
     tag: "" # default: the chart's appVersion
+    digest: ""
     pullPolicy: IfNotPresent
-  replicas: 1
+  replicas: 1 # null leaves the count to others
   autoscaling:
     enabled: false
     minReplicas: 1
@@ -40,6 +42,8 @@ transformer:
   service:
     type: ClusterIP
     annotations: {}
+  initContainers: []
+  extraContainers: []
   volumes: []
   volumeMounts: []
   podAnnotations: {}
@@ -64,7 +68,7 @@ predictor:
   # Transformers find predictors through DNS, so an old pod must outlast a cached answer.
   minReadySeconds: 30
   resources:
-    requests: {cpu: 500m, memory: 1Gi}
+    requests: {cpu: 350m, memory: 1Gi}
     limits: {cpu: 4, memory: 4Gi}
   # Name of the model in the routes. Default: the model's short name.
   modelName: ""
@@ -75,11 +79,13 @@ predictor:
   # Any other setting, as flags or as variables.
   args: []
   env: []
+  envFrom: []
   image:
     repository: pixrelay-predictor
     tag: "" # default: the chart's appVersion
+    digest: ""
     pullPolicy: IfNotPresent
-  replicas: 1
+  replicas: 1 # null leaves the count to others
   autoscaling:
     enabled: false
     minReplicas: 1
@@ -94,6 +100,8 @@ predictor:
   service:
     type: ClusterIP
     annotations: {}
+  initContainers: []
+  extraContainers: []
   volumes: []
   volumeMounts: []
   podAnnotations: {}
@@ -115,7 +123,10 @@ tls: {secretName: "", caKey: ca.crt}
 imageRegistry: ""
 imagePullSecrets: []
 serviceAccountName: ""
+serviceAccount: {create: false, annotations: {}}
 fullnameOverride: ""
+commonLabels: {}
+extraObjects: []
 
 podSecurityContext:
   runAsNonRoot: true
@@ -132,6 +143,12 @@ ingress:
   tlsSecretName: ""
   annotations: {}
 
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+
 networkPolicy:
   enabled: false
   callers:
@@ -141,6 +158,10 @@ networkPolicy:
 serviceMonitor:
   enabled: false
   interval: 30s
+  labels: {}
+
+prometheusRule:
+  enabled: false
   labels: {}
 
 grafanaDashboard:

@@ -57,7 +57,8 @@ def test_chart_values(released_tree, file):
         for root in (released_tree, ROOT)
     )
     assert len(old) > 50
-    assert old - new == set()
+    # With this request, a rollout can't be scheduled on a node of two CPUs.
+    assert old - new <= {".predictor.resources.requests.cpu = 500m"}
 
 
 def test_its_optimized_folder_and_config_file_open(released_tree, released):

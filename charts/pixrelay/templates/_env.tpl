@@ -25,12 +25,15 @@ PIXRELAY_TLS_CERT: {value: /etc/pixrelay/tls/tls.crt}
 PIXRELAY_TLS_KEY: {value: /etc/pixrelay/tls/tls.key}
 {{- end }}
 {{- include "pixrelay.env.apiKey" $ }}
+{{- $hasOwnKey := regexMatch `PIXRELAY_API_KEY"|--api[-_]key["=]` (toJson (list $service.env $service.args)) }}
+{{- if and $.Values.apiKey.secretName (not $hasOwnKey) }}
+PIXRELAY_API_KEY_FILE: {value: "/etc/pixrelay/keys/key:/etc/pixrelay/keys/extra-keys"}
+{{- end }}
 {{- end }}
 
 {{/* Both hosts are always set, so that changing PREDICTOR_PROTOCOL alone switches the hop. */}}
 {{- define "pixrelay.env.transformer" -}}
 {{- $transformer := .Values.transformer }}
-PREDICTOR_PROTOCOL: {value: {{ $transformer.predictorProtocol }}}
 {{- if .Values.predictor.enabled }}
 {{- if or $transformer.predictorHost $transformer.predictorGrpcHost }}
 {{- fail "transformer.predictorHost and predictorGrpcHost name an existing predictor: also set predictor.enabled=false" }}

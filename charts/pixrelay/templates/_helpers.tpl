@@ -1,9 +1,14 @@
-{{/* Templates that take a list are called with (list $ COMPONENT). */}}
+{{/* Templates that take a list are called with (list $ COMPONENT).
+A value that is newer than 0.1.0 may be absent: --reuse-values keeps that chart's defaults. */}}
 
 {{/* Leaves room for the longest suffix, "-predictor-headless", in a name of 63 characters. */}}
 {{- define "pixrelay.fullname" -}}
+{{ include "pixrelay.wantedName" . | trunc 44 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "pixrelay.wantedName" -}}
 {{- $name := ternary .Release.Name (printf "%s-pixrelay" .Release.Name) (contains "pixrelay" .Release.Name) }}
-{{- .Values.fullnameOverride | default $name | trunc 44 | trimSuffix "-" }}
+{{- .Values.fullnameOverride | default $name }}
 {{- end }}
 
 {{- define "pixrelay.name" -}}
@@ -17,9 +22,9 @@ app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
 {{- define "pixrelay.labels" -}}
-{{ include "pixrelay.selector" . }}
-app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- $ := first . }}
+{{- $ours := dict "app.kubernetes.io/version" $.Chart.AppVersion "app.kubernetes.io/managed-by" $.Release.Service }}
+{{- merge (include "pixrelay.selector" . | fromYaml) $ours ($.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
 {{/* The enabled services, separated by spaces. Callers talk to the first. */}}
@@ -38,8 +43,10 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- define "pixrelay.image" -}}
 {{- $ := first . }}
 {{- $image := (get $.Values (last .)).image }}
-{{- $repository := list $.Values.imageRegistry $image.repository | compact | join "/" -}}
-image: {{ printf "%s:%s" $repository ($image.tag | default $.Chart.AppVersion) | quote }}
+{{- $registry := $.Values.imageRegistry | default ($.Values.global).imageRegistry }}
+{{- $repository := list $registry $image.repository | compact | join "/" }}
+{{- $tagged := printf "%s:%s" $repository ($image.tag | default $.Chart.AppVersion) -}}
+image: {{ list $tagged $image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
@@ -54,13 +61,33 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- toJson $files }}
 {{- end }}
 
+{{/* What a service's ConfigMaps hold, by purpose. The protocol arrives through envFrom, so that
+`kubectl set env` overrides it without taking a field from Helm. */}}
+{{- define "pixrelay.configData" -}}
+{{- $service := get (first .).Values (last .) }}
+{{- $data := dict }}
+{{- with include "pixrelay.files" $service | fromJson }}{{ $_ := set $data "files" . }}{{ end }}
+{{- with $service.predictorProtocol }}{{ $_ := set $data "hop" (dict "PREDICTOR_PROTOCOL" .) }}{{ end }}
+{{- toJson $data }}
+{{- end }}
+
+{{/* Their names, by purpose. Each follows from the content, so that a revision has its own. */}}
+{{- define "pixrelay.configNames" -}}
+{{- range $purpose, $data := include "pixrelay.configData" . | fromJson }}
+{{ $purpose }}: {{ include "pixrelay.name" $ }}-{{ toJson $data | sha256sum | trunc 7 }}
+{{- end }}
+{{- end }}
+
+{{- define "pixrelay.serviceAccount" -}}
+{{- .Values.serviceAccountName | default (and (.Values.serviceAccount).create (include "pixrelay.fullname" .)) | default "" }}
+{{- end }}
+
 {{/* What every pod of the release has in its spec. */}}
 {{- define "pixrelay.podDefaults" -}}
 # A Service's own variables, such as PIXRELAY_PREDICTOR_PORT, would read as settings.
 enableServiceLinks: false
 automountServiceAccountToken: false
-securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
-{{- with .Values.serviceAccountName }}
+{{- with include "pixrelay.serviceAccount" . }}
 serviceAccountName: {{ quote . }}
 {{- end }}
 {{- with .Values.imagePullSecrets }}

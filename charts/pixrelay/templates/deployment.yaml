@@ -1,8 +1,9 @@
+{{- if .Values.transformer.enabled }}{{ include "pixrelay.live.check" . }}{{ end }}
 {{- range $name := include "pixrelay.services" . | splitList " " }}
 {{- $this := list $ $name }}
 {{- $service := get $.Values $name }}
 {{- $isPredictor := eq $name "predictor" }}
-{{- $files := include "pixrelay.files" $service }}
+{{- $maps := include "pixrelay.configNames" $this | fromYaml }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty $.Values.tls.secretName) }}
 ---
 apiVersion: apps/v1
@@ -11,8 +12,12 @@ metadata:
   name: {{ include "pixrelay.name" $this }}
   labels: {{- include "pixrelay.labels" $this | nindent 4 }}
 spec:
-  {{- if not $service.autoscaling.enabled }}
+  {{- if not (or $service.autoscaling.enabled (kindIs "invalid" $service.replicas)) }}
   replicas: {{ int $service.replicas }}
+  {{- else }}
+  {{- with include "pixrelay.live.replicas" $this }}
+  replicas: {{ . }}
+  {{- end }}
   {{- end }}
   minReadySeconds: {{ int $service.minReadySeconds }}
   progressDeadlineSeconds: {{ add $service.startupTimeout $service.minReadySeconds 600 }}
@@ -24,11 +29,16 @@ spec:
   template:
     metadata:
       labels: {{- merge (include "pixrelay.labels" $this | fromYaml) $service.podLabels | toYaml | nindent 8 }}
-      annotations: {{- merge (dict "checksum/files" (sha256sum $files)) $service.podAnnotations | toYaml | nindent 8 }}
+      {{- with $service.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       {{- include "pixrelay.podDefaults" $ | nindent 6 }}
+      {{- /* A new volume belongs to root. */}}
+      {{- $writable := ternary dict (dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch") (empty $service.cacheVolume) }}
+      securityContext: {{- mergeOverwrite $writable ($.Values.podSecurityContext | default dict) | toYaml | nindent 8 }}
       terminationGracePeriodSeconds: {{ add $.Values.drainDelay $.Values.requestTimeout 5 }}
-      {{- range $field := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
+      {{- range $field := list "initContainers" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
       {{- with get $service $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
@@ -40,6 +50,9 @@ spec:
           args: {{- toYaml . | nindent 12 }}
           {{- end }}
           env: {{- include "pixrelay.env" $this | nindent 12 }}
+          {{- with concat (ternary list (list (dict "configMapRef" (dict "name" $maps.hop))) $isPredictor) ($service.envFrom | default list) }}
+          envFrom: {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8080}
             - {name: grpc, containerPort: 8081}
@@ -72,8 +85,11 @@ spec:
             {{- if $service.modelVolume }}
             - {name: model, mountPath: /mnt/models, readOnly: true}
             {{- end }}
-            {{- if fromJson $files }}
+            {{- if $maps.files }}
             - {name: files, mountPath: /etc/pixrelay/files, readOnly: true}
+            {{- end }}
+            {{- if $.Values.apiKey.secretName }}
+            - {name: pixrelay-keys, mountPath: /etc/pixrelay/keys, readOnly: true}
             {{- end }}
             {{- if $.Values.tls.secretName }}
             - {name: tls, mountPath: /etc/pixrelay/tls, readOnly: true}
@@ -81,6 +97,9 @@ spec:
             {{- with $service.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- with $service.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if $isPredictor }}
@@ -91,8 +110,15 @@ spec:
         - name: model
           {{- toYaml . | nindent 10 }}
         {{- end }}
-        {{- if fromJson $files }}
-        - {name: files, configMap: {name: {{ include "pixrelay.name" $this }}}}
+        {{- with $maps.files }}
+        - {name: files, configMap: {name: {{ . }}}}
+        {{- end }}
+        {{- with $.Values.apiKey.secretName }}
+        - name: pixrelay-keys
+          secret:
+            secretName: {{ quote . }}
+            optional: true # for extra-keys
+            items: [{key: {{ quote $.Values.apiKey.key }}, path: key}, {key: extra-keys, path: extra-keys}]
         {{- end }}
         {{- with $.Values.tls.secretName }}
         - {name: tls, secret: {secretName: {{ quote . }}}}

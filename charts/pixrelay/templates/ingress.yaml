@@ -6,9 +6,9 @@ kind: Ingress
 metadata:
   name: {{ include "pixrelay.fullname" . }}
   labels: {{- include "pixrelay.labels" $entry | nindent 4 }}
-  {{- with $ingress.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- /* ingress-nginx would refuse a photo of over 1 MB. */}}
+  {{- $bodyLimit := dict "nginx.ingress.kubernetes.io/proxy-body-size" "64m" }}
+  annotations: {{- mergeOverwrite $bodyLimit ($ingress.annotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- with $ingress.className }}
   ingressClassName: {{ quote . }}

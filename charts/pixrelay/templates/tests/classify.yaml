@@ -7,9 +7,12 @@ metadata:
   labels: {{- include "pixrelay.labels" (list . "test") | nindent 4 }}
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
+    {{- /* Older releases of Helm would delete the pod before they read its log. */}}
+    {{- $readsFirst := semverCompare ">=4.2.0-0" .Capabilities.HelmVersion.Version }}
+    helm.sh/hook-delete-policy: before-hook-creation{{ if $readsFirst }},hook-succeeded{{ end }}
 spec:
   {{- include "pixrelay.podDefaults" . | nindent 2 }}
+  securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
   restartPolicy: Never
   {{- with (get .Values (last $entry)).nodeSelector }}
   nodeSelector: {{- toYaml . | nindent 4 }}

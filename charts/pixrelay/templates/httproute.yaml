@@ -1,0 +1,19 @@
+{{- if (.Values.httpRoute).enabled }}
+{{- $route := .Values.httpRoute }}
+{{- $entry := list . (include "pixrelay.entry" .) -}}
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata:
+  name: {{ include "pixrelay.fullname" . }}
+  labels: {{- include "pixrelay.labels" $entry | nindent 4 }}
+  {{- with $route.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  parentRefs: {{- $route.parentRefs | default nil | required "httpRoute.enabled needs httpRoute.parentRefs" | toYaml | nindent 4 }}
+  {{- with $route.hostnames }}
+  hostnames: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  rules:
+    - backendRefs: [{name: {{ include "pixrelay.name" $entry }}, port: 8080}]
+{{- end }}

@@ -1,0 +1,103 @@
+"""The chart with a real Prometheus and a real Traefik, which run beside the tests."""
+
+import json
+import shutil
+import subprocess
+from contextlib import ExitStack, contextmanager
+from urllib.parse import quote
+
+import pytest
+import yaml
+
+from e2e.cluster import CHART, INDEX, LABEL, MODEL, PHOTO, ROOT, predict, top, wait_for
+from pixrelay.process.ports import free_ports
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
+
+
+@contextmanager
+def started(*command):
+    with subprocess.Popen(command) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def fetch(url, *options):
+    """None until it answers with 200."""
+    done = subprocess.run(("curl", "-sfm", "60", *options, url), capture_output=True)
+    return None if done.returncode else json.loads(done.stdout)
+
+
+def queries(namespace, predictor):
+    """The dashboard's, and the one that the KEDA example scales on."""
+    for panel in json.loads((CHART / "files/dashboard.json").read_text())["panels"]:
+        for target in panel["targets"]:
+            query = target["expr"].replace("$namespace", namespace).replace("$job", ".+")
+            yield query.replace("$__rate_interval", "1m")
+    [trigger] = yaml.safe_load((ROOT / "k8s/keda.yaml").read_text())["spec"]["triggers"]
+    query = trigger["metadata"]["query"]
+    yield query.replace("default", namespace).replace("pixrelay-predictor", predictor)
+
+
+@needs("prometheus")
+def test_prometheus_has_data_for_every_query_and_alert(release, namespace, tmp_path):
+    release.install("--set=drainDelay=0")
+    only_rules = "--set=prometheusRule.enabled=true", "--show-only=templates/prometheusrule.yaml"
+    rules = yaml.safe_load(release.helm("template", release.name, CHART, *only_rules))["spec"]
+    (tmp_path / "rules.yaml").write_text(json.dumps(rules))
+    [port] = free_ports(1)
+    api = f"http://127.0.0.1:{port}/api/v1"
+
+    def values(query):
+        found = fetch(f"{api}/query?query={quote(query)}")
+        return found and [row for row in found["data"]["result"] if row["value"][1] != "NaN"]
+
+    with ExitStack() as stack:
+        addresses, targets = {}, []
+        for service in ("transformer", "predictor"):  # with the labels that the operator sets
+            addresses[service] = stack.enter_context(release.forward(service))
+            [pod] = release.pods(service)
+            labels = {"namespace": namespace.name, "job": release.resource(service), "pod": pod}
+            targets.append({"targets": [addresses[service]], "labels": labels})
+        config = {
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "rule_files": ["rules.yaml"],
+            "scrape_configs": [{"job_name": "pods", "static_configs": targets}],
+        }
+        (tmp_path / "config.yaml").write_text(json.dumps(config))
+        files = f"--config.file={tmp_path}/config.yaml", f"--storage.tsdb.path={tmp_path}/data"
+        stack.enter_context(started("prometheus", *files, f"--web.listen-address=127.0.0.1:{port}"))
+        for query in queries(namespace.name, release.resource("predictor")):
+            wait_for(query, lambda q=query: predict(addresses["transformer"]) and values(q), 60)
+        assert not values("ALERTS")
+
+        def is_alarmed():
+            url = f"http://{addresses['transformer']}/v1/models/{MODEL}:predict"
+            fetch(url, "--data-binary", f"@{PHOTO}")
+            alerts = {row["metric"]["alertname"] for row in values("ALERTS")}
+            return alerts >= {"PixrelayErrors", "PixrelayNoPredictor"}
+
+        release.scale("predictor", 0)
+        wait_for("the alerts", is_alarmed, 90)
+        [group] = fetch(f"{api}/rules")["data"]["groups"]
+        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 4
+
+
+@needs("traefik")
+def test_traefik_carries_a_large_photo_through_the_ingress(release, namespace, tmp_path):
+    """This needs a route from here to the pods."""
+    release.install("--set=ingress.enabled=true,ingress.host=photos.test")
+    (photo := tmp_path / "photo.jpg").write_bytes(PHOTO.read_bytes().ljust(10_000_000, b"\0"))
+    [port] = free_ports(1)
+    url = f"http://127.0.0.1:{port}/v1/models/{MODEL}:predict"
+    with started(
+        *("traefik", "--global.checkNewVersion=false", "--global.sendAnonymousUsage=false"),
+        f"--entryPoints.web.address=127.0.0.1:{port}",
+        f"--providers.kubernetesIngress.namespaces={namespace.name}",
+    ):
+        options = "-H", "Host: photos.test", "--data-binary", f"@{photo}"
+        assert top(wait_for("a route", lambda: fetch(url, *options), 60)) == (LABEL, INDEX)
