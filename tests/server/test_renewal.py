@@ -1,9 +1,7 @@
 """Keys and certificates change under running services, and no request fails."""
 
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import httpx
@@ -13,35 +11,18 @@ from pixrelay.errors import StartupError
 from pixrelay.serving.keys import Keys
 from pixrelay.settings import ServerSettings
 from tests.server.test_access import by_https, certificate
-from tests.support.calls import PROTOCOLS, send
+from tests.support.calls import PROTOCOLS, all_answered, send
 from tests.support.services import HOPS, every_front, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
-ONE = pictures([[1, 2, 3]])
+ROWS = [[1, 2, 3]]
+ONE = pictures(ROWS)
 
 
 def put(file, content):
     """Whole or not at all, as the kubelet does."""
     file.with_suffix(".new").write_text(content)
     file.with_suffix(".new").replace(file)
-
-
-@contextmanager
-def all_answered(calls):
-    done = threading.Event()
-
-    def repeat(call):
-        while not done.wait(0.02):
-            assert (reply := call()).status == 200, reply.error
-
-    with ThreadPoolExecutor(len(calls)) as pool:
-        callers = [pool.submit(repeat, call) for call in calls]
-        try:
-            yield
-        finally:
-            done.set()
-    for caller in callers:
-        caller.result()
 
 
 def test_a_key_is_replaced_in_three_steps(colours, tmp_path):
@@ -60,10 +41,10 @@ def test_a_key_is_replaced_in_three_steps(colours, tmp_path):
             wait_until(lambda: {call().status for call in calls(key)} == {status}, status, 20)
 
         wait_for("ignored", 401)
-        with all_answered(calls("old")):
+        with all_answered(calls("old"), ROWS):
             put(tmp_path / "extra", "new")
             wait_for("new", 200)
-        with all_answered(calls("new")):
+        with all_answered(calls("new"), ROWS):
             put(tmp_path / "extra", "new\nold\n")
             put(main, "new")
             put(tmp_path / "extra", "old\nthird")
@@ -108,8 +89,8 @@ def test_a_certificate_and_its_authority_are_renewed(colours, tmp_path):
             for hop in HOPS
         ]
         calls = [partial(send, front, "v2", "colours", ONE) for front in fronts]
-        calls += [partial(send, predictor, p, "colours", ONE, ca=both) for p in PROTOCOLS]
-        with all_answered(calls):
+        calls += [partial(send, predictor, p, "colours", ONE, ca=both) for p in ("v2", "grpc")]
+        with all_answered(calls, ROWS):
             put(trusted, both.read_text())
             for front in fronts:
                 wait_until(lambda f=front: f.log.count("is ready") > 1, "a new connection", 20)

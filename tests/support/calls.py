@@ -4,6 +4,8 @@ import json
 import socket
 import ssl
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -150,3 +152,23 @@ def metric(service, name, **labels):
     wanted = {(key, str(value)) for key, value in labels.items()}
     matching = (s for s in samples(service) if s.name == f"pixrelay_{name}")
     return sum(s.value for s in matching if wanted <= s.labels.items())
+
+
+@contextmanager
+def all_answered(calls, rows):
+    """Repeats each call for as long as the block lasts. Every reply must have these rows."""
+    done = threading.Event()
+
+    def repeat(call):
+        while not done.is_set():
+            reply = call()
+            assert (reply.error, reply.rows) == ("", rows)
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        callers = [pool.submit(repeat, call) for call in calls]
+        try:
+            yield
+        finally:
+            done.set()
+    for caller in callers:
+        caller.result()

@@ -1,15 +1,14 @@
 """Predictors that are missing, wrongly named, added and lost."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from pixrelay.process.ports import free_ports
 from tests.support.balancer import Balancer
-from tests.support.calls import PROTOCOLS, metric, send
+from tests.support.calls import PROTOCOLS, all_answered, metric, send
 from tests.support.services import HOPS, running, transformer_for, wait_until
 from tests.support.theatre import QUEUE, pictures
 
@@ -33,24 +32,10 @@ def transformers(predictors):
         yield fronts
 
 
-@contextmanager
 def calling(fronts):
-    """Callers that never pause. Every one of their requests must be answered rightly."""
-    done = threading.Event()
-
-    def call(front, protocol):
-        while not done.is_set():
-            reply = send(front, protocol, "colours", pictures([ROW]))
-            assert (reply.error, reply.rows) == ("", [ROW])
-
-    with ThreadPoolExecutor(2 * len(fronts)) as pool:
-        callers = [pool.submit(call, f, protocol) for f in fronts for protocol in ("v2", "grpc")]
-        try:
-            yield
-        finally:
-            done.set()
-    for caller in callers:
-        caller.result()
+    protocols, images = ("v2", "grpc"), pictures([ROW])
+    calls = [partial(send, front, p, "colours", images) for front in fronts for p in protocols]
+    return all_answered(calls, [ROW])
 
 
 def assert_unreachable(front):
