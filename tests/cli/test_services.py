@@ -7,13 +7,14 @@ from dataclasses import fields
 
 import psutil
 import pytest
+import yaml
 
 from pixrelay.cli import pixrelay as group
 from pixrelay.cli import services
 from pixrelay.process import cgroups
 from pixrelay.settings import PredictorSettings, TransformerSettings
 from tests.support.calls import PROTOCOLS, metric, send
-from tests.support.services import environment, run, running, transformer_for, wait_until
+from tests.support.services import ROOT, environment, run, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
 ROW = [1, 2, 3]
@@ -230,3 +231,14 @@ def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(tmp_path):
     done = run("check", "--model", "timm/resnet18.a1_in1k", env={"HF_HUB_CACHE": blocked / "hub"})
     assert (done.returncode, str(blocked) in done.stderr) == (1, True)
     assert "network" not in done.stderr
+
+
+def test_the_inference_service_takes_what_kserves_controller_adds(parse):
+    example = yaml.safe_load((ROOT / "k8s/inferenceservice.yaml").read_text())["spec"]
+    [front], [back] = (example[part]["containers"] for part in ("transformer", "predictor"))
+    added = "--model_name", "resnet18", "--predictor_host", "a.b", "--http_port", "8080"
+    variables = {entry["name"]: entry["value"] for entry in front["env"]}
+    for changed, protocol in (({}, "v2"), ({"PREDICTOR_PROTOCOL": "v1"}, "v1")):
+        values = parse("transformer", *front["args"], *added, **variables | changed)
+        assert (values["predictor_protocol"], values["model_name"]) == (protocol, "resnet18")
+    assert parse("predictor", *back["args"])["model_name"] == "resnet18"

@@ -48,13 +48,15 @@ ones must still be able to. */}}
 {{- define "pixrelay.live.configMaps" -}}
 {{- $ := first . }}
 {{- $selector := include "pixrelay.selector" . | fromYaml }}
+{{- $prefix := include "pixrelay.name" . }}
 {{- $maps := dict }}
 {{- range (lookup "apps/v1" "ReplicaSet" $.Release.Namespace "").items }}
 {{- if and .spec.replicas (deepEqual $selector (omit (.spec.selector.matchLabels | default dict) "pod-template-hash")) }}
 {{- range regexFindAll `"configMap(Ref)?":\{[^{}]*"name":"[^"]+` (toJson .spec.template) -1 }}
 {{- $map := lookup "v1" "ConfigMap" $.Release.Namespace (splitList `"` . | last) }}
 {{- $labels := dig "metadata" "labels" dict $map }}
-{{- if deepEqual $labels (merge dict $selector $labels) }}{{ $_ := set $maps $map.metadata.name $map.data }}{{ end }}
+{{- $isOurs := and (deepEqual $labels (merge dict $selector $labels)) (hasPrefix $prefix $map.metadata.name) }}
+{{- if $isOurs }}{{ $_ := set $maps $map.metadata.name $map.data }}{{ end }}
 {{- end }}
 {{- end }}
 {{- end }}
