@@ -30,6 +30,9 @@ def _run(service: str, settings: ServerSettings, *arguments: object, **options: 
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # Before numpy loads: its BLAS would start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(cpu_count()))
+    # Pillow clears blocks of its default size while it holds the GIL. Larger ones come clear, which
+    # costs a large PNG about a quarter more time, and spares every other request the wait.
+    os.environ.setdefault("PILLOW_BLOCK_SIZE", "64m")
     registry = require(f"pixrelay_{service}.registry").create(settings, *arguments)
     import_module("pixrelay.lifecycle").run(service, settings, registry, **options)
 
