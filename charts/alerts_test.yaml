@@ -19,6 +19,9 @@ tests:
       - {series: 'pixrelay_predictors_ready{job="ill", pod="a"}', values: 0+0x20}
       - {series: 'pixrelay_predictors_ready{job="well", pod="b"}', values: 1+0x20}
       - {series: 'pixrelay_predictors_ready{job="well-predictor", pod="c"}', values: 0+0x20}
+      - {series: 'pixrelay_predictors_ready{job="well", pod="d"}', values: 0+0x20}
+      - {series: 'pixrelay_queue_rows{job="well", pod="d", model="one"}', values: 0+0x20}
+      - {series: 'pixrelay_queue_rows{job="well", pod="d", model="two"}', values: 0+0x20}
     alert_rule_test:
       - {eval_time: 1m, alertname: PixrelayNoPredictor, exp_alerts: []}
       - eval_time: 15m

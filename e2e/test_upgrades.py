@@ -91,10 +91,25 @@ def test_the_count_stays_when_others_take_it_over(release, helm, change):
     assert release.deployment("predictor").spec.replicas == 2
 
 
+@pytest.mark.parametrize("setting", ["autoscaling.enabled=true", "replicas=null"])
+def test_a_count_that_others_always_owned_outlasts_a_rollback(release, helm, setting):
+    release.install(f"--set=predictor.{setting}", values=NO_NODE, wait=False)
+    for count in (2, 3):
+        release.scale("predictor", count)
+        release.upgrade()
+        assert release.deployment("predictor").spec.replicas == count
+    for revision in ("2", "1"):
+        release.helm("rollback", release.name, revision)
+        assert release.deployment("predictor").spec.replicas == 3
+
+
 def test_the_notes_warn_of_names_that_change_or_collide(release):
     release.install(values=NO_NODE, wait=False)
     assert "WARNING" not in release.upgrade("--set=predictor.replicas=2")
-    assert "predictor.modelName" in release.upgrade("--set=predictor.model=timm/resnet50.a1_in1k")
+    volume = "modelVolume.configMap.name"
+    for change in ("image.tag=other", f"{volume}=a", f"{volume}=b", "model=timm/resnet50.a1_in1k"):
+        assert "predictor.modelName" in release.upgrade(f"--set=predictor.{change}")
+        assert "WARNING" not in release.upgrade()
     assert "WARNING" not in release.upgrade("--set=predictor.model=a/b,predictor.modelName=photos")
     assert "fullnameOverride" in release.upgrade(f"--set=fullnameOverride={'n' * 45}")
 

@@ -105,6 +105,6 @@ endif
 
 release-chart:
 	rm -rf build/chart && mkdir -p build && cp -r $(CHART) build/chart
-	sed 's|^imageRegistry:.*|imageRegistry: $(IMAGE_REGISTRY)|' $(CHART)/values.yaml > build/chart/values.yaml
+	sed 's|^global:.*|global: {imageRegistry: "$(IMAGE_REGISTRY)"}|' $(CHART)/values.yaml > build/chart/values.yaml
 	$(HELM) package build/chart --version $(TAG) --destination build
 	$(HELM) push $(HELM_PUSH_ARGS) build/pixrelay-$(TAG).tgz oci://$(IMAGE_REGISTRY)/charts

@@ -121,6 +121,7 @@ apiKey: {secretName: "", key: api-key}
 tls: {secretName: "", caKey: ca.crt}
 
 imageRegistry: ""
+global: {imageRegistry: ""}
 imagePullSecrets: []
 serviceAccountName: ""
 serviceAccount: {create: false, annotations: {}}

@@ -24,7 +24,10 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Over 1% of the answers of {{ $labels.job }} take over 2.5 s"}
       - alert: PixrelayNoPredictor
-        expr: pixrelay_predictors_ready{job=~".+", job!~".*-predictor"} == 0
+        # A predictor reports 0 too. Its job's name or its queue tells it apart.
+        expr: |
+          pixrelay_predictors_ready{job=~".+", job!~".*-predictor"} == 0
+            unless ignoring (model) pixrelay_queue_rows
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.pod }} has no ready predictor"}

@@ -13,15 +13,41 @@
 {{- toJson $env }}
 {{- end }}
 
-{{/* Where others own the count, but dropping the field would reset it to 1. */}}
+{{/* Where others own the count, but the last revision stated it: dropping the field would reset it
+to 1. Anywhere else it stays unstated, or a rollback would bring back an old count. */}}
 {{- define "pixrelay.live.replicas" -}}
+{{- $ := first . }}
 {{- $live := include "pixrelay.live" . | fromJson }}
+{{- $wasUnstated := dig "metadata" "annotations" "pixrelay/replicas" "" $live }}
+{{- if and (get $.Values (last .)).autoscaling.enabled (eq (dig "metadata" "labels" "app.kubernetes.io/version" "" $live) "0.1.0") }}
+{{- $wasUnstated = lookup "autoscaling/v2" "HorizontalPodAutoscaler" $.Release.Namespace $live.metadata.name }}
+{{- end }}
 {{- $isHelms := false }}
 {{- range dig "metadata" "managedFields" list $live }}
 {{- $resets := or (eq .operation "Update") (hasKey (dig "f:spec" dict .fieldsV1) "f:replicas") }}
 {{- $isHelms = or $isHelms (and (contains "helm" .manager) $resets) }}
 {{- end }}
-{{- if $isHelms }}{{ int $live.spec.replicas }}{{ end }}
+{{- if and $isHelms (not $wasUnstated) }}{{ int $live.spec.replicas }}{{ end }}
+{{- end }}
+
+{{/* Whether what chooses the model has changed: the value, or without one the volume and the image. */}}
+{{- define "pixrelay.live.hasOtherModel" -}}
+{{- $this := list . "predictor" }}
+{{- $model := .Values.predictor.model }}
+{{- with include "pixrelay.live" $this | fromJson | dig "spec" "template" "spec" dict }}
+{{- $old := dict }}
+{{- range .volumes }}{{ if eq .name "model" }}{{ $old = omit . "name" }}{{ end }}{{ end }}
+{{- $new := $.Values.predictor.modelVolume | default dict | toJson | fromJson }}
+{{- $isSame := eq ((include "pixrelay.live.env" $this | fromJson).PIXRELAY_MODEL | default "") $model }}
+{{- if and (not $model) $new }}
+{{- /* The cluster adds defaults to a volume. */}}
+{{- $isSame = and $isSame (deepEqual $old (mergeOverwrite (deepCopy $old) $new)) }}
+{{- else if not $model }}
+{{- $image := (include "pixrelay.image" $this | fromYaml).image }}
+{{- $isSame = and $isSame (not $old) (contains (toJson $image) (toJson .containers)) }}
+{{- end }}
+{{- if not $isSame }}true{{ end }}
+{{- end }}
 {{- end }}
 
 {{/* The protocol that was set by hand, if it is not the chart's. */}}

@@ -5,19 +5,22 @@
 {{- $isPredictor := eq $name "predictor" }}
 {{- $maps := include "pixrelay.configNames" $this | fromYaml }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty $.Values.tls.secretName) }}
+{{- $replicas := toString (int $service.replicas) }}
+{{- if or $service.autoscaling.enabled (kindIs "invalid" $service.replicas) }}
+{{- $replicas = include "pixrelay.live.replicas" $this }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ include "pixrelay.name" $this }}
   labels: {{- include "pixrelay.labels" $this | nindent 4 }}
-spec:
-  {{- if not (or $service.autoscaling.enabled (kindIs "invalid" $service.replicas)) }}
-  replicas: {{ int $service.replicas }}
-  {{- else }}
-  {{- with include "pixrelay.live.replicas" $this }}
-  replicas: {{ . }}
+  {{- if not $replicas }}
+  annotations: {pixrelay/replicas: unstated}
   {{- end }}
+spec:
+  {{- with $replicas }}
+  replicas: {{ . }}
   {{- end }}
   minReadySeconds: {{ int $service.minReadySeconds }}
   progressDeadlineSeconds: {{ add $service.startupTimeout $service.minReadySeconds 600 }}
