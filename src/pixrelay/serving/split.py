@@ -31,9 +31,11 @@ async def in_parts(count: int, size: int, run: Callable[[int, int], Awaitable[T]
     workers = [asyncio.create_task(work()) for _ in starts[:WINDOW]]
     try:
         await asyncio.gather(*workers)
-    finally:
+    except BaseException:
         for worker in workers:
             worker.cancel()
+        await asyncio.wait(workers)  # so that their claims end before the request does
+        raise
     return [results[start] for start in starts]
 
 
