@@ -89,9 +89,12 @@ class Preprocessor:
         if (needed := source.memory(shrink)) > memory:
             raise NeedsMemoryError(needed)
         image, correct = colour.flatten(source.decode(shrink), source.profile, recipe.background)
-        size = image.size if shrink == 1 else source.size  # decoding may crop or turn
-        x, y = geometry.window(size, orientation, recipe)
-        image = resample(image, x.shrunk(shrink), y.shrunk(shrink), recipe.interpolation)
+        size = source.size
+        if shrink > 1:
+            x, y = x.shrunk(shrink), y.shrunk(shrink)
+        elif image.size != size:  # decoding may crop or turn
+            x, y = geometry.window(size := image.size, orientation, recipe)
+        image = resample(image, x, y, recipe.interpolation)
         image = correct(image) if correct else image
         if orientation in _ORIENTATIONS:
             image = image.transpose(_ORIENTATIONS[orientation])

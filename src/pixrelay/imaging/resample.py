@@ -44,6 +44,11 @@ def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.
         box = x.start, y.start, x.stop, y.stop
         return image.resize(size, Image.Resampling[interpolation.upper()], box)
     result = Image.new(image.mode, size, None)
-    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
-    Resizer().resize_pil(image, result, ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop))
+    Resizer().resize_pil(image, result, _simd_options(x, y, interpolation))
     return result
+
+
+@lru_cache(256)
+def _simd_options(x: Span, y: Span, interpolation: str) -> "ResizeOptions":
+    crop = CropBox(x.start, y.start, x.stop - x.start, y.stop - y.start)
+    return ResizeOptions(_SIMD_FILTERS[interpolation], crop_box=crop)

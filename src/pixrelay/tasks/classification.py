@@ -52,16 +52,14 @@ class Classification(Task):
 def top_classes(
     logits: Array, labels: Sequence[str] | None, k: int, scores: Scores | None = "softmax"
 ) -> list[dict[str, Any]]:
-    if not logits.size or not math.isfinite(peak := logits[logits.argmax()]):  # it finds NaN too
+    weights, total = logits.astype(np.float64), 1.0
+    if not weights.size or not math.isfinite(peak := weights.item(weights.argmax())):  # or a NaN
         raise ModelError("the model's logits are not finite")
     if scores is None:  # another server's model, of which we see only the rows
         scores = "sigmoid" if logits.size == 1 else "none" if adds_up_to_1(logits) else "softmax"
-    total = 1.0
     if scores == "softmax":
-        weights = np.exp(np.subtract(logits, float(peak), dtype=np.float64))
-        total = float(np.add.reduce(weights))
-    else:
-        weights = logits.astype(np.float64)
+        weights -= peak
+        total = float(np.add.reduce(np.exp(weights, out=weights)))
     heaviest = _heaviest(weights, k)
     if scores == "sigmoid":  # after the ranking, as large logits all come to 1
         heaviest = ((i, np.exp(-np.logaddexp(0, -logit))) for i, logit in heaviest)
