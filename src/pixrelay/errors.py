@@ -121,6 +121,13 @@ def about_lone_payload(error: PixrelayError) -> PixrelayError:
     return type(error)(message)
 
 
+def counted_from(start: int, error: PixrelayError) -> PixrelayError:
+    """A server's error for a part of a list, with the index in the whole list."""
+    if not (start and (found := re.match(r"instances\[(\d+)\]", str(error)))):
+        return error
+    return type(error)(f"instances[{start + int(found[1])}]{str(error)[found.end() :]}")
+
+
 def quoted(text: object, limit: int = 60) -> str:
     """A caller's value, cut short and escaped, for use inside a message."""
     shown = repr(text[: limit + 1] if isinstance(text, str | bytes) else text)

@@ -17,7 +17,7 @@ REQUESTS_A_MODEL = 128
 BUFFERED_BYTES = 192 * MIB
 DECODE_BYTES = 512 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
-TaskName = Literal["classification", "raw"]  # each has a file in tasks/
+TaskName = Literal["classification", "embedding", "raw"]  # each has a file in tasks/
 Scores = Literal["softmax", "sigmoid", "none"]
 
 KEY = re.compile(r"[ -~]+")  # a header must carry it, and an empty one would leave a service open

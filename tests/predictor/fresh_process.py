@@ -22,7 +22,7 @@ except StartupError as error:
     print(json.dumps({"error": str(error)}))
     sys.exit()
 ones = np.ones((1, *model.info.recipe.shape), np.float32)
-(output,) = model.engine.run({"input-0": ones}, alone=True).values()
+(output,) = model.engine.run({model.info.inputs[0].name: ones}, alone=True).values()
 modules = [name for name, module in sys.modules.items() if module]
 print(json.dumps({"output": output.tolist(), "labels": model.info.labels, "modules": modules}))
 """

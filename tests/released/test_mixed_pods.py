@@ -148,6 +148,20 @@ def test_a_released_transformer_gives_the_new_scores(colours, released, hop):
         assert "preprocess" in new.http.post("/serve/colours", content=RED).headers["server-timing"]
 
 
+@pytest.mark.parametrize("hop", HOPS)
+def test_a_released_transformer_gives_embeddings(released, hop):
+    model = "--model", "tests/predictor/small_models.py:convnet", "--task", "embedding"
+    with (
+        running("predictor", *model) as predictor,
+        transformer_for(predictor, hop, env=released) as old,
+    ):
+        direct, relayed = (
+            ok(front.http.post("/serve/small_models", content=RED)) for front in (predictor, old)
+        )
+    assert relayed == direct
+    assert sum(value**2 for value in relayed) == pytest.approx(1)
+
+
 def test_a_released_predictor_refuses_a_folder_that_it_would_misread(released, tmp_path):
     for scores, opens in (("softmax", True), ("sigmoid", False)):
         model = "--model", "tests/support/tiny.py:NearestColour"

@@ -15,6 +15,7 @@ from pixrelay.settings import ModelSettings
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.conversion import cache, folder
 from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.conversion.onnx_file import read_onnx
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
@@ -44,6 +45,10 @@ def load_model(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     with explained(source):
         if source.kind is Kind.OPTIMIZED:
             return _load_optimized(source, settings)
+        if source.kind is Kind.ONNX:
+            _check_openvino_is_allowed(source, settings, "an ONNX file")
+            conversion, engine = read_onnx(source, settings)
+            return _on_openvino(conversion, settings, "an ONNX file", engine)
         if source.kind is Kind.ARCHIVE:
             from pixrelay_predictor.torchserve.loader import load_archive
 
@@ -62,9 +67,13 @@ def explained(source: ModelSource) -> Iterator[None]:
         raise StartupError(f"can't load {source.name}: {how_to_install(error) or cause}") from error
 
 
-def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel:
+def _check_openvino_is_allowed(source: ModelSource, settings: ModelSettings, what: str) -> None:
     if settings.engine == "torch" or settings.device.lower() not in ("auto", "cpu"):
-        raise StartupError(f"{source.spec} is an optimized folder: it runs on OpenVINO, on the CPU")
+        raise StartupError(f"{source.spec} is {what}: it runs on OpenVINO, on the CPU")
+
+
+def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel:
+    _check_openvino_is_allowed(source, settings, "an optimized folder")
     conversion = _named(folder.read(Path(source.spec)), source)
     inputs = describe(conversion.stated, settings).inputs
     if not conversion.takes(inputs):
@@ -116,9 +125,7 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
         return _on_torch(eager, settings, f"OpenVINO can't serve it, as {reason}")
     if entry:
         cache.store(conversion, entry)
-    return _on_openvino(
-        conversion, settings, passed, engine if settings.precision == "FP32" else None
-    )
+    return _on_openvino(conversion, settings, passed, engine)
 
 
 def _named(conversion: Conversion, source: ModelSource) -> Conversion:
@@ -129,10 +136,11 @@ def _on_openvino(
     conversion: Conversion,
     settings: ModelSettings,
     reason: str,
-    compiled: OpenVinoEngine | None = None,
+    in_fp32: OpenVinoEngine | None = None,
 ) -> LoadedModel:
     info = complete(conversion.stated, conversion.outputs, settings)
-    compiled = compiled or conversion.compile(settings.precision)
+    precision = settings.precision
+    compiled = in_fp32 if in_fp32 and precision == "FP32" else conversion.compile(precision)
     warm_up = attempt(compiled, conversion.sample())
     engine = hold_to(info, conversion.for_any_rows(compiled), [warm_up.outputs])
     info = with_scores(info, engine, warm_up, conversion.is_squashed)

@@ -10,10 +10,19 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion import folder
 from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.conversion.onnx_file import read_onnx
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.loading import explained
 from pixrelay_predictor.outputs import complete, hold_to
+from pixrelay_predictor.probing import attempt
 from pixrelay_predictor.scores import with_scores
-from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, ModelSource, model_sources, read_json
+from pixrelay_predictor.sources import (
+    OPTIMIZED_MANIFEST,
+    Kind,
+    ModelSource,
+    model_sources,
+    read_json,
+)
 
 
 def optimize(
@@ -47,21 +56,28 @@ def optimize(
 
 
 def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
+    read = read_onnx if source.kind is Kind.ONNX else _of_module
+    conversion, engine = read(source, replace(settings, engine="openvino"))
+    info = complete(conversion.stated, conversion.outputs, settings)
+    trial = attempt(engine, conversion.sample())
+    served = hold_to(info, conversion.for_any_rows(engine), [trial.outputs])
+    scored = with_scores(info, served, trial, conversion.is_squashed)
+    # The folder carries what the settings said, so that serving it needs none of them.
+    return replace(conversion, stated=scored if scored.has_other_scores else info)
+
+
+def _of_module(source: ModelSource, settings: ModelSettings) -> tuple[Conversion, OpenVinoEngine]:
     from pixrelay_predictor.conversion.capture import NotConvertibleError
     from pixrelay_predictor.conversion.convert import convert
     from pixrelay_predictor.eager import load_eager
 
     eager = load_eager(source, settings, "cpu")
     info = complete(eager.model.stated, eager.behaviour.outputs, settings)
-    served = hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
+    hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
     try:
-        conversion, _ = convert(eager, asked=True)
+        return convert(eager, asked=True)
     except NotConvertibleError as reason:
         raise StartupError(f"OpenVINO can't serve it, as {reason}") from None
-    scored = with_scores(info, served, eager.behaviour.trials[0], conversion.is_squashed)
-    info = scored if scored.has_other_scores else info
-    # The folder carries what the settings said, so that serving it needs none of them.
-    return replace(conversion, stated=info)
 
 
 def _check_output(output: Path) -> None:

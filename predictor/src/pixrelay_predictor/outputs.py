@@ -9,6 +9,7 @@ from pixrelay.model.config import describe
 from pixrelay.model.contract import TensorSpec, conform_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import DescriptionSettings
+from pixrelay.tasks.embedding import VECTOR_NAMES, vector_among
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import Renamed
@@ -19,7 +20,14 @@ def complete(
 ) -> ModelInfo:
     """The description with its outputs filled in, and with labels only if they fit them."""
     info = describe(stated, settings)
+    if "texts" in stated.origins and info.labels != stated.labels:
+        raise StartupError("its labels are encoded in it; give new ones to pixrelay optimize")
+    if info.task == "embedding":
+        return _with_vector(info, learned)
     info = replace(info, outputs=info.outputs or learned)
+    vectors = [spec.name for spec in info.outputs if spec.name in VECTOR_NAMES]
+    if vectors and "task" not in info.origins and info.task == "raw":
+        info = info.noting(task=f"the default; --task embedding would answer with {vectors[0]}")
     scores = info.outputs[0].shape if info.outputs else ()
     if scores[-1:] == (-1,) and len(learned) == 1:
         scores = learned[0].shape
@@ -38,6 +46,15 @@ def complete(
         )
     reason = f"it scores {classes} classes, not its architecture's {len(info.labels)}"
     return complete(replace(stated, task="raw").decided(reason, labels=None), learned, settings)
+
+
+def _with_vector(info: ModelInfo, learned: tuple[TensorSpec, ...]) -> ModelInfo:
+    """Unless the user lists others, that is the only output: they would cross the hop in vain."""
+    try:
+        name = vector_among({spec.name: spec.shape for spec in info.outputs or learned})
+    except ModelError as error:
+        raise StartupError(str(error)) from None
+    return replace(info, outputs=info.outputs or tuple(s for s in learned if s.name == name))
 
 
 def _is_map(shape: Sequence[int], labels: tuple[str, ...] | None) -> bool:

@@ -32,7 +32,7 @@ def with_scores(
     name = next(iter(own_names(info, list(trial.outputs)).values()))
     output = trial.outputs[name]
     is_row = output.ndim > 1 and output.size == np.prod(output.shape[:2])
-    may_classify = info.task == "classification" or (is_row and info.recipe)
+    may_classify = info.task == "classification" or (is_row and info.recipe and info.task == "raw")
     if not (may_classify and output.size and datatype_of(output) in FLOATS):
         return info.decided("the default", scores="softmax")
     if (output >= 0).all():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model.config import Weights, weights_for
+from pixrelay.model.config import Weights, asked_of, weights_for
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import DEFAULT_MODEL, ModelSettings
 from pixrelay_predictor.model_store import stored_archives
@@ -19,10 +19,14 @@ from pixrelay_predictor.model_store import stored_archives
 OPTIMIZED_MANIFEST = "pixrelay.json"
 ARCHIVE_MANIFEST = "MAR-INF/MANIFEST.json"
 _MODEL_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript", ".mar")
-_OTHER_SUFFIXES = (".safetensors", ".bin", ".ckpt", ".onnx", ".gz", ".zip")
+_ONNX = ".onnx"
+_OTHER_SUFFIXES = (".safetensors", ".bin", ".ckpt", _ONNX, ".gz", ".zip")
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
-_SPECS = "owner/name, a folder, torchvision:NAME, FILE.pt2, TorchScript, FILE.py:CALLABLE, FILE.mar"
+_SPECS = (
+    "owner/name, a folder, torchvision:NAME, FILE.pt2, TorchScript, FILE.py:CALLABLE, FILE.mar, "
+    "FILE.onnx"
+)
 
 
 class Kind(Enum):
@@ -34,6 +38,10 @@ class Kind(Enum):
     PYTHON = auto()
     ARCHIVE = auto()
     OPTIMIZED = auto()
+    ONNX = auto()
+
+
+_HOLD_WEIGHTS = (Kind.EXPORTED, Kind.ARCHIVE, Kind.OPTIMIZED, Kind.ONNX)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class ModelSource:
     spec: str
     kind: Kind
     weights: Weights | None = None  # in place of its own
+    embeds: bool = False  # a classifier is then built without its head
+    labels: tuple[str, ...] = ()  # the user's, to classify by: a two-tower model encodes them
 
 
 def model_sources(settings: ModelSettings) -> list[ModelSource]:
@@ -54,8 +64,14 @@ def model_sources(settings: ModelSettings) -> list[ModelSource]:
     sources: dict[str, ModelSource] = {}
     for text in texts:
         source = _source(text, settings.model_name)
-        source = replace(source, weights=weights_for(source.name, settings))
-        if source.weights and source.kind in (Kind.EXPORTED, Kind.ARCHIVE, Kind.OPTIMIZED):
+        asked = asked_of(source.name, settings)
+        source = replace(
+            source,
+            weights=weights_for(source.name, settings),
+            embeds=asked.task == "embedding",
+            labels=asked.labels or () if asked.task == "classification" else (),
+        )
+        if source.weights and source.kind in _HOLD_WEIGHTS:
             given = "--weights" if settings.weights else "the config's weights"
             raise StartupError(f"{source.spec} holds its own weights; leave {given} out")
         if source.name in sources:
@@ -160,6 +176,8 @@ def _identify_folder(folder: Path) -> tuple[str, Kind]:
         for path in visible
         if path.suffix in _MODEL_SUFFIXES or (os.access(path, os.X_OK) and kind_of(path))
     ]
+    # An export often lies beside the model that it was made from.
+    found = found or [path for path in visible if path.suffix.lower() == _ONNX]
     if len(found) != 1:
         held = f"several models ({', '.join(path.name for path in found)})" if found else "no model"
         raise StartupError(f"{folder} holds {held}; choose one with --model")
@@ -169,6 +187,8 @@ def _identify_folder(folder: Path) -> tuple[str, Kind]:
 def _file_kind(path: Path) -> Kind:
     if path.name.endswith((".mar", ".tar.gz")):
         return Kind.ARCHIVE
+    if path.suffix.lower() == _ONNX:
+        return Kind.ONNX
     # Suffixes say little: .pt is used for programs, TorchScript and bare weights alike.
     try:
         with zipfile.ZipFile(path) as archive:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Itera
 from contextlib import nullcontext
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pixrelay import errors
 from pixrelay.cli.records import Record
@@ -63,8 +63,10 @@ class Walk:
 
 
 class Labeller:
-    def __init__(self, client: AsyncClient, top_k: int, concurrency: int, timeout: float) -> None:
-        self._client, self._top_k, self._timeout = client, top_k, timeout
+    def __init__(
+        self, client: AsyncClient, options: dict[str, Any], concurrency: int, timeout: float
+    ) -> None:
+        self._client, self._options, self._timeout = client, options, timeout
         self._slots = asyncio.Semaphore(concurrency)
         self._window = 8 * concurrency  # so that one slow file does not idle the other slots
         self._large = asyncio.Lock()
@@ -101,9 +103,7 @@ class Labeller:
         try:
             async with self._slots, self._large if _is_large(path) else nullcontext():
                 data = await asyncio.to_thread(self._read, path)
-                answer = await self._patiently(
-                    lambda: self._client.predict(data, top_k=self._top_k)
-                )
+                answer = await self._patiently(lambda: self._client.predict(data, **self._options))
         except _ABOUT_THE_SERVER:
             raise
         except errors.PixrelayError as error:

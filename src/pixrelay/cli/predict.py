@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,8 +24,22 @@ from pixrelay.errors import PixrelayError, StartupError
     metavar="N",
     help="Classes for each image. Default: 5 in jsonl, else 1.",
 )
+@click.option("--normalize/--no-normalize", default=None, help="Give embeddings a length of 1.")
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE.npy",
+    help="Write the embeddings here, and a list of their files to FILE.txt.",
+)
 @server_options
-def predict(paths: tuple[str, ...], form: str, top_k: int | None, **server: Any) -> None:
+def predict(
+    paths: tuple[str, ...],
+    form: str,
+    top_k: int | None,
+    normalize: bool | None,
+    output: Path | None,
+    **server: Any,
+) -> None:
     """Label image files, and folders of them.
 
     Folders are read to any depth, without their hidden files. Every file gets one record, in
@@ -33,26 +48,36 @@ def predict(paths: tuple[str, ...], form: str, top_k: int | None, **server: Any)
     \b
       pixrelay predict photo.jpg --top-k 3
       pixrelay predict photos/ --url http://HOST:8080 --format csv > labels.csv
+      pixrelay predict photos/ --output vectors.npy
     """
     import asyncio
 
+    if output and not (output.suffix == ".npy" and output.parent.is_dir()):
+        raise click.BadParameter("expected FILE.npy in a folder that exists", param_hint="--output")
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if form == "table" else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    top_k = top_k or (5 if form == "jsonl" else 1)
-    sys.exit(0 if asyncio.run(_label(paths, form, top_k, **server)) else 1)
+    options = {"top_k": top_k or (5 if form == "jsonl" else 1), "normalize": normalize}
+    sys.exit(0 if asyncio.run(_label(paths, form, options, output, **server)) else 1)
 
 
 async def _label(
-    paths: Sequence[str], form: str, top_k: int, concurrency: int, **server: Any
+    paths: Sequence[str],
+    form: str,
+    options: dict[str, Any],
+    output: Path | None,
+    concurrency: int,
+    **server: Any,
 ) -> bool:
     """Whether every file got an answer."""
     from pixrelay.cli.labelling import Labeller, Walk
+    from pixrelay.cli.vectors import Vectors
     from pixrelay.client.api import AsyncClient
 
     files, failures = Walk(paths), Counter[bool]()
+    vectors, top_k = Vectors(output) if output else None, options["top_k"]
     async with AsyncClient(**server) as client:
-        labeller = Labeller(client, top_k, concurrency, server["timeout"])
+        labeller = Labeller(client, options, concurrency, server["timeout"])
         await labeller.connect()
         # A first walk, because keeping the names would take memory without bound.
         widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
@@ -68,16 +93,21 @@ async def _label(
                 else:
                     print(line, flush=True)
 
-            if style.header:
+            if style.header and not vectors:
                 write(style.header)
             try:
                 async with aclosing(labeller.records(files)) as records:
                     async for record in records:
-                        write(style.line(record))
+                        if vectors:
+                            vectors.add(record)
+                        else:
+                            write(style.line(record))
                         failures[bool(record.error)] += 1
                         progress.advance(task)
             except PixrelayError as error:
                 raise error.at(f"stopped after {failures.total()} of {widths.total()}") from None
+    if vectors:
+        vectors.save()
     if failures.total() > 1 or files.hidden:
         hidden = f", {files.hidden} hidden and skipped" if files.hidden else ""
         click.echo(f"{failures[False]} answered, {failures[True]} failed{hidden}", err=True)

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -17,18 +18,20 @@ from numpy.typing import ArrayLike, NDArray
 
 from pixrelay import errors
 from pixrelay.client import connect
-from pixrelay.client.arguments import ImageLike, image_files, is_batch, tensors_of
+from pixrelay.client.arguments import ImageLike, image_files, is_batch, options_of, tensors_of
 from pixrelay.client.connection import Connection, Inference, Target, reading_reply
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext, v1
-from pixrelay.settings import PROTOCOLS
+from pixrelay.protocol.options import Options
+from pixrelay.settings import MIB, PROTOCOLS
 from pixrelay.tensors import Tensors, bytes_tensor
 
 T = TypeVar("T")
 Protocol = Literal["v1", "v2", "grpc-v2"]
 
 _MOST_RESTARTS = 12  # old and new pods may alternate behind one address
+_PART_IMAGES, _PART_BYTES = 64, 32 * MIB  # in one request: within the default limits, as base64 too
 
 
 @dataclass(frozen=True)
@@ -70,18 +73,24 @@ class AsyncClient:
         # A connection belongs to one loop, and a client may outlive it: two `asyncio.run`s, a fork.
         self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
 
-    async def predict(self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 5) -> Any:
-        """The answer for one image, or a list of answers for several, from one request."""
-        if type(top_k) is not int or top_k < 1:
-            raise errors.BadInputError(
-                f"top_k: expected a whole number from 1, got {errors.quoted(top_k)}"
-            )
+    async def predict(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        top_k: int = 5,
+        normalize: bool | None = None,
+    ) -> Any:
+        """The answer for one image, or a list of answers for any number of them."""
+        options = options_of(top_k, normalize)
         batch: list[Any] = list(images) if is_batch(images) else [images]  # type: ignore[arg-type]
-        if not batch:
-            return []
-        files = await offload_if(any(type(i) is not bytes for i in batch), image_files, batch)
-        answers = await self._with_model(lambda model: self._answers(model, files, top_k))
+        parts = []
+        for start in range(0, len(batch), _PART_IMAGES):
+            part = batch[start : start + _PART_IMAGES]
+            is_slow = any(type(image) is not bytes for image in part)
+            files = await offload_if(is_slow, image_files, part, start)
+            parts += await self._in_parts(files, start, options)
         with reading_reply():
+            answers = parts[0] if len(parts) == 1 else [*chain.from_iterable(parts)]
             return answers if is_batch(images) else answers[0]
 
     async def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
@@ -170,7 +179,19 @@ class AsyncClient:
             )
         return names[0]
 
-    async def _answers(self, model: _Model, files: list[bytes], top_k: int) -> Any:
+    async def _in_parts(self, files: list[bytes], start: int, options: Options) -> list[Any]:
+        """Each request's answers. What is large, or too large for this server, goes in halves."""
+        if len(files) == 1 or sum(map(len, files)) <= _PART_BYTES:
+            try:
+                return [await self._with_model(lambda model: self._answers(model, files, options))]
+            except errors.PixrelayError as error:
+                if len(files) == 1 or not isinstance(error, errors.LimitError):
+                    raise errors.counted_from(start, error) from error.__cause__
+        half = len(files) // 2
+        first = await self._in_parts(files[:half], start, options)
+        return first + await self._in_parts(files[half:], start + half, options)
+
+    async def _answers(self, model: _Model, files: list[bytes], options: Options) -> Any:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
         if model.fingerprint is None:
@@ -179,7 +200,7 @@ class AsyncClient:
             outputs = await self._send(model, {name: payloads})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
-        outputs = await self._send(model, {name: payloads}, top_k=top_k)
+        outputs = await self._send(model, {name: payloads}, options=options)
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
@@ -192,7 +213,7 @@ class Client:
     """Calls one model of a server. Any number of threads may share one.
 
     `url` has the HTTP port, or the gRPC port for the protocol `grpc-v2`. Without `model`, the
-    server must have only one. `timeout` is in seconds, for each call. `ca` is a PEM file of
+    server must have only one. `timeout` is in seconds, for each request. `ca` is a PEM file of
     authorities to trust for `https`. Every failure is a `PixrelayError`.
     """
 
@@ -211,11 +232,17 @@ class Client:
         )
         weakref.finalize(self, _close_forgotten, self._client)
 
-    def predict(self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 5) -> Any:
-        """The answer for one image, or a list of answers for several, from one request."""
+    def predict(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        top_k: int = 5,
+        normalize: bool | None = None,
+    ) -> Any:
+        """The answer for one image, or a list of answers for any number of them."""
         if isinstance(images, Iterator):  # a generator runs the caller's code: keep it off the loop
             images = list(images)
-        return _run(self._client.predict(images, top_k=top_k))
+        return _run(self._client.predict(images, top_k=top_k, normalize=normalize))
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""

@@ -13,10 +13,12 @@ from PIL import Image
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
+from pixrelay.protocol.options import Options, from_parameters
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 
+_MOST_CLASSES = 10**9 - 1  # that a server reads
 _PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
 
@@ -28,9 +30,17 @@ def is_batch(images: object) -> bool:
     return isinstance(images, Iterable) and not is_one
 
 
-def image_files(images: Sequence[ImageLike]) -> list[bytes]:
+def options_of(top_k: object, normalize: object) -> Options:
+    if type(top_k) is not int or top_k < 1:
+        raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(top_k)}")
+    if normalize is not None and type(normalize) is not bool:
+        raise BadInputError(f"normalize: expected True or False, got {quoted(normalize)}")
+    return from_parameters({"top_k": min(top_k, _MOST_CLASSES), "normalize": normalize})
+
+
+def image_files(images: Sequence[ImageLike], start: int = 0) -> list[bytes]:
     files = []
-    for index, image in enumerate(images):
+    for index, image in enumerate(images, start):
         try:
             files.append(_image_file(image))
         except PixrelayError as error:

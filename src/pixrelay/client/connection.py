@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from pixrelay.errors import ModelError, PixrelayError, UnreachableError, redact
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, Headers
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, Headers
+from pixrelay.protocol.options import Options
+from pixrelay.protocol.request import DEFAULT_TOP_K
 from pixrelay.tensors import Tensors
 
 
@@ -55,13 +57,18 @@ class Inference:
     outputs: Sequence[TensorSpec] = ()  # these give v1's rows their names and dtypes
     version: str = ""
     fingerprint: str | None = None  # of the pixrelay model that the inputs are prepared for
-    top_k: int | None = None  # asks a pixrelay server for its answers, as one tensor of JSON
+    options: Options | None = None  # asks a pixrelay server for its answers, as one tensor of JSON
     claim: Callable[[int], None] | None = None  # of memory for the reply, before it is used
 
     @property
     def all_headers(self) -> dict[str, str]:
-        private = {FINGERPRINT: self.fingerprint, ANSWERS: self.top_k}
-        return {**self.headers, **{name: str(value) for name, value in private.items() if value}}
+        headers = dict(self.headers)
+        if self.fingerprint:
+            headers[FINGERPRINT] = self.fingerprint
+        if self.options is not None:
+            headers[ANSWERS] = self.options.get("top_k", str(DEFAULT_TOP_K))  # all that 0.1.0 reads
+            headers[OPTIONS] = urlencode(self.options) or "&"  # a proxy may drop an empty header
+        return headers
 
 
 class Connection(ABC):

@@ -19,6 +19,7 @@ from pixrelay.settings import DescriptionSettings, ModelSettings, Scores, TaskNa
 from pixrelay.tensors import FLOATS
 
 FORMAT_VERSION = 1
+_OF_TENSORS = ("inputs", "outputs", "recipe")
 _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -80,6 +81,12 @@ def weights_for(name: str, settings: ModelSettings) -> Weights | None:
     return Weights(**said)
 
 
+def asked_of(name: str, settings: DescriptionSettings) -> ModelInfo:
+    """Only the task and labels that the user gives a model, which may decide how it is built."""
+    bare = [s.model_copy(update=dict.fromkeys(_OF_TENSORS)) for s in _sections(name, settings)]
+    return _overlaid(ModelInfo(name), bare, settings)
+
+
 def describe(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     """`info` with the user's settings over it, and defaults for what nobody stated."""
     info = overlay(info, settings)
@@ -103,7 +110,16 @@ def default_recipe(info: ModelInfo) -> Recipe | None:
 
 def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     """`info` with the user's settings over it."""
-    sections = _sections(info.name, settings)
+    overlaid = _overlaid(info, _sections(info.name, settings), settings)
+    if (info.task, overlaid.task) == ("classification", "embedding"):
+        raise StartupError(
+            f"{info.name} gives the scores of classes, which are no embedding; give --task "
+            "embedding to what loads or optimizes the original model, or take its head off"
+        )
+    return overlaid
+
+
+def _overlaid(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
     if settings.config:
         try:
             for section in sections:

@@ -38,6 +38,8 @@ def decisions(info: ModelInfo) -> list[Decision]:
     ]
     if info.task == "classification":
         made.append(scores_of(info))
+    if template := origin("texts"):
+        made.append(Decision("texts", repr(template), "it is a zero-shot classifier", "--labels"))
     labels = _labels(info.labels or ())
     return [*made, Decision("labels", labels, origin("labels", "it states none"), "--labels")]
 

@@ -45,6 +45,11 @@ class ModelInfo:
         """Whether 0.1.0, which knows only softmax, would answer wrongly for it."""
         return self.task == "classification" and self.scores not in (None, "softmax")
 
+    @property
+    def is_past_first_release(self) -> bool:
+        """Whether 0.1.0 would answer wrongly for it, by its scores or by its task."""
+        return self.has_other_scores or self.task not in ("classification", "raw")
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever work prepared for this model would be wrong for another."""
@@ -59,13 +64,13 @@ class ModelInfo:
             "labels": orjson.dumps(self.labels).decode(),
             "contract": orjson.dumps(contract, asdict, orjson.OPT_PASSTHROUGH_DATACLASS).decode(),
             "max_batch_size": str(self.max_batch_size),
-            # 0.1.0's transformer sends payloads on when it reads true, and so gets right scores.
-            "hooked": orjson.dumps(self.hooked or self.has_other_scores).decode(),
+            # 0.1.0's transformer sends payloads on when it reads true, and so gets right answers.
+            "hooked": orjson.dumps(self.hooked or self.is_past_first_release).decode(),
         }
-        if self.scores in (None, "softmax"):
+        if (scores := self.scores or "softmax") == "softmax" and not self.is_past_first_release:
             return description
         has_hook = orjson.dumps(self.hooked).decode()
-        return description | {"schema": str(_SCHEMA), "scores": self.scores, "has_hook": has_hook}
+        return description | {"schema": str(_SCHEMA), "scores": scores, "has_hook": has_hook}
 
     def check_version(self, version: str) -> None:
         if version and self.versions and version not in self.versions:

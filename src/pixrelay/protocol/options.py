@@ -9,7 +9,7 @@ from pixrelay.protocol import jsontext
 
 Options = Mapping[str, str]
 
-_ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off", "")
+_ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
 def from_parameters(parameters: Mapping[str, Any]) -> Options:
@@ -46,8 +46,9 @@ def from_unread(body: bytes) -> Options:
     return {}
 
 
-def switch_of(options: Options, name: str) -> bool:
-    """An option that is off unless it is given."""
-    if (text := options.get(name, "").lower()) not in _OFF and text not in _ON:
+def switch_of(options: Options, name: str, *, default: bool = False) -> bool:
+    if not (text := options.get(name, "").lower()):
+        return default
+    if text not in _OFF and text not in _ON:
         raise BadInputError(f"{name}: expected true or false, got {quoted(options[name])}")
     return text in _ON

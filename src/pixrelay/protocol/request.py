@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self
+from urllib.parse import parse_qsl
 
 from pixrelay.errors import BadInputError, PixrelayError, StaleModelError, quoted
 from pixrelay.imaging.geometry import Placement
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import HandlerReply
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS
 from pixrelay.protocol.multipart import Part, uploaded_files
 from pixrelay.protocol.options import Options
 from pixrelay.tensors import Tensors
@@ -110,7 +111,8 @@ class Request:
         """Takes in what our own transformer and client send beside the protocols."""
         self.fingerprint = headers.get(FINGERPRINT)
         if top_k := headers.get(ANSWERS):
-            self.wants, self.options = Wants.ANSWERS_AS_TENSOR, {**self.options, "top_k": top_k[:9]}
+            asked = parse_qsl(headers[OPTIONS]) if OPTIONS in headers else [("top_k", top_k[:9])]
+            self.wants, self.options = Wants.ANSWERS_AS_TENSOR, {**self.options, **dict(asked)}
         elif self.fingerprint:
             self.wants = Wants.TENSORS  # a transformer makes the answers itself
         return self

@@ -9,7 +9,7 @@ from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.process.threads import LARGE_TEXT, offload_if
 from pixrelay.protocol import options
-from pixrelay.protocol.request import DEFAULT_TOP_K, Body, Reply, Request, Wants, top_k_of
+from pixrelay.protocol.request import Body, Reply, Request, Wants, top_k_of
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.tasks import task_of
@@ -41,11 +41,12 @@ class Relay(Servable):
         return reply
 
     async def _answers(self, call: Call, inputs: Tensors, request: Request) -> Reply:
-        task_of(self.info)(request.options)  # refuses a bad option, if the task reads it
-        top_k = DEFAULT_TOP_K
-        with suppress(BadInputError):
-            top_k = top_k_of(request.options)
-        (answers,) = (await self._hop.run(call, inputs, top_k)).values()
+        task, given = task_of(self.info), request.options
+        task(given)  # refuses a bad option
+        own = {name: given[name] for p in task.parameters if (name := p["name"]) in given}
+        with suppress(BadInputError):  # the predictor's task may not be ours
+            own |= {"top_k": str(top_k_of(given))} if "top_k" in given else {}
+        (answers,) = (await self._hop.run(call, inputs, own)).values()
         return Reply(self.info, answers=[JsonText(answer) for answer in answers])
 
 

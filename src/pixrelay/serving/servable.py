@@ -9,6 +9,7 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import v1
+from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.tasks.raw import Task
@@ -39,8 +40,8 @@ class RemoteRunner(Runner):
     reads_payloads: bool  # the predictor has a hook or handler, which wants them as they came
 
     @abstractmethod
-    async def run(self, call: Call, inputs: Tensors, top_k: int | None = None) -> Tensors:
-        """With `top_k`, the predictor makes the answers, and sends them as one tensor of JSON."""
+    async def run(self, call: Call, inputs: Tensors, options: Options | None = None) -> Tensors:
+        """With `options`, the predictor makes the answers, and sends them as one tensor of JSON."""
 
 
 class Servable(ABC):

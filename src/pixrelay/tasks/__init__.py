@@ -3,9 +3,14 @@
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import TaskName
 from pixrelay.tasks.classification import Classification
+from pixrelay.tasks.embedding import Embedding
 from pixrelay.tasks.raw import Task
 
-_TASKS: dict[TaskName, type[Task]] = {"raw": Task, "classification": Classification}
+_TASKS: dict[TaskName, type[Task]] = {
+    "raw": Task,
+    "classification": Classification,
+    "embedding": Embedding,
+}
 
 
 def task_of(info: ModelInfo) -> type[Task]:

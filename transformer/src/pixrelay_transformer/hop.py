@@ -12,6 +12,7 @@ from typing import TypeVar
 from pixrelay import errors
 from pixrelay.client.connection import Inference
 from pixrelay.protocol.headers import REQUEST_ID, Headers
+from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
@@ -79,14 +80,14 @@ class Hop(RemoteRunner):
             return max(1, _PART_BYTES // max(row_bytes, 1))
         return None
 
-    async def run(self, call: Call, inputs: Tensors, top_k: int | None = None) -> Tensors:
+    async def run(self, call: Call, inputs: Tensors, options: Options | None = None) -> Tensors:
         description = self._description
         if len(inputs) == 1 and self._input_name:
             inputs = {self._input_name: next(iter(inputs.values()))}
         headers = self._forwarding.headers(call.headers) | {REQUEST_ID: call.id}
         name, outputs = description.remote_name, description.remote_outputs
         sent = Inference(
-            name, inputs, headers, outputs, call.version, description.fingerprint, top_k
+            name, inputs, headers, outputs, call.version, description.fingerprint, options
         )
         with call.stage("predictor"):
             send = partial(self._send, call, sent, refused=[])

@@ -17,6 +17,7 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion import folder
 from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.formats import model_texts
 from pixrelay_predictor.sources import Kind, ModelSource
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,9 @@ log = logging.getLogger(__name__)
 def entry_for(source: ModelSource, files: list[Path], settings: ModelSettings) -> Path:
     """The folder for this model's conversion, named after everything that decides it."""
     # `--engine openvino` accepts conversions that `auto` refuses.
-    parts = [_code_digest(), ov.__version__, settings.engine]
+    parts = [_code_digest(), ov.__version__, settings.engine, str(source.embeds)]
     parts += map(_digest, files)
+    parts += map(repr, model_texts(source))
     if source.weights:  # the entry records the file's name
         parts += [source.weights.file.name, source.weights.key or ""]
     if source.kind is Kind.TORCHVISION:

@@ -1,25 +1,27 @@
 """Converts a torch module to OpenVINO, and refuses any result that might answer differently."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 
 import openvino as ov
 
 from pixrelay.errors import StartupError
-from pixrelay.model.contract import TensorSpec
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.conversion.cache import installed
 from pixrelay_predictor.conversion.capture import NotConvertibleError, capture, outside_calls
 from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.conversion.graphs import (
+    disagreement,
+    gains_from_batches,
+    gist,
+    has_large_rows,
+)
 from pixrelay_predictor.eager import Eager
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
-from pixrelay_predictor.probing import Trial, among_others, attempt, difference, sample
+from pixrelay_predictor.probing import Trial, among_others, attempt, sample
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
 _UNSUPPORTED = {"FP64", "FP16", "BF16", "BYTES"}
-_LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
-_CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
 _OBLONG_SIZES = ((288, 384), (352, 256))
 
 
@@ -42,15 +44,13 @@ def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
             made_with=installed(_LIBRARIES),
         )
         engine = conversion.compile()
-        for trial in _parity_trials(eager, conversion):
-            got = conversion.for_any_rows(engine).run(trial.inputs, alone=False)
-            if problem := difference(got, trial.outputs):
-                shapes = [list(array.shape) for array in trial.inputs.values()]
-                raise NotConvertibleError(f"it disagrees with torch on {shapes}: {problem}")
+        trials = _parity_trials(eager, conversion)
+        if problem := disagreement(conversion.for_any_rows(engine), trials):
+            raise NotConvertibleError(f"it disagrees with torch {problem}")
     except NotConvertibleError:
         raise
     except Exception as error:  # capturing runs the user's code
-        raise NotConvertibleError(f"it does not convert: {_gist(error)}") from error
+        raise NotConvertibleError(f"it does not convert: {gist(error)}") from error
     return conversion, engine
 
 
@@ -80,11 +80,10 @@ def _check_hidden_differences(eager: Eager) -> None:
 def _graph(eager: Eager) -> tuple[ov.Model, Tensors]:
     """With the inputs that it was captured on."""
     module, specs, batches = eager.model.module, eager.info.inputs, eager.behaviour.batches
-    if eager.model.fixed_rows or (batches and _has_large_rows(specs)):
+    if eager.model.fixed_rows or (batches and has_large_rows(specs)):
         example = eager.example()
         graph = capture(module, example, [array.shape for array in example.values()], batches)
-        # Row by row is as fast as a batch then, in less memory, and never meets a new shape.
-        if eager.model.fixed_rows or _dense_weights(graph) < _CACHED_WEIGHTS:
+        if eager.model.fixed_rows or not gains_from_batches(graph):
             return graph, example
     example = eager.behaviour.trials[-1].inputs  # several rows: torch.export takes 1 for fixed
     return capture(module, example, [spec.shape for spec in specs], batches), example
@@ -103,27 +102,3 @@ def _parity_trials(eager: Eager, conversion: Conversion) -> Iterator[Trial]:
             shape = (*first[:-3], *(side if own == -1 else old for own, side, old in free))
             with suppress(StartupError):  # torch refuses this size
                 yield attempt(eager.engine(), sample(eager.info.inputs, (shape, *others)))
-
-
-def _has_large_rows(specs: tuple[TensorSpec, ...]) -> bool:
-    rows = [spec.shape[1:] for spec in specs]
-    return all(-1 not in row for row in rows) and sum(map(math.prod, rows)) >= _LARGE_ROW
-
-
-def _dense_weights(graph: ov.Model) -> int:
-    """How many weights are used once for each row. A batch shares the cost of fetching them."""
-    return sum(
-        math.prod(weights.to_shape())
-        for node in graph.get_ops()
-        if node.get_type_name() == "MatMul"
-        and node.get_output_partial_shape(0).rank == 2
-        and (weights := node.input(1).get_partial_shape()).is_static
-    )
-
-
-def _gist(error: Exception) -> str:
-    """OpenVINO's errors open with lines of C++ source locations."""
-    lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
-    telling = [line for line in lines if "No conversion rule" in line]
-    telling += [line for line in lines if not line.startswith(("Exception from", "Check '"))]
-    return (telling or lines or [type(error).__name__])[0][:200]

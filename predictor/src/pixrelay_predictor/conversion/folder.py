@@ -86,7 +86,7 @@ def write(conversion: Conversion, folder: Path) -> None:
     ov.save_model(conversion.graph, folder / GRAPH, compress_to_fp16=False)
     stated = conversion.stated
     manifest = {
-        "version": 2 if stated.has_other_scores or stated.recipe_problem else 1,
+        "version": 2 if stated.is_past_first_release or stated.recipe_problem else 1,
         "made_with": conversion.made_with,
         "crc32": {name: zlib.crc32(_mapped(folder / name) or b"") for name in (GRAPH, WEIGHTS)},
         "graph": {

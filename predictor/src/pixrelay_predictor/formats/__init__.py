@@ -36,6 +36,11 @@ def model_files(source: ModelSource) -> list[Path] | None:
     return None  # Python code can read and import anything
 
 
+def model_texts(source: ModelSource) -> tuple[str, ...]:
+    """The labels that are built into the model, as a zero-shot classifier's are."""
+    return hub.locate(source).texts if source.kind in (Kind.HUB, Kind.HUB_FOLDER) else ()
+
+
 def load_module(source: ModelSource, device: str) -> TorchModel:
     """A program names devices in its graph, so it is loaded onto `device`. A module moves later."""
     match source.kind:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _WEIGHTS = (
 )
 # An image processor alone writes the first, and one that is saved with a tokenizer the second.
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
+_WITH_VOCABULARY = ("tokenizer_config.json", "merges.txt", "special_tokens_map.json")
 _SCORES: dict[str, Scores] = {"multi_label_classification": "sigmoid", "regression": "none"}
 
 
@@ -32,6 +35,7 @@ class Repository:
     is_timm: bool
     weights: list[Path]
     files: list[Path]  # the weights and the configuration
+    texts: tuple[str, ...]  # the labels that a two-tower model is to choose among
 
     def with_its_scores(self, info: ModelInfo) -> ModelInfo:
         """transformers writes a `problem_type`, for the timm models that it wraps too."""
@@ -46,20 +50,19 @@ class _MissingFileError(Exception):
 
 def locate(source: ModelSource) -> Repository:
     """A model that is whole in the hub's cache is used as it is, without asking the network."""
-    with_weights = source.weights is None
     if source.kind is Kind.HUB_FOLDER:
         try:
-            return _gather(_reader(Path(source.spec)), with_weights)
+            return _gather(_reader(Path(source.spec)), source)
         except _MissingFileError as error:
             raise StartupError(f"{source.spec} has no {error}") from None
     repo, _, revision = source.spec.partition("@")
     revision = revision or "main"
     try:
-        return _gather(_reader(_cached_snapshot(repo, revision)), with_weights)
+        return _gather(_reader(_cached_snapshot(repo, revision)), source)
     except _MissingFileError:
         log.info("downloading %s from the Hugging Face hub", source.spec)
     try:
-        return _gather(lambda name: _download(repo, revision, name), with_weights)
+        return _gather(lambda name: _download(repo, revision, name), source)
     except _MissingFileError as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -75,7 +78,7 @@ def locate(source: ModelSource) -> Repository:
         ) from None
 
 
-def _gather(fetch: Callable[[str], Path], with_weights: bool) -> Repository:
+def _gather(fetch: Callable[[str], Path], source: ModelSource) -> Repository:
     files = [fetch("config.json")]
     config = read_json(files[0])
     is_timm = "architecture" in config
@@ -83,8 +86,12 @@ def _gather(fetch: Callable[[str], Path], with_weights: bool) -> Repository:
         if "model_type" not in config:
             raise StartupError(f"{files[0]} describes neither a timm nor a transformers model")
         files += _present(fetch, _PROCESSORS)
-    weights = _weights(fetch) if with_weights else []
-    return Repository(files[0].parent, config, is_timm, weights, files + weights)
+    if texts := source.labels if {"text_config", "vision_config"} <= config.keys() else ():
+        files += _present(fetch, _VOCABULARIES)  # without one, a tokenizer would be empty
+        with suppress(_MissingFileError):
+            files += _present(fetch, _WITH_VOCABULARY)
+    weights = [] if source.weights else _weights(fetch)
+    return Repository(files[0].parent, config, is_timm, weights, files + weights, texts)
 
 
 def _weights(fetch: Callable[[str], Path]) -> list[Path]:

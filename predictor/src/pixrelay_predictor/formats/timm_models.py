@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import timm
+import torch
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
 from pixrelay.imaging.recipe import Recipe
@@ -16,6 +17,15 @@ from pixrelay_predictor.formats.checkpoints import Checkpoint, read_checkpoint
 from pixrelay_predictor.formats.hub import Repository
 from pixrelay_predictor.formats.weights import find_weights, load_weights
 from pixrelay_predictor.sources import ModelSource
+
+
+class _Headless(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> Any:
+        return self.model.forward_head(self.model.forward_features(images), pre_logits=True)
 
 
 def load_timm(source: ModelSource, repository: Repository) -> TorchModel:
@@ -50,7 +60,10 @@ def load_timm(source: ModelSource, repository: Repository) -> TorchModel:
         module.reset_classifier(len(head))
     load_weights(module, found)
     origins = found.origins if source.weights else {}
-    stated = ModelInfo(source.name, recipe=recipe_of(about), labels=_labels(about), origins=origins)
+    stated = ModelInfo(source.name, recipe=recipe_of(about), origins=origins)
+    if source.embeds:
+        return TorchModel(_Headless(module).eval(), stated)
+    stated = replace(stated, labels=_labels(about))
     return TorchModel(module.eval(), repository.with_its_scores(stated))
 
 

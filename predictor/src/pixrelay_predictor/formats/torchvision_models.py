@@ -49,9 +49,19 @@ def load_torchvision(source: ModelSource) -> TorchModel:
         mean=transform.mean,
         std=transform.std,
     )
-    labels = tuple(default.meta["categories"])
+    labels = None if source.embeds else tuple(default.meta["categories"])
+    if source.embeds:
+        del origins["labels"]
+        _take_head_off(module)
     stated = ModelInfo(source.name, recipe=recipe, labels=labels, origins=origins)
     return TorchModel(module.eval(), stated)
+
+
+def _take_head_off(module: torch.nn.Module) -> None:
+    *_, (name, head) = (part for part in module.named_modules() if hasattr(part[1], "weight"))
+    if not isinstance(head, torch.nn.Linear):
+        raise StartupError("its head is a convolution, with no vector before it; use FILE.py")
+    module.set_submodule(name, torch.nn.Identity())
 
 
 def _fine_tuned(

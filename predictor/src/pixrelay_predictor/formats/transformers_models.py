@@ -1,5 +1,6 @@
 """Hugging Face transformers vision models, with the recipe of their image processor."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.formats import TorchModel
 from pixrelay_predictor.formats.hub import Repository
 from pixrelay_predictor.formats.processors import recipe_of
+from pixrelay_predictor.formats.two_towers import TEMPLATE, ZeroShot, image_features
 from pixrelay_predictor.sources import ModelSource
 
 
@@ -27,8 +29,7 @@ class Vision(torch.nn.Module):
             outputs = self.model(pixel_values=images)
             return outputs.logits if "logits" in outputs else outputs[0]
         if hasattr(self.model, "get_image_features"):
-            features = self.model.get_image_features(pixel_values=images)
-            return {"image_embeds": getattr(features, "pooler_output", features)}
+            return {"image_embeds": image_features(self.model, images)}
         outputs = self.model(pixel_values=images)
         return {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
 
@@ -41,7 +42,11 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
     model = _model(repository)
     is_classifier = "ForImageClassification" in type(model).__name__
     labels = None
-    if is_classifier:
+    if is_classifier and source.embeds:
+        if not hasattr(model, "classifier"):
+            raise StartupError(f"{type(model).__name__} has no one head to take off; use FILE.py")
+        model.classifier = torch.nn.Identity()
+    elif is_classifier:
         names = model.config.id2label
         labels = tuple(str(names[index]) for index in sorted(names))
         if len(labels) == 1000 and labels[0].startswith("tench,"):  # ImageNet's lists of synonyms
@@ -50,7 +55,14 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
     stated = ModelInfo(source.name, recipe=recipe, labels=labels, recipe_problem=problem)
     if recipe:
         stated = stated.noting(recipe="its image processor")
-    if is_classifier:
+    if repository.texts and hasattr(model, "get_text_features"):
+        zero_shot = ZeroShot(model, repository.folder, repository.texts).eval()
+        if recipe:
+            zero_shot.check(torch.linspace(-2, 2, math.prod(recipe.shape)).view(1, *recipe.shape))
+        stated = stated.decided("as in its pipeline", scores=zero_shot.scores)
+        stated = stated.decided("--labels", labels=repository.texts).noting(texts=TEMPLATE)
+        return TorchModel(zero_shot, stated)
+    if labels:
         stated = repository.with_its_scores(stated)
     return TorchModel(Vision(model, is_classifier).eval(), stated)
 

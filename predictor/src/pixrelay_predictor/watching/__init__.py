@@ -1,1 +1,1 @@
-"""What a torch module does that its outputs don't show, learned from the operations of a run."""
+"""What a model does that its outputs don't show, learned from its operations."""

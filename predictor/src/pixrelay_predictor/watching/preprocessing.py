@@ -10,6 +10,7 @@ from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.config import default_recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.watching.levels import GREYS, own_levels
 from pixrelay_predictor.watching.operations import EnoughError, Marks, Operation, watch
 
 Size = tuple[int, int]
@@ -60,20 +61,10 @@ def with_own_preprocessing(
 
 
 def _levels(module: torch.nn.Module, example: torch.Tensor) -> dict[str, Any]:
-    dark, light = (_way(module, torch.full_like(example, level)).arrives for level in (0.25, 0.75))
-    if dark is None or light is None or dark.shape != light.shape:
+    dark, light = (_way(module, torch.full_like(example, grey)).arrives for grey in GREYS)
+    if dark is None or light is None:
         return {}
-    gains = (light.double() - dark.double()) / 0.5
-    if not (moved := gains.abs() > 1e-5).any():  # padding does not move
-        return {}
-    gain = float(gains[moved].median())
-    mean = float((0.25 - dark[moved] / gains[moved]).median())  # the level that becomes 0
-    if 10 < mean < 245 or 0 < gain < 0.02:
-        return {"scale": 1, "mean": 0, "std": 1}
-    # Inception's own step has a gain below 1: it takes ImageNet's levels to other ones.
-    if (0.1 < mean < 0.9 and gain > 0.99) or gain > 100:
-        return {"mean": 0, "std": 1}
-    return {}
+    return own_levels(dark.double().numpy(force=True), light.double().numpy(force=True))
 
 
 def _geometry(

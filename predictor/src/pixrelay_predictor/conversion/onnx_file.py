@@ -1,0 +1,150 @@
+"""An ONNX file, which OpenVINO reads by itself. Nothing here imports torch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import openvino as ov
+
+from pixrelay.errors import StartupError
+from pixrelay.model.config import describe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor.conversion.cache import installed
+from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.conversion.graphs import (
+    disagreement,
+    gains_from_batches,
+    gist,
+    has_large_rows,
+)
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.adapters import FixedRows
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
+from pixrelay_predictor.probing import Behaviour, probe
+from pixrelay_predictor.sources import ModelSource
+from pixrelay_predictor.watching.graph_preprocessing import with_graphs_preprocessing
+
+_INEXACT = {ov.Type.f64: "FP64", ov.Type.bf16: "BF16", ov.Type.string: "text"}
+_INDEXES = (ov.Type.i32, ov.Type.i64, ov.Type.u32, ov.Type.u64)
+_RECIPE_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def read_onnx(source: ModelSource, settings: ModelSettings) -> tuple[Conversion, OpenVinoEngine]:
+    """The conversion and its FP32 engine."""
+    try:
+        graph = core().read_model(source.spec)
+        _check(graph, asked=settings.engine == "openvino")
+        stated = _stated(graph, source)
+        plain = OpenVinoEngine(graph, _output_names(graph), "FP32", None)
+    except RuntimeError as error:
+        raise StartupError(f"OpenVINO can't read {source.spec}: {gist(error)}") from error
+    stated, behaviour = _probed(plain, stated, _fixed_rows(graph), settings)
+    inputs = describe(stated, settings).inputs
+    example = [array.shape for array in behaviour.trials[0].inputs.values()]
+    for each in _graphs(graph, inputs, behaviour):
+        rows = _fixed_rows(each) if behaviour.batches else None
+        conversion = Conversion(
+            each,
+            stated,
+            inputs,
+            behaviour.outputs,
+            sample_shapes=tuple((rows, *shape[1:]) if rows else shape for shape in example),
+            batches=behaviour.batches,
+            made_with=installed(("pixrelay", "openvino")),
+        )
+        engine = conversion.compile()
+        if not (problem := disagreement(conversion.for_any_rows(engine), behaviour.trials)):
+            return conversion, engine
+    raise StartupError(
+        f"two runs of it disagree {problem}; if nothing in it is random, export it with a free "
+        "batch size"
+    )
+
+
+def _output_names(graph: ov.Model) -> list[str]:
+    """A tensor may have several names, and only this one is the file's name for the output."""
+    return [result.friendly_name.removesuffix("/sink_port_0") for result in graph.get_results()]
+
+
+def _check(graph: ov.Model, *, asked: bool) -> None:
+    """`asked` says that the user chose OpenVINO."""
+    names = [parameter.friendly_name for parameter in graph.get_parameters()]
+    for name, port in zip(names + _output_names(graph), graph.inputs + graph.outputs, strict=True):
+        if kind := _INEXACT.get(port.element_type):
+            raise StartupError(f"{name} is {kind}, which OpenVINO would not keep exact")
+    for name, port in zip(names, graph.inputs, strict=True):
+        if port.partial_shape.rank.is_dynamic:
+            raise StartupError(f"it states no shape for {name}; export it with one")
+        if port.element_type in _INDEXES and not asked:
+            raise StartupError(
+                f"{name} holds integers, of which OpenVINO keeps 32 bits, and it answers for an "
+                "index that is out of range; --engine openvino accepts that"
+            )
+    if any(map(_averages_over_images, graph.get_ops())):
+        raise StartupError(
+            "it was saved in training mode, so its batch norm would change the answers; "
+            "call eval() on the model before exporting it"
+        )
+
+
+def _averages_over_images(node: ov.Node) -> bool:
+    """As a batch norm does in training, for each channel."""
+    if node.get_type_name() != "ReduceMean" or node.get_input_partial_shape(0).rank != 4:
+        return False
+    axes = node.input_value(1).get_node()
+    return axes.get_type_name() == "Constant" and sorted(axes.data.ravel() % 4) == [0, 2, 3]
+
+
+def _stated(graph: ov.Model, source: ModelSource) -> ModelInfo:
+    inputs = [
+        TensorSpec(
+            parameter.element_type.to_dtype(),
+            [size.get_length() if size.is_static else -1 for size in parameter.partial_shape],
+            name=parameter.friendly_name,
+        )
+        for parameter in graph.get_parameters()
+    ]
+    stated = ModelInfo(source.name, inputs=tuple(inputs))
+    # Hugging Face's exports keep the graph beside this file, or in a folder beside it.
+    folder = Path(source.spec).parent
+    for file in _RECIPE_FILES:
+        if (folder / file).exists() or (folder.name == "onnx" and (folder.parent / file).exists()):
+            return replace(stated, recipe_problem=f"its {file} is not read: state its recipe")
+    return with_graphs_preprocessing(stated, graph)
+
+
+def _fixed_rows(graph: ov.Model) -> int | None:
+    """The size that every input and output has first, if it is fixed."""
+    shapes = [port.partial_shape for port in graph.inputs + graph.outputs]
+    if not all(shape.rank.is_static and len(shape) and shape[0].is_static for shape in shapes):
+        return None
+    first, *others = {shape[0].get_length() for shape in shapes}
+    is_batch = not others and all(len(port.partial_shape) > 1 for port in graph.inputs)
+    return int(first) if is_batch else None
+
+
+def _probed(
+    engine: Engine, stated: ModelInfo, rows: int | None, settings: ModelSettings
+) -> tuple[ModelInfo, Behaviour]:
+    if rows:  # a file for one batch size serves any other, if that size is really a batch
+        inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in stated.inputs)
+        opened = replace(stated, inputs=inputs)
+        if (behaviour := probe(FixedRows(engine, rows), describe(opened, settings))).batches:
+            return opened, behaviour
+    return stated, probe(engine, describe(stated, settings))
+
+
+def _graphs(
+    graph: ov.Model, inputs: tuple[TensorSpec, ...], behaviour: Behaviour
+) -> Iterator[ov.Model]:
+    """The fastest first."""
+    is_row_by_row = behaviour.batches and has_large_rows(inputs) and not gains_from_batches(graph)
+    if is_row_by_row and graph.is_dynamic():
+        one_row = graph.clone()
+        with suppress(RuntimeError):
+            one_row.reshape({index: [1, *spec.shape[1:]] for index, spec in enumerate(inputs)})
+            yield one_row
+    yield graph

@@ -1,0 +1,129 @@
+"""What `--task embedding` and a two-tower model's `--labels` build, against each library."""
+
+import json
+import string
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from PIL import Image
+
+from pixrelay.errors import StartupError
+from pixrelay.protocol.request import Reply
+from pixrelay.tasks import task_of
+from tests.predictor.small_models import PHOTO, exported, load, our_tensor, run
+from tests.support import services
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+TOWER |= {"num_attention_heads": 2}
+VISION = TOWER | {"image_size": 224, "patch_size": 32}
+
+
+def answer(model, **options):
+    reply = Reply(model.info, run(model, our_tensor(model.info.recipe)))
+    return task_of(model.info)(options).answers(reply)[0]
+
+
+def assert_embeds(model, library):
+    expected = library(torch.from_numpy(our_tensor(model.info.recipe))).detach().flatten()
+    assert (model.info.labels, model.info.platform) == (None, "openvino")
+    np.testing.assert_allclose(answer(model, normalize="false"), expected, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(answer(model), expected / expected.norm(), atol=1e-4)
+
+
+def test_timm_and_the_cache_of_its_classifier(tmp_path):
+    spec = "timm/resnet18.a1_in1k"
+    assert load(spec, cache_dir=tmp_path).info.labels
+    library = timm.create_model(f"hf-hub:{spec}", pretrained=True, num_classes=0).eval()
+    assert_embeds(load(spec, cache_dir=tmp_path, task="embedding"), library)
+
+
+def test_torchvision(tmp_path):
+    library = torchvision.models.resnet18(num_classes=3).eval()
+    torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
+    library.fc = torch.nn.Identity()
+    assert_embeds(load("torchvision:resnet18", weights=weights, task="embedding"), library)
+
+
+def test_a_transformers_classifier(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor().save_pretrained(tmp_path)
+    library = transformers.AutoModel.from_pretrained(tmp_path)
+    assert_embeds(load(tmp_path, task="embedding"), lambda images: library(images).pooler_output)
+
+
+class Two(torch.nn.Module):
+    def forward(self, images):
+        return {"mean": images.mean((2, 3)), "most": images.amax((2, 3))}
+
+
+def test_an_output_that_does_not_fit_stops_start_up(tmp_path):
+    with pytest.raises(StartupError, match=r"\[N, D\].* output-0 \[-1, 3, 32, 32\]"):
+        load(exported(tmp_path, torch.nn.ReLU()), task="embedding")
+    with pytest.raises(StartupError, match=r"several outputs.*mean \[-1, 3\], most"):
+        load(file := exported(tmp_path, Two()), task="embedding")
+    (config := tmp_path / "model.yaml").write_text(
+        "task: Embedding\noutputs: [{name: most, shape: [-1, 3]}]"
+    )
+    assert_embeds(load(file, config=config), lambda images: images.amax((2, 3)))
+
+
+def test_a_classifiers_folder_is_no_embedder(tiny_folder):
+    with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
+        load(tiny_folder, task="embedding")
+
+
+@pytest.fixture(scope="module", params=["CLIP", "Siglip"])
+def towers(request, tmp_path_factory):
+    torch.manual_seed(0)
+    folder, words = (tmp_path_factory.mktemp(name) for name in ("towers", "words"))
+    tokens = [letter + end for letter in string.ascii_lowercase + "." for end in ("", "</w>")]
+    tokens += "<|startoftext|>", "<|endoftext|>"
+    (words / "vocab.json").write_text(json.dumps({t: index for index, t in enumerate(tokens)}))
+    (words / "merges.txt").write_text("#version: 0.2\n")
+    transformers.CLIPTokenizer.from_pretrained(words).save_pretrained(folder)
+    text = TOWER | {"vocab_size": len(tokens), "eos_token_id": len(tokens) - 1}
+    config = getattr(transformers, f"{request.param}Config")(text_config=text, vision_config=VISION)
+    model = getattr(transformers, f"{request.param}Model")(config)
+    with torch.no_grad():
+        model.logit_scale.fill_(2.5)
+        getattr(model, "logit_bias", torch.zeros(1)).fill_(-1)
+    model.save_pretrained(folder)
+    getattr(transformers, f"{request.param}ImageProcessor")().save_pretrained(folder)
+    return folder
+
+
+def test_two_towers_classify_as_their_pipeline_does(towers, tmp_path):
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(towers)
+    pipeline = transformers.pipeline("zero-shot-image-classification", towers, tokenizer=tokenizer)
+    many = [first + second for first in "abc" for second in string.ascii_lowercase]
+    for number, labels in enumerate((["a cup", "an old dog"], ["zebra", "tea"], many)):
+        (file := tmp_path / f"{number}.txt").write_text("\n".join(labels))
+        model = load(towers, labels=file, cache_dir=tmp_path)
+        assert model.info.platform == "openvino"
+        ours = {entry["label"]: entry["score"] for entry in answer(model, top_k="99")}
+        theirs = {e["label"]: e["score"] for e in pipeline(Image.open(PHOTO), labels)}
+        assert ours == pytest.approx(theirs, rel=5e-3)
+        assert max(theirs.values()) > 1.02 * min(theirs.values())
+
+
+def test_two_towers_embed(towers):
+    library = transformers.AutoModel.from_pretrained(towers)
+    model = load(towers, task="embedding")
+    images, text = torch.from_numpy(our_tensor(model.info.recipe)), torch.ones(1, 1).long()
+    expected = library(pixel_values=images, input_ids=text).image_embeds[0].detach()
+    np.testing.assert_allclose(answer(model), expected, atol=1e-4)
+
+
+def test_encoded_labels_are_not_renamed(towers, tmp_path):
+    (made := tmp_path / "made.txt").write_text("cat\ndog")
+    (other := tmp_path / "other.txt").write_text("tea\ncoffee")
+    done = services.run("optimize", "--model", towers, "--labels", made, "--output", tmp_path / "o")
+    assert done.returncode == 0, done.stderr
+    assert load(tmp_path / "o").info.labels == ("cat", "dog")
+    with pytest.raises(StartupError, match="labels are encoded in it"):
+        load(tmp_path / "o", labels=other)
