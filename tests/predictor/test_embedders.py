@@ -72,9 +72,22 @@ def test_an_output_that_does_not_fit_stops_start_up(tmp_path):
     assert_embeds(load(file, config=config), lambda images: images.amax((2, 3)))
 
 
-def test_a_classifiers_folder_is_no_embedder(tiny_folder):
-    with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
-        load(tiny_folder, task="embedding")
+def test_a_classifiers_folder_is_no_embedder(tiny_folder, tmp_path):
+    torch.save(torchvision.models.resnet18(num_classes=3).state_dict(), file := tmp_path / "w.pth")
+    model = "--model", "torchvision:resnet18", "--weights", file
+    assert services.run("optimize", *model, "--output", tmp_path / "o").returncode == 0
+    for folder in (tiny_folder, tmp_path / "o"):
+        with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
+            load(folder, task="embedding")
+
+
+def test_a_tower_with_a_head_takes_labels_as_names(tmp_path):
+    config = transformers.SiglipConfig(text_config=TOWER, vision_config=VISION, num_labels=2)
+    transformers.SiglipForImageClassification(config).save_pretrained(tmp_path)
+    transformers.SiglipImageProcessor().save_pretrained(tmp_path)
+    (labels := tmp_path / "labels.txt").write_text("cat\ndog")
+    info = load(tmp_path, labels=labels, engine="torch").info
+    assert (info.labels, "texts" in info.origins) == (("cat", "dog"), False)
 
 
 @pytest.fixture(scope="module", params=["CLIP", "Siglip"])

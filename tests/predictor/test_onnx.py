@@ -20,8 +20,11 @@ from tests.support.requests import ok
 
 FREE_ROWS, FREE_SIZES = {0: Dim("n")}, {0: Dim("n"), 2: Dim.AUTO, 3: Dim.AUTO}
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+IMAGES = "g (float[n,3,8,8] x) => (float[n,3,1,1] y) { y = GlobalAveragePool(x) }"
 BATCH_NORM_IN_TRAINING = """g (float[1,2,4,4] x) => (float[1,2,4,4] y) <float[2] c = {1, 1}> {
     y, mean, variance = BatchNormalization<training_mode=1>(x, c, c, c, c) }"""
+ANTIALIASED = """g (float[1,3,8,8] x) => (float[1,3,4,4] y) <int64[4] to = {1, 3, 4, 4}> {
+    y = Resize<mode="linear", antialias=1>(x, , , to) }"""
 DROPOUT_IN_TRAINING = """g (float[n,2] x) => (float[n,2] y) <float r = {0.5}, bool on = {1}> {
     y = Dropout(x, r, on) }"""
 
@@ -121,6 +124,30 @@ def test_photos_wait_for_a_recipe_where_the_default_would_be_wrong(tmp_path):
     assert load(file, config=config).info.recipe.mean == (0.5,) * 3
 
 
+@pytest.mark.parametrize("key", ["Image.BitmapPixelFormat", "imgsz"])
+def test_photos_wait_where_the_metadata_describes_them(tmp_path, key):
+    model = onnx.load(file := written(tmp_path, IMAGES))
+    assert load(file).info.recipe
+    onnx.helper.set_model_props(model, {key: "any"})
+    onnx.save(model, file)
+    assert load(file).info.recipe is None
+
+
+def test_an_export_in_the_hubs_layout(tmp_path, monkeypatch):
+    (folder := tmp_path / "onnx").mkdir()
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    monkeypatch.chdir(folder)
+    assert load(written(folder, IMAGES).name).info.recipe is None
+    with pytest.raises(StartupError, match=f"give --model {written(tmp_path, IMAGES)}"):
+        load(tmp_path)
+
+
+def test_a_size_that_it_does_not_take_is_explained(tmp_path):
+    (config := tmp_path / "model.yaml").write_text("recipe: {size: 16}")
+    with pytest.raises(StartupError, match=r"fails on x FP32 \[1, 3, 16, 16\] \(.*shape"):
+        load(written(tmp_path, IMAGES), config=config)
+
+
 def test_tensors_keep_the_files_names_and_order(tmp_path):
     graph = """g (float[n,2] z, int32[n,2] a) => (float[n,2] y, float[n,2] b) {
         c = Cast<to=1>(a) y = Sub(z, c) b = Identity(y) }"""
@@ -142,6 +169,8 @@ def test_rows_that_depend_on_each_other_are_never_joined(tmp_path):
         ("g (float[n,2] x) => (float[n,2] y) { y = Unheard(x) }", {}, "Unheard"),
         ("g (int64[n] x) => (int64[n] y) { y = Neg(x) }", {}, "--engine openvino accepts"),
         (BATCH_NORM_IN_TRAINING, {}, "training mode"),
+        (BATCH_NORM_IN_TRAINING.replace("1,2,4,4", "n,2"), {}, "training mode"),
+        (ANTIALIASED, {}, "antialiasing"),
         (DROPOUT_IN_TRAINING, {}, "[Tt]raining mode"),
         ("g (float[] x) => (float[] y) { y = Neg(x) }", {}, "no shape for x"),
         ("g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }", {"engine": "torch"}, "ONNX file"),

@@ -10,6 +10,7 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of
 from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.openvino_engine import gist
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -64,9 +65,7 @@ def attempt(engine: Engine, inputs: Tensors) -> Trial:
     try:
         outputs = engine.run(inputs, alone=True)
     except Exception as error:
-        # TorchScript puts a traceback before the cause.
-        is_script = "TorchScript" in str(error)
-        cause = str(error).strip().splitlines()[-1] if is_script else first_line(error)
+        cause = _cause(error)
         given = ", ".join(f"{k} {datatype_of(v)} {list(v.shape)}" for k, v in inputs.items())
         raise StartupError(
             f"the model fails on {given} ({cause}); if it takes something else, state its "
@@ -75,6 +74,12 @@ def attempt(engine: Engine, inputs: Tensors) -> Trial:
     if not outputs:
         raise StartupError("the model returned no tensor")
     return Trial(inputs, outputs)
+
+
+def _cause(error: Exception) -> str:
+    if "TorchScript" in (text := str(error).strip()):  # it puts a traceback first
+        return text.splitlines()[-1]
+    return gist(error) if text.startswith("Exception from src/") else first_line(error)
 
 
 def sample(specs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> Tensors:

@@ -111,7 +111,8 @@ def default_recipe(info: ModelInfo) -> Recipe | None:
 def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     """`info` with the user's settings over it."""
     overlaid = _overlaid(info, _sections(info.name, settings), settings)
-    if (info.task, overlaid.task) == ("classification", "embedding"):
+    has_head = info.task == "classification" or info.labels or "head" in info.origins
+    if has_head and info.task != overlaid.task == "embedding":
         raise StartupError(
             f"{info.name} gives the scores of classes, which are no embedding; give --task "
             "embedding to what loads or optimizes the original model, or take its head off"

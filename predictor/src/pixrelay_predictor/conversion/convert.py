@@ -13,11 +13,10 @@ from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.conversion.graphs import (
     disagreement,
     gains_from_batches,
-    gist,
     has_large_rows,
 )
 from pixrelay_predictor.eager import Eager
-from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, gist
 from pixrelay_predictor.probing import Trial, among_others, attempt, sample
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")

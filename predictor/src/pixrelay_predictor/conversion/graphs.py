@@ -11,7 +11,6 @@ from pixrelay_predictor.probing import Trial, difference
 
 _LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
 _CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
-_PREAMBLES = ("Exception from", "Check '", "Loading input model")
 
 
 def has_large_rows(specs: tuple[TensorSpec, ...]) -> bool:
@@ -37,11 +36,3 @@ def disagreement(engine: Engine, trials: Iterable[Trial]) -> str | None:
         if problem := difference(engine.run(trial.inputs, alone=False), trial.outputs):
             return f"on {[list(array.shape) for array in trial.inputs.values()]}: {problem}"
     return None
-
-
-def gist(error: Exception) -> str:
-    """OpenVINO's errors open with lines of C++ source locations."""
-    lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
-    telling = [line for line in lines if "No conversion rule" in line]
-    telling += [line for line in lines if not (line.startswith(_PREAMBLES) or line.endswith(":"))]
-    return (telling or lines or [type(error).__name__])[0][:200]

@@ -1,5 +1,6 @@
 """An ONNX file, which OpenVINO reads by itself. Nothing here imports torch."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,19 +18,19 @@ from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.conversion.graphs import (
     disagreement,
     gains_from_batches,
-    gist,
     has_large_rows,
 )
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
-from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core, gist
 from pixrelay_predictor.probing import Behaviour, probe
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.watching.graph_preprocessing import with_graphs_preprocessing
 
 _INEXACT = {ov.Type.f64: "FP64", ov.Type.bf16: "BF16", ov.Type.string: "text"}
 _INDEXES = (ov.Type.i32, ov.Type.i64, ov.Type.u32, ov.Type.u64)
-_RECIPE_FILES = ("preprocessor_config.json", "processor_config.json")
+_RECIPE_FILES = ("preprocessor_config.json", "processor_config.json", "config.json")
+_RECIPE_KEYS = ("Image.BitmapPixelFormat", "Image.NominalPixelRange", "imgsz")  # the last is YOLO's
 
 
 def read_onnx(source: ModelSource, settings: ModelSettings) -> tuple[Conversion, OpenVinoEngine]:
@@ -40,7 +41,8 @@ def read_onnx(source: ModelSource, settings: ModelSettings) -> tuple[Conversion,
         stated = _stated(graph, source)
         plain = OpenVinoEngine(graph, _output_names(graph), "FP32", None)
     except RuntimeError as error:
-        raise StartupError(f"OpenVINO can't read {source.spec}: {gist(error)}") from error
+        fix = "; copy its links as files, as cp -L does" * ("base directory" in str(error))
+        raise StartupError(f"OpenVINO can't read {source.spec}: {gist(error)}{fix}") from error
     stated, behaviour = _probed(plain, stated, _fixed_rows(graph), settings)
     inputs = describe(stated, settings).inputs
     example = [array.shape for array in behaviour.trials[0].inputs.values()]
@@ -88,14 +90,22 @@ def _check(graph: ov.Model, *, asked: bool) -> None:
             "it was saved in training mode, so its batch norm would change the answers; "
             "call eval() on the model before exporting it"
         )
+    resizes = (node for node in graph.get_ops() if node.get_type_name() == "Interpolate")
+    if any(node.get_attributes().get("antialias") for node in resizes):
+        raise StartupError(
+            "it resizes with antialiasing, for which OpenVINO gives other values; leave the "
+            "resizing to a recipe, or save the model with torch.export"
+        )
 
 
 def _averages_over_images(node: ov.Node) -> bool:
     """As a batch norm does in training, for each channel."""
-    if node.get_type_name() != "ReduceMean" or node.get_input_partial_shape(0).rank != 4:
+    if node.get_type_name() != "ReduceMean":
         return False
-    axes = node.input_value(1).get_node()
-    return axes.get_type_name() == "Constant" and sorted(axes.data.ravel() % 4) == [0, 2, 3]
+    rank, axes = node.get_input_partial_shape(0).rank, node.input_value(1).get_node()
+    if rank.is_dynamic or axes.get_type_name() != "Constant" or (count := rank.get_length()) < 2:
+        return False
+    return sorted(axes.data.ravel() % count) == [0, *range(2, count)]
 
 
 def _stated(graph: ov.Model, source: ModelSource) -> ModelInfo:
@@ -108,12 +118,19 @@ def _stated(graph: ov.Model, source: ModelSource) -> ModelInfo:
         for parameter in graph.get_parameters()
     ]
     stated = ModelInfo(source.name, inputs=tuple(inputs))
-    # Hugging Face's exports keep the graph beside this file, or in a folder beside it.
-    folder = Path(source.spec).parent
-    for file in _RECIPE_FILES:
-        if (folder / file).exists() or (folder.name == "onnx" and (folder.parent / file).exists()):
-            return replace(stated, recipe_problem=f"its {file} is not read: state its recipe")
+    if unread := _unread_recipe(graph, source.spec):
+        return replace(stated, recipe_problem=f"its {unread} is not read: state its recipe")
     return with_graphs_preprocessing(stated, graph)
+
+
+def _unread_recipe(graph: ov.Model, file: str) -> str | None:
+    """Where its author says how to prepare images, which may not be the default way."""
+    folder = Path(os.path.abspath(file)).parent  # noqa: PTH100  a link's own folder counts
+    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
+    if found := [name for name in _RECIPE_FILES for each in folders if (each / name).exists()]:
+        return found[0]
+    has_own = any(graph.has_rt_info(["framework", key]) for key in _RECIPE_KEYS)
+    return "metadata" if has_own else None
 
 
 def _fixed_rows(graph: ov.Model) -> int | None:

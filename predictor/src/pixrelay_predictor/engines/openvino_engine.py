@@ -28,11 +28,20 @@ _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
 # For a run shorter than this, waking another thread costs more than it saves.
 _LIGHT_SECONDS = 0.002
 _INSTANT_SECONDS = 0.0003
+_PREAMBLES = ("Exception from", "Check '", "Loading input model")
 
 
 @cache
 def core() -> ov.Core:
     return ov.Core()
+
+
+def gist(error: Exception) -> str:
+    """OpenVINO's errors open with lines of C++ source locations."""
+    lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
+    telling = [line for line in lines if "No conversion rule" in line]
+    telling += [line for line in lines if not (line.startswith(_PREAMBLES) or line.endswith(":"))]
+    return (telling or lines or [type(error).__name__])[0][:200]
 
 
 def _shareable(array: Array) -> Array:

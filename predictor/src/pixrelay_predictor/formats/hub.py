@@ -54,7 +54,9 @@ def locate(source: ModelSource) -> Repository:
         try:
             return _gather(_reader(Path(source.spec)), source)
         except _MissingFileError as error:
-            raise StartupError(f"{source.spec} has no {error}") from None
+            export = next(Path(source.spec).glob("*.onnx"), None)
+            instead = f"; to serve its ONNX file, give --model {export}" if export else ""
+            raise StartupError(f"{source.spec} has no {error}{instead}") from None
     repo, _, revision = source.spec.partition("@")
     revision = revision or "main"
     try:
@@ -86,7 +88,9 @@ def _gather(fetch: Callable[[str], Path], source: ModelSource) -> Repository:
         if "model_type" not in config:
             raise StartupError(f"{files[0]} describes neither a timm nor a transformers model")
         files += _present(fetch, _PROCESSORS)
-    if texts := source.labels if {"text_config", "vision_config"} <= config.keys() else ():
+    has_head = "ForImageClassification" in str(config.get("architectures"))
+    has_towers = {"text_config", "vision_config"} <= config.keys() and not has_head
+    if texts := source.labels if has_towers else ():
         files += _present(fetch, _VOCABULARIES)  # without one, a tokenizer would be empty
         with suppress(_MissingFileError):
             files += _present(fetch, _WITH_VOCABULARY)

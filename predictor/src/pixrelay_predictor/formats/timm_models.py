@@ -64,6 +64,8 @@ def load_timm(source: ModelSource, repository: Repository) -> TorchModel:
     if source.embeds:
         return TorchModel(_Headless(module).eval(), stated)
     stated = replace(stated, labels=_labels(about))
+    if module.num_classes:
+        stated = stated.noting(head="timm's")
     return TorchModel(module.eval(), repository.with_its_scores(stated))
 
 

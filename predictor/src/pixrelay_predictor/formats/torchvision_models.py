@@ -53,6 +53,8 @@ def load_torchvision(source: ModelSource) -> TorchModel:
     if source.embeds:
         del origins["labels"]
         _take_head_off(module)
+    else:
+        origins["head"] = "torchvision's"
     stated = ModelInfo(source.name, recipe=recipe, labels=labels, origins=origins)
     return TorchModel(module.eval(), stated)
 

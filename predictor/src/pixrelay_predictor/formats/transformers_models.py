@@ -43,7 +43,7 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
     is_classifier = "ForImageClassification" in type(model).__name__
     labels = None
     if is_classifier and source.embeds:
-        if not hasattr(model, "classifier"):
+        if not hasattr(model, "classifier") or hasattr(model, "classifier_distill"):
             raise StartupError(f"{type(model).__name__} has no one head to take off; use FILE.py")
         model.classifier = torch.nn.Identity()
     elif is_classifier:
@@ -57,8 +57,8 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
         stated = stated.noting(recipe="its image processor")
     if repository.texts and hasattr(model, "get_text_features"):
         zero_shot = ZeroShot(model, repository.folder, repository.texts).eval()
-        if recipe:
-            zero_shot.check(torch.linspace(-2, 2, math.prod(recipe.shape)).view(1, *recipe.shape))
+        shape = recipe.shape if recipe else (3, *[model.config.vision_config.image_size] * 2)
+        zero_shot.check(torch.linspace(-2, 2, math.prod(shape)).view(1, *shape))
         stated = stated.decided("as in its pipeline", scores=zero_shot.scores)
         stated = stated.decided("--labels", labels=repository.texts).noting(texts=TEMPLATE)
         return TorchModel(zero_shot, stated)
