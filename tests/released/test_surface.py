@@ -45,6 +45,8 @@ def test_flags_variables_defaults_and_python_names(released):
 
 
 def leaves(value, path=""):
+    if path.endswith(".type") and isinstance(value, list):  # each that a schema admits must stay
+        return {f"{path} = {each}" for each in value}
     if not isinstance(value, dict) or not value:
         return {f"{path} = {value}"}
     return set().union(*(leaves(inner, f"{path}.{key}") for key, inner in value.items()))
