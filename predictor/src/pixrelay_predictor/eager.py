@@ -17,7 +17,7 @@ from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.cuda_engine import CudaEngine
 from pixrelay_predictor.engines.torch_engine import TorchEngine, to_tensor
 from pixrelay_predictor.formats import TorchModel, load_module
-from pixrelay_predictor.probing import Behaviour, among_others, attempt, difference, probe
+from pixrelay_predictor.probing import Behaviour, among_others, attempt, difference, probe_any_rows
 from pixrelay_predictor.sources import Kind, ModelSource
 from pixrelay_predictor.watching.preprocessing import with_own_preprocessing
 from pixrelay_predictor.watching.training import layers_in_training
@@ -76,19 +76,12 @@ def _check_mode(eager: Eager, source: ModelSource) -> None:
 
 
 def _probed(model: TorchModel, settings: ModelSettings, device: str) -> Eager:
-    def probed(model: TorchModel) -> Eager:
-        info = describe(model.stated, settings)
-        behaviour = probe(_engine(model, device), info, model.example_shapes, model.max_rows)
-        return Eager(model, info, behaviour, device)
-
-    stated = model.stated
-    if model.fixed_rows:
-        # A program exported for one batch size serves any other, if that size is really a batch.
-        inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in stated.inputs)
-        opened = probed(replace(model, stated=replace(stated, inputs=inputs)))
-        if opened.behaviour.batches:
-            return opened
-    return probed(replace(model, fixed_rows=None))
+    plain, rows = replace(model, fixed_rows=None), model.fixed_rows
+    stated, behaviour = probe_any_rows(
+        _engine(plain, device), model.stated, settings, rows, model.example_shapes, model.max_rows
+    )
+    model = plain if stated is model.stated else replace(model, stated=stated)
+    return Eager(model, describe(stated, settings), behaviour, device)
 
 
 def use_channels_last(eager: Eager) -> None:

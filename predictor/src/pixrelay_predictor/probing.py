@@ -1,15 +1,18 @@
 """Learns what a model gives, and whether its rows are independent, by running it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.model.config import describe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
+from pixrelay.settings import DescriptionSettings
 from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of
 from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import gist
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -59,6 +62,26 @@ def probe(
     # A size that stayed the same in a few trials may still vary, unless the model is this plain.
     outputs = _learned(trials, certain=batches and not has_free_sizes)
     return Behaviour(trials, outputs, batches)
+
+
+def probe_any_rows(
+    engine: Engine,
+    stated: ModelInfo,
+    settings: DescriptionSettings,
+    fixed_rows: int | None,
+    example: Shapes = (),
+    max_rows: int | None = None,
+) -> tuple[ModelInfo, Behaviour]:
+    """A model made for one batch size serves any other, if that size is really a batch.
+
+    Its inputs are then returned with a free first size.
+    """
+    if fixed_rows:
+        inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in stated.inputs)
+        opened, in_groups = replace(stated, inputs=inputs), FixedRows(engine, fixed_rows)
+        if (behaviour := probe(in_groups, describe(opened, settings), example, max_rows)).batches:
+            return opened, behaviour
+    return stated, probe(engine, describe(stated, settings), example, max_rows)
 
 
 def attempt(engine: Engine, inputs: Tensors) -> Trial:

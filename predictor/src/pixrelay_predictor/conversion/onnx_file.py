@@ -20,10 +20,8 @@ from pixrelay_predictor.conversion.graphs import (
     gains_from_batches,
     has_large_rows,
 )
-from pixrelay_predictor.engines import Engine
-from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core, gist
-from pixrelay_predictor.probing import Behaviour, probe
+from pixrelay_predictor.probing import Behaviour, probe_any_rows
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.watching.graph_preprocessing import with_graphs_preprocessing
 
@@ -43,7 +41,7 @@ def read_onnx(source: ModelSource, settings: ModelSettings) -> tuple[Conversion,
     except RuntimeError as error:
         fix = "; copy its links as files, as cp -L does" * ("base directory" in str(error))
         raise StartupError(f"OpenVINO can't read {source.spec}: {gist(error)}{fix}") from error
-    stated, behaviour = _probed(plain, stated, _fixed_rows(graph), settings)
+    stated, behaviour = probe_any_rows(plain, stated, settings, _fixed_rows(graph))
     inputs = describe(stated, settings).inputs
     example = [array.shape for array in behaviour.trials[0].inputs.values()]
     for each in _graphs(graph, inputs, behaviour):
@@ -141,17 +139,6 @@ def _fixed_rows(graph: ov.Model) -> int | None:
     first, *others = {shape[0].get_length() for shape in shapes}
     is_batch = not others and all(len(port.partial_shape) > 1 for port in graph.inputs)
     return int(first) if is_batch else None
-
-
-def _probed(
-    engine: Engine, stated: ModelInfo, rows: int | None, settings: ModelSettings
-) -> tuple[ModelInfo, Behaviour]:
-    if rows:  # a file for one batch size serves any other, if that size is really a batch
-        inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in stated.inputs)
-        opened = replace(stated, inputs=inputs)
-        if (behaviour := probe(FixedRows(engine, rows), describe(opened, settings))).batches:
-            return opened, behaviour
-    return stated, probe(engine, describe(stated, settings))
 
 
 def _graphs(

@@ -38,7 +38,8 @@ def model_files(source: ModelSource) -> list[Path] | None:
 
 def model_texts(source: ModelSource) -> tuple[str, ...]:
     """The labels that are built into the model, as a zero-shot classifier's are."""
-    return hub.locate(source).texts if source.kind in (Kind.HUB, Kind.HUB_FOLDER) else ()
+    may_have_any = source.labels and source.kind in (Kind.HUB, Kind.HUB_FOLDER)
+    return hub.locate(source).texts if may_have_any else ()
 
 
 def load_module(source: ModelSource, device: str) -> TorchModel:
