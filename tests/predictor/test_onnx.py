@@ -23,6 +23,8 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGES = "g (float[n,3,8,8] x) => (float[n,3,1,1] y) { y = GlobalAveragePool(x) }"
 BATCH_NORM_IN_TRAINING = """g (float[1,2,4,4] x) => (float[1,2,4,4] y) <float[2] c = {1, 1}> {
     y, mean, variance = BatchNormalization<training_mode=1>(x, c, c, c, c) }"""
+# Our words, or those of an older OpenVINO, which refuses it first.
+IN_TRAINING = "saved in training mode|Training mode of BatchNormalization is not supported"
 ANTIALIASED = """g (float[1,3,8,8] x) => (float[1,3,4,4] y) <int64[4] to = {1, 3, 4, 4}> {
     y = Resize<mode="linear", antialias=1>(x, , , to) }"""
 DROPOUT_IN_TRAINING = """g (float[n,2] x) => (float[n,2] y) <float r = {0.5}, bool on = {1}> {
@@ -168,8 +170,8 @@ def test_rows_that_depend_on_each_other_are_never_joined(tmp_path):
         ("g (double[n,2] x) => (double[n,2] y) { y = Neg(x) }", {}, "x is FP64"),
         ("g (float[n,2] x) => (float[n,2] y) { y = Unheard(x) }", {}, "Unheard"),
         ("g (int64[n] x) => (int64[n] y) { y = Neg(x) }", {}, "--engine openvino accepts"),
-        (BATCH_NORM_IN_TRAINING, {}, "training mode"),
-        (BATCH_NORM_IN_TRAINING.replace("1,2,4,4", "n,2"), {}, "training mode"),
+        (BATCH_NORM_IN_TRAINING, {}, IN_TRAINING),
+        (BATCH_NORM_IN_TRAINING.replace("1,2,4,4", "n,2"), {}, IN_TRAINING),
         (ANTIALIASED, {}, "antialiasing"),
         (DROPOUT_IN_TRAINING, {}, "[Tt]raining mode"),
         ("g (float[] x) => (float[] y) { y = Neg(x) }", {}, "no shape for x"),
