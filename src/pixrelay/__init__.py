@@ -20,6 +20,7 @@ from pixrelay.errors import (
 if TYPE_CHECKING:
     from pixrelay.client.api import AsyncClient, Client
     from pixrelay.model.contract import TensorSpec
+    from pixrelay.protocol.files import Response
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,13 +33,19 @@ __all__ = [
     "NotFoundError",
     "OverloadedError",
     "PixrelayError",
+    "Response",
     "TensorSpec",
     "UnauthenticatedError",
     "UnavailableError",
 ]
 
 # Imported on first use, so that `pixrelay --help` does not wait for numpy and gRPC.
-_LAZY = {"AsyncClient": "client.api", "Client": "client.api", "TensorSpec": "model.contract"}
+_LAZY = {
+    "AsyncClient": "client.api",
+    "Client": "client.api",
+    "TensorSpec": "model.contract",
+    "Response": "protocol.files",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,9 @@ REQUESTS_A_MODEL = 128
 BUFFERED_BYTES = 192 * MIB
 DECODE_BYTES = 512 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
-TaskName = Literal["classification", "embedding", "raw"]  # each has a file in tasks/
+# Each has a file in tasks/.
+TaskName = Literal["classification", "detection", "segmentation", "embedding", "raw"]
+BoxLayout = Literal["detr", "detr_sigmoid", "torchvision", "yolov5", "yolov8", "yolov10"]
 Scores = Literal["softmax", "sigmoid", "none"]
 
 KEY = re.compile(r"[ -~]+")  # a header must carry it, and an empty one would leave a service open
@@ -59,7 +61,8 @@ class DescriptionSettings:
     task: TaskName | None = setting(
         None,
         choice(*get_args(TaskName)),
-        "What v1 answers for images. Default: classification when labels are known.",
+        "What v1 answers for images. Default: what the model states, else classification when "
+        "labels are known.",
     )
     scores: Scores | None = setting(
         None,

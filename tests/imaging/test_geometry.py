@@ -146,4 +146,5 @@ def test_the_placement_maps_a_mark_back_to_the_upright_photo(orientation, fields
     recipe = Recipe(size=(128, 160), background=0, **fields)
     pixels, placement = PREPROCESSOR.prepare(data, recipe)
     assert (pixels.dtype, placement.size) == (np.uint8, upright.shape[::-1])
-    assert placement.to_photo(*centre(pixels[0])) == pytest.approx(centre(upright), abs=2)
+    point = np.tile(centre(pixels[0]), 2)
+    assert placement.boxes_to_photo(point)[:2] == pytest.approx(centre(upright), abs=2)

@@ -23,3 +23,20 @@ class Weighed(torch.nn.Module):
 
 def digits():
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+
+
+class TwoBoxes(torch.nn.Module):
+    """The left half of its tensor, and a less likely box at the bottom right."""
+
+    def forward(self, images):
+        boxes = torch.tensor([[0, 0, 112, 224], [168, 168, 224, 224.0]])
+        found = {"boxes": boxes, "scores": torch.tensor([0.9, 0.3]), "labels": torch.arange(2)}
+        return {name: rows.expand(len(images), *rows.shape) for name, rows in found.items()}
+
+
+class Tokenised(torch.nn.Module):
+    """An embedder's outputs, as large as DINOv2's."""
+
+    def forward(self, images):
+        tokens = images.flatten(1)[:, : 257 * 384].reshape(-1, 257, 384)
+        return {"last_hidden_state": tokens, "pooler_output": images.mean((2, 3))}

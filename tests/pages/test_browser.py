@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from tests.imaging.pictures import HEIC
 from tests.support.requests import b64, png
 from tests.support.services import environment, running, wait_until
 
@@ -135,12 +137,63 @@ def test_a_hooks_answer_comes_once_the_server_is_back(page):
     expect(page.locator("#pictures")).to_be_hidden()
 
 
+def test_a_photo_waits_for_the_key_also_after_back(page, zoo):
+    log_in(page, zoo["predictor"])
+    page.get_by_role("link", name="API").click()
+    page.go_back()
+    expect(page.locator("#login")).to_contain_text("does not store it")
+    choose(page, png("blue"))
+    expect(page.get_by_role("alert")).to_have_text("Enter the server's API key to send photo.png.")
+    page.keyboard.type("sesame\n")
+    top_class(page).to_have_text("blue")
+
+
+def test_every_dropped_file_is_answered_or_explained(page, tiny_fronts, tmp_path):
+    page.goto(tiny_fronts["v2"].url)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "red.png").write_bytes(png("red"))
+    (tmp_path / "notes.json").write_text('{"a": 1}')
+    paths = [tmp_path / name for name in ("folder", "red.png", "notes.json")] + [
+        HEIC / "plain.heic"
+    ]
+    data = {"items": [], "files": [*map(str, paths)], "dragOperationsMask": 1}
+    devtools = page.context.new_cdp_session(page)
+    for step in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": step, "x": 200, "y": 150, "data": data})
+    top_class(page).to_have_text("red")
+    expect(page.get_by_role("alert")).to_contain_text("folder: it can't be read")
+    expect(page.get_by_role("alert")).to_contain_text("notes.json: this is JSON, not a photo")
+    page.get_by_role("button", name="plain.heic").click()
+    expect(page.locator("#sent")).to_contain_text("browser can't draw", use_inner_text=True)
+    expect(page.locator("#crop")).to_be_visible()
+    expect(page.locator("#needs")).to_contain_text("folder that holds plain.heic")
+
+
+def test_a_server_that_restarts_with_another_model(page, tiny_folder):
+    with running("predictor", "--model", f"first={tiny_folder}") as first:
+        page.goto(first.url)
+        expect(page.locator("#only-model")).to_have_text("first")
+    with running("predictor", "--model", f"second={tiny_folder}", ports=first.ports):
+        choose(page, png("cyan"))
+        top_class(page).to_have_text("cyan")
+        expect(page.locator("#curl")).to_contain_text("second:predict")
+
+
 def test_docs_show_the_models_once_authorized_and_send_an_example(page, zoo):
     page.goto(f"{zoo['transformer'].url}/docs")
     page.get_by_role("button", name="Authorize", exact=True).click()
+    page.locator(".auth-container input").fill("wrong")
+    page.locator(".auth-btn-wrapper .authorize").click()
+    expect(page.locator(".auth-container")).to_contain_text("not this server's API key")
+    expect(page.locator(".auth-container")).not_to_contain_text("Authorized")
     page.locator(".auth-container input").fill("sesame")
     page.locator(".auth-btn-wrapper .authorize").click()
     page.locator(".close-modal").click()
     page.locator("[data-path='/v1/models/colours:predict']").click()
+    for kind in ("application/octet-stream", "multipart/form-data") * 2:
+        page.get_by_label("Request content type").select_option(kind)
+        page.locator("input[type=file]").set_input_files("examples/coffee.jpg")
+        page.get_by_label("Request content type").select_option("application/json")
+        expect(page.locator("textarea")).to_have_value(re.compile('"b64": "iVBOR'))
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table")).to_contain_text(f'"label": "{HOSTILE_LABEL}"')

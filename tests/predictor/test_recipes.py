@@ -59,7 +59,7 @@ def test_transformers_processors(tmp_path, family, options):
 @pytest.mark.parametrize(
     ("family", "options", "problem"),
     [
-        ("Detr", {}, "gives no fixed size"),
+        ("Detr", {"size": {"max_height": 99, "max_width": 99}}, "gives no fixed size"),
         ("ViT", {"do_resize": False}, "makes [3, 480, 640] of a photo of 640 x 480"),
         ("DPT", {"keep_aspect_ratio": True}, "makes [3, 384, 512]"),
         ("Owlv2", {"size": {"height": 96, "width": 96}}, "levels of 255"),

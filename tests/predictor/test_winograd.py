@@ -35,7 +35,7 @@ class Block(nn.Module):
 def converted(module, shape):
     torch.manual_seed(0)
     example = torch.randn(shape)
-    return capture(module.eval(), {"x": example.numpy()}, [shape], batches=True), example
+    return capture(module.eval(), {"x": example.numpy()}, [shape], trace=-1 in shape[1:]), example
 
 
 def convolutions(graph):

@@ -17,6 +17,7 @@ from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.cuda_engine import CudaEngine
 from pixrelay_predictor.engines.torch_engine import TorchEngine, to_tensor
 from pixrelay_predictor.formats import TorchModel, load_module
+from pixrelay_predictor.formats.torchvision_detectors import with_padded_boxes
 from pixrelay_predictor.probing import Behaviour, among_others, attempt, difference, probe_any_rows
 from pixrelay_predictor.sources import Kind, ModelSource
 from pixrelay_predictor.watching.preprocessing import with_own_preprocessing
@@ -48,8 +49,10 @@ class Eager:
 
 def load_eager(source: ModelSource, settings: ModelSettings, device: str) -> Eager:
     torch.set_num_threads(cpu_count())  # torch counts the node's cores, not the container's
-    model = load_module(source, device)
-    stated = replace(model.stated, task="classification" if model.stated.labels else "raw")
+    model = with_padded_boxes(load_module(source, device), source)
+    stated = model.stated
+    if stated.labels and stated.task == "raw":
+        stated = replace(stated, task="classification")
     own = [key for key in ("recipe", "labels", "scores") if getattr(stated, key)]
     stated = stated.noting(**{**dict.fromkeys(own, "the model states it"), **stated.origins})
     eager = _probed(replace(model, stated=stated), settings, device)
@@ -59,7 +62,7 @@ def load_eager(source: ModelSource, settings: ModelSettings, device: str) -> Eag
     if stated.recipe or len(eager.info.inputs) > 1 or not eager.info.recipe:
         return eager
     (spec,), (example,) = eager.info.inputs, eager.arguments()
-    found = with_own_preprocessing(stated, spec, model.module, example)
+    found = with_own_preprocessing(stated, source, spec, model.module, example)
     return eager if found == stated else _probed(replace(model, stated=found), settings, device)
 
 

@@ -1,6 +1,7 @@
 """From a model spec to a warm engine. torch is imported only when no conversion can be served."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -128,6 +129,11 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     return _on_openvino(conversion, settings, passed, engine)
 
 
+def _most_rows(info: ModelInfo, settings: ModelSettings, device: str) -> int:
+    """Large photos of their own sizes gain nothing from a batch on a CPU, and wait for it."""
+    return 1 if info.recipe and info.recipe.varies and device == "cpu" else settings.max_batch_size
+
+
 def _named(conversion: Conversion, source: ModelSource) -> Conversion:
     return replace(conversion, stated=replace(conversion.stated, name=source.name))
 
@@ -147,7 +153,7 @@ def _on_openvino(
     compiled.tune(warm_up.inputs)
     batches = conversion.batches and all(spec.shape[0] == -1 for spec in info.inputs)
     platform = "openvino_int8" if conversion.quantization else "openvino"
-    rows = settings.max_batch_size if batches else 0
+    rows = _most_rows(info, settings, "cpu") if batches else 0
     info = replace(info, platform=platform, max_batch_size=rows)
     return LoadedModel(info.noting(engine=reason, device="cpu"), engine)
 
@@ -167,7 +173,7 @@ def _on_torch(eager: "Eager", settings: ModelSettings, reason: str) -> LoadedMod
         return name in squashed_outputs(eager.model.module, eager.arguments())
 
     info = with_scores(info, engine, warm_up, is_squashed)
-    rows = min(settings.max_batch_size, eager.model.max_rows or settings.max_batch_size)
+    rows = min(_most_rows(info, settings, eager.device), eager.model.max_rows or sys.maxsize)
     info = replace(info, platform="torch", max_batch_size=rows if behaviour.batches else 0)
     info = info.noting(engine=reason, device=eager.device)
     if eager.device == "cpu":

@@ -9,8 +9,10 @@ from pixrelay.model.config import describe
 from pixrelay.model.contract import TensorSpec, conform_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import DescriptionSettings
-from pixrelay.tasks.embedding import VECTOR_NAMES, vector_among
-from pixrelay.tensors import Tensors
+from pixrelay.tasks import task_of
+from pixrelay.tasks.box_layouts import layout_of
+from pixrelay.tasks.embedding import VECTOR_NAMES
+from pixrelay.tensors import FLOATS, Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import Renamed
 
@@ -22,20 +24,19 @@ def complete(
     info = describe(stated, settings)
     if "texts" in stated.origins and info.labels != stated.labels:
         raise StartupError("its labels are encoded in it; give new ones to pixrelay optimize")
-    if info.task == "embedding":
-        return _with_vector(info, learned)
+    if info.task not in ("classification", "raw"):
+        return _for_task(info, learned)
     info = replace(info, outputs=info.outputs or learned)
-    vectors = [spec.name for spec in info.outputs if spec.name in VECTOR_NAMES]
-    if vectors and "task" not in info.origins and info.task == "raw":
-        info = info.noting(task=f"the default; --task embedding would answer with {vectors[0]}")
+    if "task" not in info.origins and info.task == "raw" and (hint := _better_task(info)):
+        info = info.noting(task=f"the default; {hint}")
     scores = info.outputs[0].shape if info.outputs else ()
     if scores[-1:] == (-1,) and len(learned) == 1:
         scores = learned[0].shape
     if info.task == "classification" and info.recipe and _is_map(scores, info.labels):
         shape = f"its output is {list(scores[1:])} for each image, and not a row of classes"
         if info.origins.get("task", "").startswith("--"):
-            raise StartupError(f"{shape}; use --task raw")
-        return info.decided(shape, task="raw")
+            raise StartupError(f"{shape}; use --task raw, segmentation or detection")
+        return info.decided("; ".join(filter(None, (shape, _better_task(info)))), task="raw")
     classes = -1 if len(scores) < 2 or -1 in scores[1:] else math.prod(scores[1:])
     is_used = len(scores) == 2 or (info.task == "classification" and info.recipe)
     if not (info.labels and is_used) or classes in (-1, len(info.labels)):
@@ -48,13 +49,30 @@ def complete(
     return complete(replace(stated, task="raw").decided(reason, labels=None), learned, settings)
 
 
-def _with_vector(info: ModelInfo, learned: tuple[TensorSpec, ...]) -> ModelInfo:
-    """Unless the user lists others, that is the only output: they would cross the hop in vain."""
+def _for_task(info: ModelInfo, learned: tuple[TensorSpec, ...]) -> ModelInfo:
+    """Unless the user lists others, only its outputs are served: others would cross in vain."""
+    specs = {spec.name: spec for spec in info.outputs or learned}
+    shapes = {name: spec.shape for name, spec in specs.items()}
     try:
-        name = vector_among({spec.name: spec.shape for spec in info.outputs or learned})
+        used = [specs[name] for name in task_of(info).outputs_used(info, shapes)]
     except ModelError as error:
         raise StartupError(str(error)) from None
-    return replace(info, outputs=info.outputs or tuple(s for s in learned if s.name == name))
+    if info.task == "segmentation" and used[0].dtype not in FLOATS:
+        raise StartupError(f"a segmenter gives [N, C, H, W] as floats, and this one {used[0]}")
+    if info.task == "detection" and not info.box_layout:
+        info = info.decided("its outputs' names", box_layout=layout_of(info, shapes)[0])
+    return replace(info, outputs=info.outputs or tuple(used))
+
+
+def _better_task(info: ModelInfo) -> str:
+    names = {spec.name for spec in info.outputs}
+    if names & {"pred_boxes", "boxes"} or "detector" in info.origins:
+        return "--task detection would answer with boxes"
+    if vectors := [name for name in VECTOR_NAMES if name in names]:
+        return f"--task embedding would answer with {vectors[0]}"
+    first = info.outputs[0].shape if info.outputs else ()
+    is_map = info.recipe and len(first) == 4 and 1 not in first[2:]
+    return "--task segmentation would answer with masks" if is_map else ""
 
 
 def _is_map(shape: Sequence[int], labels: tuple[str, ...] | None) -> bool:

@@ -17,6 +17,7 @@ from pixrelay_predictor.engines.openvino_engine import gist
 
 Shapes = tuple[tuple[int, ...], ...]
 
+ROUNDING = 1e-4  # of an output's largest value
 _FREE_SIZES = (32, 48, 224, 256, 1024, 2048, 16000, 24000)
 _MOST_ELEMENTS = 1 << 24
 
@@ -134,7 +135,7 @@ def among_others(row: Tensors, rows: int) -> Tensors:
     return batch
 
 
-def difference(got: Tensors, expected: Tensors) -> str | None:
+def difference(got: Tensors, expected: Tensors, rounding: float = ROUNDING) -> str | None:
     """How `got` departs from `expected` by more than rounding, if it does."""
     if list(got) != list(expected):
         return f"the outputs are {list(got)}, not {list(expected)}"
@@ -148,7 +149,7 @@ def difference(got: Tensors, expected: Tensors) -> str | None:
             continue
         array, wanted = array.astype(np.float64), wanted.astype(np.float64)
         largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        allowed = largest * (2e-2 if datatype in ("FP16", "BF16") else 1e-4)
+        allowed = largest * (2e-2 if datatype in ("FP16", "BF16") else rounding)
         if not np.allclose(array, wanted, rtol=0, atol=allowed, equal_nan=True):
             return f"{name} is off by {np.abs(array - wanted).max():.3g}"
     return None
@@ -169,7 +170,7 @@ def _candidates(info: ModelInfo, has_rows: bool, example: Shapes) -> Iterator[Sh
 
     hints = [example] if example else []
     if info.recipe:
-        hints.append(((1, *info.recipe.shape)[-len(info.inputs[0].shape) :],))
+        hints.append(((1, *info.recipe.sample_shape)[-len(info.inputs[0].shape) :],))
     hinted = [filled(_FREE_SIZES[0], hint) for hint in hints]
     # With a lone free size, the first dimension may be a length and no batch.
     lengths = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from pixrelay.errors import StartupError, UnavailableError
-from pixrelay.model.config import check_sections
+from pixrelay.model.config import check_sections, hook_for
 from pixrelay.model.decisions import decisions
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
@@ -74,9 +74,9 @@ class LocalRegistry(Registry):
         sources = model_sources(settings)
         if not (settings.model or storage_path()):
             log.info("neither --model nor STORAGE_URI is set, so the default model is served")
-        has_archive = any(source.kind is Kind.ARCHIVE for source in sources)
-        if settings.preprocess and has_archive and not self._is_front:
-            raise StartupError("with an archive, --preprocess belongs on the transformer")
+        for archive in (source for source in sources if source.kind is Kind.ARCHIVE):
+            if (settings.preprocess and not self._is_front) or hook_for(archive.name, settings):
+                raise StartupError("with an archive, --preprocess belongs on the transformer")
         self._models = dict.fromkeys(source.name for source in sources)
         check_sections(settings, list(self._models))
         for source in sources:
@@ -86,8 +86,11 @@ class LocalRegistry(Registry):
         """Warms the model, and puts it in the place of any that has its name."""
         log.info("loading %s from %s", source.name, source.spec)
         started = monotonic()
+        _, path = hook_model([f"{source.name}={source.spec}"])
+        has_own_hook = await self._composer.load_model_hooks(source.name, path)
         loaded = await in_daemon_thread(load_model, source, self._settings)
-        info = replace(loaded.info, hooked=True) if self._composer.hooks else loaded.info
+        is_hooked = has_own_hook or self._composer.hooks
+        info = replace(loaded.info, hooked=True) if is_hooked else loaded.info
         batcher = Batcher(loaded.engine, info, self._settings.max_queue_size, loaded.lane_warm_up)
         await in_daemon_thread(batcher.wait_until_warm)
         self._devices.add(info.origins["device"])

@@ -31,6 +31,10 @@ def with_scores(
         return info
     name = next(iter(own_names(info, list(trial.outputs)).values()))
     output = trial.outputs[name]
+    if info.task == "segmentation" and output.shape[1:2] == (1,):  # of one class
+        if is_squashed(name):
+            return info.decided("the model ends in a sigmoid", scores="none")
+        return info.decided("it gives one logit a pixel", scores="sigmoid")
     is_row = output.ndim > 1 and output.size == np.prod(output.shape[:2])
     may_classify = info.task == "classification" or (is_row and info.recipe and info.task == "raw")
     if not (may_classify and output.size and datatype_of(output) in FLOATS):

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model.config import Weights, asked_of, weights_for
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.config import Weights, asked_of, default_recipe, weights_for
+from pixrelay.model.info import ModelInfo
 from pixrelay.process.user_code import split_name
-from pixrelay.settings import DEFAULT_MODEL, ModelSettings
+from pixrelay.settings import DEFAULT_MODEL, BoxLayout, ModelSettings, TaskName
 from pixrelay_predictor.model_store import stored_archives
 
 OPTIMIZED_MANIFEST = "pixrelay.json"
@@ -50,8 +52,17 @@ class ModelSource:
     spec: str
     kind: Kind
     weights: Weights | None = None  # in place of its own
-    embeds: bool = False  # a classifier is then built without its head
-    labels: tuple[str, ...] = ()  # the user's, to classify by: a two-tower model encodes them
+    task: TaskName = "raw"  # as the user asked, which may decide how the model is built
+    box_layout: BoxLayout | None = None
+    labels: tuple[str, ...] = ()  # the user's: a two-tower model encodes them
+
+    @property
+    def embeds(self) -> bool:
+        """A classifier is then built without its head."""
+        return self.task == "embedding"
+
+    def default_recipe(self, stated: ModelInfo) -> Recipe | None:
+        return default_recipe(replace(stated, task=self.task, box_layout=self.box_layout))
 
 
 def model_sources(settings: ModelSettings) -> list[ModelSource]:
@@ -68,8 +79,9 @@ def model_sources(settings: ModelSettings) -> list[ModelSource]:
         source = replace(
             source,
             weights=weights_for(source.name, settings),
-            embeds=asked.task == "embedding",
-            labels=asked.labels or () if asked.task == "classification" else (),
+            task=asked.task,
+            box_layout=asked.box_layout,
+            labels=asked.labels or (),
         )
         if source.weights and source.kind in _HOLD_WEIGHTS:
             given = "--weights" if settings.weights else "the config's weights"

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +58,9 @@ async def _report(plane: "DataPlane", files: list[tuple[str, bytes]]) -> None:
 
 
 def _shown(record: Record) -> str:
-    if classes := record.classes:
-        return ", ".join(f"{c['label'] or c['index']} {c['score']:.4f}" for c in classes)
+    if findings := record.findings:
+        places = [f" {[*map(round, entry['box'].values())]}" for entry in record.boxes]
+        shown = zip_longest(findings, places, fillvalue="")
+        return ", ".join(f"{finding[0]} {finding[1]:.4f}{place}" for finding, place in shown)
     text = json.dumps(record.answer, ensure_ascii=False)
     return text if len(text) <= _LONGEST_ANSWER else f"{text[:_LONGEST_ANSWER]}..."

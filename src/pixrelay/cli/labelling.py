@@ -73,7 +73,8 @@ class Labeller:
         self._images_only = False
         self._last_answer = monotonic()
 
-    async def connect(self) -> None:
+    async def connect(self, classes: int) -> None:
+        """`classes` is the `top_k` of any model but a detector, if the user gave none."""
         try:
             await self._client.metadata()
         except errors.UnreachableError:
@@ -82,6 +83,8 @@ class Labeller:
             await self._patiently(self._client.metadata)
         model = self._client._model
         self._images_only = bool(model and model.info.recipe and not model.info.hooked)
+        if not (model and model.info.task == "detection"):
+            self._options = {"top_k": classes} | self._options
 
     async def records(self, files: Iterable[str | Record]) -> AsyncGenerator[Record, None]:
         pending: deque[asyncio.Task[Record]] = deque()

@@ -22,7 +22,13 @@ from pixrelay.errors import PixrelayError, StartupError
     "--top-k",
     type=click.IntRange(1, 100_000),
     metavar="N",
-    help="Classes for each image. Default: 5 in jsonl, else 1.",
+    help="Classes or boxes for each image. Default: 100 boxes; 5 classes in jsonl, else 1.",
+)
+@click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1),
+    metavar="SCORE",
+    help="Boxes must score more. Default: 0.5.",
 )
 @click.option("--normalize/--no-normalize", default=None, help="Give embeddings a length of 1.")
 @click.option(
@@ -31,13 +37,21 @@ from pixrelay.errors import PixrelayError, StartupError
     metavar="FILE.npy",
     help="Write the embeddings here, and a list of their files to FILE.txt.",
 )
+@click.option(
+    "--draw",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    metavar="DIR",
+    help="Also save each photo here, with its boxes or mask.",
+)
 @server_options
 def predict(
     paths: tuple[str, ...],
     form: str,
     top_k: int | None,
+    threshold: float | None,
     normalize: bool | None,
     output: Path | None,
+    draw: Path | None,
     **server: Any,
 ) -> None:
     """Label image files, and folders of them.
@@ -49,6 +63,7 @@ def predict(
       pixrelay predict photo.jpg --top-k 3
       pixrelay predict photos/ --url http://HOST:8080 --format csv > labels.csv
       pixrelay predict photos/ --output vectors.npy
+      pixrelay predict photos/ --threshold 0.9 --draw drawn/
     """
     import asyncio
 
@@ -57,8 +72,9 @@ def predict(
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if form == "table" else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    options = {"top_k": top_k or (5 if form == "jsonl" else 1), "normalize": normalize}
-    sys.exit(0 if asyncio.run(_label(paths, form, options, output, **server)) else 1)
+    given = {"top_k": top_k, "threshold": threshold, "normalize": normalize}
+    options = {name: value for name, value in given.items() if value is not None}
+    sys.exit(0 if asyncio.run(_label(paths, form, options, output, draw, **server)) else 1)
 
 
 async def _label(
@@ -66,19 +82,24 @@ async def _label(
     form: str,
     options: dict[str, Any],
     output: Path | None,
+    draw: Path | None,
     concurrency: int,
     **server: Any,
 ) -> bool:
     """Whether every file got an answer."""
+    import asyncio
+
+    from pixrelay.cli.drawing import Drawings
     from pixrelay.cli.labelling import Labeller, Walk
     from pixrelay.cli.vectors import Vectors
     from pixrelay.client.api import AsyncClient
 
     files, failures = Walk(paths), Counter[bool]()
-    vectors, top_k = Vectors(output) if output else None, options["top_k"]
+    vectors, drawings = output and Vectors(output), draw and Drawings(draw, paths)
+    top_k = options.get("top_k", 5 if form == "jsonl" else 1)
     async with AsyncClient(**server) as client:
         labeller = Labeller(client, options, concurrency, server["timeout"])
-        await labeller.connect()
+        await labeller.connect(top_k)
         # A first walk, because keeping the names would take memory without bound.
         widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
         if not widths:
@@ -98,6 +119,8 @@ async def _label(
             try:
                 async with aclosing(labeller.records(files)) as records:
                     async for record in records:
+                        if drawings:
+                            await asyncio.to_thread(drawings.add, record)
                         if vectors:
                             vectors.add(record)
                         else:

@@ -12,6 +12,7 @@ from typing import Any
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = re.compile("\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # and their full-width forms
 _CLASS = ("label", "index", "score")
+_EDGES = {"xmin", "ymin", "xmax", "ymax"}
 _WIDEST_PATH = 60
 
 
@@ -24,12 +25,42 @@ class Record:
     @property
     def classes(self) -> list[dict[str, Any]]:
         """Empty unless the answer is a classifier's."""
-        entries = self.answer if isinstance(self.answer, list) else []
-        is_class = (
-            isinstance(e, dict) and e.keys() == {*_CLASS} and isinstance(e["score"], int | float)
-            for e in entries
-        )
-        return entries if all(is_class) else []
+        return _entries(self.answer, "score")
+
+    @property
+    def boxes(self) -> list[dict[str, Any]]:
+        """Empty unless the answer is a detector's."""
+        entries = _entries(self.answer, "score", "box")
+        fit = (isinstance(e["box"], dict) and e["box"].keys() == _EDGES for e in entries)
+        return entries if all(fit) else []
+
+    @property
+    def shares(self) -> list[dict[str, Any]]:
+        """Empty unless the answer is a segmenter's."""
+        is_mask = isinstance(self.answer, dict) and self.answer.keys() == {"mask", "classes"}
+        return _entries(self.answer["classes"], "share") if is_mask else []
+
+    @property
+    def findings(self) -> list[tuple[str, float]]:
+        """Each class, box or part of the mask, with its score or share."""
+        entries = self.classes or self.boxes or self.shares
+        return [
+            (name_of(entry), entry["score" if "score" in entry else "share"]) for entry in entries
+        ]
+
+
+def _entries(answer: Any, figure: str, *others: str) -> list[dict[str, Any]]:
+    """A hook may answer anything."""
+    keys, entries = {"label", "index", figure, *others}, answer if isinstance(answer, list) else []
+    fit = (
+        isinstance(e, dict) and e.keys() == keys and isinstance(e[figure], int | float)
+        for e in entries
+    )
+    return entries if all(fit) else []
+
+
+def name_of(entry: dict[str, Any]) -> str:
+    return str(entry["label"] or entry["index"])
 
 
 def printable(text: str) -> str:
@@ -81,8 +112,8 @@ class Table:
     def line(self, record: Record) -> str:
         if record.error:
             outcome = f"error: {record.error}"
-        elif classes := record.classes:
-            outcome = "  ".join(f"{c['score']:6.1%} {c['label'] or c['index']}" for c in classes)
+        elif findings := record.findings:
+            outcome = "  ".join(f"{figure:6.1%} {name}" for name, figure in findings)
         elif len(outcome := _json(record.answer)) > 100:
             outcome = f"{outcome[:60]}... (--format jsonl gives it all)"
         return f"{printable(record.path):{self._width}}  {printable(outcome)}"

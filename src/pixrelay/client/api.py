@@ -18,7 +18,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from pixrelay import errors
 from pixrelay.client import connect
-from pixrelay.client.arguments import ImageLike, image_files, is_batch, options_of, tensors_of
+from pixrelay.client.arguments import (
+    TASKS_OWN,
+    ImageLike,
+    image_files,
+    is_batch,
+    options_of,
+    tensors_of,
+)
 from pixrelay.client.connection import Connection, Inference, Target, reading_reply
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.process.threads import offload_if
@@ -77,11 +84,12 @@ class AsyncClient:
         self,
         images: ImageLike | Iterable[ImageLike],
         *,
-        top_k: int = 5,
+        top_k: int = TASKS_OWN,
+        threshold: float | None = None,
         normalize: bool | None = None,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
-        options = options_of(top_k, normalize)
+        options = options_of(top_k, threshold, normalize)
         batch: list[Any] = list(images) if is_batch(images) else [images]  # type: ignore[arg-type]
         parts = []
         for start in range(0, len(batch), _PART_IMAGES):
@@ -200,7 +208,7 @@ class AsyncClient:
             outputs = await self._send(model, {name: payloads})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
-        outputs = await self._send(model, {name: payloads}, options=options)
+        outputs = await self._send(model, {name: payloads}, options=options, wants_answers=True)
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
@@ -236,13 +244,16 @@ class Client:
         self,
         images: ImageLike | Iterable[ImageLike],
         *,
-        top_k: int = 5,
+        top_k: int = TASKS_OWN,
+        threshold: float | None = None,
         normalize: bool | None = None,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
         if isinstance(images, Iterator):  # a generator runs the caller's code: keep it off the loop
             images = list(images)
-        return _run(self._client.predict(images, top_k=top_k, normalize=normalize))
+        return _run(
+            self._client.predict(images, top_k=top_k, threshold=threshold, normalize=normalize)
+        )
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""

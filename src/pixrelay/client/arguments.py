@@ -13,7 +13,8 @@ from PIL import Image
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.options import Options, from_parameters
+from pixrelay.protocol.options import Options, from_parameters, share_of
+from pixrelay.protocol.request import DEFAULT_TOP_K
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
@@ -23,6 +24,13 @@ _PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
 
 
+class _Unsaid(int):
+    """The released default of `top_k`, which must be told from a 5 that the caller gave."""
+
+
+TASKS_OWN = _Unsaid(DEFAULT_TOP_K)
+
+
 def is_batch(images: object) -> bool:
     if isinstance(images, np.ndarray):
         return images.ndim == 4
@@ -30,12 +38,16 @@ def is_batch(images: object) -> bool:
     return isinstance(images, Iterable) and not is_one
 
 
-def options_of(top_k: object, normalize: object) -> Options:
-    if type(top_k) is not int or top_k < 1:
+def options_of(top_k: int, threshold: object, normalize: object) -> Options:
+    if type(top_k) not in (int, _Unsaid) or top_k < 1:
         raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(top_k)}")
     if normalize is not None and type(normalize) is not bool:
         raise BadInputError(f"normalize: expected True or False, got {quoted(normalize)}")
-    return from_parameters({"top_k": min(top_k, _MOST_CLASSES), "normalize": normalize})
+    most = None if top_k is TASKS_OWN else min(top_k, _MOST_CLASSES)
+    options = dict(from_parameters({"top_k": most, "normalize": normalize}))
+    if threshold is not None:
+        options["threshold"] = str(share_of({"threshold": str(threshold)}, "threshold", default=0))
+    return options
 
 
 def image_files(images: Sequence[ImageLike], start: int = 0) -> list[bytes]:

@@ -1,5 +1,6 @@
 """One server, called by one protocol. Failures are raised as the error table's kinds."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +10,9 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from pixrelay.errors import ModelError, PixrelayError, UnreachableError, redact
+from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, Headers
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT, Headers
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import DEFAULT_TOP_K
 from pixrelay.tensors import Tensors
@@ -57,7 +59,9 @@ class Inference:
     outputs: Sequence[TensorSpec] = ()  # these give v1's rows their names and dtypes
     version: str = ""
     fingerprint: str | None = None  # of the pixrelay model that the inputs are prepared for
-    options: Options | None = None  # asks a pixrelay server for its answers, as one tensor of JSON
+    options: Options | None = None
+    wants_answers: bool = False  # of a pixrelay server, as one tensor of JSON
+    placement: Placement | None = None  # of the photo that those are about
     claim: Callable[[int], None] | None = None  # of memory for the reply, before it is used
 
     @property
@@ -65,9 +69,12 @@ class Inference:
         headers = dict(self.headers)
         if self.fingerprint:
             headers[FINGERPRINT] = self.fingerprint
-        if self.options is not None:
-            headers[ANSWERS] = self.options.get("top_k", str(DEFAULT_TOP_K))  # all that 0.1.0 reads
-            headers[OPTIONS] = urlencode(self.options) or "&"  # a proxy may drop an empty header
+        if self.options:
+            headers[OPTIONS] = urlencode(self.options)
+        if self.wants_answers:  # its top_k is all that 0.1.0 reads
+            headers[ANSWERS] = (self.options or {}).get("top_k", str(DEFAULT_TOP_K))
+        if self.placement:
+            headers[PLACEMENT] = json.dumps(self.placement)
         return headers
 
 

@@ -129,7 +129,7 @@ class V1Connection(RestConnection):
 
         path = f"{_path('v1', sent.model, sent.version)}:predict"
         reply, _ = await self._request("POST", path, headers, body(), timeout, sent.claim)
-        outputs = sent.outputs if sent.options is None else _ANSWERS
+        outputs = _ANSWERS if sent.wants_answers else sent.outputs
         with reading_reply():
             return await offload_if(len(reply) > LARGE_TEXT, v1.decode_response, reply, outputs)
 

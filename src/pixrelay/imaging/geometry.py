@@ -9,7 +9,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pixrelay.imaging.recipe import CROP_RATIO, Recipe
+from pixrelay.tensors import Array
 
+# libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
+MAX_SIDE = 1_000_000
 # The EXIF orientations in which the upright x, or y, runs against the stored axis that it lies on.
 _REVERSE_X, _REVERSE_Y = {2, 3, 6, 7}, {3, 4, 7, 8}
 
@@ -35,17 +38,42 @@ class Placement(NamedTuple):
     size: tuple[int, int]  # of the photo, turned as the model saw it
     scale: tuple[float, float]  # the photo's pixels for each of the tensor's
     corner: tuple[int, int]  # the photo's top left: negative where cropped, positive where padded
+    tensor: tuple[int, int]  # its width and height
+    turn: int = 1  # the orientation that the recipe ignored
 
-    def to_photo(self, x: float, y: float) -> tuple[float, float]:
-        return (x - self.corner[0]) * self.scale[0], (y - self.corner[1]) * self.scale[1]
+    @classmethod
+    def of_tensor(cls, width: int, height: int) -> "Placement":
+        """A ready tensor is its own photo."""
+        return cls((width, height), (1, 1), (0, 0), (width, height))
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return self.size[::-1] if self.turn > 4 else self.size
+
+    def boxes_to_photo(self, boxes: Array) -> Array:
+        """Rows of xmin, ymin, xmax and ymax, in the upright photo and cut at its edges."""
+        points = ((boxes.reshape(-1, 2, 2) - self.corner) * self.scale).clip(0, self.size)
+        if self.turn > 4:
+            points = points[..., ::-1]
+        for axis, reverse in enumerate((_REVERSE_X, _REVERSE_Y)):
+            if self.turn in reverse:
+                points[..., axis] = self.upright_size[axis] - points[:, ::-1, axis]
+        return points.reshape(boxes.shape)
+
+    def upright(self, plane: Array) -> Array:
+        """A value for each pixel of the photo as the model saw it, turned upright."""
+        down, across = (-1 if self.turn in reverse else 1 for reverse in (_REVERSE_Y, _REVERSE_X))
+        return (plane.T if self.turn > 4 else plane)[::down, ::across]
 
 
 @lru_cache(256)  # cameras make few sizes
 def place(stored: tuple[int, int], orientation: int, recipe: Recipe) -> Placement:
-    width, height = stored[::-1] if orientation > 4 else stored
+    width, height = stored[::-1] if orientation > 4 and recipe.upright else stored
     across, down = _scaled_size(width, height, recipe)
-    corner = _corner(across, recipe.size[1], recipe), _corner(down, recipe.size[0], recipe)
-    return Placement((width, height), (width / across, height / down), corner)
+    tensor = (across, down) if recipe.varies else recipe.size[::-1]
+    corner = _corner(across, tensor[0], recipe), _corner(down, tensor[1], recipe)
+    turn = 1 if recipe.upright else orientation
+    return Placement((width, height), (width / across, height / down), corner, tensor, turn)
 
 
 def _corner(scaled: int, wanted: int, recipe: Recipe) -> int:
@@ -61,8 +89,9 @@ def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[S
     sideways = orientation > 4
     width, height = stored[::-1] if sideways else stored
     scaled_width, scaled_height = _scaled_size(width, height, recipe)
-    x = _span(width, scaled_width, recipe.size[1], orientation in _REVERSE_X, recipe)
-    y = _span(height, scaled_height, recipe.size[0], orientation in _REVERSE_Y, recipe)
+    down, across = (scaled_height, scaled_width) if recipe.varies else recipe.size
+    x = _span(width, scaled_width, across, orientation in _REVERSE_X, recipe)
+    y = _span(height, scaled_height, down, orientation in _REVERSE_Y, recipe)
     return (y, x) if sideways else (x, y)
 
 
@@ -76,6 +105,11 @@ def _span(source: int, scaled: int, wanted: int, reverse: bool, recipe: Recipe) 
 
 def _scaled_size(width: int, height: int, recipe: Recipe) -> tuple[int, int]:
     """The size of the whole upright image after resizing, before the crop."""
+    if recipe.varies:
+        short, long = _fitted(min(width, height), max(width, height), recipe)
+        across, down = (long, short) if width > height else (short, long)
+        step = recipe.multiple
+        return max(step, across // step * step), max(step, down // step * step)
     resize = recipe.resize
     if recipe.mode == "crop" and not isinstance(resize, tuple):
         return _cover(width, height, resize, recipe.size)
@@ -84,6 +118,18 @@ def _scaled_size(width: int, height: int, recipe: Recipe) -> tuple[int, int]:
         return box_width, box_height
     ratio = max(width / box_width, height / box_height)
     return max(1, round(width / ratio)), max(1, round(height / ratio))
+
+
+def _fitted(short: int, long: int, recipe: Recipe) -> tuple[int, int]:
+    """Floats are used as each library uses them, so that a side that loses a pixel does so here."""
+    shortest, longest = sorted(recipe.size)
+    scale = min(shortest / short, longest / long)
+    if scale > 1 and not recipe.enlarge:
+        return short, long
+    if recipe.rounding == "down":
+        return int(short * scale), int(long * scale)
+    side = longest * short / long if long / short * shortest > longest else shortest
+    return (short, long) if round(side) == short else (round(side), int(side * long / short))
 
 
 def _cover(width: int, height: int, shorter: int | None, size: tuple[int, int]) -> tuple[int, int]:

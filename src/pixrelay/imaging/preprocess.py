@@ -17,11 +17,9 @@ from pixrelay.errors import BadInputError, LimitError, PixrelayError
 from pixrelay.imaging import colour, geometry, payload
 from pixrelay.imaging.formats import OPENERS
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.imaging.resample import best_shrink, resample
+from pixrelay.imaging.resample import best_shrink, resample, sample
 from pixrelay.imaging.source import Source, check_pixels
 
-# libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
-_MAX_SIDE = 1_000_000
 _ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -75,17 +73,17 @@ class Preprocessor:
         except BaseException as error:  # Decoders raise nearly every type, and Rust may panic.
             refusal = _undecodable(name, data, error)
         else:
-            return Prepared(_planes(_padded(crop, recipe), recipe), placement)
+            return Prepared(_planes(_padded(crop, placement, recipe), recipe), placement)
         # Raised out here, it doesn't keep the decoder's frames, and their pixels, alive.
         raise refusal
 
     def _crop(
         self, source: Source, recipe: Recipe, memory: float
     ) -> tuple[Image.Image, geometry.Placement]:
-        self._check_size(*source.size)
+        self.check_size(*source.size)
         orientation = source.orientation if recipe.upright else 1
         x, y = geometry.window(source.size, orientation, recipe)
-        shrink = best_shrink(source.shrinks, x, y, recipe.interpolation)
+        shrink = best_shrink(source.shrinks, x, y, recipe.interpolation) if recipe.antialias else 1
         if (needed := source.memory(shrink)) > memory:
             raise NeedsMemoryError(needed)
         image, correct = colour.flatten(source.decode(shrink), source.profile, recipe.background)
@@ -94,18 +92,19 @@ class Preprocessor:
             x, y = x.shrunk(shrink), y.shrunk(shrink)
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
-        image = resample(image, x, y, recipe.interpolation)
+        is_aliased = not recipe.antialias and max(x.ratio, y.ratio) > 1
+        image = sample(image, x, y) if is_aliased else resample(image, x, y, recipe.interpolation)
         image = correct(image) if correct else image
         if orientation in _ORIENTATIONS:
             image = image.transpose(_ORIENTATIONS[orientation])
-        return image, geometry.place(size, orientation, recipe)
+        return image, geometry.place(size, source.orientation, recipe)
 
-    def _check_size(self, width: int, height: int) -> None:
+    def check_size(self, width: int, height: int) -> None:
         check_pixels(width, height, self._max_pixels)
-        if max(width, height) > _MAX_SIDE:
+        if max(width, height) > geometry.MAX_SIDE:
             raise LimitError(
                 f"the image has {width:,} x {height:,} pixels, "
-                f"over the fixed limit of {_MAX_SIDE:,} a side"
+                f"over the fixed limit of {geometry.MAX_SIDE:,} a side"
             )
 
     def _over_pillows_limit(self, name: str) -> LimitError:
@@ -125,8 +124,8 @@ def _undecodable(name: str, data: bytes, error: BaseException) -> BadInputError:
     return BadInputError(f"can't decode this {name}: {cause}{payload.curl_hint(data)}")
 
 
-def _padded(image: Image.Image, recipe: Recipe) -> Image.Image:
-    height, width = recipe.size
+def _padded(image: Image.Image, placement: geometry.Placement, recipe: Recipe) -> Image.Image:
+    width, height = placement.tensor
     if image.size == (width, height):
         return image
     canvas = Image.new("RGB", (width, height), recipe.background)
@@ -139,14 +138,14 @@ def _planes(image: Image.Image, recipe: Recipe) -> NDArray[np.uint8]:
         image = image.convert("L")
     bands = "L" * len(recipe.channels) if image.mode == "L" else recipe.channels
     planes = b"".join([image.tobytes("raw", band) for band in bands])
-    return np.frombuffer(planes, np.uint8).reshape(len(bands), *recipe.size)
+    return np.frombuffer(planes, np.uint8).reshape(len(bands), image.height, image.width)
 
 
 def normalise(
     pixels: NDArray[np.uint8], recipe: Recipe, out: np.ndarray | None = None
 ) -> np.ndarray:
     """One image's FP32 tensor. Two SIMD passes are faster than a lookup table."""
-    out = np.empty(recipe.shape, np.float32) if out is None else out
+    out = np.empty(recipe.shape_at(*pixels.shape[1:]), np.float32) if out is None else out
     gain, offset = _affine(recipe.scale, recipe.mean, recipe.std)
     planes = out if recipe.layout == "CHW" else out.transpose(2, 0, 1)
     np.multiply(pixels, gain, out=planes, order="C")

@@ -1,15 +1,28 @@
 """How a model wants its images. A recipe is data, so the predictor can publish it."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 CROP_RATIO = 0.875
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _ALIASES = {"linear": "bilinear", "cubic": "bicubic"}
 _ALIASES |= dict.fromkeys(("GRAY", "GREY", "GRAYSCALE", "GREYSCALE"), "L")
+
+# 0.1.0 refuses these fields, so they are written only where they have another value.
+_NEWER = {"antialias": True, "enlarge": True, "multiple": 1}
 
 _Side = Annotated[int, Field(gt=0, le=16384)]
 _Level = Annotated[int, Field(ge=0, le=255)]
@@ -22,14 +35,18 @@ class Recipe(BaseModel):
     An image is scaled as `mode` and `resize` say, cut or padded to `size` about its centre, and
     each level becomes `(level * scale - mean) / std`. Pairs are (height, width). `mean` and `std`
     are in the order of `channels`; `background` is always RGB.
+
+    The mode `fit` neither cuts nor pads, so each image has a size of its own: the largest that
+    fits in `size`, turned either way.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     size: tuple[_Side, _Side] = (224, 224)
-    mode: Literal["crop", "squash", "pad"] = "crop"
+    mode: Literal["crop", "squash", "pad", "fit"] = "crop"
     resize: _Side | tuple[_Side, _Side] | None = None
     # Of a crop's offset: torchvision and timm round halves to even, Hugging Face down.
+    # Of a fit's sides: Hugging Face rounds the shorter, and torchvision's detectors both down.
     rounding: Literal["even", "down"] = "even"
     interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = (
         "bilinear"
@@ -42,20 +59,48 @@ class Recipe(BaseModel):
     std: tuple[_Positive, ...] = Field(default=(), validate_default=True)
     background: tuple[_Level, _Level, _Level] = (255, 255, 255)
     upright: bool = True
+    antialias: bool = True
+    enlarge: bool = True  # whether a fit scales a small image up
+    multiple: _Side = 1  # a fit's sides are rounded down to one
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The shape of one image's tensor."""
+        """The shape of one image's tensor. If that varies, of the largest."""
+        return self.shape_at(*self.size)
+
+    @property
+    def free_shape(self) -> tuple[int, int, int]:
+        """The same, with -1 for a size that varies."""
+        return self.shape_at(-1, -1) if self.varies else self.shape
+
+    @property
+    def sample_shape(self) -> tuple[int, int, int]:
+        """One that it may make, for a model to be tried on. If they vary, a small one."""
+        sides = (math.ceil(side / self.multiple) * self.multiple for side in (256, 320))
+        return self.shape_at(*sides) if self.varies else self.shape
+
+    @property
+    def varies(self) -> bool:
+        return self.mode == "fit"
+
+    @property
+    def is_past_first_release(self) -> bool:
+        return self.varies or any(getattr(self, name) != old for name, old in _NEWER.items())
+
+    def shape_at(self, height: int, width: int) -> tuple[int, int, int]:
         depth = len(self.channels)
-        return (depth, *self.size) if self.layout == "CHW" else (*self.size, depth)
+        return (depth, height, width) if self.layout == "CHW" else (height, width, depth)
 
     def updated(self, overrides: Mapping[str, Any]) -> Self:
         """This recipe with some fields replaced, and the fields that depend on them adjusted."""
-        asked = type(self).model_validate({"channels": self.channels} | dict(overrides))
+        kept = {"channels": self.channels, "mode": self.mode}
+        asked = type(self).model_validate(kept | dict(overrides))
         fields = self.model_dump()
         fields["resize"] = self._resize_for(asked.size) if "size" in overrides else self.resize
         if "mode" in overrides and asked.mode != self.mode:
-            fields["resize"] = None
+            fields |= {"resize": None, "enlarge": True, "multiple": 1}
+        if "interpolation" in overrides and asked.interpolation != "bilinear":
+            fields["antialias"] = True
         fields["mean"] = _rechannel(self.mean, self.channels, asked.channels)
         fields["std"] = _rechannel(self.std, self.channels, asked.channels)
         return type(self).model_validate(fields | dict(overrides))
@@ -72,6 +117,20 @@ class Recipe(BaseModel):
             for resize, new, old in zip(self.resize, size, self.size, strict=True)
         )
         return height, width
+
+    @model_serializer(mode="wrap")
+    def _without_newer_defaults(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in fields_of(self).items() if (k, v) not in _NEWER.items()}
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.varies and self.resize:
+            raise ValueError("mode fit takes no resize; size is its shorter and longer side")
+        if not self.varies and not (self.enlarge and self.multiple == 1):
+            raise ValueError("enlarge and multiple need mode fit")
+        if not self.antialias and self.interpolation != "bilinear":
+            raise ValueError("antialias can be false only with bilinear interpolation")
+        return self
 
     @field_validator("size", "resize", "background", mode="before")
     @classmethod

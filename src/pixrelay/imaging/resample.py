@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from PIL import Image
+from PIL import Image, ImageTransform
 
 from pixrelay.imaging.geometry import Span
 
@@ -31,6 +31,13 @@ def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) 
         return 1
     spare = min(x.ratio, y.ratio) / _MIN_RATIO
     return max((shrink for shrink in shrinks if shrink <= spare), default=1)
+
+
+def sample(image: Image.Image, x: Span, y: Span) -> Image.Image:
+    """Bilinear with no antialiasing, as in OpenCV and torch: four pixels make each new one."""
+    box = x.start, y.start, x.stop, y.stop
+    extent = ImageTransform.ExtentTransform(box)
+    return image.transform((x.length, y.length), extent, resample=Image.Resampling.BILINEAR)
 
 
 def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:

@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.labels import labels_from, read_labels, read_text
-from pixrelay.settings import DescriptionSettings, ModelSettings, Scores, TaskName
+from pixrelay.settings import BoxLayout, DescriptionSettings, ModelSettings, Scores, TaskName
 from pixrelay.tensors import FLOATS
 
 FORMAT_VERSION = 1
 _OF_TENSORS = ("inputs", "outputs", "recipe")
+# As YOLO's trainers prepare a photo.
+_LETTERBOX = {"mode": "pad", "background": 114, "antialias": False}
+_YOLO_SIDE = 640
 _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -43,6 +46,9 @@ class _Model(_Section):
     recipe: dict[str, Any] | None = None
     inputs: list[_Tensor] | None = None
     outputs: list[_Tensor] | None = None
+    box_layout: Annotated[BoxLayout | None, _IN_ANY_CASE] = None
+    nms_iou: Annotated[float, Field(ge=0, le=1)] | None = None
+    preprocess: Path | None = None
     weights: Path | None = None
     weights_key: str | None = None
     transform_input: bool | None = None
@@ -81,6 +87,20 @@ def weights_for(name: str, settings: ModelSettings) -> Weights | None:
     return Weights(**said)
 
 
+def hook_for(name: str, settings: DescriptionSettings) -> Path | None:
+    """The file of the Preprocess class that the config gives this model."""
+    files = [section.preprocess for section in _sections(name, settings) if section.preprocess]
+    if not (files and settings.config):
+        return None
+    if not (file := settings.config.parent / files[-1].expanduser()).is_file():
+        raise StartupError(f"{settings.config}: preprocess: there is no file {file}")
+    return file
+
+
+def section_names(settings: DescriptionSettings) -> list[str]:
+    return list(_read_config(settings.config).models) if settings.config else []
+
+
 def asked_of(name: str, settings: DescriptionSettings) -> ModelInfo:
     """Only the task and labels that the user gives a model, which may decide how it is built."""
     bare = [s.model_copy(update=dict.fromkeys(_OF_TENSORS)) for s in _sections(name, settings)]
@@ -93,19 +113,25 @@ def describe(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     recipe: Recipe | None = info.recipe or default_recipe(info)
     if problem := info.recipe_problem:
         if not info.inputs:
+            boxes = "For boxes, give --task detection. " * ("detector" in info.origins)
             raise StartupError(
-                f"{problem}. In a file for --config, state a recipe, or state inputs and send "
-                "tensors, as a hook does"
+                f"{problem}. {boxes}In a file for --config, state a recipe, or state inputs and "
+                "send tensors, as a hook does"
             )
         recipe, info = None, info.noting(recipe=f"images are refused, as {problem}")
-    inputs = info.inputs or (TensorSpec("FP32", (-1, *(recipe or Recipe()).shape)),)
+    inputs = info.inputs or (TensorSpec("FP32", (-1, *(recipe or Recipe()).free_shape)),)
     return replace(
         info, recipe=recipe, inputs=_named(inputs, "input"), outputs=_named(info.outputs, "output")
     )
 
 
 def default_recipe(info: ModelInfo) -> Recipe | None:
-    return _recipe_for(info.inputs) if info.inputs else Recipe()
+    """ImageNet's, fitted to the input. Boxes and masks need the whole photo, so it has no crop."""
+    is_yolo = (info.box_layout or "").startswith("yolo")
+    recipe = _recipe_for(info.inputs, _YOLO_SIDE if is_yolo else 224)
+    if recipe and is_yolo:
+        return recipe.updated(_LETTERBOX | {"mean": 0, "std": 1})
+    return recipe.updated({"mode": "squash"}) if recipe and info.is_spatial else recipe
 
 
 def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
@@ -117,10 +143,14 @@ def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
             f"{info.name} gives the scores of classes, which are no embedding; give --task "
             "embedding to what loads or optimizes the original model, or take its head off"
         )
+    counts = len(overlaid.labels or ()), len(info.labels or ())
+    if overlaid.task == info.task == "detection" and counts[1] not in (0, counts[0]):
+        raise StartupError("there are {} labels, but the model has {} classes".format(*counts))
     return overlaid
 
 
 def _overlaid(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
+    info = _chosen(info, sections, settings)  # first, since the default recipe depends on them
     if settings.config:
         try:
             for section in sections:
@@ -129,9 +159,15 @@ def _overlaid(info: ModelInfo, sections: list[_Model], settings: DescriptionSett
             raise StartupError(f"{settings.config}: {_explain(error)}") from None
     if settings.labels:
         info = _labelled(info, read_labels(settings.labels), "--labels")
-    for key in ("task", "scores"):  # after the labels, which only imply a task
+    return _chosen(info, sections, settings)  # and last, since labels only imply a task
+
+
+def _chosen(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
+    if any(section.box_layout for section in sections):
+        info = info.decided("it has a box_layout", task="detection")
+    for key in ("task", "scores", "box_layout", "nms_iou"):
         for origin, said in (*(("--config", s) for s in sections), (f"--{key}", settings)):
-            if value := getattr(said, key):
+            if (value := getattr(said, key, None)) is not None:
                 info = info.decided(origin, **{key: value})
     return info
 
@@ -145,12 +181,13 @@ def _sections(name: str, settings: DescriptionSettings) -> list[_Model]:
 
 
 def _labelled(info: ModelInfo, labels: tuple[str, ...], origin: str) -> ModelInfo:
-    return info.decided(origin, labels=labels).decided("it has labels", task="classification")
+    info = info.decided(origin, labels=labels)
+    return info if info.is_spatial else info.decided("it has labels", task="classification")
 
 
 def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
     """A section under a misspelt name would otherwise be ignored."""
-    for name in _read_config(settings.config).models if settings.config else ():
+    for name in section_names(settings):
         if name not in names:
             raise StartupError(
                 f"{settings.config}: models.{name}: no such model; there is {', '.join(names)}"
@@ -185,7 +222,9 @@ def _read_config(path: Path) -> _Config:
 def _explain(error: Exception) -> str:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "top level"
+        where = ".".join(map(str, first["loc"])) or (
+            "recipe" if error.title == Recipe.__name__ else "top level"
+        )
         plainer = {"extra_forbidden": "unknown key", "model_type": "expected keys and values"}
         return f"{where}: {plainer.get(first['type'], first['msg'])}"
     return " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
@@ -203,13 +242,17 @@ def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
     if section.outputs is not None:
         info = replace(info, outputs=_specs(section.outputs, info.outputs, folder, "output"))
     if section.recipe is not None:
-        recipe = (info.recipe or _recipe_for(info.inputs) or Recipe()).updated(section.recipe)
+        recipe, said = info.recipe or default_recipe(info) or Recipe(), section.recipe
+        if recipe.varies and not info.is_spatial and said.keys() & {"size", "resize"}:
+            said = {"mode": "crop"} | said  # as in 0.1.0, which had no fit
+        recipe = recipe.updated(said)
         over = f", over {info.origins['recipe']}" if "recipe" in info.origins else ""
         info = replace(info, recipe_problem="").decided(f"--config{over}", recipe=recipe)
         if info.inputs and not _takes(first := info.inputs[0], recipe):
+            made = list(recipe.free_shape)
             if section.inputs:
-                raise ValueError(f"the recipe makes {list(recipe.shape)}, but the input is {first}")
-            resized = replace(first, shape=(*first.shape[:-3], *recipe.shape))
+                raise ValueError(f"the recipe makes {made}, but the input is {first}")
+            resized = replace(first, shape=(*first.shape[:-3], *made))
             info = replace(info, inputs=(resized, *info.inputs[1:]))
     return info
 
@@ -259,12 +302,14 @@ def _named(specs: Sequence[TensorSpec], role: str) -> tuple[TensorSpec, ...]:
 
 def _takes(spec: TensorSpec, recipe: Recipe) -> bool:
     return len(spec.shape) in (3, 4) and all(
-        wanted in (-1, size) for wanted, size in zip(spec.shape[-3:], recipe.shape, strict=True)
+        wanted in (-1, size)
+        for wanted, size in zip(spec.shape[-3:], recipe.free_shape, strict=True)
     )
 
 
-def _recipe_for(inputs: Sequence[TensorSpec]) -> Recipe | None:
+def _recipe_for(inputs: Sequence[TensorSpec], free_side: int) -> Recipe | None:
     """ImageNet's recipe fitted to a lone input that is shaped like images."""
+    inputs = inputs or [TensorSpec("FP32", (-1, 3, -1, -1))]
     if len(inputs) != 1 or inputs[0].dtype not in {*FLOATS, "UINT8"}:
         return None
     match inputs[0].shape:
@@ -274,7 +319,7 @@ def _recipe_for(inputs: Sequence[TensorSpec]) -> Recipe | None:
             layout = "HWC"
         case _:
             return None
-    size = [224 if side == -1 else side for side in (height, width)]
+    size = [free_side if side == -1 else side for side in (height, width)]
     if 0 in size:
         return None
     fitted: dict[str, Any] = {

@@ -38,6 +38,8 @@ def decisions(info: ModelInfo) -> list[Decision]:
     ]
     if info.task == "classification":
         made.append(scores_of(info))
+    if layout := info.task == "detection" and info.box_layout:
+        made.append(Decision("box_layout", layout, origin("box_layout", "its outputs"), "--config"))
     if template := origin("texts"):
         made.append(Decision("texts", repr(template), "it is a zero-shot classifier", "--labels"))
     labels = _labels(info.labels or ())

@@ -11,7 +11,7 @@ import orjson
 from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.settings import Scores, TaskName
+from pixrelay.settings import BoxLayout, Scores, TaskName
 
 # Of the properties. A transformer that meets a higher one leaves payloads to the predictor.
 _SCHEMA = 2
@@ -30,6 +30,8 @@ class ModelInfo:
     platform: str = ""
     versions: tuple[str, ...] = ("1",)
     scores: Scores | None = None  # None: nobody has said, and the model has not been seen
+    box_layout: BoxLayout | None = None  # None: the outputs' names must tell
+    nms_iou: float | None = None  # None: as is usual for the layout
     recipe_problem: str = ""  # why images can't be prepared until the user states a recipe
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)  # see decisions.py
 
@@ -41,14 +43,24 @@ class ModelInfo:
         return replace(self, origins={**self.origins, **origins})
 
     @property
+    def is_spatial(self) -> bool:
+        """Whether its answers say where things are in the photo."""
+        return self.task in ("detection", "segmentation")
+
+    @property
     def has_other_scores(self) -> bool:
         """Whether 0.1.0, which knows only softmax, would answer wrongly for it."""
         return self.task == "classification" and self.scores not in (None, "softmax")
 
     @property
     def is_past_first_release(self) -> bool:
-        """Whether 0.1.0 would answer wrongly for it, by its scores or by its task."""
-        return self.has_other_scores or self.task not in ("classification", "raw")
+        """Whether 0.1.0 would answer wrongly for it, by its scores, its task or its recipe."""
+        has_new_task = self.task not in ("classification", "raw")
+        return self.has_other_scores or has_new_task or self._has_new_recipe
+
+    @property
+    def _has_new_recipe(self) -> bool:
+        return bool(self.recipe and self.recipe.is_past_first_release)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -69,6 +81,10 @@ class ModelInfo:
         }
         if (scores := self.scores or "softmax") == "softmax" and not self.is_past_first_release:
             return description
+        if self._has_new_recipe:
+            description |= {"recipe": "null", "new_recipe": description["recipe"]}
+        boxes = {"box_layout": self.box_layout, "nms_iou": self.nms_iou}
+        description |= {key: str(value) for key, value in boxes.items() if value is not None}
         has_hook = orjson.dumps(self.hooked).decode()
         return description | {"schema": str(_SCHEMA), "scores": scores, "has_hook": has_hook}
 
@@ -101,10 +117,11 @@ class ModelInfo:
             inputs, outputs = (_foreign_specs(metadata.get(key)) for key in ("inputs", "outputs"))
             return replace(info, inputs=inputs, outputs=outputs)
         properties = metadata["properties"]
-        contract, recipe, labels = (
-            orjson.loads(properties[key]) for key in ("contract", "recipe", "labels")
-        )
         schema = int(properties.get("schema", 1))
+        readable = "new_recipe" if schema == _SCHEMA and "new_recipe" in properties else "recipe"
+        contract, recipe, labels = (
+            orjson.loads(properties[key]) for key in ("contract", readable, "labels")
+        )
         return replace(
             info,
             inputs=tuple(TensorSpec(**spec) for spec in contract["inputs"]),
@@ -115,6 +132,8 @@ class ModelInfo:
             max_batch_size=int(properties["max_batch_size"]),
             hooked=schema > _SCHEMA or properties.get("has_hook", properties["hooked"]) == "true",
             scores=properties.get("scores", "softmax"),
+            box_layout=properties.get("box_layout"),
+            nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
         )
 
 

@@ -12,4 +12,5 @@ TIMEOUT = "x-request-timeout"  # seconds; gRPC has a deadline of its own
 # From our transformer or client to a pixrelay server.
 FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for
 ANSWERS = "x-pixrelay-answers"  # a top_k: reply with what v1 would, as one BYTES output of JSON
-OPTIONS = "x-pixrelay-options"  # for those answers, as a query. It replaces that top_k
+OPTIONS = "x-pixrelay-options"  # the request's, as a query. It replaces that top_k
+PLACEMENT = "x-pixrelay-placement"  # of the one tensor's photo, as JSON, so that answers fit it

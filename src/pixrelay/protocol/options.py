@@ -46,6 +46,15 @@ def from_unread(body: bytes) -> Options:
     return {}
 
 
+def share_of(options: Options, name: str, *, default: float) -> float:
+    if name not in options:
+        return default
+    with suppress(ValueError):
+        if 0 <= (share := float(options[name])) <= 1:
+            return share
+    raise BadInputError(f"{name}: expected a number from 0 to 1, got {quoted(options[name])}")
+
+
 def switch_of(options: Options, name: str, *, default: bool = False) -> bool:
     if not (text := options.get(name, "").lower()):
         return default

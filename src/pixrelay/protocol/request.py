@@ -4,16 +4,20 @@ A payload is an element of a BYTES input: usually an image file.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 from typing import Any, Self
 from urllib.parse import parse_qsl
 
+from pydantic import TypeAdapter, ValidationError
+
 from pixrelay.errors import BadInputError, PixrelayError, StaleModelError, quoted
-from pixrelay.imaging.geometry import Placement
+from pixrelay.imaging.geometry import MAX_SIDE, Placement
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import HandlerReply
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT
 from pixrelay.protocol.multipart import Part, uploaded_files
 from pixrelay.protocol.options import Options
 from pixrelay.tensors import Tensors
@@ -72,6 +76,8 @@ class Request:
     timeout: float | None = None  # seconds
     wants: Wants = Wants.TENSORS
     options: Options = field(default_factory=dict)  # for the task; `read_inputs` adds v1's
+    hook_options: Options = field(default_factory=dict)  # given with tensors: only hooks read them
+    placement: Placement | None = None  # of the photo that a transformer made the tensor from
     fingerprint: str | None = None  # of the model that a transformer or Client prepared it for
     lone: bool = False  # its caller sent one body, and knows of no inputs or indexes
     may_repeat: bool = False  # it may be served again, so its text must be kept
@@ -83,6 +89,11 @@ class Request:
     def add_options(self, of_body: Options) -> None:
         """Those that it has already, from its query, win."""
         self.options = {**of_body, **self.options}
+
+    @property
+    def all_options(self) -> Options:
+        given = {**self.hook_options, **self.options}
+        return {name: text for name, text in given.items() if name != "binary_data_output"}
 
     def wants_answers(self, payloads: str | None) -> bool:
         """`payloads` names the input that holds them, if any does."""
@@ -110,19 +121,28 @@ class Request:
     def with_private_headers(self, headers: Mapping[str, str]) -> Self:
         """Takes in what our own transformer and client send beside the protocols."""
         self.fingerprint = headers.get(FINGERPRINT)
+        if OPTIONS in headers:
+            self.options = {**self.options, **dict(parse_qsl(headers[OPTIONS], True))}
         if top_k := headers.get(ANSWERS):
-            asked = parse_qsl(headers[OPTIONS]) if OPTIONS in headers else [("top_k", top_k[:9])]
-            self.wants, self.options = Wants.ANSWERS_AS_TENSOR, {**self.options, **dict(asked)}
+            self.wants = Wants.ANSWERS_AS_TENSOR
+            # 0.1.0 sends its default as if it had been asked for, which would cut a list of boxes.
+            if OPTIONS not in headers and top_k != str(DEFAULT_TOP_K):
+                self.options = {**self.options, "top_k": top_k[:9]}
+            if PLACEMENT in headers:
+                self.placement = _placement_in(headers[PLACEMENT])
         elif self.fingerprint:
-            self.wants = Wants.TENSORS  # a transformer makes the answers itself
+            self._want_tensors()  # a transformer makes the answers itself
         return self
 
+    def _want_tensors(self) -> None:
+        self.wants, self.hook_options, self.options = Wants.TENSORS, self.all_options, {}
+
     def with_named_answers(self, info: ModelInfo) -> Self:
-        """On v2, where a caller asks for answers as an output. Without them, options are unread."""
+        """On v2, where a caller asks for answers as an output."""
         if ANSWERS_OUTPUT in self.outputs and all(s.name != ANSWERS_OUTPUT for s in info.outputs):
             self.wants = Wants.ANSWERS_AS_TENSOR
         elif self.wants is Wants.TENSORS:
-            self.options = {}
+            self._want_tensors()
         return self
 
     def check_against(self, info: ModelInfo) -> None:
@@ -162,9 +182,23 @@ class Reply:
         return 200, "answered"
 
 
-def top_k_of(options: Options) -> int:
+@cache
+def _placements() -> TypeAdapter[Placement]:
+    return TypeAdapter(Placement)
+
+
+def _placement_in(text: str) -> Placement:
+    with suppress(ValidationError):
+        read = _placements().validate_json(text)
+        is_positive = all(0 < n <= MAX_SIDE for n in (*read.size, *read.scale, *read.tensor))
+        if is_positive and max(map(abs, read.corner)) < 2**40:
+            return read
+    raise BadInputError(f"{PLACEMENT}: expected a transformer's placement, got {quoted(text)}")
+
+
+def top_k_of(options: Options, default: int = DEFAULT_TOP_K) -> int:
     if (text := options.get("top_k")) is None:
-        return DEFAULT_TOP_K
+        return default
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
         raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(text)}")
     return int(text)

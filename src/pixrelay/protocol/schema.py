@@ -4,6 +4,8 @@ from typing import Any
 
 Json = dict[str, Any]
 INTEGER, NUMBER = {"type": "integer"}, {"type": "number"}
+LABEL = {"type": ["string", "null"]}
+_TYPES: dict[type, str] = {bool: "boolean", int: "integer", float: "number"}
 
 
 def record(**properties: Json) -> Json:
@@ -15,6 +17,6 @@ def array_of(items: Json, size: int = -1) -> Json:
     return {"type": "array", "items": items, **bounds}
 
 
-def query_parameter(name: str, description: str, default: bool | int, **bounds: int) -> Json:
-    schema = {"type": "boolean" if isinstance(default, bool) else "integer", "default": default}
+def query_parameter(name: str, description: str, default: float, **bounds: int) -> Json:
+    schema = {"type": _TYPES[type(default)], "default": default}
     return {"name": name, "in": "query", "description": description, "schema": schema | bounds}

@@ -120,11 +120,6 @@ class HandlerModel(Servable):
         return image.memory(shrink=1)
 
     def _screened(self, request: HandlerRequest) -> HandlerRequest:
-        """Without our keys."""
-        keys = self._keys.now()
-        headers = {
-            name: value
-            for name, value in request.headers.items()
-            if name not in _BATCH_SWITCHES and not value.strip().endswith(keys)
-        }
+        shown = self._keys.hidden_in(request.headers)
+        headers = {name: text for name, text in shown.items() if name not in _BATCH_SWITCHES}
         return replace(request, headers=headers)

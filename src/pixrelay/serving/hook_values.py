@@ -9,7 +9,7 @@ import numpy as np
 from pixrelay.errors import NOT_JSON, BadInputError, HookError, first_line, quoted, redact
 from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY
-from pixrelay.protocol import jsontext
+from pixrelay.protocol import files, jsontext
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of, encoded
 
 
@@ -71,6 +71,8 @@ def to_outputs(rows: Any) -> Tensors:
 
 
 def to_json(result: Any) -> JsonText:
+    if isinstance(result, files.Response):
+        return files.as_answer(result)
     try:
         return JsonText(jsontext.dumps(result))
     except TypeError as error:

@@ -21,24 +21,31 @@ from pixrelay.serving import hook_values
 from pixrelay.serving.admission import COPIES
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
+from pixrelay.serving.hook_request import HookImage, HookRequest
 from pixrelay.serving.hooks import Hooks
+from pixrelay.serving.keys import Keys
 from pixrelay.serving.servable import Servable, listed_payloads, make_answers
 from pixrelay.serving.split import in_parts, join
+from pixrelay.settings import ServerSettings
 from pixrelay.tasks import task_of
 from pixrelay.tensors import Tensors, byte_total, row_count
 
 T = TypeVar("T")
 State = dict[str, Any]  # what one payload's hooks share
+About = Callable[[], HookRequest]  # made only for a method that takes it
 
 
 class HookedModel(Servable):
-    def __init__(self, info: ModelInfo, inner: Servable | None, hooks: Hooks, most: int) -> None:
+    def __init__(
+        self, info: ModelInfo, inner: Servable | None, hooks: Hooks, settings: ServerSettings
+    ) -> None:
         """Without `inner`, the class has `process` and is the whole model."""
         super().__init__(info, inner)
         self.specs = inner.specs if inner else info.inputs
         self._inner = inner
         self._hooks = hooks
-        self._max_payloads = most
+        self._max_payloads = settings.max_images
+        self._keys = Keys(settings)
 
     async def predict(self, call: Call, request: Request) -> Reply:
         if isinstance(request.inputs, Body):
@@ -58,9 +65,10 @@ class HookedModel(Servable):
             return await self._inner.predict(call, replace(request, inputs=inputs))
 
         if name is None:
-            result = await self._hooks.run("process", call, hook_values.from_tensors(inputs), {})
+            value, about = hook_values.from_tensors(inputs), self._about(call, request)
+            result = await self._hooks.run("process", call, value, {}, about)
         else:
-            tensors = partial(self._tensors, call, request.wants_only_bytes)
+            tensors = partial(self._tensors, call, request)
             result = await self._each(call, request, inputs, name, tensors)
         if self._inner:
             outputs = await join([reply.outputs for reply in result])
@@ -72,9 +80,10 @@ class HookedModel(Servable):
             reply.answers = await make_answers(call, task, reply)
         return reply
 
-    async def _tensors(self, call: Call, binary: bool, index: int, body: bytes) -> Any:
+    async def _tensors(self, call: Call, request: Request, index: int, body: bytes) -> Any:
         """One payload, through every stage but the last."""
-        result, _ = await self._run(call, {}, index, await _hook_value(body), binary)
+        one = Request({}, hook_options=request.all_options, binary=request.wants_only_bytes)
+        result, _ = await self._run(call, one, index, await _hook_value(body))
         return result
 
     async def _answer(self, call: Call, options: Options, index: int, body: bytes) -> Reply:
@@ -83,50 +92,62 @@ class HookedModel(Servable):
         if self._inner and not (hooks.has("preprocess") or hooks.has("postprocess")):
             return await self._inner.predict(call, request)
         state: State = {}
-        binary = hooks.has("postprocess")  # it takes arrays, so no output becomes text
+        # No output becomes text if postprocess takes them as arrays, or if they become a mask.
+        request.binary = hooks.has("postprocess") or self.info.is_spatial
         if self._inner and not hooks.has("preprocess"):
             inputs, _ = await self.read_inputs(call, request)
             task = task_of(self.info)(request.options)
-            inner = Request(inputs, options=options, lone=True, binary=binary)
-            result = await self._inner.predict(call, inner)
+            result = await self._inner.predict(call, _for_tensors(request, inputs))
         else:
             request.add_options(from_bare(value := await _hook_value(body)))
             task = task_of(self.info)(request.options)
-            result, state = await self._run(call, request.options, index, value, binary)
+            result, state = await self._run(call, request, index, value)
         reply: Reply = result if self._inner else Reply(self.info)
         if self._inner and not hooks.has("postprocess"):
             answers = await make_answers(call, task, reply)
-            return replace(reply, answers=answers if row_count(reply.outputs) == 1 else [answers])
+            rows = len(answers) if self.info.is_spatial else row_count(reply.outputs)
+            return replace(reply, answers=answers if rows == 1 else [answers])
         value = hook_values.from_tensors(reply.outputs) if self._inner else result
-        value = await hooks.run("postprocess", call, value, state)
+        value = await hooks.run(
+            "postprocess", call, value, state, self._about(call, request, reply)
+        )
         answer = await offload_if(True, hook_values.to_json, value)
         call.ticket.free_outputs(reply.outputs)
         call.ticket.charge(COPIES * len(answer))
         return replace(reply, outputs={}, answers=[answer])
 
-    async def _run(
-        self, call: Call, options: Options, index: int, value: Any, binary: bool
-    ) -> tuple[Any, State]:
+    async def _run(self, call: Call, request: Request, index: int, value: Any) -> tuple[Any, State]:
         """The inner Servable's reply, or what `process` returned."""
         # Kept with the call, which starts again if the predictor's model is replaced.
-        if index not in call.preprocessed:
-            call.preprocessed[index] = asyncio.create_task(self._preprocess(call, value))
-        value, state = await asyncio.shield(call.preprocessed[index])
+        key, about = (self._hooks, index), self._about(call, request)
+        if key not in call.preprocessed:
+            call.preprocessed[key] = asyncio.create_task(self._preprocess(call, value, about))
+        value, state = await asyncio.shield(call.preprocessed[key])
         if self._inner:
             heavy = hook_values.is_heavy(value)
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
             with Claim(call.ticket.admission.account) as claim:
                 await call.when_there_is_room(claim.grow, COPIES * byte_total(inputs))
-                request = Request(inputs, options=options, lone=True, binary=binary)
-                result = await self._inner.predict(call, request)
+                result = await self._inner.predict(call, _for_tensors(request, inputs))
         else:
-            result = await self._hooks.run("process", call, value, state)
-        call.preprocessed.pop(index, None)
+            result = await self._hooks.run("process", call, value, state, about)
+        call.preprocessed.pop(key, None)
         return result, state
 
-    async def _preprocess(self, call: Call, value: Any) -> tuple[Any, State]:
+    async def _preprocess(self, call: Call, value: Any, about: About) -> tuple[Any, State]:
         state: State = {}
-        return await self._hooks.run("preprocess", call, value, state), state
+        return await self._hooks.run("preprocess", call, value, state, about), state
+
+    def _about(self, call: Call, request: Request, reply: Reply | None = None) -> About:
+        def about() -> HookRequest:
+            version = call.version or next(reversed(self.info.versions), "")
+            headers = self._keys.hidden_in(call.headers)
+            images = (
+                tuple(HookImage(p) for _, p in sorted(reply.placements.items())) if reply else ()
+            )
+            return HookRequest(self.info.name, version, headers, dict(request.all_options), images)
+
+        return about
 
     async def _each(
         self,
@@ -149,6 +170,11 @@ class HookedModel(Servable):
                 raise request.locate(error, name, index) from None
 
         return await in_parts(len(payloads), 1, run)
+
+
+def _for_tensors(outer: Request, inputs: Tensors) -> Request:
+    options, of_hooks = outer.options, outer.hook_options
+    return Request(inputs, options=options, hook_options=of_hooks, lone=True, binary=outer.binary)
 
 
 async def _hook_value(body: bytes) -> Any:

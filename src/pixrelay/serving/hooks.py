@@ -25,6 +25,7 @@ from pixrelay.process.threads import THREAD_PREFIX, Job
 from pixrelay.process.user_code import user_file
 from pixrelay.process.watchdog import Watched
 from pixrelay.serving.call import Call
+from pixrelay.serving.hook_request import HookRequest
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,10 @@ class Hooks:
             is_async = any(inspect.iscoroutinefunction(getattr(kind, s, None)) for s in _STAGES)
             kind.send_request = staticmethod(_send_request_async if is_async else _send_request)
             self._instance = kind()
-            for method in filter(self.has, _STAGES):
-                _check_arguments(path, method, getattr(self._instance, method))
+            stages = {name: getattr(self._instance, name) for name in filter(self.has, _STAGES)}
+            self._taking_request = {name for name in stages if _takes_request(stages[name])}
+            for name, function in stages.items():
+                _check_arguments(path, name, function)
             if self.has("load"):
                 # ClearML's template says that the result is kept here.
                 loaded = self._call_now("load", model_path)
@@ -64,14 +67,22 @@ class Hooks:
     def has(self, method: str) -> bool:
         return callable(getattr(self._instance, method, None))
 
-    async def run(self, method: str, call: Call, value: Any, state: dict[str, Any]) -> Any:
+    async def run(
+        self,
+        method: str,
+        call: Call,
+        value: Any,
+        state: dict[str, Any],
+        request: Callable[[], HookRequest],
+    ) -> Any:
         """A stage that the class leaves out gives its value back."""
         if not self.has(method):
             return value
         collect = partial(metrics.record_statistics, call.model)
+        about = {"request": request()} if method in self._taking_request else {}
         try:
             with call.stage(method):
-                return await self._off_loop(method, value, state, collect)
+                return await self._off_loop(method, value, state, collect, **about)
         except errors.PixrelayError:
             raise
         except (Exception, asyncio.CancelledError) as error:
@@ -86,9 +97,9 @@ class Hooks:
                 f"{errors.HOOK_RAISED[method]} {errors.redact(errors.first_line(error))}"
             ) from None
 
-    async def _off_loop(self, method: str, *args: Any) -> Any:
+    async def _off_loop(self, method: str, *args: Any, **keywords: Any) -> Any:
         what, function = f"the hook's {method}", getattr(self._instance, method)
-        start: Callable[[], Any] = partial(function, *args)
+        start: Callable[[], Any] = partial(function, *args, **keywords)
         if not inspect.iscoroutinefunction(function):
             with Job(partial(_guarded, what, start)) as job:
                 result = await asyncio.wrap_future(self._threads.submit(job))
@@ -118,9 +129,18 @@ class Hooks:
         return result
 
 
+def _takes_request(function: Callable[..., Any]) -> bool:
+    """Under a decorator, both it and the method must."""
+    outer = inspect.signature(function, follow_wrapped=False).parameters
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in outer.values())
+    asked = outer.get("request") or inspect.signature(function).parameters.get("request")
+    return bool(asked and asked.kind is asked.KEYWORD_ONLY and ("request" in outer or passes_on))
+
+
 def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> None:
+    about = {"request": None} if _takes_request(function) else {}
     try:
-        inspect.signature(function, follow_wrapped=False).bind(None, None, None)
+        inspect.signature(function, follow_wrapped=False).bind(None, None, None, **about)
     except TypeError:
         raise errors.StartupError(
             f"{path}: {method} must take (self, value, state, collect_custom_statistics_fn)"

@@ -4,34 +4,37 @@ Each request is decoded and checked here, before any batching, so that a bad one
 """
 
 import math
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from pixrelay.errors import BadInputError, PixrelayError, quoted
-from pixrelay.imaging.preprocess import Prepared, Preprocessor, normalise
+from pixrelay.errors import BadInputError, quoted
+from pixrelay.imaging.geometry import Placement
+from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import v1
-from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Body, Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
-from pixrelay.serving.servable import Runner, Servable, listed_payloads, make_answers
+from pixrelay.serving.photos import Photos
+from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
+from pixrelay.tasks.raw import Task
 from pixrelay.tensors import (
     DTYPES,
-    FLOATS,
-    Array,
-    JsonText,
     Tensors,
     byte_total,
     row_count,
     rows_between,
 )
+
+T = TypeVar("T")
 
 _UNSTATED_INPUT = TensorSpec("FP32", (), name="input-0")
 
@@ -61,68 +64,98 @@ class ImageModel(Servable):
 
     async def predict(self, call: Call, request: Request) -> Reply:
         inputs, name = await self.read_inputs(call, request)
-        task = task_of(self.info)(request.options)
-        if name is None:
-            reply = Reply(self.info, await self._run_tensors(call, request, inputs))
-        elif recipe := self.info.recipe:
-            reply = await self._run_images(call, request, inputs, name, recipe)
+        task, recipe = task_of(self.info)(request.options), self.info.recipe
+        wants_answers = request.wants_answers(name)
+        # Their outputs may be huge, and of a shape of their own, so each goes when it is answered.
+        is_one_by_one = self.info.is_spatial or bool(recipe and recipe.varies and name)
+        only_answers = is_one_by_one and wants_answers and not request.names_a_tensor
+        if name is not None and recipe:
+            files = listed_payloads(inputs[name], self._max_images)
+            others = self._companions(inputs, name, len(files))
+            photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders)
+            reply = Reply(self.info, placements=photos.placements, crops=photos.crops)
+            if only_answers:
+                answer = partial(self._answer_photo, call, task, photos, others)
+                reply.answers = await self._in_parts(call, photos, 1, answer)
+            else:
+                reply.outputs = await self._run_photos(call, request, photos, others)
         else:
-            payloads = self._as_bytes_input(inputs)
-            reply = Reply(self.info, await self._run_tensors(call, request, payloads))
-        if request.wants_answers(name):
+            tensors = inputs if name is None else self._as_bytes_input(inputs)
+            outputs = await self._run_tensors(call, request, tensors, only_answers)
+            reply = Reply(self.info, outputs, placements=self._placements(request, tensors))
+        if wants_answers and reply.answers is None:
             reply.answers = await make_answers(call, task, reply)
         if isinstance(request.inputs, Body):
+            rows = len(reply.answers) if only_answers else row_count(reply.outputs)
             if name is None:
                 reply.answers = [v1.rows_of(reply.outputs)]
-            elif not inputs[name].size == row_count(reply.outputs) == 1:
+            elif not inputs[name].size == rows == 1:
                 reply.answers = [reply.answers]  # the body was JSON with several images
+        if only_answers:
+            reply.outputs = {}
         return reply
 
-    async def _run_images(
-        self, call: Call, request: Request, inputs: Tensors, name: str, recipe: Recipe
-    ) -> Reply:
-        info, target = self.info, self._image_input
-        images = listed_payloads(inputs[name], self._max_images)
-        others = self._companions(inputs, name, len(images))
-        row_bytes = 4 * math.prod(recipe.shape)
-        most = self._rows_per_part(row_bytes, images=True) if info.max_batch_size else 1
-        size = min(most or 1, math.ceil(len(images) / WIDTH))  # so that every core decodes
-        reply = Reply(info)
-        crops = request.options and switch_of(request.options, "crops")
-
-        def decode(index: int, row: Array, memory: float) -> None:
-            try:
-                prepared = self._prepare(images[index], recipe, memory)
-            except PixrelayError as error:
-                raise request.locate(error, name, index) from None
-            reply.placements[index] = prepared.placement
-            if crops:
-                reply.crops[index] = prepared.to_png(recipe)
-            if row.dtype == np.float32:
-                normalise(prepared.pixels, recipe, row)
-            else:
-                levels = normalise(prepared.pixels, recipe)
-                row[...] = levels if target.dtype in FLOATS else np.rint(levels)
+    async def _run_photos(
+        self, call: Call, request: Request, photos: Photos, others: Tensors
+    ) -> Tensors:
+        joins = self.info.max_batch_size and not photos.recipe.varies
+        most = self._rows_per_part(_row_bytes(photos.recipe), images=True) if joins else 1
+        size = min(most or 1, math.ceil(photos.count / WIDTH))  # so that every core decodes
 
         async def run(start: int, stop: int) -> Tensors:
-            batch = np.empty((stop - start, *recipe.shape), DTYPES[target.dtype])
-            with call.stage("preprocess"):
-                jobs = [partial(decode, index, row) for index, row in enumerate(batch, start)]
-                await self._decoders.run(call.ticket, jobs)
-            part = {target.name: batch[0] if len(target.shape) == 3 else batch}
-            outputs = await self._runner.run(call, part | rows_between(others, start, stop))
-            return outputs if info.max_batch_size else _as_one_row(outputs)
+            return await self._run(call, await self._part(call, photos, others, start, stop))
 
-        if crops:
-            call.ticket.charge(row_bytes * len(images))
-        self._expect_outputs(call, request, len(images))
-        held = row_bytes * min(len(images), size * WINDOW)
+        self._expect_outputs(call, request, photos.count)
+        return await join(await self._in_parts(call, photos, size, run))
+
+    async def _answer_photo(
+        self, call: Call, task: Task, photos: Photos, others: Tensors, index: int, stop: int
+    ) -> Any:
+        part = await self._part(call, photos, others, index, stop)
+        placement = photos.placements[index]
+        if isinstance(self._runner, RemoteRunner) and self._runner.makes_masks:
+            return (await self._runner.answers(call, part, {}, placement))[0]
+        reply = Reply(self.info, await self._run(call, part), placements={0: placement})
+        answers = await make_answers(call, task, reply)
+        if task.schema:
+            call.ticket.free_outputs(reply.outputs)
+        else:  # they are the answer
+            call.ticket.charge_text(reply.outputs)
+        return answers[0]
+
+    async def _in_parts(
+        self, call: Call, photos: Photos, size: int, run: Callable[[int, int], Awaitable[T]]
+    ) -> list[T]:
+        row_bytes = _row_bytes(photos.recipe)
+        if photos.wants_crops:
+            call.ticket.charge(row_bytes * photos.count)
+        held = row_bytes * min(photos.count, size * WINDOW)
         await call.when_there_is_room(call.ticket.hold, held)
         try:
-            reply.outputs = await join(await in_parts(len(images), size, run))
+            return await in_parts(photos.count, size, run)
         finally:
             call.ticket.free(held)
-        return reply
+
+    async def _part(
+        self, call: Call, photos: Photos, others: Tensors, start: int, stop: int
+    ) -> Tensors:
+        tensor = await photos.tensor(call, start, stop, self._image_input)
+        return {self._image_input.name: tensor} | rows_between(others, start, stop)
+
+    async def _run(self, call: Call, part: Tensors) -> Tensors:
+        outputs = await self._runner.run(call, part)
+        return outputs if self.info.max_batch_size else _as_one_row(outputs)
+
+    def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
+        """Of ready tensors."""
+        if not self.info.is_spatial or (images := next(iter(tensors.values()))).ndim < 3:
+            return {}
+        is_last = self.info.recipe and self.info.recipe.layout == "HWC"
+        height, width = images.shape[-3:-1] if is_last else images.shape[-2:]
+        if placement := request.placement:
+            self._preprocessor.check_size(*placement.size)
+        rows = range(math.prod(images.shape[:-3]))
+        return dict.fromkeys(rows, placement or Placement.of_tensor(width, height))
 
     def _expect_outputs(self, call: Call, request: Request, rows: int) -> None:
         size, values = rows * self._output_bytes, rows * self._output_values
@@ -130,13 +163,6 @@ class ImageModel(Servable):
 
     def _rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
         return self._runner.rows_per_part(max(row_bytes, self._output_bytes), images=images)
-
-    def _prepare(self, image: bytes, recipe: Recipe, memory: float) -> Prepared:
-        if isinstance(image, JsonText):
-            raise BadInputError(
-                f'expected {{"b64": IMAGE}} or {{"data": TENSOR}}, got {quoted(image.decode())}'
-            )
-        return self._preprocessor.prepare(image, recipe, memory)
 
     def _companions(self, inputs: Tensors, images: str, rows: int) -> Tensors:
         """The inputs that go with the images, which must have a row for each."""
@@ -168,14 +194,17 @@ class ImageModel(Servable):
                 )
         return inputs
 
-    async def _run_tensors(self, call: Call, request: Request, inputs: Tensors) -> Tensors:
+    async def _run_tensors(
+        self, call: Call, request: Request, inputs: Tensors, only_answers: bool
+    ) -> Tensors:
         size, recipe = byte_total(inputs), self.info.recipe
         checked = await offload_if(size > LARGE_BINARY, conform_inputs, inputs, self.specs)
         rows = row_count(checked)
         if self.info.max_batch_size and not rows:
             shapes = {name: list(array.shape) for name, array in checked.items()}
             raise BadInputError(f"expected the same number of rows, at least one; got {shapes}")
-        self._expect_outputs(call, request, rows if rows and self.info.max_batch_size else 1)
+        if not only_answers:
+            self._expect_outputs(call, request, rows if rows and self.info.max_batch_size else 1)
         if not rows or rows == 1:
             return await self._runner.run(call, checked)
         images = recipe is not None and next(iter(checked.values())).shape[1:] == recipe.shape
@@ -186,6 +215,10 @@ class ImageModel(Servable):
             return await self._runner.run(call, rows_between(checked, start, stop))
 
         return await join(await in_parts(rows, most or rows, run))
+
+
+def _row_bytes(recipe: Recipe) -> int:
+    return 4 * math.prod(recipe.shape)
 
 
 def _as_one_row(outputs: Tensors) -> Tensors:

@@ -22,6 +22,11 @@ class Keys:
         """For the service's own calls."""
         return {API_KEY: keys[0]} if (keys := self.now()) else {}
 
+    def hidden_in(self, headers: Headers) -> dict[str, str]:
+        """The headers, for users' code: without any that holds a key."""
+        keys = self.now()
+        return {name: text for name, text in headers.items() if not text.strip().endswith(keys)}
+
     def accept(self, headers: Headers) -> bool:
         return not (keys := self.now()) or any(
             hmac.compare_digest(offered.encode(), key.encode())

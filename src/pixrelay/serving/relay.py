@@ -1,7 +1,8 @@
 """The Servable before a predictor whose own hook reads payloads: they cross as they came."""
 
-from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
+from urllib.parse import urlencode
 
 import pybase64
 
@@ -13,7 +14,9 @@ from pixrelay.protocol.request import Body, Reply, Request, Wants, top_k_of
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.tasks import task_of
-from pixrelay.tensors import JsonText, Tensors, bytes_tensor
+from pixrelay.tensors import Tensors, bytes_tensor
+
+_MOST_OPTION_BYTES = 4096  # proxies commonly take 8 KiB of headers
 
 
 class Relay(Servable):
@@ -34,20 +37,32 @@ class Relay(Servable):
         if payloads is None:
             return await self._for_tensors.predict(call, replace(request, inputs=inputs))
         if request.wants is Wants.TENSORS:
-            return Reply(self.info, await self._hop.run(call, inputs))
+            return Reply(self.info, await self._hop.run(call, inputs, self._options(request)))
         reply = await self._answers(call, inputs, request)
         if request.names_a_tensor:  # a call over the hop gives answers or tensors, never both
-            reply.outputs = await self._hop.run(call, inputs)
+            reply.outputs = await self._hop.run(call, inputs, self._options(request))
         return reply
 
     async def _answers(self, call: Call, inputs: Tensors, request: Request) -> Reply:
-        task, given = task_of(self.info), request.options
-        task(given)  # refuses a bad option
-        own = {name: given[name] for p in task.parameters if (name := p["name"]) in given}
-        with suppress(BadInputError):  # the predictor's task may not be ours
-            own |= {"top_k": str(top_k_of(given))} if "top_k" in given else {}
-        (answers,) = (await self._hop.run(call, inputs, own)).values()
-        return Reply(self.info, answers=[JsonText(answer) for answer in answers])
+        task_of(self.info)(request.options)  # refuses a bad option
+        answers = await self._hop.answers(call, inputs, self._options(request))
+        return Reply(self.info, answers=answers)
+
+    def _options(self, request: Request) -> options.Options:
+        """They cross in a header. Beside the task's own, as many as fit, the shortest first."""
+        given = {name: text for name, text in request.all_options.items() if name != "crops"}
+        try:
+            top_k_of(given)
+        except BadInputError:  # our task has none, and 0.1.0 would refuse it
+            del given["top_k"]
+        own = {parameter["name"] for parameter in task_of(self.info).parameters}
+        items = sorted(given.items(), key=lambda item: (item[0] not in own, len(item[1])))
+        sizes = accumulate(len(urlencode([item])) + 1 for item in items)
+        return {
+            name: text
+            for (name, text), size in zip(items, sizes, strict=True)
+            if size <= _MOST_OPTION_BYTES or name in own
+        }
 
 
 def _wrapped(body: bytes) -> Tensors:

@@ -5,15 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from pixrelay.errors import BadInputError, LimitError
+from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
-from pixrelay.protocol import v1
+from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request
+from pixrelay.serving.admission import COPIES
+from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.tasks.raw import Task
-from pixrelay.tensors import Array, Tensors, element_total
+from pixrelay.tensors import Array, JsonText, Tensors, element_total
 
 
 class Runner(ABC):
@@ -38,10 +41,17 @@ class Runner(ABC):
 
 class RemoteRunner(Runner):
     reads_payloads: bool  # the predictor has a hook or handler, which wants them as they came
+    makes_masks: bool  # just as we would, so that its scores need not cross
 
     @abstractmethod
     async def run(self, call: Call, inputs: Tensors, options: Options | None = None) -> Tensors:
-        """With `options`, the predictor makes the answers, and sends them as one tensor of JSON."""
+        """`options` are for the predictor's hook."""
+
+    @abstractmethod
+    async def answers(
+        self, call: Call, inputs: Tensors, options: Options, placement: Placement | None = None
+    ) -> list[JsonText]:
+        """The predictor's own."""
 
 
 class Servable(ABC):
@@ -99,5 +109,15 @@ async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
     if task.schema is None:  # rows need no work
         return task.answers(reply)
     call.ticket.charge(task.memory(reply))
+    if scratch := task.scratch(reply):
+        with Claim(call.ticket.admission.account) as claim, call.stage("postprocess"):
+            await call.when_there_is_room(claim.grow, scratch)
+            texts = await offload_if(True, _as_texts, task, reply)
+        call.ticket.charge(COPIES * sum(map(len, texts)))
+        return texts
     with call.stage("postprocess"):
         return await offload_if(element_total(reply.outputs) > MANY_NUMBERS, task.answers, reply)
+
+
+def _as_texts(task: Task, reply: Reply) -> list[JsonText]:
+    return [JsonText(jsontext.dumps(answer)) for answer in task.answers(reply)]

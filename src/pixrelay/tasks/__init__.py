@@ -3,12 +3,16 @@
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import TaskName
 from pixrelay.tasks.classification import Classification
+from pixrelay.tasks.detection import Detection
 from pixrelay.tasks.embedding import Embedding
 from pixrelay.tasks.raw import Task
+from pixrelay.tasks.segmentation import Segmentation
 
 _TASKS: dict[TaskName, type[Task]] = {
     "raw": Task,
     "classification": Classification,
+    "detection": Detection,
+    "segmentation": Segmentation,
     "embedding": Embedding,
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pixrelay.errors import ModelError
 from pixrelay.protocol.request import DEFAULT_TOP_K, Reply, top_k_of
-from pixrelay.protocol.schema import INTEGER, NUMBER, array_of, query_parameter, record
+from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
 from pixrelay.settings import Scores
 from pixrelay.tasks.raw import Task
 from pixrelay.tensors import Array, Tensors, ranked
@@ -17,7 +17,7 @@ BYTES_A_CLASS = 500  # in an answer
 
 
 class Classification(Task):
-    schema = array_of(record(label={"type": ["string", "null"]}, index=INTEGER, score=NUMBER))
+    schema = array_of(record(label=LABEL, index=INTEGER, score=NUMBER))
     parameters = (query_parameter("top_k", "Classes for each image.", DEFAULT_TOP_K, minimum=1),)
     measure = "share with the same top class"
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from pixrelay.errors import ModelError
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Reply
 from pixrelay.protocol.schema import NUMBER, array_of, query_parameter
-from pixrelay.tasks.raw import Task
+from pixrelay.tasks.raw import Shapes, Task, listed, shapes_of
 
 VECTOR_NAMES = ("image_embeds", "pooler_output", "embedding", "embeddings")  # the best first
 
@@ -21,8 +22,12 @@ class Embedding(Task):
     def __init__(self, options: Mapping[str, str]) -> None:
         self._normalize = switch_of(options, "normalize", default=True)
 
+    @staticmethod
+    def outputs_used(info: ModelInfo, shapes: Shapes) -> list[str]:
+        return [_vector_among(shapes)]
+
     def answers(self, reply: Reply) -> Any:
-        output = reply.outputs[vector_among({k: v.shape for k, v in reply.outputs.items()})]
+        output = reply.outputs[_vector_among(shapes_of(reply.outputs))]
         vectors = output.reshape(len(output) if output.ndim > 1 else 1, -1)
         if output.dtype == object or len(reply.placements) not in (0, len(vectors)):
             raise ModelError("the model did not give a vector of numbers for each image")
@@ -34,20 +39,19 @@ class Embedding(Task):
         return list(vectors.astype(np.float32))
 
 
-def vector_among(shapes: Mapping[str, Sequence[int]]) -> str:
-    """The name of the output that is the embedding. In a shape, -1 is any size."""
+def _vector_among(shapes: Shapes) -> str:
     vectors = [name for name, shape in shapes.items() if _is_vector(shape)]
     if named := [name for name in VECTOR_NAMES if name in vectors]:
         return named[0]
     if len(vectors) == 1:
         return vectors[0]
-    found = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+    found = listed(shapes)
     if vectors:
         raise ModelError(
             f"several outputs could be the embedding ({found}); list one under outputs in --config"
         )
     raise ModelError(
-        f"an embedding is [N, D] or [N, D, 1, 1], and the model gives {found or 'no fixed one'}; "
+        f"an embedding is [N, D] or [N, D, 1, 1], and the model gives {found}; "
         "pool it in the model, or use --task raw"
     )
 

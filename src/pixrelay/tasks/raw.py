@@ -5,10 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Reply
 from pixrelay.protocol.schema import Json
 from pixrelay.tensors import Array, Tensors
+
+Shapes = Mapping[str, Sequence[int]]  # of outputs, by name; -1 is any size
 
 
 class Task:
@@ -21,6 +24,11 @@ class Task:
     def __init__(self, options: Mapping[str, str]) -> None:
         """Reads the request's options. This task has none."""
 
+    @staticmethod
+    def outputs_used(info: ModelInfo, shapes: Shapes) -> list[str]:
+        """Raises ModelError if the model's outputs don't fit the task."""
+        return list(shapes)
+
     def answers(self, reply: Reply) -> Any:
         """One for each image, from the reply's outputs and placements."""
         return v1.rows_of(reply.outputs)
@@ -29,10 +37,22 @@ class Task:
         """The bytes that `answers` and their JSON take, beside the outputs and theirs."""
         return 0
 
+    def scratch(self, reply: Reply) -> int:
+        """Bytes that `answers` needs only while it runs. If any, its JSON is charged when made."""
+        return 0
+
     @staticmethod
     def agreement(first: Tensors, second: Tensors) -> float:
         """How alike two builds of a model answer one photo. Here: in their least alike output."""
         return float(np.min([_cosine(array, second[name]) for name, array in first.items()]))
+
+
+def shapes_of(outputs: Tensors) -> Shapes:
+    return {name: array.shape for name, array in outputs.items()}
+
+
+def listed(shapes: Shapes) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()) or "no fixed one"
 
 
 def _cosine(a: Array, b: Array) -> float:

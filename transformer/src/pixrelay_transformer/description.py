@@ -6,7 +6,7 @@ from typing import Any
 
 from pixrelay.client.connection import Connection, reading_reply
 from pixrelay.errors import NotFoundError, StartupError, UnavailableError, first_line
-from pixrelay.model.config import describe, overlay
+from pixrelay.model.config import describe, hook_for, overlay
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.decisions import scores_of
 from pixrelay.model.info import ModelInfo, published_fingerprint
@@ -25,6 +25,7 @@ class Description:
     remote_name: str
     remote_outputs: tuple[TensorSpec, ...]
     reads_payloads: bool
+    makes_masks: bool
     image_input: TensorSpec  # as images cross the hop
 
     def matches(self, other: "Description") -> bool:
@@ -81,10 +82,11 @@ async def describe_model(
     return Description(
         metadata,
         fingerprint,
-        replace(info, hooked=info.hooked or bool(settings.preprocess)),
+        replace(info, hooked=info.hooked or bool(settings.preprocess or hook_for(name, settings))),
         remote_name,
         remote_outputs=stated.outputs,
         reads_payloads=stated.hooked,
+        makes_masks=stated.task == "segmentation" and replace(info, recipe=stated.recipe) == stated,
         image_input=replace(first, dtype="FP16") if narrow else first,
     )
 

@@ -11,13 +11,14 @@ from typing import TypeVar
 
 from pixrelay import errors
 from pixrelay.client.connection import Inference
+from pixrelay.imaging.geometry import Placement
 from pixrelay.protocol.headers import REQUEST_ID, Headers
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.serving.split import WINDOW
-from pixrelay.tensors import Tensors
+from pixrelay.tensors import JsonText, Tensors
 from pixrelay_transformer.description import Description
 from pixrelay_transformer.endpoint import Endpoint
 from pixrelay_transformer.forwarding import Forwarding
@@ -64,6 +65,7 @@ class Hop(RemoteRunner):
     ) -> None:
         self.image_input = description.image_input
         self.reads_payloads = description.reads_payloads
+        self.makes_masks = description.makes_masks
         self._pool = pool
         self._description = description
         self._forwarding = forwarding
@@ -81,14 +83,27 @@ class Hop(RemoteRunner):
         return None
 
     async def run(self, call: Call, inputs: Tensors, options: Options | None = None) -> Tensors:
+        return await self._infer(call, self._inference(call, inputs, options))
+
+    async def answers(
+        self, call: Call, inputs: Tensors, options: Options, placement: Placement | None = None
+    ) -> list[JsonText]:
+        sent = self._inference(call, inputs, options)
+        sent.wants_answers, sent.placement = True, placement
+        (answers,) = (await self._infer(call, sent)).values()
+        return [JsonText(answer) for answer in answers]
+
+    def _inference(self, call: Call, inputs: Tensors, options: Options | None) -> Inference:
         description = self._description
         if len(inputs) == 1 and self._input_name:
             inputs = {self._input_name: next(iter(inputs.values()))}
         headers = self._forwarding.headers(call.headers) | {REQUEST_ID: call.id}
         name, outputs = description.remote_name, description.remote_outputs
-        sent = Inference(
+        return Inference(
             name, inputs, headers, outputs, call.version, description.fingerprint, options
         )
+
+    async def _infer(self, call: Call, sent: Inference) -> Tensors:
         with call.stage("predictor"):
             send = partial(self._send, call, sent, refused=[])
             result = await on_any(self._pool, call.model, send, call)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 
 from pixrelay.errors import BadInputError, ModelError, NotFoundError, UnavailableError
-from pixrelay.model.config import overlay
+from pixrelay.model.config import overlay, section_names
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import Headers
 from pixrelay.serving.compose import Composer
@@ -33,7 +33,7 @@ class RemoteRegistry(Registry):
         overlay(ModelInfo(settings.model_name or ""), settings)
 
     async def start(self) -> None:
-        await self._composer.load_hooks(self._model_path)
+        await self._composer.load_hooks(self._model_path, ["", *section_names(self._settings)])
         self._maintenance = asyncio.create_task(self._pool.maintain())
         while not self._pool.ready():  # noqa: ASYNC110
             await asyncio.sleep(0.1)

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 def entry_for(source: ModelSource, files: list[Path], settings: ModelSettings) -> Path:
     """The folder for this model's conversion, named after everything that decides it."""
     # `--engine openvino` accepts conversions that `auto` refuses.
-    parts = [_code_digest(), ov.__version__, settings.engine, str(source.embeds)]
+    built_for = "raw" if source.task == "classification" else source.task
+    parts = [_code_digest(), ov.__version__, settings.engine, built_for]
     parts += map(_digest, files)
     parts += map(repr, model_texts(source))
     if source.weights:  # the entry records the file's name

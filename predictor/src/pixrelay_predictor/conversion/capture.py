@@ -48,8 +48,14 @@ class _Flat(torch.nn.Module):
         return tuple(named_outputs(self.module(*inputs)).values())
 
 
+def reads_values(module: torch.nn.Module, example: Tensors) -> bool:
+    with torch.no_grad(), _ValueReads() as reads:
+        module(*_arguments(example))
+    return bool(reads.noticed)
+
+
 def capture(
-    module: torch.nn.Module, example: Tensors, shapes: Sequence[Sequence[int]], batches: bool
+    module: torch.nn.Module, example: Tensors, shapes: Sequence[Sequence[int]], *, trace: bool
 ) -> ov.Model:
     """A graph for inputs of `shapes`, in which -1 is any size. It is not checked here."""
     inputs = _arguments(example)
@@ -57,14 +63,9 @@ def capture(
         (ov.PartialShape(list(shape)), ov.Type(array.dtype))
         for shape, array in zip(shapes, example.values(), strict=True)
     ]
-    with torch.no_grad(), _ValueReads() as reads:
-        module(*_arguments(example))
-    if reads.noticed:
-        raise NotConvertibleError("its Python code reads tensor values")
-    # torch.export refuses TorchScript, and narrows a free length to those like the example's.
     has_script = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     with torch.no_grad(), _quiet():
-        if has_script or any(-1 in shape[batches:] for shape in shapes):
+        if trace or has_script:  # torch.export refuses TorchScript
             traced = restore_jit().trace(_Flat(module), inputs, check_trace=False)
             return ov.convert_model(traced, example_input=inputs, input=signature)
         return ov.convert_model(_export(module, inputs, shapes), input=signature)

@@ -6,9 +6,16 @@ from contextlib import suppress
 import openvino as ov
 
 from pixrelay.errors import StartupError
+from pixrelay.imaging.geometry import place
+from pixrelay.imaging.recipe import Recipe
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.conversion.cache import installed
-from pixrelay_predictor.conversion.capture import NotConvertibleError, capture, outside_calls
+from pixrelay_predictor.conversion.capture import (
+    NotConvertibleError,
+    capture,
+    outside_calls,
+    reads_values,
+)
 from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.conversion.graphs import (
     disagreement,
@@ -17,10 +24,11 @@ from pixrelay_predictor.conversion.graphs import (
 )
 from pixrelay_predictor.eager import Eager
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, gist
-from pixrelay_predictor.probing import Trial, among_others, attempt, sample
+from pixrelay_predictor.probing import ROUNDING, Trial, among_others, attempt, sample
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
 _UNSUPPORTED = {"FP64", "FP16", "BF16", "BYTES"}
+_DETR_ROUNDING = 1e-3  # its decoder magnifies FP32's rounding to a tenth of this
 _OBLONG_SIZES = ((288, 384), (352, 256))
 
 
@@ -44,7 +52,9 @@ def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
         )
         engine = conversion.compile()
         trials = _parity_trials(eager, conversion)
-        if problem := disagreement(conversion.for_any_rows(engine), trials):
+        has_queries = any(spec.name == "pred_boxes" for spec in eager.behaviour.outputs)
+        rounding = _DETR_ROUNDING if has_queries else ROUNDING
+        if problem := disagreement(conversion.for_any_rows(engine), trials, rounding):
             raise NotConvertibleError(f"it disagrees with torch {problem}")
     except NotConvertibleError:
         raise
@@ -79,13 +89,30 @@ def _check_hidden_differences(eager: Eager) -> None:
 def _graph(eager: Eager) -> tuple[ov.Model, Tensors]:
     """With the inputs that it was captured on."""
     module, specs, batches = eager.model.module, eager.info.inputs, eager.behaviour.batches
+    example, recipe = eager.example(), eager.info.recipe
+    if reads_values(module, example) and not eager.model.reads_only_to_skip:
+        raise NotConvertibleError("its Python code reads tensor values")
+    # torch.export narrows a free length to those like the example's. A trace would freeze a read.
+    has_lengths = any(-1 in spec.shape[batches:] for spec in specs)
+    trace = has_lengths and not eager.model.reads_only_to_skip
+    if batches and recipe and recipe.varies:  # such photos go one at a time
+        rows = eager.model.fixed_rows or 1
+        shapes = [(rows, *spec.shape[1:]) for spec in specs]
+        return capture(module, example, shapes, trace=trace), example
     if eager.model.fixed_rows or (batches and has_large_rows(specs)):
-        example = eager.example()
-        graph = capture(module, example, [array.shape for array in example.values()], batches)
+        fixed = [array.shape for array in example.values()]
+        graph = capture(module, example, fixed, trace=False)
         if eager.model.fixed_rows or not gains_from_batches(graph):
             return graph, example
     example = eager.behaviour.trials[-1].inputs  # several rows: torch.export takes 1 for fixed
-    return capture(module, example, [spec.shape for spec in specs], batches), example
+    return capture(module, example, [spec.shape for spec in specs], trace=trace), example
+
+
+def _other_sizes(recipe: Recipe) -> Iterator[tuple[int, ...]]:
+    yield from _OBLONG_SIZES
+    if recipe.varies:  # sides that no stride divides, and then a photo's real ones
+        yield place((237, 301), 1, recipe.updated({"size": (237, 301)})).tensor[::-1]
+        yield place((640, 427), 1, recipe).tensor[::-1]
 
 
 def _parity_trials(eager: Eager, conversion: Conversion) -> Iterator[Trial]:
@@ -94,9 +121,9 @@ def _parity_trials(eager: Eager, conversion: Conversion) -> Iterator[Trial]:
         yield attempt(eager.engine(), among_others(eager.behaviour.trials[0].inputs, 8))
     # Code that resizes its input chooses by the photo's shape, and a graph may freeze that choice.
     if eager.info.recipe and -1 in (spec := eager.info.inputs[0]).shape[-3:]:
-        for size in _OBLONG_SIZES:
+        for size in _other_sizes(eager.info.recipe):
             first, *others = conversion.sample_shapes
-            sides = eager.info.recipe.updated({"size": size}).shape
+            sides = eager.info.recipe.shape_at(*size)
             free = zip(spec.shape[-3:], sides, first[-3:], strict=True)
             shape = (*first[:-3], *(side if own == -1 else old for own, side, old in free))
             with suppress(StartupError):  # torch refuses this size

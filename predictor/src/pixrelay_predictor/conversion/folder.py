@@ -32,7 +32,7 @@ GRAPH, WEIGHTS = "model.xml", "model.bin"
 FILES = (OPTIMIZED_MANIFEST, GRAPH, WEIGHTS)
 _INFO = TypeAdapter(ModelInfo)
 _STATED = {"name", "task", "recipe", "inputs", "outputs", "labels"}  # of it, in the manifest
-_OPTIONAL = {"scores", "recipe_problem", "origins"}
+_OPTIONAL = {"scores", "box_layout", "nms_iou", "recipe_problem", "origins"}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import openvino as ov
 
 from pixrelay.model.contract import TensorSpec
 from pixrelay_predictor.engines import Engine
-from pixrelay_predictor.probing import Trial, difference
+from pixrelay_predictor.probing import ROUNDING, Trial, difference
 
 _LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
 _CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
@@ -31,8 +31,8 @@ def gains_from_batches(graph: ov.Model) -> bool:
     return sum(math.prod(each.to_shape()) for each in weights if each.is_static) >= _CACHED_WEIGHTS
 
 
-def disagreement(engine: Engine, trials: Iterable[Trial]) -> str | None:
+def disagreement(engine: Engine, trials: Iterable[Trial], rounding: float = ROUNDING) -> str | None:
     for trial in trials:
-        if problem := difference(engine.run(trial.inputs, alone=False), trial.outputs):
+        if problem := difference(engine.run(trial.inputs, alone=False), trial.outputs, rounding):
             return f"on {[list(array.shape) for array in trial.inputs.values()]}: {problem}"
     return None

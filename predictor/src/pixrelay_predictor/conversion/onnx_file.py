@@ -21,6 +21,7 @@ from pixrelay_predictor.conversion.graphs import (
     has_large_rows,
 )
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core, gist
+from pixrelay_predictor.formats.yolo import is_yolo_detector, with_metadata
 from pixrelay_predictor.probing import Behaviour, probe_any_rows
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.watching.graph_preprocessing import with_graphs_preprocessing
@@ -116,19 +117,26 @@ def _stated(graph: ov.Model, source: ModelSource) -> ModelInfo:
         for parameter in graph.get_parameters()
     ]
     stated = ModelInfo(source.name, inputs=tuple(inputs))
-    if unread := _unread_recipe(graph, source.spec):
+    metadata = _metadata(graph)
+    if is_yolo_detector(metadata):
+        return with_metadata(stated, metadata, detects=True)
+    if unread := _unread_recipe(metadata, source.spec):
         return replace(stated, recipe_problem=f"its {unread} is not read: state its recipe")
-    return with_graphs_preprocessing(stated, graph)
+    return with_graphs_preprocessing(stated, source, graph)
 
 
-def _unread_recipe(graph: ov.Model, file: str) -> str | None:
+def _metadata(graph: ov.Model) -> dict[str, str]:
+    stored = graph.get_rt_info("framework").astype(dict) if graph.has_rt_info("framework") else {}
+    return {key: value.astype(str) for key, value in stored.items()}
+
+
+def _unread_recipe(metadata: dict[str, str], file: str) -> str | None:
     """Where its author says how to prepare images, which may not be the default way."""
     folder = Path(os.path.abspath(file)).parent  # noqa: PTH100  a link's own folder counts
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
     if found := [name for name in _RECIPE_FILES for each in folders if (each / name).exists()]:
         return found[0]
-    has_own = any(graph.has_rt_info(["framework", key]) for key in _RECIPE_KEYS)
-    return "metadata" if has_own else None
+    return "metadata" if metadata.keys() & _RECIPE_KEYS else None
 
 
 def _fixed_rows(graph: ov.Model) -> int | None:

@@ -21,6 +21,8 @@ class TorchModel:
     example_shapes: tuple[tuple[int, ...], ...] = ()
     max_rows: int | None = None
     fixed_rows: int | None = None
+    # transformers looks at a mask to skip work, and leaves that out when it is exported.
+    reads_only_to_skip: bool = False
 
 
 def model_files(source: ModelSource) -> list[Path] | None:

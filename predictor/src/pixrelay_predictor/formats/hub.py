@@ -90,7 +90,7 @@ def _gather(fetch: Callable[[str], Path], source: ModelSource) -> Repository:
         files += _present(fetch, _PROCESSORS)
     has_head = "ForImageClassification" in str(config.get("architectures"))
     has_towers = {"text_config", "vision_config"} <= config.keys() and not has_head
-    if texts := source.labels if has_towers else ():
+    if texts := source.labels if has_towers and source.task == "classification" else ():
         files += _present(fetch, _VOCABULARIES)  # without one, a tokenizer would be empty
         with suppress(_MissingFileError):
             files += _present(fetch, _WITH_VOCABULARY)

@@ -21,15 +21,19 @@ _SIZES = ((640, 480), (375, 500), (100, 75), (1200, 300))
 _ALLOWED_LEVELS = 1  # of 255, on average: two libraries' resampling rounds differently
 
 
+def processor_in(folder: Path) -> Any:
+    """Not its file: its class supplies the defaults that the file leaves out."""
+    load: Any = AutoImageProcessor.from_pretrained
+    return load(folder, local_files_only=True, trust_remote_code=False)
+
+
 def recipe_of(folder: Path, depth: int) -> tuple[Recipe | None, str]:
     """The nearest recipe, and how the processor departs from it, if it does."""
-    # The processor, not its file: its class supplies the defaults that the file leaves out.
-    load: Any = AutoImageProcessor.from_pretrained
-    processor = load(folder, local_files_only=True, trust_remote_code=False)
+    processor = processor_in(folder)
     about, name = processor.to_dict(), type(processor).__name__
     if (geometry := _geometry(about, name)) is None:
         return None, f"its {name} gives no fixed size"
-    nearest = Recipe.model_validate(geometry | _levels(about, depth))
+    nearest = Recipe.model_validate(_levels(about, depth) | geometry)
     try:
         samples = [
             (file, processor(picture, return_tensors="pt")["pixel_values"].numpy()[0])
@@ -58,9 +62,9 @@ def _departure(recipe: Recipe, samples: list[tuple[bytes, Any]]) -> str:
     for file, theirs in samples:
         pixels, placement = preprocessor.prepare(file, recipe)
         photo = "a photo of {} x {}".format(*placement.size)
-        if theirs.shape != recipe.shape:
+        if theirs.shape != (ours := normalise(pixels, recipe)).shape:
             return f"makes {list(theirs.shape)} of {photo}"
-        gap = np.abs(normalise(pixels, recipe) - theirs).mean((1, 2))
+        gap = np.abs(ours - theirs).mean((1, 2))
         if not (levels := np.mean(gap * recipe.std) / recipe.scale) < _ALLOWED_LEVELS:
             return f"is {levels:.1f} levels of 255 from the nearest on {photo}"
     return ""
@@ -89,6 +93,9 @@ def _geometry(about: dict[str, Any], processor: str) -> dict[str, Any] | None:
     size, crop = about.get("size") or {}, about.get("crop_size") or {}
     edge, share = size.get("shortest_edge"), about.get("crop_pct")
     exact = (size["height"], size["width"]) if size.get("height") else None
+    if edge and (longest := size.get("longest_edge")) and not about.get("do_center_crop"):
+        multiple = 16 if processor.startswith("Yolos") else 1
+        return {"mode": "fit", "size": (edge, longest), "rounding": "even", "multiple": multiple}
     if processor.startswith("ConvNext") and edge:  # also ResNet's: crops below 384, else squashes
         if edge >= 384:
             return {"size": (edge, edge), "mode": "squash"}

@@ -1,6 +1,8 @@
 """Files that hold both the graph and the weights: torch.export programs and TorchScript."""
 
+import json
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.engines.torch_engine import named_outputs
 from pixrelay_predictor.formats import TorchModel
 from pixrelay_predictor.formats.weights import load_into
+from pixrelay_predictor.formats.yolo import is_yolo_detector, with_metadata
 from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.torchscript import restore_jit
 
@@ -86,11 +89,17 @@ def _upper_bound(program: torch.export.ExportedProgram, size: Any) -> int | None
 
 
 def load_torchscript(source: ModelSource, device: str) -> TorchModel:
+    extras = {"config.txt": b""}
     with warnings.catch_warnings(action="ignore"):  # deprecated, but users have these files
-        module = restore_jit().load(source.spec, map_location=device)
+        module = restore_jit().load(source.spec, map_location=device, _extra_files=extras)
     _point_at(device, module)
     origins = load_into(module, source.weights)
-    return TorchModel(module.eval(), ModelInfo(source.name, origins=origins))
+    stated = ModelInfo(source.name, origins=origins)
+    with suppress(ValueError):  # others may keep any text there
+        metadata = json.loads(extras["config.txt"])
+        if isinstance(metadata, dict) and is_yolo_detector(metadata):
+            stated = with_metadata(stated, metadata, detects=source.task == "detection")
+    return TorchModel(module.eval(), stated)
 
 
 def _point_at(device: str, module: Any) -> None:

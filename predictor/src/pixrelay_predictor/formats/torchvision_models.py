@@ -3,6 +3,7 @@
 import difflib
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.error import URLError
 
@@ -18,30 +19,29 @@ from pixrelay_predictor.formats.checkpoints import read_checkpoint
 from pixrelay_predictor.formats.weights import find_weights, load_weights
 from pixrelay_predictor.sources import ModelSource
 
-_SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits)\.")
+_SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits|aux_classifier)\.")
+_CLASS_HEAD = re.compile(r"classifi|cls_score")
+_MOST_OBLONG = 4  # torchvision's segmenters have no limit, and a strip would take any memory
 
 
 def load_torchvision(source: ModelSource) -> TorchModel:
     name = source.spec.partition(":")[2].lower()
-    classifiers = models.list_models(models)
-    if name not in classifiers:
-        close = difflib.get_close_matches(name, classifiers) or ["resnet50"]
-        raise StartupError(f"torchvision has no classifier {name!r}; try {', '.join(close)}")
+    detectors, segmenters = map(models.list_models, (models.detection, models.segmentation))
+    if name not in (known := [*models.list_models(models), *detectors, *segmenters]):
+        close = ", ".join(difflib.get_close_matches(name, known) or ["resnet50"])
+        raise StartupError(
+            f"torchvision has no classifier, detector or segmenter {name!r}; try {close}"
+        )
     default = models.get_model_weights(name).DEFAULT
+    if name in (*detectors, *segmenters):
+        return _load_spatial(source, name, default, detects=name in detectors)
     transform = default.transforms()
     origins = dict.fromkeys(("recipe", "labels"), f"torchvision's {default}")
     if source.weights:
         module, taken = _fine_tuned(name, source.weights, transform.crop_size)
         origins |= taken
     else:
-        try:
-            # Fetched here first so that the file is known to hold nothing but weights.
-            default.get_state_dict(progress=False, check_hash=True, weights_only=True)
-        except URLError as error:
-            raise StartupError(
-                f"can't download {default.url} ({error.reason}); pass the file as --weights"
-            ) from None
-        module = models.get_model(name, weights=default)
+        module = _published(name, default)
     recipe = Recipe(
         size=(transform.crop_size[0], transform.crop_size[-1]),
         resize=transform.resize_size[0],
@@ -57,6 +57,56 @@ def load_torchvision(source: ModelSource) -> TorchModel:
         origins["head"] = "torchvision's"
     stated = ModelInfo(source.name, recipe=recipe, labels=labels, origins=origins)
     return TorchModel(module.eval(), stated)
+
+
+def _published(name: str, default: Any) -> Any:
+    try:
+        # Fetched here first so that the file is known to hold nothing but weights.
+        default.get_state_dict(progress=False, check_hash=True, weights_only=True)
+    except URLError as error:
+        raise StartupError(
+            f"can't download {default.url} ({error.reason}); pass the file as --weights"
+        ) from None
+    return models.get_model(name, weights=default)
+
+
+def _load_spatial(source: ModelSource, name: str, default: Any, *, detects: bool) -> TorchModel:
+    labels, origin = tuple(default.meta["categories"]), f"torchvision's {default}"
+    stated, classes = ModelInfo(source.name), len(labels)
+    if source.weights:
+        module, classes, taken = _spatial_fine_tuned(name, source.weights, classes)
+        stated = stated.noting(**taken)
+    else:
+        module = _published(name, default)
+    if classes == len(labels):
+        stated = stated.decided(origin, labels=labels)
+    if not detects:  # a detector's own transform gives its recipe
+        module.aux_classifier = None  # it serves training only
+        transform = default.transforms()
+        (side,) = transform.resize_size
+        size = side, _MOST_OBLONG * side
+        recipe = Recipe(mode="fit", size=size, mean=transform.mean, std=transform.std)
+        stated = stated.decided(origin, task="segmentation", recipe=recipe)
+    return TorchModel(module.eval(), stated)
+
+
+def _spatial_fine_tuned(
+    name: str, weights: Weights, classes: int
+) -> tuple[Any, int, dict[str, str]]:
+    """With the number of its classes."""
+    checkpoint = read_checkpoint(weights.file)
+    checkpoint.values = {k: v for k, v in checkpoint.values.items() if not _SIDE_HEAD.search(k)}
+    build = partial(models.get_model, name, weights_backbone=None)  # or that would be downloaded
+    found = find_weights(checkpoint, module := build(num_classes=classes), weights)
+    # A head has the same number of rows for each class.
+    for key, parameter in module.named_parameters():
+        stored = found.state.get(key, parameter)
+        if _CLASS_HEAD.search(key) and len(stored) != len(parameter):
+            classes = max(1, classes * len(stored) // len(parameter))
+            module = build(num_classes=classes)
+            break
+    load_weights(module, found)
+    return module, classes, found.origins
 
 
 def _take_head_off(module: torch.nn.Module) -> None:

@@ -2,27 +2,37 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
 from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.formats import TorchModel
 from pixrelay_predictor.formats.hub import Repository
-from pixrelay_predictor.formats.processors import recipe_of
+from pixrelay_predictor.formats.processors import processor_in, recipe_of
+from pixrelay_predictor.formats.transformers_detectors import box_layout_of
 from pixrelay_predictor.formats.two_towers import TEMPLATE, ZeroShot, image_features
 from pixrelay_predictor.sources import ModelSource
 
+# For each of these tasks, what its models are called, and the outputs that it reads.
+_SPATIAL: dict[str, tuple[str, tuple[str, ...]]] = {
+    "detection": ("ForObjectDetection", ("logits", "pred_boxes")),
+    "segmentation": ("ForSemanticSegmentation", ("logits",)),
+}
+
 
 class Vision(torch.nn.Module):
-    """Gives a classifier's logits, a two-tower model's embedding, or every named tensor."""
+    """Gives a classifier's logits, a two-tower model's embedding, or its named tensors."""
 
-    def __init__(self, model: Any, is_classifier: bool) -> None:
+    def __init__(self, model: Any, is_classifier: bool, names: tuple[str, ...] = ()) -> None:
         super().__init__()
         self.model = model
         self.is_classifier = is_classifier
+        self.names = names  # empty: all
 
     def forward(self, images: torch.Tensor) -> Any:
         if self.is_classifier:
@@ -31,7 +41,8 @@ class Vision(torch.nn.Module):
         if hasattr(self.model, "get_image_features"):
             return {"image_embeds": image_features(self.model, images)}
         outputs = self.model(pixel_values=images)
-        return {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
+        names = self.names or outputs
+        return {name: outputs[name] for name in names if isinstance(outputs[name], torch.Tensor)}
 
 
 def load_transformers(source: ModelSource, repository: Repository) -> TorchModel:
@@ -41,12 +52,15 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     model = _model(repository)
     is_classifier = "ForImageClassification" in type(model).__name__
+    head, served = _SPATIAL.get(source.task, ("", ()))
+    if head not in type(model).__name__:
+        raise StartupError(f"--task {source.task} needs a model {head}, not {type(model).__name__}")
     labels = None
     if is_classifier and source.embeds:
         if not hasattr(model, "classifier") or hasattr(model, "classifier_distill"):
             raise StartupError(f"{type(model).__name__} has no one head to take off; use FILE.py")
         model.classifier = torch.nn.Identity()
-    elif is_classifier:
+    elif is_classifier or served:
         names = model.config.id2label
         labels = tuple(str(names[index]) for index in sorted(names))
         if len(labels) == 1000 and labels[0].startswith("tench,"):  # ImageNet's lists of synonyms
@@ -62,9 +76,17 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
         stated = stated.decided("as in its pipeline", scores=zero_shot.scores)
         stated = stated.decided("--labels", labels=repository.texts).noting(texts=TEMPLATE)
         return TorchModel(zero_shot, stated)
-    if labels:
+    if served:
+        stated = replace(stated, task=source.task)
+    elif labels:
         stated = repository.with_its_scores(stated)
-    return TorchModel(Vision(model, is_classifier).eval(), stated)
+    if source.task == "detection":
+        shape = (recipe or Recipe(mode="fit")).sample_shape
+        layout = box_layout_of(model, processor_in(repository.folder), shape)
+        stated = stated.decided("as its image processor reads them", box_layout=layout)
+    is_detector = "ForObjectDetection" in type(model).__name__
+    module = Vision(model, is_classifier, served).eval()
+    return TorchModel(module, stated, reads_only_to_skip=is_detector)
 
 
 def _model(repository: Repository) -> Any:

@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 import openvino as ov
 
-from pixrelay.model.config import default_recipe
 from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import DTYPES, FLOATS
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.watching.levels import GREYS, own_levels
 
 _LAYERS = {"Convolution", "GroupConvolution", "MatMul", "MVN", "BatchNormInference"}
 _RESIZES = {"Interpolate", "AdaptiveAvgPool"}
 
 
-def with_graphs_preprocessing(stated: ModelInfo, graph: ov.Model) -> ModelInfo:
+def with_graphs_preprocessing(stated: ModelInfo, source: ModelSource, graph: ov.Model) -> ModelInfo:
     """With a recipe that leaves out what the graph does itself."""
-    if (recipe := default_recipe(stated)) is None:
+    if (recipe := source.default_recipe(stated)) is None:
         return stated
     arrives, resizes = _way_to_first_layer(graph)
     if arrives is None:

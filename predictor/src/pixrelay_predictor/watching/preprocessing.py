@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.model.config import default_recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.watching.levels import GREYS, own_levels
 from pixrelay_predictor.watching.operations import EnoughError, Marks, Operation, watch
 
@@ -37,10 +37,14 @@ class _Way:
 
 
 def with_own_preprocessing(
-    stated: ModelInfo, spec: TensorSpec, module: torch.nn.Module, example: torch.Tensor
+    stated: ModelInfo,
+    source: ModelSource,
+    spec: TensorSpec,
+    module: torch.nn.Module,
+    example: torch.Tensor,
 ) -> ModelInfo:
     """For a model that states no recipe: one that leaves out what the model does itself."""
-    if (recipe := default_recipe(stated)) is None:
+    if (recipe := source.default_recipe(stated)) is None:
         return stated
     levels = _levels(module, example) if example.is_floating_point() else {}
     free = not stated.inputs or -1 in spec.shape[-3:]
@@ -48,6 +52,8 @@ def with_own_preprocessing(
         geometry = None  # whatever its size, its boxes are in the pixels of the image that it gets
     else:
         geometry = _geometry(module, example, recipe, free)
+    if geometry and "resize" in geometry and recipe.mode != "crop":
+        geometry = None  # it crops, so its boxes or its map would not cover the tensor
     if geometry is None:
         problem = "it resizes each photo itself, in a way that no recipe of one size can feed"
         stated = replace(stated, recipe_problem=problem)

@@ -17,7 +17,7 @@ class ClearMl(HttpExchange):
         return Request.for_body(Body(body, await self.parts(body)), self.query)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
-        return await self.json(reply.answers[0])
+        return await self.bare(reply)
 
     def encode_error(self, error: PixrelayError) -> Response:
         """ClearML's clients read `detail`, and expect 422 when user code raises."""

@@ -9,10 +9,15 @@ from starlette.types import Receive, Scope, Send
 
 from pixrelay.errors import OverloadedError, PixrelayError, UnauthenticatedError
 from pixrelay.fronts.http.body import SENDER, Sender, read_body
+from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
-from pixrelay.protocol import jsontext
+from pixrelay.protocol import files, jsontext
 from pixrelay.protocol.multipart import Part, is_multipart, multipart_parts
+from pixrelay.protocol.request import Reply
 from pixrelay.serving.data_plane import DataPlane, Exchange
+
+# A hook's file may hold a caller's text, which a browser must not run.
+_INERT = {"x-content-type-options": "nosniff", "content-security-policy": "sandbox"}
 
 
 class HttpExchange(Exchange[bytes, Response]):
@@ -59,6 +64,24 @@ class HttpExchange(Exchange[bytes, Response]):
         heavy = size * getattr(item, "size", 1) > MANY_NUMBERS
         return await offload_if(heavy, json_response, value)
 
+    async def file(self, answer: Any, info: ModelInfo, *, unasked: bool) -> Response | None:
+        """The answer as a file, if `Accept` names its type first. `unasked`: a hook's, anyway."""
+        is_mask = info.task == "segmentation" and files.is_mask(answer)
+        if not (is_mask or files.is_file(answer)):
+            return None
+        accepted = _media_type(self.call.headers.get("accept", ""))
+        if is_mask and accepted != "image/png":
+            return None
+        file = await offload_if(len(answer) > LARGE_TEXT, files.file_in, answer)
+        if file and (unasked or accepted == _media_type(file.content_type)):
+            return Response(file.body, headers={"content-type": file.content_type, **_INERT})
+        return None
+
+    async def bare(self, reply: Reply) -> Response:
+        """The one answer, with no envelope."""
+        answer = reply.answers[0]
+        return await self.file(answer, reply.info, unasked=True) or await self.json(answer)
+
     def encode_error(self, error: PixrelayError) -> Response:
         return error_response(error)
 
@@ -75,6 +98,10 @@ class HttpExchange(Exchange[bytes, Response]):
         parts = await offload_if(len(body) > LARGE_TEXT, multipart_parts, body, content_type, most)
         self.call.ticket.expect_parsing(sum(jsontext.parsed_size(part.data) for part in parts))
         return parts
+
+
+def _media_type(header: str) -> str:
+    return header.partition(",")[0].partition(";")[0].strip().lower()
 
 
 def plane_of(http: HTTPConnection) -> DataPlane:

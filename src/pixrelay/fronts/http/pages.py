@@ -13,7 +13,7 @@ from pixrelay.fronts.http.exchange import headers_of, json_response, plane_of
 from pixrelay.process import metrics
 
 _STATIC = Path(__file__).with_name("static")
-_OURS = ("playground.css", "playground.js", "docs.js", "icon.svg")
+_OURS = ("playground.css", "playground.js", "answers.js", "docs.js", "icon.svg")
 _SWAGGER_UI = ("swagger-ui.css", "swagger-ui-bundle.js")
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "

@@ -28,7 +28,7 @@ class TorchServe(HttpExchange):
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         if (own := reply.response) is None:
-            return await self.json(reply.answers[0])
+            return await self.bare(reply)
         if own.kind == "error":
             text = own.body.decode()
             return json_response({"error": text, **_error_fields(own.status, text)}, own.status)

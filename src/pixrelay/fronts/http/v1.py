@@ -11,7 +11,7 @@ from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.multipart import uploaded_files
 from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Instances, Reply, Request, Wants, top_k_of
-from pixrelay.tensors import Tensors, bytes_tensor
+from pixrelay.tensors import JsonText, Tensors, bytes_tensor
 
 
 class V1(HttpExchange):
@@ -32,6 +32,9 @@ class V1(HttpExchange):
         if reply.answers is None or request.wants is not Wants.ANSWERS:
             rows = v1.rows_of(requested_outputs(request, reply))
             return await self.json({"predictions": rows})
+        match reply.answers:
+            case [JsonText() as one] if file := await self.file(one, reply.info, unasked=False):
+                return file
         document = {"predictions": reply.answers}
         if request.options and switch_of(request.options, "crops"):
             # A hook may hand on only some of the images.

@@ -1,12 +1,16 @@
 // Whatever comes from the server or the user reaches the page through textContent alone.
 // Every URL is relative, so that the page works under any prefix.
 
-const $ = (id) => document.getElementById(id);
+import { $, bar, element, showAnswer, showLikeness } from "./answers.js";
+
 const RETRY_MS = 2000;
-const LONGEST_ANSWER = 20000; // characters
+const MOST_PHOTOS = 12;
 
 let key = ""; // kept in memory only
-let photo = null;
+let files = [];
+let results = []; // one for each file: its answer, or why it has none
+let shown = null;
+let task = "";
 let current = new AbortController();
 
 /** Ends the work in progress, so that a slow reply can't overwrite a newer one. */
@@ -37,18 +41,20 @@ function say(status, error = "") {
   $("error").hidden = !error;
 }
 
-function fail(error, about = "") {
-  $("result").hidden = true;
+function fail(error) {
+  $("result").hidden = $("photos").hidden = true;
   if (error.status === 401) {
-    say("", key ? "That is not this server's API key." : "");
+    const waiting = files.length ? `Enter the server's API key to send ${files[0].name}.` : "";
+    say("", key ? "That is not this server's API key." : waiting);
     $("login").hidden = false;
     $("key").focus();
     $("key").select();
   } else {
-    say("", about + error.message.replace(/^instances\[0\]: /, ""));
+    say("", error.message);
   }
 }
 
+/** Lists the models each time, since the server may have restarted with others. */
 async function connect() {
   const signal = begin();
   try {
@@ -60,87 +66,99 @@ async function connect() {
     $("only-model").textContent = models.length === 1 ? models[0] : "";
     if ($("login").contains(document.activeElement)) $("choose").focus();
     $("login").hidden = true;
-    await predict();
+    await predict(signal);
   } catch (error) {
     if (signal.aborted) return;
     fail(error);
-    if (error.status === 503) retry(connect, signal);
+    if (error.status === 503 || error.status === 429) {
+      $("status").textContent = "Trying again…";
+      setTimeout(() => signal.aborted || connect(), RETRY_MS);
+    }
   }
 }
 
-function retry(work, signal) {
-  $("status").textContent = "Trying again…";
-  setTimeout(() => signal.aborted || work(), RETRY_MS);
+async function predict(signal) {
+  if (!files.length) return say("");
+  $("result").ariaBusy = "true";
+  const about = await call(`v2/models/${encodeURIComponent($("model").value)}`, { signal });
+  const sent = [];
+  for (const file of files.slice(0, MOST_PHOTOS)) {
+    say(`Sending ${file.name}…`);
+    sent.push(await send(file, about.body.properties?.task, signal));
+  }
+  signal.throwIfAborted();
+  for (const { url } of results) URL.revokeObjectURL(url);
+  results = sent.map((result) => ({ ...result, url: URL.createObjectURL(result.file) }));
+  task = about.body.properties?.task;
+  $("photos").replaceChildren(...results.map(tab));
+  $("photos").hidden = results.length < 2;
+  showLikeness(results, task);
+  await show(results.find((result) => !result.error) ?? results[0]);
 }
 
-async function predict() {
-  const model = $("model").value;
-  if (!model) return connect();
-  if (!photo) return say("");
-  const signal = begin();
-  const route = `v1/models/${encodeURIComponent(model)}:predict`;
-  $("status").textContent = `Sending ${photo.name}…`;
-  $("result").ariaBusy = "true";
+function route() {
+  return `v1/models/${encodeURIComponent($("model").value)}:predict`;
+}
+
+/** Throws only what is the server's trouble, and not this file's. */
+async function send(file, task, signal) {
+  const body = await file.arrayBuffer().catch(() => null);
+  if (!body) return { file, error: "it can't be read. If it is a folder, drop the photos that are in it." };
+  // Every box that the slider could show comes at once.
+  const query = `crops=true${task === "detection" ? `&threshold=${$("threshold").min}` : ""}`;
   try {
     const started = performance.now();
-    const reply = await call(`${route}?crops=true`, { method: "POST", body: photo, signal });
-    const roundTrip = performance.now() - started;
-    const crop = reply.body.crops?.[0];
-    const [hasPhoto, hasCrop] = await Promise.all([
-      showPicture("sent", URL.createObjectURL(photo)),
-      showPicture("crop", crop && `data:image/png;base64,${crop}`),
-    ]);
-    if (signal.aborted) return;
-    $("pictures").hidden = !hasPhoto && !hasCrop;
-    $("timing-note").hidden = !hasCrop;
-    const top = showAnswer(reply.body.predictions[0]);
-    showStages(reply.headers.get("Server-Timing") ?? "", roundTrip);
-    showSnippets(model, route);
-    $("result").ariaBusy = "false";
-    $("result").hidden = false;
-    say(top === null ? photo.name : `${photo.name}: ${top}`);
+    const reply = await call(`${route()}?${query}`, { method: "POST", body, signal });
+    const [timing, roundTrip] = [reply.headers.get("Server-Timing") ?? "", performance.now() - started];
+    return { file, answer: reply.body.predictions[0], crop: reply.body.crops?.[0], timing, roundTrip };
   } catch (error) {
-    if (signal.aborted) return;
-    fail(error, `${photo.name}: `);
-    if (error.status === 503 || error.status === 429) retry(predict, signal);
+    if (signal.aborted || [401, 429, 503].includes(error.status)) throw error;
+    const isJson = error.status === 400 && /^\s*[[{]/.test(await file.slice(0, 64).text());
+    const forPeople = "this is JSON, not a photo. The API page shows how to send JSON.";
+    return { file, error: isJson ? forPeople : error.message.replace(/^instances\[0\]: /, "") };
   }
+}
+
+function tab(result) {
+  const button = element("button", result.file.name, result.error ? "failed" : "");
+  button.addEventListener("click", () => show(result));
+  return button;
+}
+
+async function show(result) {
+  const { file, answer, crop, error } = (shown = result);
+  [...$("photos").children].forEach((button, at) => (button.ariaPressed = results[at] === result));
+  const unsent = files.length > MOST_PHOTOS ? `Only the first ${MOST_PHOTOS} of ${files.length} files were sent.` : "";
+  if (error) {
+    $("result").hidden = true;
+    return say(unsent, `${file.name}: ${error}`);
+  }
+  const [hasPhoto, hasCrop] = await Promise.all([
+    showPicture("sent", result.url),
+    showPicture("crop", crop && `data:image/png;base64,${crop}`),
+  ]);
+  if (shown !== result) return;
+  $("frame").hidden = !hasPhoto;
+  $("undrawn").hidden = hasPhoto;
+  $("crop").hidden = $("timing-note").hidden = !hasCrop;
+  $("pictures").hidden = !hasPhoto && !hasCrop;
+  const gist = await showAnswer(answer, task);
+  showStages(result.timing, result.roundTrip);
+  showSnippets(file);
+  $("result").ariaBusy = "false";
+  $("result").hidden = false;
+  const failed = results.filter((each) => each.error).map((each) => `${each.file.name}: ${each.error}`);
+  say(gist ? `${file.name}: ${gist}` : file.name, [unsent, ...failed].join("\n").trim());
 }
 
 /** Whether there is a picture: a hook makes no crop, and few browsers draw HEIC or TIFF. */
 async function showPicture(id, url) {
   const image = $(id).querySelector("img");
-  URL.revokeObjectURL(image.src);
-  if (url) image.src = url;
+  if (url && image.src !== url) image.src = url;
   const drawn = Boolean(url) && (await image.decode().then(() => true, () => false));
-  $(id).hidden = !drawn;
   if (id === "crop") $("crop-size").textContent = `${image.naturalWidth} × ${image.naturalHeight}`;
   image.classList.toggle("small", image.naturalWidth < 112);
   return drawn;
-}
-
-function bar(name, share, value) {
-  const [row, label, track, figure] = ["li", "span", "div", "data"].map((tag) => document.createElement(tag));
-  label.textContent = name;
-  track.className = "bar";
-  track.style.setProperty("--share", Math.min(share, 1));
-  figure.textContent = value;
-  row.append(label, track, figure);
-  return row;
-}
-
-/** Returns the top class's name; null if the answer is not a classifier's. */
-function showAnswer(answer) {
-  const isClass = (entry) => typeof entry?.score === "number" && "label" in entry;
-  const classes = Array.isArray(answer) && answer.every(isClass) ? answer : [];
-  const nameOf = (entry) => entry.label ?? `class ${entry.index}`;
-  const percent = (score) => (score < 0.0005 ? "<0.1%" : `${(score * 100).toFixed(1)}%`);
-  $("classes").replaceChildren(...classes.map((each) => bar(nameOf(each), each.score, percent(each.score))));
-  const text = Array.isArray(answer)
-    ? JSON.stringify(answer, null, 1).replace(/\n\s*/g, " ")
-    : JSON.stringify(answer ?? null, null, 2);
-  $("other").textContent = text.length > LONGEST_ANSWER ? `${text.slice(0, LONGEST_ANSWER)}…` : text;
-  $("other").hidden = classes.length > 0;
-  return classes.length ? nameOf(classes[0]) : null;
 }
 
 function showStages(header, roundTrip) {
@@ -157,21 +175,25 @@ function shellWord(text) {
 }
 
 /** The key itself stays out of them: they get pasted into chats and screenshots. */
-function showSnippets(model, route) {
+function showSnippets(photo) {
+  const threshold = $("cutoff").hidden ? "" : `threshold=${$("threshold").value}`;
+  $("needs").textContent =
+    `Run these in the folder that holds ${photo.name}${key ? ", with the key in PIXRELAY_API_KEY" : ""}. ` +
+    "The second needs a Python that has pixrelay, such as a clone's .venv/bin/python.";
   const base = new URL(".", location.origin + location.pathname).href;
   $("curl").textContent = [
     `curl --data-binary ${shellWord(`@${photo.name}`)}`,
     ...(key ? ['-H "X-API-Key: $PIXRELAY_API_KEY"'] : []),
-    shellWord(base + route),
+    shellWord(base + route() + (threshold && `?${threshold}`)),
   ].join(" \\\n  ");
-  const names = [base.slice(0, -1), ...($("model").hidden ? [] : [model])];
+  const names = [base.slice(0, -1), ...($("model").hidden ? [] : [$("model").value])];
   const settings = names.map((text) => JSON.stringify(text));
   if (key) settings.push('api_key=os.environ["PIXRELAY_API_KEY"]');
   $("python").textContent = [
     ...(key ? ["import os"] : []),
     "import pixrelay",
     `client = pixrelay.Client(${settings.join(", ")})`,
-    `print(client.predict(${JSON.stringify(photo.name)}))`,
+    `print(client.predict(${JSON.stringify(photo.name)}${threshold && `, ${threshold}`}))`,
   ].join("\n");
 }
 
@@ -188,18 +210,19 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
-function take(file) {
-  if (!file) return;
-  photo = file;
-  predict();
+function take(chosen) {
+  if (!chosen.length) return;
+  files = [...chosen];
+  connect();
 }
 
 $("choose").addEventListener("click", () => $("file").click());
 $("file").addEventListener("change", ({ target }) => {
-  take(target.files[0]);
+  take(target.files);
   target.value = ""; // so that the same file can be chosen again
 });
-$("model").addEventListener("change", predict);
+$("model").addEventListener("change", connect);
+$("threshold").addEventListener("input", () => show(shown));
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
   key = $("key").value.trim();
@@ -208,7 +231,7 @@ $("login").addEventListener("submit", (event) => {
 for (const button of document.querySelectorAll("[data-copy]")) {
   button.addEventListener("click", () => copy(button));
 }
-addEventListener("paste", (event) => take(event.clipboardData.files[0]));
+addEventListener("paste", (event) => take(event.clipboardData.files));
 addEventListener("dragover", (event) => {
   event.preventDefault();
   document.body.classList.add("dragging");
@@ -217,7 +240,7 @@ addEventListener("dragleave", () => document.body.classList.remove("dragging"));
 addEventListener("drop", (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  if (event.dataTransfer.files.length) take(event.dataTransfer.files[0]);
+  if (event.dataTransfer.files.length) take(event.dataTransfer.files);
   else say("", "That was not a file. Save the picture first, or copy it and paste it here.");
 });
 

@@ -1,0 +1,5 @@
+version: 1
+task: segmentation
+models:
+  cutout:
+    preprocess: cutout.py

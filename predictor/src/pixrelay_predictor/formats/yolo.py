@@ -1,0 +1,52 @@
+"""What exports of Ultralytics' YOLO and of YOLOv5 say of themselves. No framework is imported."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pixrelay.errors import StartupError, first_line
+from pixrelay.model.config import default_recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.model.labels import labels_from
+from pixrelay.settings import BoxLayout
+
+_ORIGIN = "its metadata"
+
+
+def is_yolo_detector(metadata: Mapping[str, Any]) -> bool:
+    """Ultralytics' RT-DETR has the same metadata, but other boxes and another recipe."""
+    about = f"{metadata.get('head')} {metadata.get('description')}".upper().replace("-", "")
+    is_detector = metadata.get("task", "detect") == "detect" and "RTDETR" not in about
+    return is_detector and {"names", "stride"} <= metadata.keys()
+
+
+def with_metadata(stated: ModelInfo, metadata: Mapping[str, Any], *, detects: bool) -> ModelInfo:
+    """With the recipe, and if it `detects`, with the task, the layout and the labels."""
+    try:
+        labels = labels_from(_value(metadata["names"]))
+        size = _value(metadata.get("imgsz") or metadata.get("shape") or [])[-2:]
+        layout = _layout(metadata)
+        depth = int(metadata.get("channels", 3))
+        inputs = stated.inputs or (TensorSpec("FP32", (-1, depth, *(size or (-1, -1)))),)
+        recipe = default_recipe(replace(stated, inputs=inputs, box_layout=layout))
+        recipe = recipe.updated({"size": size}) if recipe and size else recipe
+    except (ValueError, SyntaxError, TypeError, AttributeError) as error:
+        raise StartupError(f"its YOLO metadata can't be read: {first_line(error)}") from None
+    stated = replace(stated, inputs=inputs).decided(_ORIGIN, recipe=recipe)
+    if not detects:
+        return stated.noting(detector="YOLO")
+    return stated.decided(_ORIGIN, task="detection", box_layout=layout, labels=labels)
+
+
+def _layout(metadata: Mapping[str, Any]) -> BoxLayout:
+    if "task" not in metadata:
+        return "yolov5"
+    has_nms = _value(metadata.get("args", {})).get("nms")
+    return "yolov10" if has_nms or _value(metadata.get("end2end")) else "yolov8"
+
+
+def _value(stored: Any) -> Any:
+    """ONNX holds each as Python's text for it."""
+    return ast.literal_eval(stored) if isinstance(stored, str) else stored

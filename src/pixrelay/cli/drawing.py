@@ -1,0 +1,81 @@
+"""Saves each photo with its boxes or its mask, as the playground draws them."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pybase64
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from pixrelay.cli.records import Record, name_of, printable
+from pixrelay.errors import BadInputError, StartupError
+from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.settings import ServerSettings
+
+_SIDE = 16384  # the most that a recipe makes
+_AS_IT_IS = Recipe(mode="fit", size=(_SIDE, _SIDE), enlarge=False)
+_BACKGROUNDS = (None, "background", "__background__")
+
+
+class Drawings:
+    def __init__(self, folder: Path, paths: Sequence[str]) -> None:
+        given = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100  links stay
+        if any(path.is_dir() and folder.resolve().is_relative_to(path.resolve()) for path in given):
+            raise StartupError(f"--draw {folder} is among the photos; choose another folder")
+        self._folder = folder
+        self._root = os.path.commonpath([p if p.is_dir() else p.parent for p in given])
+        self._preprocessor = Preprocessor(ServerSettings.max_pixels)
+
+    def add(self, record: Record) -> None:
+        """Blocks."""
+        if record.error:
+            return
+        if not (record.answer == [] or record.boxes or record.shares):
+            raise BadInputError("--draw needs a server with --task detection or segmentation")
+        file = self._folder / f"{os.path.relpath(record.path, self._root)}.png"
+        try:
+            pixels, placement = self._preprocessor.prepare(
+                Path(record.path).read_bytes(), _AS_IT_IS
+            )
+            picture = Image.fromarray(pixels.transpose(1, 2, 0))
+            if record.shares:
+                _tint(picture, record.answer["mask"], record.shares)
+            for entry in reversed(record.boxes):  # the best on top
+                _frame(picture, entry, picture.width / placement.size[0])
+            file.parent.mkdir(parents=True, exist_ok=True)
+            picture.save(file, compress_level=1)
+        except OSError as error:
+            raise StartupError(f"can't draw {printable(str(file))}: {error}") from None
+
+
+def _colour(index: int) -> tuple[int, ...]:
+    """The golden angle keeps neighbouring classes apart."""
+    return ImageColor.getrgb(f"hsl({index * 137.5 % 360}, 85%, 60%)")
+
+
+def _frame(picture: Image.Image, entry: dict[str, Any], scale: float) -> None:
+    draw, colour = ImageDraw.Draw(picture), _colour(entry["index"])
+    box = [entry["box"][edge] * scale for edge in ("xmin", "ymin", "xmax", "ymax")]
+    line = max(2, max(picture.size) // 250)
+    draw.rectangle(box, outline=colour, width=line)
+    text = f" {printable(name_of(entry))} {entry['score']:.0%} "
+    font = ImageFont.load_default(7 * line)
+    width = draw.textlength(text, font)
+    left, top = max(0, min(box[0], picture.width - width)), box[1]
+    draw.rectangle((left, top, left + width, top + 9 * line), fill=colour)
+    draw.text((left, top), text, "black", font)
+
+
+def _tint(picture: Image.Image, mask: str, classes: list[dict[str, Any]]) -> None:
+    stored = Image.open(io.BytesIO(pybase64.b64decode(mask)))
+    indexes = stored.resize(picture.size, Image.Resampling.NEAREST)
+    tints = np.zeros((1 << 16, 4), np.uint8)
+    for entry in classes:
+        if entry["index"] or entry["label"] not in _BACKGROUNDS:
+            tints[entry["index"]] = *_colour(entry["index"]), 128
+    layer = Image.fromarray(tints[np.asarray(indexes)])
+    picture.paste(layer, mask=layer)

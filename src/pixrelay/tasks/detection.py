@@ -1,0 +1,113 @@
+"""Each image's answer is the boxes that were found in it, the best first."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pixrelay.errors import ModelError
+from pixrelay.imaging.geometry import Placement
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.options import share_of
+from pixrelay.protocol.request import Reply, top_k_of
+from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
+from pixrelay.tasks.box_layouts import LAYOUTS, Candidates, Layout, layout_of
+from pixrelay.tasks.raw import Shapes, Task, shapes_of
+from pixrelay.tensors import Array, element_total
+
+EDGES = ("xmin", "ymin", "xmax", "ymax")
+_THRESHOLD, _TOP_K = 0.5, 100
+_BYTES_A_BOX = 1000  # in an answer
+
+
+class Detection(Task):
+    schema = array_of(
+        record(label=LABEL, index=INTEGER, score=NUMBER, box=record(**dict.fromkeys(EDGES, NUMBER)))
+    )
+    parameters = (
+        query_parameter("threshold", "Boxes must score more.", _THRESHOLD, minimum=0, maximum=1),
+        query_parameter("top_k", "Most boxes for each image.", _TOP_K, minimum=1),
+    )
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self._threshold = share_of(options, "threshold", default=_THRESHOLD)
+        self._top_k = top_k_of(options, _TOP_K)
+
+    @staticmethod
+    def outputs_used(info: ModelInfo, shapes: Shapes) -> list[str]:
+        return list(layout_of(info, shapes)[1])
+
+    def answers(self, reply: Reply) -> Any:
+        name, used = layout_of(reply.info, shapes_of(reply.outputs))
+        layout, outputs = LAYOUTS[name], [reply.outputs[each] for each in used]
+        if outputs[0].ndim == 2:  # of a model that takes one image at a time
+            outputs = [output[np.newaxis] for output in outputs]
+        if any(o.dtype == object or len(o) != len(reply.placements) for o in outputs):
+            raise ModelError("the model did not give a row of numbers for each image")
+        return [
+            self._answer(_read(layout, rows), layout, reply.placements[index], reply.info)
+            for index, rows in enumerate(zip(*outputs, strict=True))
+        ]
+
+    def memory(self, reply: Reply) -> int:
+        return _BYTES_A_BOX * min(element_total(reply.outputs), self._top_k * len(reply.placements))
+
+    def _answer(
+        self, found: Candidates, layout: Layout, placement: Placement, info: ModelInfo
+    ) -> list[dict[str, Any]]:
+        (passing,) = np.nonzero(found.scores > self._threshold)
+        best_first = passing[np.argsort(-found.scores[passing], kind="stable")]
+        boxes, scores, classes = (values[best_first] for values in found)
+        boxes = boxes * np.tile(placement.tensor, 2) if layout.is_relative else boxes
+        if not np.isfinite(boxes).all():
+            raise ModelError("the model's boxes are not finite")
+        in_photo = placement.boxes_to_photo(boxes).round(2)
+        (kept,) = np.nonzero((in_photo[:, 2:] > in_photo[:, :2]).all(1))  # others lie in padding
+        if (iou := layout.nms_iou if info.nms_iou is None else info.nms_iou) is not None:
+            kept = _without_duplicates(boxes, classes, kept, iou, self._top_k)
+        return [
+            {
+                "label": _label(classes[i], info.labels),
+                "index": int(classes[i]),
+                "score": scores[i],
+                "box": dict(zip(EDGES, in_photo[i].tolist(), strict=True)),
+            }
+            for i in kept[: self._top_k]
+        ]
+
+
+def _read(layout: Layout, rows: tuple[Array, ...]) -> Candidates:
+    with np.errstate(invalid="ignore"):
+        found = layout.read(*(row.astype(np.float32, copy=False) for row in rows))
+    if not ((found.scores >= -1e-3) & (found.scores <= 1.001)).all():  # or NaN
+        raise ModelError("the model's scores are not from 0 to 1; see box_layout in --config")
+    return found
+
+
+def _label(index: Any, labels: tuple[str, ...] | None) -> str | None:
+    if not (index >= 0 and float(index).is_integer()):
+        raise ModelError(f"the model gives {index:g} as a class; see box_layout in --config")
+    if labels and index >= len(labels):
+        raise ModelError(f"there are {len(labels)} labels, but the model gives class {index:g}")
+    return labels[int(index)] if labels else None
+
+
+def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, most: int) -> Array:
+    """Non-maximum suppression, within each class. `left` numbers the boxes, the best first."""
+    kept: list[int] = []
+    while len(left) and len(kept) < most:
+        kept.append(best := left[0])
+        left = left[1:]
+        repeats = classes[left] == classes[best]
+        repeats[repeats] = _overlaps(boxes[best], boxes[left[repeats]]) > iou
+        left = left[~repeats]
+    return np.array(kept, int)
+
+
+def _overlaps(box: Array, others: Array) -> Array:
+    """The intersection over the union with each."""
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared = sides.clip(0).prod(1)
+    areas = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1)
+    shares: Array = shared / (areas - shared)
+    return shares

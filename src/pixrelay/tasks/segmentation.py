@@ -1,0 +1,96 @@
+"""Each image's answer is a class for each of its pixels, and each class's share of them."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+import pybase64
+from PIL import Image
+
+from pixrelay.errors import ModelError
+from pixrelay.imaging.masks import classes_in_photo
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import Reply
+from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, record
+from pixrelay.tasks.raw import Shapes, Task, listed, shapes_of
+from pixrelay.tensors import FLOATS, Array, byte_total, datatype_of
+
+_MAP_NAMES = ("out", "logits")  # torchvision's and transformers'
+_MASK_COPIES = 3  # as it is made, as it is turned, and as a PNG of noise
+_COUNTED_AT_ONCE = 1 << 18  # pixels; numpy widens each to eight bytes
+
+
+class Segmentation(Task):
+    schema = record(
+        mask={"type": "string", "description": "A PNG of class indexes, in base64."},
+        classes=array_of(record(label=LABEL, index=INTEGER, share=NUMBER)),
+    )
+
+    @staticmethod
+    def outputs_used(info: ModelInfo, shapes: Shapes) -> list[str]:
+        maps = [name for name, shape in shapes.items() if len(shape) == 4]
+        name, *others = [name for name in _MAP_NAMES if name in maps][:1] or maps or [""]
+        if others:
+            raise ModelError(
+                f"several outputs could be the map ({listed(shapes)}); list one under outputs in "
+                "--config"
+            )
+        labels = len(info.labels or ())
+        match shapes.get(name):
+            case [_, 1, _, _] if labels <= 2:
+                return [name]
+            case [_, classes, _, _] if labels and classes == labels:
+                return [name]
+            # Without labels, only its sizes can show that a map has its classes last.
+            case [_, classes, height, width] if not labels and classes > 0:
+                if classes != height or classes == width:
+                    return [name]
+        counted = f", where C is {labels} labels" if labels else ""
+        raise ModelError(
+            f"a segmenter gives [N, C, H, W]{counted}, and the model gives {listed(shapes)}"
+        )
+
+    def answers(self, reply: Reply) -> Any:
+        maps = reply.outputs[self.outputs_used(reply.info, shapes_of(reply.outputs))[0]]
+        if datatype_of(maps) not in FLOATS or not maps.size or len(maps) != len(reply.placements):
+            raise ModelError("the model did not give a map of scores, as floats, for each image")
+        if not maps.max() < math.inf:  # or NaN
+            raise ModelError("the model's scores are not finite")
+        labels = reply.info.labels
+        if maps.shape[1] == 1:
+            maps = np.concatenate([np.full_like(maps, _even_chance(maps, reply.info)), maps], 1)
+            labels = ("background", *labels)[-2:] if labels else None
+        return [
+            _answer(classes_in_photo(scores, reply.placements[index]), labels)
+            for index, scores in enumerate(maps)
+        ]
+
+    def scratch(self, reply: Reply) -> int:
+        is_wide = any(a.ndim == 4 and a.shape[1] > 255 for a in reply.outputs.values())
+        pixels = sum(math.prod(placement.size) for placement in reply.placements.values())
+        return _MASK_COPIES * pixels * (1 + is_wide) + byte_total(reply.outputs)
+
+
+def _even_chance(maps: Array, info: ModelInfo) -> float:
+    """For a map of one class. Of another server's model we see only the values."""
+    are_chances = info.scores == "none" if info.scores else maps.min() >= 0 and maps.max() <= 1
+    return 0.5 if are_chances else 0
+
+
+def _answer(mask: Array, labels: tuple[str, ...] | None) -> dict[str, Any]:
+    mask = np.ascontiguousarray(mask)
+    Image.fromarray(mask).save(file := io.BytesIO(), "PNG", compress_level=1)
+    unseen = np.iinfo(mask.dtype).max
+    parts = np.array_split(mask.ravel(), math.ceil(mask.size / _COUNTED_AT_ONCE))
+    counts = np.sum([np.bincount(part, minlength=unseen + 1)[:unseen] for part in parts], 0)
+    largest_first = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+    classes = [
+        {
+            "label": labels[i] if labels else None,
+            "index": i,
+            "share": np.float32(counts[i] / mask.size),
+        }
+        for i in largest_first
+    ]
+    return {"mask": pybase64.b64encode_as_string(file.getbuffer()), "classes": classes}

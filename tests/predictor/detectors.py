@@ -1,0 +1,72 @@
+"""Small detectors, each served as detectors.py:NAME."""
+
+import torch
+from PIL import Image, ImageDraw
+from torch import nn
+from torchvision.models import detection
+from torchvision.transforms.functional import to_tensor
+
+COLOURS = ("background", "red", "lime", "blue")
+
+
+def squares(seed, size=(128, 96)):
+    """A picture of six coloured squares, and its target."""
+    random, side = torch.Generator().manual_seed(seed), min(size) / 4
+    cells = torch.cartesian_prod(torch.arange(3.0), torch.arange(2.0)) / torch.tensor([3, 2])
+    corners = (cells * torch.tensor(size) + torch.rand(6, 2, generator=random) * side / 3).round()
+    boxes = torch.cat([corners, corners + round(side * 0.8)], 1)
+    labels, picture = torch.randint(1, 4, (6,), generator=random), Image.new("RGB", size, "grey")
+    for box, label in zip(boxes.tolist(), labels, strict=True):
+        ImageDraw.Draw(picture).rectangle(box, COLOURS[label])
+    return picture, {"boxes": boxes, "labels": labels}
+
+
+def fcos():
+    torch.manual_seed(0)
+    steps = [(nn.Conv2d(n, 32, 3, 2, 1), nn.ReLU()) for n in (3, 32, 32)]
+    backbone = nn.Sequential(*(layer for step in steps for layer in step))
+    backbone.out_channels = 32
+    anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
+    head = detection.fcos.FCOSHead(32, 1, 4, num_convs=1)
+    return detection.FCOS(backbone, 4, 96, 160, anchor_generator=anchors, head=head, nms_thresh=0.3)
+
+
+def trained(model):
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for step in range(150):
+        pictures, targets = zip(*(squares(4 * step + row) for row in range(4)), strict=True)
+        optimizer.zero_grad()
+        sum(model([*map(to_tensor, pictures)], [*targets]).values()).backward()
+        optimizer.step()
+    return model.eval()
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.detector = fcos()
+
+    def forward(self, images):
+        return self.detector(images)
+
+
+class Yolo(nn.Module):
+    """Each cell of 32 pixels gives a box that may reach into its neighbours', of three classes."""
+
+    def __init__(self, layout="yolov8"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layout = layout
+        self.cells = nn.Sequential(nn.AvgPool2d(16), nn.Conv2d(3, 8, 2, 2))
+        grid = torch.cartesian_prod(torch.arange(6.0), torch.arange(8.0)).flip(1)
+        self.register_buffer("grid", 32 * grid)
+
+    def forward(self, images):
+        cells = (self.cells(images - 0.4).flatten(2).transpose(1, 2) * 4).sigmoid()
+        centres, sides = self.grid + 32 * cells[..., :2], 130 + 100 * cells[..., 2:4]
+        if self.layout == "yolov5":
+            return (torch.cat([centres, sides, cells[..., 4:]], 2),)
+        if self.layout == "yolov8":
+            return torch.cat([centres, sides, cells[..., 5:]], 2).transpose(1, 2)
+        scores, classes = cells[..., 5:].max(2, keepdim=True)
+        return torch.cat([centres - sides / 2, centres + sides / 2, scores, classes.float()], 2)

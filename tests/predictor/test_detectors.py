@@ -1,0 +1,237 @@
+"""What `--task detection` answers, against each detector's own library."""
+
+import json
+import warnings
+
+import onnx
+import pytest
+import torch
+import torchvision
+import transformers
+from torch.nn.functional import interpolate, pad
+from torchvision.ops import batched_nms, box_convert
+from torchvision.transforms.functional import to_tensor
+
+from pixrelay.errors import ModelError, StartupError
+from pixrelay_predictor.torchscript import restore_jit
+from tests.imaging.pictures import encode
+from tests.predictor import detectors
+from tests.predictor.small_models import exported, load, scripted
+from tests.predictor.test_onnx import export
+from tests.support import services
+from tests.support.spatial import answer, assert_same_boxes, photos
+
+CODE = detectors.__file__
+NAMES = {0: "cup", 1: "spoon", 2: "saucer"}
+V8 = {"task": "detect", "stride": 32, "imgsz": [192, 256], "names": NAMES, "args": {"nms": False}}
+METADATA = {
+    "yolov8": V8,
+    "yolov10": V8 | {"end2end": True},
+    "yolov5": {"stride": 32, "shape": [1, 3, 192, 256], "names": NAMES},
+}
+
+
+def config(folder, text):
+    (file := folder / f"config-{len([*folder.iterdir()])}.yaml").write_text(text)
+    return file
+
+
+def above(found, threshold):
+    return {key: values[found["scores"] > threshold] for key, values in found.items()}
+
+
+@pytest.fixture(scope="module")
+def fcos(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("fcos"), detectors.trained(detectors.fcos())
+    torch.save(model.state_dict(), folder / "weights.pth")
+    scripted(model).save(folder / "script.pt")
+    (folder / "labels.txt").write_text("\n".join(detectors.COLOURS))
+    return model.requires_grad_(False), folder
+
+
+@pytest.mark.filterwarnings("ignore:.*always returns a")
+@pytest.mark.parametrize("form", ["code", "script"])
+def test_a_trained_torchvision_detector(fcos, form):
+    library, folder = fcos
+    spec, weights = (f"{CODE}:fcos", folder / "weights.pth")
+    spec, weights = (spec, weights) if form == "code" else (folder / "script.pt", None)
+    model = load(spec, weights=weights, task="detection", labels=folder / "labels.txt")
+    # The last loses a pixel to torchvision's rounding.
+    for size in ((100, 80), (640, 480), (700, 400), (211, 161))[: None if weights else 3]:
+        picture, target = detectors.squares(-1, size)
+        entries = answer(model, encode(picture))
+        assert_same_boxes(entries, above(library([to_tensor(picture)])[0], 0.5), size)
+        assert {e["label"] for e in entries} == {detectors.COLOURS[i] for i in target["labels"]}
+    assert answer(model, encode(picture), top_k=2) == entries[:2]
+    assert answer(model, encode(picture), threshold=1) == []
+
+
+def test_labels_that_lack_the_background(tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("red\nlime\nblue")
+    with pytest.raises(StartupError, match=r"3 labels, but the model has 4 classes.*background"):
+        load(f"{CODE}:fcos", task="detection", labels=labels)
+
+
+def test_a_detector_inside_the_users_module_needs_a_word(fcos, tmp_path):
+    settings = {"task": "detection", "engine": "torch"}
+    with pytest.raises(StartupError, match=r"may change what its detector sees.*state a recipe"):
+        load(f"{CODE}:Wrapped", **settings)
+    weights = tmp_path / "weights.pth"
+    torch.save({f"detector.{key}": value for key, value in fcos[0].state_dict().items()}, weights)
+    model = load(
+        f"{CODE}:Wrapped", weights=weights, config=config(tmp_path, "recipe: {}"), **settings
+    )
+    picture, _ = detectors.squares(-1, (640, 480))
+    theirs = above(fcos[0]([to_tensor(picture)])[0], 0.5)
+    assert_same_boxes(answer(model, encode(picture)), theirs, picture.size)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("fasterrcnn_mobilenet_v3_large_320_fpn", (300, 200)),
+        ("ssdlite320_mobilenet_v3_large", (320, 320)),
+    ],
+)
+def test_torchvision_by_name(tmp_path, name, size):
+    torch.manual_seed(0)
+    library = torchvision.models.get_model(name, weights_backbone=None, num_classes=3)
+    ((file, picture),) = photos(size)
+    for part in library.modules():
+        part.momentum = 1  # or a seeded network's features would vanish
+    target = {"boxes": torch.tensor([[9.0, 9, 99, 99]]), "labels": torch.tensor([1])}
+    library([to_tensor(picture), to_tensor(picture).flip(1)], [target] * 2)
+    torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
+    model = load(f"torchvision:{name}", weights=weights)
+    assert (model.info.task, model.info.labels, model.info.platform) == ("detection", None, "torch")
+    theirs = library.eval().requires_grad_(False)([to_tensor(picture)])[0]
+    best = {key: values[:10] for key, values in theirs.items()}
+    assert_same_boxes(answer(model, file, threshold=0, top_k=10), best, size)
+
+
+def yolo_file(folder, form, layout, metadata):
+    module = detectors.Yolo(layout).eval()
+    if form == "onnx":
+        graph = onnx.load(file := export(folder, module, (1, 3, 192, 256)))
+        onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
+        onnx.save(graph, file)
+        return file
+    with warnings.catch_warnings(action="ignore"):
+        script = restore_jit().trace(module, torch.rand(1, 3, 192, 256))
+        script.save(
+            file := folder / "net.torchscript", _extra_files={"config.txt": json.dumps(metadata)}
+        )
+    return file
+
+
+def yolo_reference(layout, picture, threshold, iou):
+    """With torch's resizing and torchvision's suppression."""
+    scale = min(256 / picture.width, 192 / picture.height)
+    width, height = (round(side * scale) for side in picture.size)
+    left, top = (256 - width) // 2, (192 - height) // 2
+    image = interpolate(to_tensor(picture)[None], (height, width), mode="bilinear")
+    image = pad(image, (left, 256 - width - left, top, 192 - height - top), value=114 / 255)
+    table = detectors.Yolo("yolov5")(image)[0][0].detach()
+    scores, labels = (table[:, 5:] * (table[:, 4:5] if layout == "yolov5" else 1)).max(1)
+    boxes = box_convert(table[:, :4], "cxcywh", "xyxy")
+    kept = batched_nms(boxes, scores, labels, iou)
+    boxes = (boxes - torch.tensor([left, top] * 2)) * torch.tensor(picture.size * 2)
+    boxes /= torch.tensor([width, height] * 2)
+    return above({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}, threshold)
+
+
+@pytest.mark.parametrize("form", ["onnx", "torchscript"])
+@pytest.mark.parametrize(("layout", "iou"), [("yolov8", 0.7), ("yolov5", 0.45), ("yolov10", 1)])
+def test_yolo_by_its_metadata(tmp_path, form, layout, iou):
+    model = load(yolo_file(tmp_path, form, layout, METADATA[layout]), task="detection")
+    assert (model.info.platform, model.info.labels) == ("openvino", (*NAMES.values(),))
+    for file, picture in photos((640, 300), (400, 350), (120, 100)):
+        theirs = yolo_reference(layout, picture, 0.1, iou)
+        assert len(theirs["boxes"]) < 48 or layout == "yolov10"
+        assert_same_boxes(answer(model, file, threshold=0.1), theirs, picture.size)
+
+
+def test_yolo_by_the_config_and_from_its_optimized_folder(tmp_path):
+    file = yolo_file(tmp_path, "onnx", "yolov8", {})
+    with pytest.raises(StartupError, match=r"gives scores \[-1, 7, 48\].*yolov8 is \[N, 4\+C, K\]"):
+        load(file, task="detection")
+    with pytest.raises(StartupError, match=r"yolov5 is \[N, K, 5\+C\], but .* \[-1, 7, 48\]"):
+        load(file, config=config(tmp_path, "box_layout: yolov5"))
+    with pytest.raises(StartupError, match=r"\[-1, 7, 48\], and C is 2 labels"):
+        load(file, config=config(tmp_path, "box_layout: yolov8\nlabels: [a, b]"))
+    stated = config(tmp_path, "box_layout: YOLOv8\nnms_iou: 0.5")
+    done = services.run("optimize", "--model", file, "--config", stated, "--output", tmp_path / "o")
+    assert done.returncode == 0, done.stderr
+    ((photo, picture),) = photos((640, 300))
+    for model in (load(file, config=stated), load(tmp_path / "o")):
+        theirs = yolo_reference("yolov8", picture, 0.1, 0.5)
+        assert_same_boxes(answer(model, photo, threshold=0.1), theirs, picture.size)
+
+
+def test_a_yolo_script_keeps_its_task_and_names_the_flag(tmp_path):
+    info = load(yolo_file(tmp_path, "torchscript", "yolov8", V8), engine="torch").info
+    assert (info.task, "--task detection" in info.origins["task"]) == ("raw", True)
+
+
+@pytest.mark.parametrize("other", [{"task": "pose"}, {"head": "RTDETRDecoder"}])
+def test_other_models_of_ultralytics_are_not_taken_for_yolo(tmp_path, other):
+    assert load(yolo_file(tmp_path, "onnx", "yolov10", V8 | other)).info.recipe is None
+
+
+def test_logits_are_not_taken_for_scores(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 7, 4, 4), torch.nn.Flatten(2))
+    torch.nn.init.constant_(module[0].bias, 3)
+    model = load(exported(tmp_path, module), config=config(tmp_path, "box_layout: yolov8"))
+    with pytest.raises(ModelError, match="scores are not from 0 to 1"):
+        answer(model, photos((64, 48))[0][0])
+
+
+def small_detr(family):
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4]
+    )
+    shared = {"num_labels": 4, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    shared |= {"num_queries": 12, "backbone_config": backbone}
+    tower = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_labels": 4}
+    fields = {
+        "Yolos": tower | {"num_detection_tokens": 12, "intermediate_size": 32},
+        "RTDetr": shared
+        | {
+            "encoder_in_channels": [8] * 3,
+            "encoder_hidden_dim": 32,
+            "decoder_in_channels": [32] * 3,
+        },
+    }
+    config = getattr(transformers, f"{family}Config")(**fields.get(family, shared))
+    return getattr(transformers, f"{family}ForObjectDetection")(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("Yolos", "detr"), ("ConditionalDetr", "detr_sigmoid"), ("RTDetr", "detr_sigmoid")],
+)
+def test_the_detr_family_answers_as_its_processor(tmp_path, family, layout):
+    torch.manual_seed(0)
+    library = small_detr(family).eval().requires_grad_(False)
+    library.save_pretrained(tmp_path)
+    sides = (
+        {"height": 96, "width": 128}
+        if family == "RTDetr"
+        else {"shortest_edge": 100, "longest_edge": 160}
+    )
+    processor = getattr(transformers, f"{family}ImageProcessor")(size=sides)
+    processor.save_pretrained(tmp_path)
+    model = load(tmp_path, task="detection", engine="torch")
+    assert (model.info.box_layout, len(model.info.labels)) == (layout, 4)
+    for file, picture in photos((500, 375), (700, 300)):
+        outputs = library(**processor(picture, return_tensors="pt"))
+        (theirs,) = processor.post_process_object_detection(outputs, 0.0, [picture.size[::-1]])
+        best = {key: values[theirs["scores"].argsort()[-12:]] for key, values in theirs.items()}
+        assert_same_boxes(answer(model, file, threshold=0, top_k=12), best, picture.size)
+
+
+def test_a_classifier_is_no_detector():
+    with pytest.raises(
+        StartupError, match=r"gives output-0 \[-1, 8\].*detr is logits \[N, K, C\+1\]"
+    ):
+        load("tests/support/tiny.py:NearestColour", task="detection")
