@@ -44,13 +44,19 @@ def _row_class(row: Any) -> int:
     return int(row["classes"][0])
 
 
+def _our_class(reply: Any) -> int:
+    """Of the best class or box. An embedding's is its largest component."""
+    (answer,) = reply["predictions"]
+    return int(answer[0]["index"] if isinstance(answer[0], dict) else answer.index(max(answer)))
+
+
 _V1, _V2 = "/v1/models/m:predict", "/v2/models/m/infer"
 _v1_base64 = _in_json(lambda text: {"instances": [{"image": {"b64": text}}]})
 _v2_base64 = _in_json(
     lambda text: {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": [text]}]}
 )
 
-PIXRELAY = Api(_V1, _v1_base64, lambda reply: reply["predictions"][0][0]["index"])
+PIXRELAY = Api(_V1, _v1_base64, _our_class)
 PIXRELAY_RAW = Api(_V1, _raw, PIXRELAY.top_class)
 KSERVE_PAIR = Api(_V1, _v1_base64, lambda reply: _row_class(reply["predictions"][0]))
 KSERVE_ALONE = Api(_V1, _raw, KSERVE_PAIR.top_class)

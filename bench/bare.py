@@ -21,7 +21,7 @@ from pixrelay_predictor.sources import model_sources
 
 
 def load_by_default(model: Model) -> LoadedModel:
-    settings = PredictorSettings(model=(model.spec,), cache_dir=CACHE)
+    settings = PredictorSettings(model=(model.spec,), task=model.task, cache_dir=CACHE)
     return load_model(model_sources(settings)[0], settings)
 
 

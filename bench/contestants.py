@@ -45,8 +45,7 @@ def serve(*flags: str, folder: str | None = None, program: str = PIXRELAY) -> La
     def launch(model: Model, port: int) -> list[Command]:
         spec = model.folder(folder) if folder else model.spec
         where = [f"--http-port={port}", f"--grpc-port={port + 1}", "--model-name=m"]
-        # It has no labels, so it would answer with 1,000 logits where the peers give the top 5.
-        task = ["--task=classification"] if model == NEAR_EMPTY else []
+        task = [f"--task={model.task}"] if model.task else []
         return [Command([program, "serve", f"--model={spec}", *where, *task, *flags])]
 
     return launch
@@ -118,7 +117,7 @@ _ALL = (
                _skeleton, apis.PIXRELAY_RAW, workloads=("near-empty",)),
     Contestant("mosec", "Mosec", "peer",
                _app("mosec", OMP_NUM_THREADS=CORES, BATCH=4), apis.MOSEC, "mosec",
-               (*_RESNET18, "resnet50", "vit")),
+               (*_RESNET18, "resnet50", "vit", "dinov2", "detr")),
     Contestant("mosec-decoders", "Mosec, a decoder a core", "peer",
                _app("mosec", PRE_WORKERS=CORES), apis.MOSEC, "mosec", ("12mp", "near-empty")),
     Contestant("pixrelay-int8", "pixrelay, INT8 folder", "ours",

@@ -69,6 +69,9 @@ def describe(plan: Plan) -> dict[str, str]:
     ours = [f"{name} {version(name)}" for name in ("pixrelay", "torch", "openvino", "pillow")]
     venvs = dict.fromkeys(contestant.venv for contestant in plan.contestants if contestant.venv)
     kilobytes = [f"{photo.stat().st_size / 1000:,.0f} KB" for photo in (PHOTO, LARGE_PHOTO)]
+    longer = [
+        f"{w.duel_factor} times that on {w.title}" for w in plan.workloads if w.duel_factor > 1
+    ]
     windows = [f"{w.title}: {plan.seconds or w.seconds:g} s" for w in plan.workloads]
     return {
         "Processor": ", ".join([model[1] if model else platform.machine(), *vectors]),
@@ -78,6 +81,6 @@ def describe(plan: Plan) -> dict[str, str]:
         "Peers": ", ".join(REQUIREMENTS[name][0].replace("==", " ") for name in venvs),
         "Photos": "examples/coffee.jpg, {}; the 12 MP photo, {}".format(*kilobytes),
         "Rounds": str(plan.rounds),
-        "Duels": f"{plan.duel_seconds:g} s a side",
+        "Duels": ", ".join([f"{plan.duel_seconds:g} s a side", *longer]),
         "Windows": "; ".join(windows),
     }

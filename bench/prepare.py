@@ -61,7 +61,7 @@ def _find_top_class(workload: Workload) -> None:
         module = timm.create_model(f"hf-hub:{model.spec}", pretrained=True)
         torch.save(module.state_dict(), model.weights)
     batch = common.to_tensor(workload.photo.read_bytes(), model.name)[None]
-    _, classes = common.top5(common.load_model(model.name, model.weights), batch)
+    _, classes = common.top5(common.load_model(model.name, model.weights), batch, model.name)
     workload.top_class_file.write_text(str(classes[0, 0]))
 
 

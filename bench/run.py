@@ -72,8 +72,9 @@ class Run:
                     self._duel(target, runners, workload)
 
     def _duel(self, target: Target, runners: dict[str, Server | Bare], workload: Workload) -> None:
+        seconds = self._plan.duel_seconds * workload.duel_factor
         try:
-            outcome = Duel(target.title, duel(runners, workload, self._plan.duel_seconds))
+            outcome = Duel(target.title, duel(runners, workload, seconds))
         except DisqualifiedError as error:
             outcome = Duel(target.title, error=str(error))
         self._results.duels.append(outcome)

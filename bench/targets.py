@@ -40,6 +40,8 @@ TARGETS = (
     Target("The same, the photo as the body", "near-empty", 1.2, "pixrelay-raw", judged=False),
     Target("The same, by the skeleton", "near-empty", 1.2, "skeleton", judged=False),
     Target("ResNet-18, INT8", "resnet18", 2.7, "pixrelay-int8"),
+    Target("DINOv2-small", "dinov2", 1.2),
+    Target("DETR", "detr", 1.8),
     Target("One caller's median latency", "one-caller", 0.8, figure="p50_ms"),
     Target("Start from an optimized folder", "resnet18", 0.3, "pixrelay-folder", "start_s"),
     Target("Memory from that folder", "resnet18", 500, "pixrelay-folder", "rss_mib", None),

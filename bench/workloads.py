@@ -17,6 +17,7 @@ LARGE_PHOTO = INPUTS / "coffee-12mp.jpg"
 class Model:
     name: str  # as bench/peers/common.py knows it
     spec: str  # as pixrelay knows it
+    task: str | None = None  # if that needs saying
 
     @property
     def weights(self) -> str:
@@ -41,6 +42,7 @@ class Workload:
     photo: Path = PHOTO
     connections: int = 8
     finalists: int | None = None  # run only so many peers: the fastest on ResNet-18
+    duel_factor: int = 1  # a duel counts whole answers, so a slow model's must be longer
 
     @property
     def top_class_file(self) -> Path:
@@ -49,9 +51,12 @@ class Workload:
 
 
 RESNET18 = Model("resnet18", "timm/resnet18.a1_in1k")
-NEAR_EMPTY = Model("near-empty", f"{PEER_APPS / 'common.py'}:near_empty")
+# It has no labels, so it would answer with 1,000 logits where the peers give the top 5.
+NEAR_EMPTY = Model("near-empty", f"{PEER_APPS / 'common.py'}:near_empty", "classification")
 RESNET50 = Model("resnet50", "timm/resnet50.a1_in1k")
 VIT = Model("vit", "google/vit-base-patch16-224")
+DINOV2 = Model("dinov2", "facebook/dinov2-small", "embedding")
+DETR = Model("detr", "facebook/detr-resnet-50", "detection")
 
 WORKLOADS = {
     workload.name: workload
@@ -62,5 +67,7 @@ WORKLOADS = {
         Workload("near-empty", "Near-empty model", NEAR_EMPTY, seconds=3),
         Workload("resnet50", "ResNet-50", RESNET50, seconds=4, finalists=2),
         Workload("vit", "ViT-B/16", VIT, seconds=6, finalists=2),
+        Workload("dinov2", "DINOv2-small", DINOV2, seconds=4, finalists=2, duel_factor=2),
+        Workload("detr", "DETR", DETR, seconds=8, connections=4, finalists=2, duel_factor=6),
     )
 }

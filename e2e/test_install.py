@@ -36,6 +36,16 @@ class Preprocess:
         return {{"{key}": int(data.argmax())}}
 """
 
+WAIT_FOR_FILES = """
+name: files
+image: pixrelay-predictor:e2e
+imagePullPolicy: IfNotPresent
+command: [sh, -c, "until [ -e /models/done ]; do sleep 0.5; done"]
+securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+volumeMounts: [{name: model, mountPath: /models}]
+"""
+CUP = [121, 6, 359, 273]  # as transformers' pipeline finds it
+
 
 def test_install_test_and_curl(release, tmp_path):
     release.install(f"--set=test.expectedLabel={LABEL}", predictor_tag="e2e")
@@ -56,6 +66,31 @@ def test_the_default_image_runs_an_archive_and_has_transformers(release, namespa
     with release.forward("transformer") as address:
         answer = run("curl", "-sS", "-T", PHOTO, f"http://{address}/predictions/sizes")
     assert json.loads(answer) == {"bytes": PHOTO.stat().st_size, "layers": 12}
+
+
+def test_detr_from_the_default_images(release, namespace):
+    """With the chart's own resources. An init container holds the pod until the files are in."""
+    detr = {"model": "detr=/mnt/models/detr", "args": ["--task", "detection"]}
+    detr |= {"modelVolume": {"emptyDir": {}}, "initContainers": [yaml.safe_load(WAIT_FOR_FILES)]}
+    release.install(predictor_tag="e2e", values={"predictor": detr}, wait=False)
+
+    def waiting_pod():
+        statuses = (
+            (n, p.status.init_container_statuses) for n, p in release.pods("predictor").items()
+        )
+        return next((name for name, found in statuses if found and found[0].state.running), None)
+
+    pod = wait_for("the init container", waiting_pod)
+    namespace.kubectl("cp", "--container=files", ROOT / "build/detr", f"{pod}:/models/detr")
+    namespace.kubectl("exec", "--container=files", pod, "--", "touch", "/models/done")
+    for service in ("predictor", "transformer"):
+        release.settle(service)
+    with release.forward("transformer") as address:
+        metadata = json.loads(run("curl", "-sS", f"http://{address}/v2/models/detr"))
+        [[cup, *others]] = predict(address, "detr")["predictions"]
+    assert (metadata["platform"], cup["label"]) == ("openvino", "cup")
+    assert [*cup["box"].values()] == pytest.approx(CUP, abs=2)
+    assert "spoon" in [entry["label"] for entry in others]
 
 
 def test_tls_and_api_key(release, namespace, tmp_path):

@@ -59,7 +59,7 @@ check-workflows:
 
 # The cluster has its own kubeconfig, so that the user's current context stays as it is.
 e2e: export KUBECONFIG := $(CURDIR)/build/e2e.kubeconfig
-e2e: $(E2E_VENV)/installed e2e-images
+e2e: $(E2E_VENV)/installed e2e-images build/detr
 	mkdir -p build
 	trap '$(MAKE) $(CLUSTER)-down' EXIT; trap 'exit 130' INT TERM; \
 		$(MAKE) $(CLUSTER)-up && $(MAKE) $(CLUSTER)-load && $(MAKE) e2e-test
@@ -67,7 +67,13 @@ e2e: $(E2E_VENV)/installed e2e-images
 e2e-images:
 	$(MAKE) images image-optimized IMAGE_REGISTRY= TAG=e2e MODEL=timm/resnet18.a1_in1k
 
-e2e-test: $(E2E_VENV)/installed
+# A test copies it into its pod, so that the cluster needs no way out.
+build/detr:
+	curl -fsSL --create-dirs --output-dir $@.part --remote-name-all \
+		'https://huggingface.co/facebook/detr-resnet-50/resolve/main/{config.json,preprocessor_config.json,model.safetensors}'
+	mv $@.part $@
+
+e2e-test: $(E2E_VENV)/installed build/detr
 	$(E2E_VENV)/bin/pytest e2e $(ARGS)
 
 kind-up:

@@ -8,6 +8,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,9 +38,21 @@ VIT = transforms.Compose(
 )
 
 
+HUB = {"dinov2": "facebook/dinov2-small", "detr": "facebook/detr-resnet-50"}
+
+
+@cache
+def processor(model):
+    from transformers import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(HUB[model])
+
+
 def transform(image, model=MODEL):
-    recipe = VIT if model == "vit" else IMAGENET
-    return recipe(image if image.mode == "RGB" else image.convert("RGB"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if model in HUB:
+        return processor(model)(image, return_tensors="pt")["pixel_values"][0]
+    return (VIT if model == "vit" else IMAGENET)(image)
 
 
 def to_tensor(data: bytes, model: str = MODEL) -> torch.Tensor:
@@ -86,15 +99,30 @@ def load_model(model: str = MODEL, weights: str = WEIGHTS) -> Classifier:
         return near_empty()
     if model == "vit":
         return Vit(weights).eval()
+    if model in HUB:
+        from transformers import AutoModel, AutoModelForObjectDetection
+
+        builder = AutoModelForObjectDetection if model == "detr" else AutoModel
+        return builder.from_pretrained(weights).eval()
     module = models.get_model(model)
     module.load_state_dict(torch.load(weights))
     return module.eval()
 
 
-def top5(model: Classifier, batch: torch.Tensor) -> tuple[Any, Any]:
-    """Scores and classes, each an N x 5 numpy array."""
+def top5(model: Classifier, batch: torch.Tensor, name: str = MODEL) -> tuple[Any, Any]:
+    """Scores and classes, each an N x 5 numpy array. An embedder's scores are its whole vector."""
     with torch.inference_mode():
-        scores, classes = model(batch).softmax(1).topk(5)
+        outputs = model(batch)
+        if name == "detr":
+            sizes = [batch.shape[2:]] * len(batch)
+            found = processor(name).post_process_object_detection(outputs, 0.0, sizes)
+            scores, best = torch.stack([each["scores"] for each in found]).topk(5)
+            classes = torch.stack([each["labels"] for each in found]).gather(1, best)
+        elif name == "dinov2":
+            scores = torch.nn.functional.normalize(outputs.pooler_output)
+            classes = scores.topk(5).indices
+        else:
+            scores, classes = outputs.softmax(1).topk(5)
     return scores.numpy(), classes.numpy()
 
 

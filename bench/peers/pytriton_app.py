@@ -35,7 +35,7 @@ if __name__ == "__main__":
             [instance() for _ in range(WORKERS)],
             inputs=[Tensor(name="image", dtype=bytes, shape=(1,))],
             outputs=[
-                Tensor(name="scores", dtype=np.float32, shape=(5,)),
+                Tensor(name="scores", dtype=np.float32, shape=(-1,)),
                 Tensor(name="classes", dtype=np.int64, shape=(5,)),
             ],
             config=ModelConfig(max_batch_size=BATCH),

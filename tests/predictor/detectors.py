@@ -70,3 +70,7 @@ class Yolo(nn.Module):
             return torch.cat([centres, sides, cells[..., 5:]], 2).transpose(1, 2)
         scores, classes = cells[..., 5:].max(2, keepdim=True)
         return torch.cat([centres - sides / 2, centres + sides / 2, scores, classes.float()], 2)
+
+
+def end_to_end():
+    return Yolo("yolov10")

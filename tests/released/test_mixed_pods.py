@@ -162,6 +162,26 @@ def test_a_released_transformer_gives_embeddings(released, hop):
     assert sum(value**2 for value in relayed) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("hop", HOPS)
+def test_a_released_transformer_gives_boxes_and_masks(released, hop, tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "models: {boxes: {box_layout: yolov10, recipe: {size: [192, 256]}}, "
+        "masks: {task: segmentation}}"
+    )
+    boxes = "--model", "boxes=tests/predictor/detectors.py:end_to_end"
+    masks = "--model", "masks=examples/segmentation/model.py:NearestColour"
+    with (
+        running("predictor", *boxes, *masks, "--config", config, "--engine", "torch") as predictor,
+        transformer_for(predictor, hop, env=released) as old,
+    ):
+        for model in ("masks", "boxes"):
+            direct, relayed = (
+                ok(f.http.post(f"/serve/{model}", content=RED)) for f in (predictor, old)
+            )
+            assert relayed == direct
+    assert len(relayed) > 5
+
+
 def test_a_released_predictor_refuses_a_folder_that_it_would_misread(released, tmp_path):
     for scores, opens in (("softmax", True), ("sigmoid", False)):
         model = "--model", "tests/support/tiny.py:NearestColour"
