@@ -19,7 +19,12 @@ REQUIREMENTS = {
     "torchserve": ["torchserve==0.12.0", "torch-model-archiver==0.12.0"],
     "mosec": ["mosec==0.9.8"],
     "litserve": ["litserve==0.2.19"],
-    "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"],  # it doesn't start with a later uvloop
+    # It doesn't start with a later uvloop, and pip finds no set of OpenTelemetry's by itself.
+    "mlserver": [
+        "mlserver==1.7.1",
+        "uvloop==0.21.0",
+        *(f"opentelemetry-instrumentation-{part}==0.60b0" for part in ("fastapi", "grpc")),
+    ],
     "bentoml": ["bentoml==1.4.40"],
 }
 

@@ -82,6 +82,7 @@ class HookInputError(BadInputError):
 
 NOT_JSON = "the hook's result is not JSON"
 WRONG_KEY = "wrong API key"
+TWO_HOOKS = "give hooks either by --preprocess or in the config file, and not both"
 NO_ROOM = "no room for"
 HOOK_RAISED = {stage: f"{stage} raised" for stage in ("preprocess", "process", "postprocess")}
 

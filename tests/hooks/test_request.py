@@ -102,3 +102,12 @@ def test_a_hook_that_the_config_cannot_have(tiny_folder, tmp_path, code, message
     (config := tmp_path / "c.yaml").write_text("preprocess: hook.py")
     done = run("check", "--model", tiny_folder, "--config", config)
     assert (done.returncode, message in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_the_flag_and_the_config_cannot_both_give_hooks(tiny_folder, tmp_path, command):
+    (hook := tmp_path / "hook.py").write_text(HOOK)
+    (config := tmp_path / "c.yaml").write_text("models: {tiny: {preprocess: hook.py}}")
+    ports = "--http-port", 0, "--grpc-port", 0
+    done = run(command, "--model", tiny_folder, "--config", config, "--preprocess", hook, *ports)
+    assert (done.returncode, "not both" in done.stderr) == (1, True)

@@ -74,3 +74,11 @@ class Yolo(nn.Module):
 
 def end_to_end():
     return Yolo("yolov10")
+
+
+class WhiteOnly(nn.Module):
+    def forward(self, images):
+        table, is_white = images.new_zeros(images.shape[0], 1, 6), images.amin((1, 2, 3)) > 0.9
+        if len(images[is_white]):
+            table[is_white] = torch.tensor([0, 0, 32, 32, 1.0, 0])
+        return table

@@ -208,6 +208,10 @@ def always_drops():
     return Function(nn.functional.dropout)
 
 
+def unchanged():
+    return nn.Identity()
+
+
 def faster_rcnn():
     from torchvision.models import detection
 

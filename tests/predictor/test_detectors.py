@@ -19,6 +19,7 @@ from tests.predictor import detectors
 from tests.predictor.small_models import exported, load, scripted
 from tests.predictor.test_onnx import export
 from tests.support import services
+from tests.support.requests import ok, png
 from tests.support.spatial import answer, assert_same_boxes, photos
 
 CODE = detectors.__file__
@@ -56,6 +57,7 @@ def test_a_trained_torchvision_detector(fcos, form):
     spec, weights = (f"{CODE}:fcos", folder / "weights.pth")
     spec, weights = (spec, weights) if form == "code" else (folder / "script.pt", None)
     model = load(spec, weights=weights, task="detection", labels=folder / "labels.txt")
+    assert "chooses among boxes" in model.info.origins["engine"]
     # The last loses a pixel to torchvision's rounding.
     for size in ((100, 80), (640, 480), (700, 400), (211, 161))[: None if weights else 3]:
         picture, target = detectors.squares(-1, size)
@@ -70,6 +72,12 @@ def test_labels_that_lack_the_background(tmp_path):
     (labels := tmp_path / "labels.txt").write_text("red\nlime\nblue")
     with pytest.raises(StartupError, match=r"3 labels, but the model has 4 classes.*background"):
         load(f"{CODE}:fcos", task="detection", labels=labels)
+
+
+def test_fixed_inputs_keep_a_detectors_levels(tmp_path):
+    stated = config(tmp_path, "inputs: [{shape: [-1, 3, 96, 128]}]")
+    recipe = load(f"{CODE}:fcos", task="detection", config=stated).info.recipe
+    assert (recipe.mode, recipe.size, recipe.std) == ("squash", (96, 128), (1, 1, 1))
 
 
 def test_a_detector_inside_the_users_module_needs_a_word(fcos, tmp_path):
@@ -169,13 +177,24 @@ def test_yolo_by_the_config_and_from_its_optimized_folder(tmp_path):
 
 
 def test_a_yolo_script_keeps_its_task_and_names_the_flag(tmp_path):
-    info = load(yolo_file(tmp_path, "torchscript", "yolov8", V8), engine="torch").info
+    file = yolo_file(tmp_path, "torchscript", "yolov8", V8)
+    with pytest.raises(StartupError, match="For boxes, give --task detection"):
+        load(file, engine="torch")
+    info = load(file, engine="torch", config=config(tmp_path, "recipe: {size: [192, 256]}")).info
+    assert (info.recipe.mode, info.recipe.antialias) == ("crop", True)
     assert (info.task, "--task detection" in info.origins["task"]) == ("raw", True)
 
 
 @pytest.mark.parametrize("other", [{"task": "pose"}, {"head": "RTDETRDecoder"}])
 def test_other_models_of_ultralytics_are_not_taken_for_yolo(tmp_path, other):
     assert load(yolo_file(tmp_path, "onnx", "yolov10", V8 | other)).info.recipe is None
+
+
+def test_a_detector_that_finds_nothing_in_any_sample_stays_on_torch(tmp_path):
+    stated = config(tmp_path, "box_layout: yolov10\nrecipe: {size: 32}")
+    model = load(f"{CODE}:WhiteOnly", config=stated)
+    assert model.info.platform == "torch"
+    assert len(answer(model, png("white", (32, 32)))) == 1
 
 
 def test_logits_are_not_taken_for_scores(tmp_path):
@@ -228,6 +247,35 @@ def test_the_detr_family_answers_as_its_processor(tmp_path, family, layout):
         (theirs,) = processor.post_process_object_detection(outputs, 0.0, [picture.size[::-1]])
         best = {key: values[theirs["scores"].argsort()[-12:]] for key, values in theirs.items()}
         assert_same_boxes(answer(model, file, threshold=0, top_k=12), best, picture.size)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mode", "size"),
+    [
+        (None, "fit", (512, 864)),
+        ("{mode: squash}", "squash", (224, 224)),
+        ("{size: 64}", "crop", (64, 64)),
+    ],
+)
+def test_without_the_task_a_detr_stays_raw_and_names_the_flag(tmp_path, recipe, mode, size):
+    small_detr("Yolos").save_pretrained(tmp_path)
+    sides = {"shortest_edge": 512, "longest_edge": 864}
+    transformers.YolosImageProcessor(size=sides).save_pretrained(tmp_path)
+    stated = recipe and config(tmp_path, f"recipe: {recipe}")
+    info = load(tmp_path, engine="torch", config=stated).info
+    assert (info.task, info.recipe.mode, info.recipe.size) == ("raw", mode, size)
+    assert "--task detection" in info.origins["task"]
+
+
+def test_a_transformer_makes_boxes_of_a_raw_predictors_tensors(tmp_path):
+    ((photo, picture),) = photos((640, 300))
+    stated = config(tmp_path, "box_layout: yolov8")
+    with (
+        services.running("predictor", "--model", yolo_file(tmp_path, "onnx", "yolov8", {})) as back,
+        services.transformer_for(back, "v2", "--config", stated) as front,
+    ):
+        entries = ok(front.http.post("/serve/net?threshold=0.1", content=photo))
+    assert_same_boxes(entries, yolo_reference("yolov8", picture, 0.1, 0.7), picture.size)
 
 
 def test_a_classifier_is_no_detector():

@@ -9,9 +9,11 @@ from torch.nn.functional import interpolate
 from torchvision import transforms
 
 from pixrelay.errors import StartupError
-from tests.predictor.small_models import Function, exported, load
+from tests.predictor.small_models import Function, exported, here, load
 from tests.predictor.test_onnx import export
-from tests.support.spatial import answer, assert_same_mask, photos
+from tests.support.requests import ok, png
+from tests.support.services import running, transformer_for
+from tests.support.spatial import answer, assert_same_mask, mask_of, photos
 
 
 def enlarged(scores, picture):
@@ -96,6 +98,24 @@ def test_one_class_of_a_model_that_normalises_by_itself(tmp_path, form, ending):
 def test_an_output_that_does_not_fit_stops_start_up(tmp_path, function, message):
     with pytest.raises(StartupError, match=message):
         load(exported(tmp_path, Function(function)), task="segmentation")
+
+
+def test_a_map_may_be_as_high_as_it_has_classes(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("task: segmentation\nrecipe: {mode: fit, size: 64}")
+    model = load(here("unchanged"), config=config, engine="torch")
+    assert mask_of(answer(model, png("blue", (64, 3)))).tolist() == [[2] * 64] * 3
+
+
+def test_a_transformer_sees_that_one_class_holds_chances(tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 1, 1, bias=False), nn.Sigmoid())
+    nn.init.constant_(module[0].weight, 1)
+    with (
+        running("predictor", "--model", exported(tmp_path, module), "--engine", "torch") as back,
+        transformer_for(back, "grpc-v2", "--task", "segmentation") as front,
+    ):
+        for index, colour in enumerate(("black", "white")):
+            (only,) = ok(front.http.post("/serve/model", content=png(colour)))["classes"]
+            assert (only["index"], only["share"]) == (index, 1)
 
 
 def test_labels_must_fit_the_map(tmp_path):

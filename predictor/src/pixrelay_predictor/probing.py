@@ -52,6 +52,8 @@ def probe(
             break
     if not trials:
         assert refusal
+        if "detector" in info.origins:
+            raise StartupError(f"{refusal}. For boxes, give --task detection") from refusal
         raise refusal
     batches = False
     if has_rows and (max_rows or 2) > 1:

@@ -12,7 +12,13 @@ from typing import Any
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.model.config import Weights, asked_of, default_recipe, weights_for
+from pixrelay.model.config import (
+    Weights,
+    asked_of,
+    default_recipe,
+    states_fixed_recipe,
+    weights_for,
+)
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import DEFAULT_MODEL, BoxLayout, ModelSettings, TaskName
@@ -54,6 +60,7 @@ class ModelSource:
     weights: Weights | None = None  # in place of its own
     task: TaskName = "raw"  # as the user asked, which may decide how the model is built
     box_layout: BoxLayout | None = None
+    has_fixed_recipe: bool = False  # in the user's config
     labels: tuple[str, ...] = ()  # the user's: a two-tower model encodes them
 
     @property
@@ -81,6 +88,7 @@ def model_sources(settings: ModelSettings) -> list[ModelSource]:
             weights=weights_for(source.name, settings),
             task=asked.task,
             box_layout=asked.box_layout,
+            has_fixed_recipe=states_fixed_recipe(source.name, settings),
             labels=asked.labels or (),
         )
         if source.weights and source.kind in _HOLD_WEIGHTS:

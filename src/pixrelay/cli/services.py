@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from pixrelay.cli.options import options_for, settings_from
+from pixrelay.errors import TWO_HOOKS, StartupError
 from pixrelay.process import cgroups
 from pixrelay.process.cpus import cpu_count
 from pixrelay.process.optional import require
@@ -85,6 +86,8 @@ def serve(**values: Any) -> None:
     if back.preprocess and _replaces_model(back.preprocess):
         _run("predictor", back)
         return
+    if back.preprocess and back.config and true_in_child(partial(_config_has_hooks, back)):
+        raise StartupError(TWO_HOOKS)
     http_port, grpc_port = free_ports(2)
     back = replace(
         back,
@@ -115,6 +118,11 @@ def serve(**values: Any) -> None:
         _, path = import_module("pixrelay.process.user_code").hook_model(back.model)
         transformers = [partial(run, path) for run in transformers]
     supervise([[partial(_run, "predictor", back, announce=False)], transformers])
+
+
+def _config_has_hooks(settings: ServerSettings) -> bool:
+    """For a child: the services must be the first to import numpy."""
+    return bool(import_module("pixrelay.model.config").has_hooks(settings))
 
 
 def _replaces_model(hook: Path) -> bool:

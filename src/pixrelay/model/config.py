@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _OF_TENSORS = ("inputs", "outputs", "recipe")
 # As YOLO's trainers prepare a photo.
 _LETTERBOX = {"mode": "pad", "background": 114, "antialias": False}
-_YOLO_SIDE = 640
+_SIDE, _YOLO_SIDE = 224, 640  # for a free size
 _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -97,6 +97,15 @@ def hook_for(name: str, settings: DescriptionSettings) -> Path | None:
     return file
 
 
+def has_hooks(settings: DescriptionSettings) -> bool:
+    return any(hook_for(name, settings) for name in ("", *section_names(settings)))
+
+
+def states_fixed_recipe(name: str, settings: DescriptionSettings) -> bool:
+    said = [section.recipe for section in _sections(name, settings) if section.recipe is not None]
+    return bool(said) and all(str(recipe.get("mode")).lower() != "fit" for recipe in said)
+
+
 def section_names(settings: DescriptionSettings) -> list[str]:
     return list(_read_config(settings.config).models) if settings.config else []
 
@@ -128,7 +137,7 @@ def describe(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
 def default_recipe(info: ModelInfo) -> Recipe | None:
     """ImageNet's, fitted to the input. Boxes and masks need the whole photo, so it has no crop."""
     is_yolo = (info.box_layout or "").startswith("yolo")
-    recipe = _recipe_for(info.inputs, _YOLO_SIDE if is_yolo else 224)
+    recipe = _recipe_for(info.inputs, _YOLO_SIDE if is_yolo else _SIDE)
     if recipe and is_yolo:
         return recipe.updated(_LETTERBOX | {"mean": 0, "std": 1})
     return recipe.updated({"mode": "squash"}) if recipe and info.is_spatial else recipe
@@ -150,7 +159,9 @@ def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
 
 
 def _overlaid(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
-    info = _chosen(info, sections, settings)  # first, since the default recipe depends on them
+    chosen = _chosen(info, sections, settings)  # first, since the default recipe depends on them
+    is_new = chosen.is_spatial and not info.is_spatial
+    info = replace(chosen, recipe=_uncropped(info, chosen)) if is_new else chosen
     if settings.config:
         try:
             for section in sections:
@@ -160,6 +171,15 @@ def _overlaid(info: ModelInfo, sections: list[_Model], settings: DescriptionSett
     if settings.labels:
         info = _labelled(info, read_labels(settings.labels), "--labels")
     return _chosen(info, sections, settings)  # and last, since labels only imply a task
+
+
+def _uncropped(before: ModelInfo, spatial: ModelInfo) -> Recipe | None:
+    """A classifier's default recipe gives way to the task's, but for levels of the model's own."""
+    recipe, old, new = before.recipe, default_recipe(before), default_recipe(spatial)
+    if not (recipe and old and new):
+        return recipe
+    own = {name: value for name, value in recipe if value != getattr(old, name)}
+    return new.updated(own) if own.keys() <= {"scale", "mean", "std"} else recipe
 
 
 def _chosen(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
@@ -237,15 +257,11 @@ def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
         info = _labelled(info, names, "--config")
     if section.inputs is not None:
         inputs = _specs(section.inputs, info.inputs, folder, "input")
-        fits = info.recipe and inputs and _takes(inputs[0], info.recipe)
-        info = replace(info, inputs=inputs, recipe=info.recipe if fits else None)
+        info = replace(info, inputs=inputs, recipe=_refitted(info, inputs))
     if section.outputs is not None:
         info = replace(info, outputs=_specs(section.outputs, info.outputs, folder, "output"))
     if section.recipe is not None:
-        recipe, said = info.recipe or default_recipe(info) or Recipe(), section.recipe
-        if recipe.varies and not info.is_spatial and said.keys() & {"size", "resize"}:
-            said = {"mode": "crop"} | said  # as in 0.1.0, which had no fit
-        recipe = recipe.updated(said)
+        recipe = (info.recipe or default_recipe(info) or Recipe()).updated(section.recipe)
         over = f", over {info.origins['recipe']}" if "recipe" in info.origins else ""
         info = replace(info, recipe_problem="").decided(f"--config{over}", recipe=recipe)
         if info.inputs and not _takes(first := info.inputs[0], recipe):
@@ -255,6 +271,16 @@ def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
             resized = replace(first, shape=(*first.shape[:-3], *made))
             info = replace(info, inputs=(resized, *info.inputs[1:]))
     return info
+
+
+def _refitted(info: ModelInfo, inputs: tuple[TensorSpec, ...]) -> Recipe | None:
+    """The model's recipe, for other inputs. None leaves it to the default."""
+    if not (info.recipe and inputs) or _takes(inputs[0], info.recipe):
+        return info.recipe if inputs else None
+    if not (info.is_spatial and (sized := _recipe_for(inputs, _SIDE))):
+        return None
+    mode = "squash" if info.recipe.varies else info.recipe.mode
+    return info.recipe.updated({"mode": mode, "size": sized.size})
 
 
 def _specs(

@@ -35,7 +35,7 @@ class Call:
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
         self.parts_in = 0  # of the request, that a Runner has taken
         self.attempts = 0  # on the hop, since the predictor last answered
-        self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # by each hook, of each payload
+        self.preprocessed: dict[int, asyncio.Future[Any]] = {}  # by a hook, for each payload
         self.abandoned = False
         self.outcome = 499, "the caller hung up"  # nginx's status; it is counted, never sent
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from pixrelay.errors import StartupError, UnavailableError
+from pixrelay.errors import TWO_HOOKS, StartupError, UnavailableError
 from pixrelay.imaging.formats import import_decoders
 from pixrelay.imaging.preprocess import Preprocessor
-from pixrelay.model.config import hook_for
+from pixrelay.model.config import has_hooks, hook_for
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol import handler
@@ -23,6 +23,8 @@ class Composer:
     """Holds what a service's models share: the decoders, and the user's Preprocess classes."""
 
     def __init__(self, settings: ServerSettings) -> None:
+        if settings.preprocess and has_hooks(settings):
+            raise StartupError(TWO_HOOKS)
         self.hooks: Hooks | None = None  # of --preprocess
         self._model_hooks: dict[str, Hooks] = {}  # of the config; under "", for any other model
         self._is_loaded = not (settings.preprocess or settings.config)
@@ -70,7 +72,5 @@ class Composer:
             servable = HandlerModel(info, runner, self._settings)
         elif isinstance(runner, RemoteRunner) and runner.reads_payloads:
             servable = Relay(servable, runner)
-        own = self._model_hooks.get(info.name) or self._model_hooks.get("")
-        for hooks in filter(None, (own, self.hooks)):
-            servable = HookedModel(info, servable, hooks, self._settings)
-        return servable
+        hooks = self.hooks or self._model_hooks.get(info.name) or self._model_hooks.get("")
+        return HookedModel(info, servable, hooks, self._settings) if hooks else servable

@@ -70,12 +70,14 @@ class HookedModel(Servable):
         else:
             tensors = partial(self._tensors, call, request)
             result = await self._each(call, request, inputs, name, tensors)
+        reply = Reply(self.info)
         if self._inner:
-            outputs = await join([reply.outputs for reply in result])
+            reply.outputs = await join([each.outputs for each in result])
+            placements = (p for each in result for _, p in sorted(each.placements.items()))
+            reply.placements = dict(enumerate(placements))
         else:
-            outputs = await offload_if(True, hook_values.to_outputs, result)
-            call.ticket.charge_outputs(outputs)
-        reply = Reply(self.info, outputs)
+            reply.outputs = await offload_if(True, hook_values.to_outputs, result)
+            call.ticket.charge_outputs(reply.outputs)
         if wants_answers:
             reply.answers = await make_answers(call, task, reply)
         return reply
@@ -119,10 +121,10 @@ class HookedModel(Servable):
     async def _run(self, call: Call, request: Request, index: int, value: Any) -> tuple[Any, State]:
         """The inner Servable's reply, or what `process` returned."""
         # Kept with the call, which starts again if the predictor's model is replaced.
-        key, about = (self._hooks, index), self._about(call, request)
-        if key not in call.preprocessed:
-            call.preprocessed[key] = asyncio.create_task(self._preprocess(call, value, about))
-        value, state = await asyncio.shield(call.preprocessed[key])
+        about = self._about(call, request)
+        if index not in call.preprocessed:
+            call.preprocessed[index] = asyncio.create_task(self._preprocess(call, value, about))
+        value, state = await asyncio.shield(call.preprocessed[index])
         if self._inner:
             heavy = hook_values.is_heavy(value)
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
@@ -131,7 +133,7 @@ class HookedModel(Servable):
                 result = await self._inner.predict(call, _for_tensors(request, inputs))
         else:
             result = await self._hooks.run("process", call, value, state, about)
-        call.preprocessed.pop(key, None)
+        call.preprocessed.pop(index, None)
         return result, state
 
     async def _preprocess(self, call: Call, value: Any, about: About) -> tuple[Any, State]:

@@ -148,7 +148,9 @@ class ImageModel(Servable):
 
     def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
         """Of ready tensors."""
-        if not self.info.is_spatial or (images := next(iter(tensors.values()))).ndim < 3:
+        if not self.info.is_spatial:
+            return {}
+        if (images := tensors.get(self._image_input.name, next(iter(tensors.values())))).ndim < 3:
             return {}
         is_last = self.info.recipe and self.info.recipe.layout == "HWC"
         height, width = images.shape[-3:-1] if is_last else images.shape[-2:]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from pixrelay.errors import BadInputError, LimitError
+from pixrelay.errors import BadInputError, LimitError, ModelError
 from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
@@ -108,6 +108,11 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
 async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
     if task.schema is None:  # rows need no work
         return task.answers(reply)
+    if reply.info.is_spatial and not reply.placements:
+        raise ModelError(
+            "boxes and masks need the photo's size, and another service's code read the photo; "
+            "put hooks on one service only, or give this one a postprocess"
+        )
     call.ticket.charge(task.memory(reply))
     if scratch := task.scratch(reply):
         with Claim(call.ticket.admission.account) as claim, call.stage("postprocess"):

@@ -17,6 +17,7 @@ from pixrelay.tensors import Array, element_total
 
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 _THRESHOLD, _TOP_K = 0.5, 100
+_MOST_KEPT = 1000  # by suppression, whose work is this many times the candidates
 _BYTES_A_BOX = 1000  # in an answer
 
 
@@ -64,7 +65,7 @@ class Detection(Task):
         in_photo = placement.boxes_to_photo(boxes).round(2)
         (kept,) = np.nonzero((in_photo[:, 2:] > in_photo[:, :2]).all(1))  # others lie in padding
         if (iou := layout.nms_iou if info.nms_iou is None else info.nms_iou) is not None:
-            kept = _without_duplicates(boxes, classes, kept, iou, self._top_k)
+            kept = _without_duplicates(boxes, classes, kept, iou, min(self._top_k, _MOST_KEPT))
         return [
             {
                 "label": _label(classes[i], info.labels),

@@ -44,7 +44,8 @@ class Segmentation(Task):
                 return [name]
             # Without labels, only its sizes can show that a map has its classes last.
             case [_, classes, height, width] if not labels and classes > 0:
-                if classes != height or classes == width:
+                is_free = any(s.name == name and -1 in s.shape[2:] for s in info.outputs)
+                if is_free or classes != height or classes == width:
                     return [name]
         counted = f", where C is {labels} labels" if labels else ""
         raise ModelError(
@@ -73,8 +74,9 @@ class Segmentation(Task):
 
 
 def _even_chance(maps: Array, info: ModelInfo) -> float:
-    """For a map of one class. Of another server's model we see only the values."""
-    are_chances = info.scores == "none" if info.scores else maps.min() >= 0 and maps.max() <= 1
+    """For a map of one class. Unless the predictor has this task, we see only the values."""
+    is_known = info.scores in ("none", "sigmoid")
+    are_chances = info.scores == "none" if is_known else maps.min() >= 0 and maps.max() <= 1
     return 0.5 if are_chances else 0
 
 

@@ -18,6 +18,7 @@ from pixrelay_predictor.torchscript import restore_jit
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+_SELECTS = {"nonzero", "argwhere", "masked_select", "unique", "nms"}
 _OUTSIDE = {"time", "posix", "io", "_io", "_socket", "random"}
 _HARMLESS = {"fspath", "getpid", "write", "flush", "perf_counter"}  # printing and timing, mostly
 
@@ -30,11 +31,17 @@ class _ValueReads(TorchFunctionMode):
     """A graph would freeze whatever Python does with a value, or skip it while being recorded."""
 
     noticed = False
+    selects = False  # so that a size depends on values, and Python may read that
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.noticed |= getattr(func, "__name__", "") in _READS  # the model could catch an error
+        name = getattr(func, "__name__", "")
+        self.noticed |= name in _READS  # the model could catch an error
+        self.selects |= name in _SELECTS or (name, len(args)) == ("where", 1)
+        if name == "__getitem__":
+            indexes = args[1] if isinstance(args[1], tuple) else args[1:]
+            self.selects |= any(getattr(index, "dtype", None) is torch.bool for index in indexes)
         return func(*args, **(kwargs or {}))
 
 
@@ -48,10 +55,10 @@ class _Flat(torch.nn.Module):
         return tuple(named_outputs(self.module(*inputs)).values())
 
 
-def reads_values(module: torch.nn.Module, example: Tensors) -> bool:
+def reads_values(module: torch.nn.Module, example: Tensors, *, or_selects: bool) -> bool:
     with torch.no_grad(), _ValueReads() as reads:
         module(*_arguments(example))
-    return bool(reads.noticed)
+    return bool(reads.noticed or (or_selects and reads.selects))
 
 
 def capture(

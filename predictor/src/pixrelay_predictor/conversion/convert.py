@@ -24,6 +24,7 @@ from pixrelay_predictor.conversion.graphs import (
 )
 from pixrelay_predictor.eager import Eager
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, gist
+from pixrelay_predictor.formats.torchvision_detectors import PaddedBoxes
 from pixrelay_predictor.probing import ROUNDING, Trial, among_others, attempt, sample
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
@@ -90,7 +91,11 @@ def _graph(eager: Eager) -> tuple[ov.Model, Tensors]:
     """With the inputs that it was captured on."""
     module, specs, batches = eager.model.module, eager.info.inputs, eager.behaviour.batches
     example, recipe = eager.example(), eager.info.recipe
-    if reads_values(module, example) and not eager.model.reads_only_to_skip:
+    # A detector may find nothing in any sample, and a graph of that would never find anything.
+    detects = eager.info.task == "detection"
+    if isinstance(module, PaddedBoxes):
+        raise NotConvertibleError("its Python code chooses among boxes")
+    if not eager.model.reads_only_to_skip and reads_values(module, example, or_selects=detects):
         raise NotConvertibleError("its Python code reads tensor values")
     # torch.export narrows a free length to those like the example's. A trace would freeze a read.
     has_lengths = any(-1 in spec.shape[batches:] for spec in specs)

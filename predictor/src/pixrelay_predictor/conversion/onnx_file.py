@@ -118,8 +118,9 @@ def _stated(graph: ov.Model, source: ModelSource) -> ModelInfo:
     ]
     stated = ModelInfo(source.name, inputs=tuple(inputs))
     metadata = _metadata(graph)
-    if is_yolo_detector(metadata):
-        return with_metadata(stated, metadata, detects=True)
+    # YOLOv5's classifiers have the same metadata.
+    if is_yolo_detector(metadata) and graph.outputs[0].partial_shape.rank != 2:
+        return with_metadata(stated, metadata)
     if unread := _unread_recipe(metadata, source.spec):
         return replace(stated, recipe_problem=f"its {unread} is not read: state its recipe")
     return with_graphs_preprocessing(stated, source, graph)

@@ -98,7 +98,8 @@ def load_torchscript(source: ModelSource, device: str) -> TorchModel:
     with suppress(ValueError):  # others may keep any text there
         metadata = json.loads(extras["config.txt"])
         if isinstance(metadata, dict) and is_yolo_detector(metadata):
-            stated = with_metadata(stated, metadata, detects=source.task == "detection")
+            is_asked = source.task == "detection"  # YOLOv5's classifiers have the same metadata
+            stated = with_metadata(stated, metadata) if is_asked else stated.noting(detector="YOLO")
     return TorchModel(module.eval(), stated)
 
 

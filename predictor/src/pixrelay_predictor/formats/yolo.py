@@ -22,8 +22,8 @@ def is_yolo_detector(metadata: Mapping[str, Any]) -> bool:
     return is_detector and {"names", "stride"} <= metadata.keys()
 
 
-def with_metadata(stated: ModelInfo, metadata: Mapping[str, Any], *, detects: bool) -> ModelInfo:
-    """With the recipe, and if it `detects`, with the task, the layout and the labels."""
+def with_metadata(stated: ModelInfo, metadata: Mapping[str, Any]) -> ModelInfo:
+    """With the task, the layout, the labels and the recipe."""
     try:
         labels = labels_from(_value(metadata["names"]))
         size = _value(metadata.get("imgsz") or metadata.get("shape") or [])[-2:]
@@ -35,8 +35,6 @@ def with_metadata(stated: ModelInfo, metadata: Mapping[str, Any], *, detects: bo
     except (ValueError, SyntaxError, TypeError, AttributeError) as error:
         raise StartupError(f"its YOLO metadata can't be read: {first_line(error)}") from None
     stated = replace(stated, inputs=inputs).decided(_ORIGIN, recipe=recipe)
-    if not detects:
-        return stated.noting(detector="YOLO")
     return stated.decided(_ORIGIN, task="detection", box_layout=layout, labels=labels)
 
 
