@@ -201,3 +201,27 @@ def test_the_versions_agree():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
     example = (ROOT / "k8s/inferenceservice.yaml").read_text()
     assert set(re.findall(r"image: \S+:(\S+)", example)) == {version}
+
+
+def test_a_repository_and_its_secret_reach_only_the_predictor():
+    values = "modelRepository=s3://models/prod", "modelControl=poll", "storageSecretName=keys"
+    resources = render(*(f"--set=predictor.{value}" for value in values))
+    assert {
+        "PIXRELAY_MODEL_REPOSITORY": "s3://models/prod",
+        "PIXRELAY_MODEL_CONTROL": "poll",
+    }.items() <= {e["name"]: e["value"] for e in variables(resources, "predictor")}.items()
+    spec = pod(resources, "predictor")["spec"]
+    assert spec["containers"][0]["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert {"name": "pixrelay-storage", "secret": {"secretName": "keys"}} in spec["volumes"]
+    assert pod(resources, "transformer") == pod(render(), "transformer")
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("predictor.modelControl=poll", "needs predictor.modelRepository"),
+        ("predictor.modelRepository=/mnt/models,predictor.model=a/b", "takes the place of"),
+    ],
+)
+def test_a_repository_that_could_not_start_is_refused(values, cause):
+    assert cause in template(f"--set={values}").stderr

@@ -28,11 +28,12 @@ def call():
             connection.request("POST", f"/v1/models/{model}:predict?top_k=1", photo, headers)
             reply = connection.getresponse()
             status, body = reply.status, reply.read().decode()
+            version = reply.getheader("x-model-version")
         except (OSError, http.client.HTTPException) as error:
-            status, body = 0, repr(error)
+            status, body, version = 0, repr(error), None
             connection.close()
         with printing:
-            print(json.dumps([status, body, time.monotonic() - start]), flush=True)
+            print(json.dumps([status, body, time.monotonic() - start, version]), flush=True)
         if status != 200:
             stopping.wait(0.1)
 

@@ -33,11 +33,16 @@ class Reply(NamedTuple):
     status: int  # 0 when the connection failed
     body: str
     seconds: float
+    version: str | None
     model: str
 
     @property
+    def answer(self):
+        return top(json.loads(self.body))
+
+    @property
     def right(self):
-        return self.status == 200 and top(json.loads(self.body)) == ANSWERS[self.model]
+        return self.status == 200 and self.answer == ANSWERS[self.model]
 
 
 def start_caller(namespace):

@@ -42,7 +42,7 @@ manifests:
 
 $(E2E_VENV)/installed: pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $(E2E_VENV)
-	$(E2E_VENV)/bin/pip install --quiet -c $(LOCK) -e . kubernetes pytest 'tritonclient[grpc,http]'
+	$(E2E_VENV)/bin/pip install --quiet -c $(LOCK) -e . kubernetes obstore pytest 'tritonclient[grpc,http]'
 	touch $@
 
 check-chart: $(E2E_VENV)/installed

@@ -26,6 +26,11 @@ def described(tmp_path):
     return with_config
 
 
+def test_other_inputs_change_a_stated_recipes_size_and_keep_its_levels(described):
+    text = "recipe: {mean: 0.5, std: 0.25}\nmodels: {m: {inputs: [{shape: [-1, 299, 299, 3]}]}}"
+    assert described(text).recipe == Recipe(size=299, layout="HWC", mean=0.5, std=0.25)
+
+
 def test_version_1_is_still_read():
     settings = DescriptionSettings(config=VERSION_1)
     photos, table = (describe(ModelInfo(name), settings) for name in ("photos", "table"))

@@ -59,6 +59,12 @@ predictor:
   enabled: true
   # As --model. Default: the root of modelVolume, else the image's model, else ResNet-18 from the hub.
   model: ""
+  # In place of model: a bucket's URL, or a folder such as /mnt/models, with NAME/VERSION/model.*.
+  modelRepository: ""
+  # Or poll, or explicit. An explicit load reaches one pod, so several pods need poll.
+  modelControl: none
+  # A Secret with the store's variables. Its entries are also files in /etc/pixrelay/storage.
+  storageSecretName: ""
   # A volume source, mounted read-only at /mnt/models.
   modelVolume: {}
   # A volume source that keeps downloads and conversions. Default: an emptyDir.

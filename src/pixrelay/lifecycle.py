@@ -1,7 +1,6 @@
 """A service's life: open the ports, load, serve; then go unready, drain and release."""
 
 import asyncio
-import gc
 import logging
 import multiprocessing
 import os
@@ -131,8 +130,7 @@ def _stop_requested() -> asyncio.Future[None]:
 
 async def _start(plane: DataPlane, announce: bool) -> None:
     await plane.registry.start()
-    gc.freeze()  # what is loaded stays, so collections need not walk it
-    plane.admission.account.settle()
+    plane.settle()
     if not (plane.ready() and announce):
         return
     settings = plane.settings

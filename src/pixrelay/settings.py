@@ -2,13 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import click
 
 from pixrelay.errors import StartupError
+
+if TYPE_CHECKING:
+    from pixrelay.model.config_file import Section
 
 T = TypeVar("T")
 MIB = 1 << 20
@@ -72,6 +75,12 @@ class DescriptionSettings:
     )
     labels: Path | None = setting(None, FILE, "Class names: one a line, JSON, YAML or CSV.")
     config: Path | None = setting(None, FILE, "YAML with the recipe, labels and tensor contract.")
+    # No setting: the config files that lie with a version in a repository. They win over `config`.
+    own_sections: tuple["Section", ...] = ()
+
+
+def settings_of(kind: type[DescriptionSettings]) -> list[Field[Any]]:
+    return [each for each in fields(kind) if each.metadata]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,8 +211,9 @@ class ModelSettings(DescriptionSettings):
     model: tuple[str, ...] = setting(
         (),
         str,
-        "Hugging Face id, folder, torchvision:NAME, FILE.pt2, TorchScript file, FILE.py:CALLABLE "
-        f"or FILE.mar; repeatable. Default: STORAGE_URI, else {DEFAULT_MODEL}.",
+        "Hugging Face id, folder, torchvision:NAME, FILE.pt2, TorchScript file, FILE.py:CALLABLE, "
+        "FILE.onnx, FILE.mar, or an s3://, gs://, az:// or https:// URL; repeatable. "
+        f"Default: STORAGE_URI, else {DEFAULT_MODEL}.",
         metavar="[NAME=]SPEC",
     )
     weights: Path | None = setting(None, FILE, "State dict or checkpoint to load into the model.")
@@ -225,7 +235,7 @@ class ModelSettings(DescriptionSettings):
     cache_dir: Path | None = setting(
         None,
         click.Path(file_okay=False, path_type=Path),
-        "Where conversions are kept. Default: pixrelay in the user's cache folder.",
+        "Where conversions and downloads are kept. Default: pixrelay in the user's cache folder.",
     )
     max_batch_size: int = setting(8, _COUNT, "Most rows that the model runs at once.")
 
@@ -233,3 +243,34 @@ class ModelSettings(DescriptionSettings):
 @dataclass(frozen=True, kw_only=True)
 class PredictorSettings(ServerSettings, ModelSettings):
     max_queue_size: int = setting(256, _COUNT, "Rows that may wait for a model; more get 429.")
+    model_repository: str | None = setting(
+        None,
+        str,
+        "Folder, or s3://, gs:// or az:// URL, with NAME/VERSION/model.*; in place of --model.",
+        metavar="PLACE",
+    )
+    model_control: Literal["none", "poll", "explicit"] = setting(
+        "none",
+        choice("none", "poll", "explicit"),
+        "When the repository is read again: never, every 5 s, or on a call to load a model.",
+        flags=("--model-control-mode",),
+    )
+    load_model: tuple[str, ...] = setting(
+        (),
+        str,
+        "With explicit control, a model to load at the start, or * for all; repeatable.",
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.load_model and self.model_control != "explicit":
+            raise StartupError("--load-model needs --model-control explicit")
+        if self.model_control != "none" and not self.model_repository:
+            raise StartupError("--model-control needs --model-repository")
+        for name in ("model", "model_name", "labels", "weights"):
+            if self.model_repository and getattr(self, name):
+                raise StartupError(
+                    f"--{name.replace('_', '-')} can't go with --model-repository, where each "
+                    "version has its own"
+                )

@@ -40,7 +40,7 @@ def test_it_prints_each_decision_and_the_answers(tiny_folder, tiny_fronts, tmp_p
         (["--forward-header", "host"], {}),
         (["--preprocess", "README.md"], {}),
         (["--weights-key", "ema"], {}),
-        ([], {"STORAGE_URI": "s3://models/fraud", "PIXRELAY_MODEL": ""}),
+        ([], {"STORAGE_URI": "ftp://127.0.0.1/fraud", "PIXRELAY_MODEL": ""}),
     ],
 )
 def test_it_fails_as_serve_does(tiny_folder, flags, env):

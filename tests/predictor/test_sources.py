@@ -59,10 +59,6 @@ def test_a_spec_gives_a_name_and_a_kind(spec, name, kind):
 
 def test_the_flag_wins_over_storage_uri_which_wins_over_the_default(folder, monkeypatch):
     assert sources()[0].spec == "timm/resnet18.a1_in1k"
-    monkeypatch.setenv("STORAGE_URI", "s3://bucket/model")
-    with pytest.raises(StartupError, match=r"STORAGE_URI is a URL \(s3\)"):
-        sources(model_name="fraud")
-    assert sources("net.py:build")[0].name == "net"
     monkeypatch.setenv("STORAGE_URI", f"{folder}/gone")
     with pytest.raises(StartupError, match="no such file or folder"):
         sources()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.repository.support import add_version, control, order_of
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import PRIMARIES
 from tests.support.requests import b64, ok
@@ -193,3 +194,30 @@ def test_a_released_predictor_refuses_a_folder_that_it_would_misread(released, t
         else:
             ports = "--http-port", 0, "--grpc-port", 0
             assert "version 2" in run("predictor", "--model", tmp_path, *ports, env=released).stderr
+
+
+@pytest.mark.parametrize("hop", HOPS)
+def test_a_released_transformer_follows_a_repository(released, tmp_path, hop):
+    """It knows of no shares, and so stays with the version that has the largest."""
+    add_version(tmp_path, 1)
+    flags = "--model-repository", tmp_path, "--model-control", "explicit", "--load-model", "*"
+
+    def version_that_answers():
+        tops = [top for top, *_ in send(front, "v1", "colours", IMAGES).rows]
+        assert [top["label"] for top in tops] == [*PRIMARIES]
+        return next(
+            v
+            for v in (1, 2, 3)
+            if [*map(order_of(v).index, range(3))] == [t["index"] for t in tops]
+        )
+
+    with running("predictor", *flags) as back, transformer_for(back, hop, env=released) as front:
+        for version in (2, 3):
+            assert version_that_answers() == version - 1
+            add_version(tmp_path, version)
+            ok(control(back, "load"))
+        (tmp_path / "colours/config.yaml").write_text("traffic: {2: 60, 3: 40}")
+        ok(control(back, "load"))
+        assert {version_that_answers() for _ in range(20)} == {2}
+        assert ok(front.http.post("/v2/models/colours/infer", content=RED))["model_version"] == "2"
+        assert front.http.post("/serve/colours/3", content=RED).status_code == 503

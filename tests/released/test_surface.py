@@ -76,6 +76,7 @@ def test_its_optimized_folder_and_config_file_open(released_tree, released):
 
     answer, metadata = served(None)
     assert answer[0]["label"] == "a"
+    del metadata["properties"]["digest"], metadata["properties"]["build"]  # these are added
     assert (answer, metadata) == served(released)
 
 

@@ -10,13 +10,11 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from pixrelay.errors import NotFoundError
 from pixrelay.fronts.http.app import create_app
 from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.serving.data_plane import DataPlane
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.registry import LocalRegistry
-from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor.registry import create
 from tests.support.calls import rest_request
 from tests.support.colours import PRIMARIES, write_colours
 from tests.support.requests import b64
@@ -28,8 +26,8 @@ V1 = "/v1/models/colours:predict"
 
 @asynccontextmanager
 async def serving(model, **settings):
-    settings = PredictorSettings(model=(str(model),), **settings)
-    plane = DataPlane("predictor", settings, LocalRegistry(settings))
+    settings = PredictorSettings(model=(str(model),) if model else (), **settings)
+    plane = DataPlane("predictor", settings, create(settings))
     app = create_app(plane)
 
     async def listener(scope, receive, send):
@@ -109,26 +107,25 @@ def test_each_image_through_a_hook_keeps_its_crop(colours, tmp_path):
     assert hooked.json() == plain.json()
 
 
-def test_a_replaced_model_serves_its_lease_to_the_end_and_is_then_freed(colours, tmp_path):
-    other = write_colours(tmp_path / "other", order=(2, 1, 0))
-    (source,) = model_sources(PredictorSettings(model=(str(other),)))
+def test_a_replaced_version_serves_its_lease_to_the_end_and_is_then_freed(tmp_path):
+    write_colours(tmp_path / "colours/1")
+    settings = {"model_repository": str(tmp_path), "model_control": "explicit"}
 
     async def scenario():
-        async with serving(colours) as (plane, http):
+        async with serving(None, **settings) as (plane, http):
             registry = plane.registry
-            engine = weakref.ref(registry._models["colours"].servable._runner._engine)
+            await registry.control("load", "colours", {})
+            write_colours(tmp_path / "colours/2", order=(2, 1, 0))
             with await registry.lease("colours", "", {}) as old:
-                loading = asyncio.create_task(registry.load(source))
-                while await plane.model_info("colours", "", {}) is old.info:  # noqa: ASYNC110
+                engine = weakref.ref(old._runner._engine)
+                loading = asyncio.create_task(registry.control("load", "colours", {}))
+                while (await plane.model_info("colours", "", {})).version == "1":  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
                 (top, *_) = (await http.post("/serve/colours", content=RED)).json()
                 assert (top["label"], top["index"]) == ("red", 2)
                 assert not (await asyncio.wait([loading], timeout=0.2))[0]
             del old
             await loading
-            await registry.unload("colours")
-            with pytest.raises(NotFoundError):
-                await registry.lease("colours", "", {})
             for thread in threading.enumerate():
                 if thread.name == "tune":
                     thread.join()
@@ -136,3 +133,4 @@ def test_a_replaced_model_serves_its_lease_to_the_end_and_is_then_freed(colours,
             assert engine() is None
 
     asyncio.run(scenario())
+    gc.unfreeze()

@@ -61,6 +61,16 @@ XDG_CACHE_HOME: {value: /cache}
 {{- with $predictor.model }}
 PIXRELAY_MODEL: {value: {{ quote . }}}
 {{- end }}
+{{- with $predictor.modelRepository }}
+{{- if or $predictor.model $predictor.modelName $predictor.classLabels }}
+{{- fail "predictor.modelRepository takes the place of predictor.model, modelName and classLabels: set those to \"\"" }}
+{{- end }}
+PIXRELAY_MODEL_REPOSITORY: {value: {{ quote . }}}
+{{- end }}
+{{- if ne ($predictor.modelControl | default "none") "none" }}
+{{- $_ := required "predictor.modelControl needs predictor.modelRepository" $predictor.modelRepository }}
+PIXRELAY_MODEL_CONTROL: {value: {{ $predictor.modelControl }}}
+{{- end }}
 {{- if $predictor.modelVolume }}
 STORAGE_URI: {value: /mnt/models}
 {{- end }}

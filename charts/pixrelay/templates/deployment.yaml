@@ -53,7 +53,10 @@ spec:
           args: {{- toYaml . | nindent 12 }}
           {{- end }}
           env: {{- include "pixrelay.env" $this | nindent 12 }}
-          {{- with concat (ternary list (list (dict "configMapRef" (dict "name" $maps.hop))) $isPredictor) ($service.envFrom | default list) }}
+          {{- $sources := list }}
+          {{- with $maps.hop }}{{ $sources = list (dict "configMapRef" (dict "name" .)) }}{{ end }}
+          {{- with $service.storageSecretName }}{{ $sources = list (dict "secretRef" (dict "name" .)) }}{{ end }}
+          {{- with concat $sources ($service.envFrom | default list) }}
           envFrom: {{- toYaml . | nindent 12 }}
           {{- end }}
           ports:
@@ -88,6 +91,9 @@ spec:
             {{- if $service.modelVolume }}
             - {name: model, mountPath: /mnt/models, readOnly: true}
             {{- end }}
+            {{- if $service.storageSecretName }}
+            - {name: pixrelay-storage, mountPath: /etc/pixrelay/storage, readOnly: true}
+            {{- end }}
             {{- if $maps.files }}
             - {name: files, mountPath: /etc/pixrelay/files, readOnly: true}
             {{- end }}
@@ -112,6 +118,9 @@ spec:
         {{- with $service.modelVolume }}
         - name: model
           {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with $service.storageSecretName }}
+        - {name: pixrelay-storage, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- with $maps.files }}
         - {name: files, configMap: {name: {{ . }}}}

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # After lanes have overlapped, this many batches must run singly before one takes every core.
 _CALM_BATCHES = 2
+_OPEN: dict[str, set["Batcher"]] = {}  # by model, for the metric of rows that wait
 
 
 @dataclass(slots=True, eq=False)
@@ -64,8 +65,10 @@ class Batcher(Runner):
         self._closed = False
         self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
         self._wait_metric = metrics.WAITED.labels(info.name)
-        queue = self._queue  # the metric outlives us, and must not hold the engine
-        metrics.QUEUE_ROWS.labels(info.name).set_function(lambda: sum(e.rows for e in queue.copy()))
+        (versions := _OPEN.setdefault(info.name, set())).add(self)
+        metrics.QUEUE_ROWS.labels(info.name).set_function(
+            lambda: sum(batcher._queued_rows for batcher in versions.copy())
+        )
         self._lanes = [
             threading.Thread(target=self._pull, name=f"{THREAD_PREFIX}lane", daemon=True)
             for _ in range(engine.lanes)
@@ -116,6 +119,7 @@ class Batcher(Runner):
         return outputs
 
     async def close(self) -> None:
+        _OPEN[self._info.name].discard(self)
         with self._changed:
             self._closed = True
             self._changed.notify_all()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,10 @@ from pixrelay.process.optional import how_to_install
 from pixrelay.settings import ModelSettings
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.conversion import cache, folder
+from pixrelay_predictor.conversion.apart import in_own_process
 from pixrelay_predictor.conversion.folder import Conversion
 from pixrelay_predictor.conversion.onnx_file import read_onnx
+from pixrelay_predictor.digests import digest_of
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
@@ -44,17 +47,22 @@ class LoadedModel:
 def load_model(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     """Blocks until the model is warm."""
     with explained(source):
-        if source.kind is Kind.OPTIMIZED:
-            return _load_optimized(source, settings)
-        if source.kind is Kind.ONNX:
-            _check_openvino_is_allowed(source, settings, "an ONNX file")
-            conversion, engine = read_onnx(source, settings)
-            return _on_openvino(conversion, settings, "an ONNX file", engine)
-        if source.kind is Kind.ARCHIVE:
-            from pixrelay_predictor.torchserve.loader import load_archive
+        model = _load(source, settings)
+        return replace(model, info=replace(model.info, digest=digest_of(source)))
 
-            return LoadedModel(*load_archive(source, settings))
-        return _load_module(source, settings)
+
+def _load(source: ModelSource, settings: ModelSettings) -> LoadedModel:
+    if source.kind is Kind.OPTIMIZED:
+        return _load_optimized(source, settings)
+    if source.kind is Kind.ONNX:
+        _check_openvino_is_allowed(source, settings, "an ONNX file")
+        conversion, engine = read_onnx(source, settings)
+        return _on_openvino(conversion, settings, "an ONNX file", engine)
+    if source.kind is Kind.ARCHIVE:
+        from pixrelay_predictor.torchserve.loader import load_archive
+
+        return LoadedModel(*load_archive(source, settings))
+    return _load_module(source, settings)
 
 
 @contextmanager
@@ -90,25 +98,44 @@ def _load_optimized(source: ModelSource, settings: ModelSettings) -> LoadedModel
 
 def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     device = choose_device(settings)
-    try_openvino = device == "cpu" and settings.engine != "torch"
-    asked = settings.engine == "openvino"
-    entry, passed = None, "--engine" if asked else "its answers agree with torch's"
-    if try_openvino and (files := model_files(source)) is not None:
-        entry = cache.entry_for(source, files, settings)
-        if cached := cache.fetch(entry):
-            cached = _named(cached, source)
-            if cached.takes(describe(cached.stated, settings).inputs):
-                log.info("%s: using the conversion in %s", source.name, entry)
-                return _on_openvino(cached, settings, passed)
+    if device != "cpu" or settings.engine == "torch":
+        reason = "--engine" if device == "cpu" else "there is a GPU"
+        return _on_torch(_eager(source, settings, device), settings, reason)
 
+    passed = "--engine" if settings.engine == "openvino" else "its answers agree with torch's"
+    files = model_files(source)
+    entry = cache.entry_for(source, files or [], settings)  # without files, it is never reused
+    if files is not None and (cached := cache.fetch(entry)):
+        cached = _named(cached, source)
+        if cached.takes(describe(cached.stated, settings).inputs):
+            log.info("%s: using the conversion in %s", source.name, entry)
+            return _on_openvino(cached, settings, passed)
+
+    if source.joins_others:
+        if refusal := in_own_process(partial(_convert_into, entry, source, settings), entry.parent):
+            return _unconverted(_eager(source, settings, device), settings, refusal)
+        return _on_openvino(folder.read(entry), settings, passed)
+
+    eager = _eager(source, settings, device)
+    if isinstance(converted := _converted(eager, settings), str):
+        return _unconverted(eager, settings, converted)
+    conversion, engine = converted
+    if files is not None:
+        cache.store(conversion, entry)
+    return _on_openvino(conversion, settings, passed, engine)
+
+
+def _eager(source: ModelSource, settings: ModelSettings, device: str) -> "Eager":
     from pixrelay_predictor.eager import load_eager
 
     eager = load_eager(source, settings, device)
     if not eager.behaviour.batches:
         log.info("%s: its rows are not independent, so requests are not batched", source.name)
-    if not try_openvino:
-        return _on_torch(eager, settings, "--engine" if device == "cpu" else "there is a GPU")
+    return eager
 
+
+def _converted(eager: "Eager", settings: ModelSettings) -> tuple[Conversion, OpenVinoEngine] | str:
+    """Or why the model stays on torch."""
     from pixrelay_predictor.conversion.capture import NotConvertibleError
     from pixrelay_predictor.conversion.convert import convert
 
@@ -116,17 +143,26 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     info = complete(eager.model.stated, eager.behaviour.outputs, settings)
     hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
     try:
-        conversion, engine = convert(eager, asked=asked)
+        return convert(eager, asked=(asked := settings.engine == "openvino"))
     except NotConvertibleError as reason:
         if asked:
             raise StartupError(
                 f"OpenVINO can't serve it, as {reason}; use --engine torch"
             ) from None
-        log.warning("%s runs on torch, not OpenVINO, as %s", source.name, reason)
-        return _on_torch(eager, settings, f"OpenVINO can't serve it, as {reason}")
-    if entry:
-        cache.store(conversion, entry)
-    return _on_openvino(conversion, settings, passed, engine)
+        return str(reason)
+
+
+def _unconverted(eager: "Eager", settings: ModelSettings, reason: str) -> LoadedModel:
+    log.warning("%s runs on torch, not OpenVINO, as %s", eager.info.name, reason)
+    return _on_torch(eager, settings, f"OpenVINO can't serve it, as {reason}")
+
+
+def _convert_into(entry: Path, source: ModelSource, settings: ModelSettings) -> str | None:
+    """Returns why the model stays on torch, if it does."""
+    if isinstance(converted := _converted(_eager(source, settings, "cpu"), settings), str):
+        return converted
+    cache.store(converted[0], entry)
+    return None
 
 
 def _most_rows(info: ModelInfo, settings: ModelSettings, device: str) -> int:

@@ -1,6 +1,7 @@
 """`pixrelay optimize`: converts a model once, into a folder that serves without torch."""
 
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,12 +24,20 @@ from pixrelay_predictor.sources import (
     model_sources,
     read_json,
 )
+from pixrelay_predictor.stores.urls import with_downloads
 
 
 def optimize(
     settings: ModelSettings, output: Path, calibration: Path | None, min_agreement: float
 ) -> None:
     """With `calibration`, a folder of photos, the model is quantized to INT8."""
+    with ExitStack() as downloads:
+        _optimize(with_downloads(settings, downloads), output, calibration, min_agreement)
+
+
+def _optimize(
+    settings: ModelSettings, output: Path, calibration: Path | None, min_agreement: float
+) -> None:
     source, *others = model_sources(settings)
     if others:
         raise StartupError("optimize takes one --model at a time")

@@ -86,6 +86,9 @@ def _is_map(shape: Sequence[int], labels: tuple[str, ...] | None) -> bool:
 def own_names(info: ModelInfo, own: list[str]) -> dict[str, str]:
     """For each output that is served, the model's name for it."""
     wanted = [spec.name for spec in info.outputs] or own
+    places = [f"output-{name.rpartition('__')[2]}" for name in wanted if "__" in name]
+    if len({*places} & {*own}) == len(wanted):  # Triton's way to name a place, as in OUTPUT__1
+        return dict(zip(wanted, places, strict=True))
     by_position = len(own) == len(wanted) and not set(wanted) <= set(own)
     return dict(zip(wanted, own if by_position else wanted, strict=True))
 

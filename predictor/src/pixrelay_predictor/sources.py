@@ -29,11 +29,11 @@ ARCHIVE_MANIFEST = "MAR-INF/MANIFEST.json"
 _MODEL_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript", ".mar")
 _ONNX = ".onnx"
 _OTHER_SUFFIXES = (".safetensors", ".bin", ".ckpt", _ONNX, ".gz", ".zip")
-_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+MODEL_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _SPECS = (
     "owner/name, a folder, torchvision:NAME, FILE.pt2, TorchScript, FILE.py:CALLABLE, FILE.mar, "
-    "FILE.onnx"
+    "FILE.onnx, a URL"
 )
 
 
@@ -62,6 +62,9 @@ class ModelSource:
     box_layout: BoxLayout | None = None
     has_fixed_recipe: bool = False  # in the user's config
     labels: tuple[str, ...] = ()  # the user's: a two-tower model encodes them
+    is_alone: bool = False  # in its process, for good
+    joins_others: bool = False  # it is loaded while they serve
+    input_names: tuple[str, ...] = ()  # from config.pbtxt, where they may be `forward`'s
 
     @property
     def embeds(self) -> bool:
@@ -90,6 +93,7 @@ def model_sources(settings: ModelSettings) -> list[ModelSource]:
             box_layout=asked.box_layout,
             has_fixed_recipe=states_fixed_recipe(source.name, settings),
             labels=asked.labels or (),
+            is_alone=len(texts) == 1,
         )
         if source.weights and source.kind in _HOLD_WEIGHTS:
             given = "--weights" if settings.weights else "the config's weights"
@@ -115,11 +119,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def storage_path() -> str | None:
     uri = os.environ.get("STORAGE_URI", "").removeprefix("file://")
-    if "://" in uri:  # only its scheme is shown, as the rest may hold a secret
-        raise StartupError(
-            f"STORAGE_URI is a URL ({uri.partition(':')[0]}), and only a local path can be served; "
-            "download the model first, as KServe's storage initializer does, or name it in --model"
-        )
     return str(Path(uri).absolute()) if uri else None
 
 
@@ -145,7 +144,7 @@ def _source(text: str, name: str | None) -> ModelSource:
     if name is None:
         name = re.sub(r"[^\w.-]+", "-", _short_name(spec, kind), flags=re.ASCII).strip(".-")
         name = name or "model"
-    if not _NAME.fullmatch(name):
+    if not MODEL_NAME.fullmatch(name):
         raise StartupError(f"{name!r} can't name a model: use letters, digits, '_', '.' and '-'")
     return ModelSource(name, spec, kind)
 
@@ -170,21 +169,26 @@ def _identify(spec: str) -> tuple[str, Kind]:
     raise StartupError(f"--model {spec!r}: no such file or folder. A model is one of: {_SPECS}")
 
 
+def is_model_file(path: Path) -> bool:
+    return path.suffix in _MODEL_SUFFIXES or path.suffix.lower() == _ONNX
+
+
 def _is_file_name(spec: str) -> bool:
     return spec.endswith(_MODEL_SUFFIXES + _OTHER_SUFFIXES)
 
 
-def _identify_folder(folder: Path) -> tuple[str, Kind]:
+def kind_of_folder(folder: Path) -> Kind | None:
+    """None unless the folder as a whole is a model."""
     markers = {
         OPTIMIZED_MANIFEST: Kind.OPTIMIZED,
         ARCHIVE_MANIFEST: Kind.ARCHIVE,
         "config.json": Kind.HUB_FOLDER,
     }
+    return next((kind for file, kind in markers.items() if (folder / file).is_file()), None)
 
-    def kind_of(path: Path) -> Kind | None:
-        return next((kind for file, kind in markers.items() if (path / file).is_file()), None)
 
-    if kind := kind_of(folder):
+def _identify_folder(folder: Path) -> tuple[str, Kind]:
+    if kind := kind_of_folder(folder):
         return str(folder), kind
     # A storage initializer leaves the model inside the folder that it mounts.
     try:
@@ -194,7 +198,7 @@ def _identify_folder(folder: Path) -> tuple[str, Kind]:
     found = [
         path
         for path in visible
-        if path.suffix in _MODEL_SUFFIXES or (os.access(path, os.X_OK) and kind_of(path))
+        if path.suffix in _MODEL_SUFFIXES or (os.access(path, os.X_OK) and kind_of_folder(path))
     ]
     # An export often lies beside the model that it was made from.
     found = found or [path for path in visible if path.suffix.lower() == _ONNX]

@@ -25,6 +25,9 @@ _OPTIONS = (
     ),
     click.option("--model", metavar="NAME", help="The model. Default: the server's only one."),
     click.option(
+        "--model-version", "version", metavar="N", help="Its version. Default: the server chooses."
+    ),
+    click.option(
         "--protocol", type=choice(*PROTOCOLS), default="v2", help="How to call the server."
     ),
     click.option(

@@ -46,15 +46,17 @@ async def _report(plane: "DataPlane", files: list[tuple[str, bytes]]) -> None:
     from pixrelay.model.decisions import decisions
 
     for name in await plane.registry.names({}):
-        click.echo(name)
-        for decision in decisions(await plane.model_info(name, "", {})):
-            click.echo(printable(f"  {decision}"))
-        for path, data in files:
-            try:
-                text = _shown(Record(path, await answer(plane, name, data)))
-            except PixrelayError as error:
-                text = f"error {error.http_status}: {error}"
-            click.echo(printable(f"  {path}: {text}"))
+        model = await plane.model_info(name, "", {})
+        for version in model.versions:
+            click.echo(f"{name}, version {version}" if model.traffic else name)
+            for decision in decisions(await plane.model_info(name, version, {})):
+                click.echo(printable(f"  {decision}"))
+            for path, data in files:
+                try:
+                    text = _shown(Record(path, await answer(plane, name, version, data)))
+                except PixrelayError as error:
+                    text = f"error {error.http_status}: {error}"
+                click.echo(printable(f"  {path}: {text}"))
 
 
 def _shown(record: Record) -> str:

@@ -1,13 +1,13 @@
 """Turns the settings' definitions into flags and variables, and parsed values into settings."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import Field, fields
+from dataclasses import Field
 from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
-from pixrelay.settings import DescriptionSettings
+from pixrelay.settings import DescriptionSettings, settings_of
 
 S = TypeVar("S", bound=DescriptionSettings)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +25,7 @@ def options_for(
     *kinds: type[DescriptionSettings], without: Collection[str] = ()
 ) -> Callable[[F], F]:
     """A decorator that gives a command one option for each setting."""
-    settings = {setting.name: setting for kind in kinds for setting in fields(kind)}
+    settings = {setting.name: setting for kind in kinds for setting in settings_of(kind)}
 
     def decorate(command: F) -> F:
         for name, setting in reversed(settings.items()):
@@ -55,9 +55,9 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
 
 
 def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:
-    given = {f.name: values[f.name] for f in fields(kind) if f.name in values}
+    given = {f.name: values[f.name] for f in settings_of(kind) if f.name in values}
     source_of = click.get_current_context().get_parameter_source
-    for setting in fields(kind):
+    for setting in settings_of(kind):
         if setting.metadata["adapts"] and source_of(setting.name) in (
             None,
             ParameterSource.DEFAULT,

@@ -56,6 +56,7 @@ class AsyncClient:
         url: str,
         model: str | None = None,
         *,
+        version: str | int | None = None,
         protocol: Protocol = "v2",
         api_key: str | None = None,
         timeout: float = 60.0,
@@ -75,6 +76,7 @@ class AsyncClient:
         except ValueError as error:
             raise errors.BadInputError(f"url: {error}, with the gRPC port for grpc-v2") from None
         self._name, self._protocol, self._timeout = model, protocol, timeout
+        self._version = "" if version is None else str(version)
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._model: _Model | None = None
         # A connection belongs to one loop, and a client may outlive it: two `asyncio.run`s, a fork.
@@ -107,7 +109,8 @@ class AsyncClient:
         async def send(model: _Model) -> Tensors:
             # Over v1, someone else's predictions need not be what its v2 metadata says.
             specs = model.info.outputs if model.fingerprint else ()
-            return await self._send(model, tensors_of(inputs, model.info.inputs), outputs=specs)
+            tensors = tensors_of(inputs, model.info.inputs)
+            return await self._send(model, tensors, outputs=specs, fingerprint=model.fingerprint)
 
         outputs = await self._with_model(send)
         return {name: a if a.flags.writeable else a.copy() for name, a in outputs.items()}
@@ -171,7 +174,9 @@ class AsyncClient:
 
     async def _describe(self) -> _Model:
         name = self._name or await self._only_name()
-        metadata = await self._connection.metadata(name, self._headers)
+        metadata = await self._connection.metadata(name, "", self._headers)
+        if self._version and published_fingerprint(metadata):  # others may have no such route
+            metadata = await self._connection.metadata(name, self._version, self._headers)
         with reading_reply():
             return _Model(name, ModelInfo.from_metadata(metadata), published_fingerprint(metadata))
 
@@ -208,12 +213,16 @@ class AsyncClient:
             outputs = await self._send(model, {name: payloads})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
-        outputs = await self._send(model, {name: payloads}, options=options, wants_answers=True)
+        # Files suit any version, so only 0.1.0, which has no digest, is sent the fingerprint.
+        fingerprint = None if model.info.digest else model.fingerprint
+        outputs = await self._send(
+            model, {name: payloads}, options=options, wants_answers=True, fingerprint=fingerprint
+        )
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
     async def _send(self, model: _Model, inputs: Tensors, **asked: Any) -> Tensors:
-        sent = Inference(model.name, inputs, self._headers, fingerprint=model.fingerprint, **asked)
+        sent = Inference(model.name, inputs, self._headers, version=self._version, **asked)
         return await self._connection.infer(sent, self._timeout)
 
 
@@ -221,8 +230,9 @@ class Client:
     """Calls one model of a server. Any number of threads may share one.
 
     `url` has the HTTP port, or the gRPC port for the protocol `grpc-v2`. Without `model`, the
-    server must have only one. `timeout` is in seconds, for each request. `ca` is a PEM file of
-    authorities to trust for `https`. Every failure is a `PixrelayError`.
+    server must have only one. Without `version`, the server chooses. `timeout` is in seconds, for
+    each request. `ca` is a PEM file of authorities to trust for `https`. Every failure is a
+    `PixrelayError`.
     """
 
     def __init__(
@@ -230,13 +240,14 @@ class Client:
         url: str,
         model: str | None = None,
         *,
+        version: str | int | None = None,
         protocol: Protocol = "v2",
         api_key: str | None = None,
         timeout: float = 60.0,
         ca: str | os.PathLike[str] | None = None,
     ) -> None:
         self._client = AsyncClient(
-            url, model, protocol=protocol, api_key=api_key, timeout=timeout, ca=ca
+            url, model, version=version, protocol=protocol, api_key=api_key, timeout=timeout, ca=ca
         )
         weakref.finalize(self, _close_forgotten, self._client)
 

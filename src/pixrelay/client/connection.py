@@ -14,6 +14,7 @@ from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT, Headers
 from pixrelay.protocol.options import Options
+from pixrelay.protocol.repository import Action, Index
 from pixrelay.protocol.request import DEFAULT_TOP_K
 from pixrelay.tensors import Tensors
 
@@ -83,6 +84,7 @@ class Connection(ABC):
 
     CONNECT_TIMEOUT = 2.0
     METADATA_TIMEOUT = 10.0
+    LOAD_TIMEOUT = 1800.0
 
     @abstractmethod
     async def ready(self) -> bool: ...
@@ -92,8 +94,17 @@ class Connection(ABC):
         """None if the server can't list its models."""
 
     @abstractmethod
-    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
+    async def metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
         """As v2 defines it; only the name if the server has the model but says no more."""
+
+    @abstractmethod
+    async def server_metadata(self, headers: Headers) -> dict[str, Any]: ...
+
+    @abstractmethod
+    async def index(self, headers: Headers) -> Index: ...
+
+    @abstractmethod
+    async def control(self, action: Action, model: str, headers: Headers) -> None: ...
 
     @abstractmethod
     async def infer(self, sent: Inference, timeout: float) -> Tensors: ...

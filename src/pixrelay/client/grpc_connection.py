@@ -15,6 +15,7 @@ from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.repository import Action, Index
 from pixrelay.tensors import Tensors, byte_total
 
 _PRINTABLE = "".join(map(chr, range(32, 127)))
@@ -73,17 +74,28 @@ class GrpcConnection(Connection):
     async def names(self, headers: Headers) -> list[str] | None:
         with suppress(errors.ModelError, errors.BadInputError):
             try:
-                index = await self._ask("RepositoryIndex", headers)
+                index = await self.index(headers)
             except errors.UnavailableError as error:
                 if "is restricted" in str(error):  # Triton may keep its index to itself
                     return None
                 raise
-            return list(dict.fromkeys(model.name for model in index.models))
+            return list(dict.fromkeys(model["name"] for model in index))
         return None
 
-    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
+    async def server_metadata(self, headers: Headers) -> dict[str, Any]:
+        return MessageToDict(await self._ask("ServerMetadata", headers))
+
+    async def index(self, headers: Headers) -> Index:
+        reply = await self._ask("RepositoryIndex", headers)
+        return [{"name": "", **MessageToDict(entry)} for entry in reply.models]
+
+    async def control(self, action: Action, model: str, headers: Headers) -> None:
+        method = f"RepositoryModel{action.title()}"
+        await self._ask(method, headers, self.LOAD_TIMEOUT, model_name=model)
+
+    async def metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
         with suppress(errors.ModelError):
-            reply = await self._ask("ModelMetadata", headers, name=model)
+            reply = await self._ask("ModelMetadata", headers, name=model, version=version)
             metadata = MessageToDict(reply, preserving_proto_field_name=True)
             for tensor in (*metadata.get("inputs", ()), *metadata.get("outputs", ())):
                 tensor["shape"] = list(map(int, tensor.get("shape", ())))  # int64 comes as text
@@ -110,9 +122,15 @@ class GrpcConnection(Connection):
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _ask(self, method: str, headers: Headers, **fields: str) -> Any:
+    async def _ask(
+        self,
+        method: str,
+        headers: Headers,
+        timeout: float = Connection.METADATA_TIMEOUT,
+        **fields: str,
+    ) -> Any:
         request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
-        reply = await self._call(method, request, headers, self.METADATA_TIMEOUT)
+        reply = await self._call(method, request, headers, timeout)
         with reading_reply():
             return grpc_v2.parse(getattr(pb, f"{method}Response"), reply)
 

@@ -1,6 +1,7 @@
 """KServe's v1 protocol and the Open Inference Protocol, over a pool of HTTP connections."""
 
 import ssl
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1, v2
 from pixrelay.protocol.headers import JSON_LENGTH, TIMEOUT, Headers
+from pixrelay.protocol.repository import Action, Index
 from pixrelay.tensors import Tensors, byte_total, element_total
 
 _JSON = {"content-type": "application/json"}
@@ -44,10 +46,38 @@ class RestConnection(Connection):
             with reading_reply():
                 return [str(name) for name in listing["models"]]
         with suppress(*_UNSUPPORTED, errors.UnauthenticatedError):  # Triton may restrict it alone
-            index = await self._json("POST", "/v2/repository/index", {**headers, **_JSON}, b"{}")
+            index = await self.index(headers)
             with reading_reply():
                 return list(dict.fromkeys(str(model["name"]) for model in index))
         return None
+
+    async def metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
+        """v1 has no metadata, but most of its servers also speak v2."""
+        if version:
+            return await self._metadata(model, version, headers)
+        with suppress(*_UNSUPPORTED):
+            return await self._metadata(model, "", headers)
+        await self._check_has(model, headers)
+        with suppress(*_UNSUPPORTED):  # the model may have arrived between those two calls
+            return await self._metadata(model, "", headers)
+        return {"name": model}
+
+    async def server_metadata(self, headers: Headers) -> dict[str, Any]:
+        server = await self._json("GET", "/v2", headers)
+        with reading_reply():
+            return {**server}
+
+    async def index(self, headers: Headers) -> Index:
+        index = await self._json("POST", "/v2/repository/index", {**headers, **_JSON}, b"{}")
+        with reading_reply():
+            return [{**entry} for entry in index]
+
+    async def control(self, action: Action, model: str, headers: Headers) -> None:
+        path = f"{_path('v2/repository', model, '')}/{action}"
+        await self._request("POST", path, {**headers, **_JSON}, b"{}", self.LOAD_TIMEOUT)
+
+    @abstractmethod
+    async def _check_has(self, model: str, headers: Headers) -> None: ...
 
     async def close(self) -> None:
         await self._session.close()
@@ -62,8 +92,8 @@ class RestConnection(Connection):
             return isinstance(error, errors.UnauthenticatedError)  # it answers; callers have keys
         return True
 
-    async def _metadata(self, model: str, headers: Headers) -> dict[str, Any]:
-        metadata = await self._json("GET", _path("v2", model, ""), headers)
+    async def _metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
+        metadata = await self._json("GET", _path("v2", model, version), headers)
         with reading_reply():
             return {"name": model, **metadata}
 
@@ -114,11 +144,8 @@ class V1Connection(RestConnection):
         except errors.NotFoundError:  # v1 has no server-wide probe, and it does answer
             return True
 
-    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
-        with suppress(*_UNSUPPORTED):  # v1 has no metadata, but most servers also speak v2
-            return await self._metadata(model, headers)
+    async def _check_has(self, model: str, headers: Headers) -> None:
         await self._request("GET", _path("v1", model, ""), headers)
-        return {"name": model}
 
     async def infer(self, sent: Inference, timeout: float) -> Tensors:
         text = [await offload_if(_is_much_text(sent.inputs), v1.encode_request, sent.inputs)]
@@ -145,14 +172,11 @@ class V2Connection(RestConnection):
         except errors.NotFoundError:
             raise unreachable("the server has no v2 routes") from None
 
-    async def metadata(self, model: str, headers: Headers) -> dict[str, Any]:
-        with suppress(*_UNSUPPORTED):
-            return await self._metadata(model, headers)
+    async def _check_has(self, model: str, headers: Headers) -> None:
         try:
             await self._request("GET", f"{_path('v2', model, '')}/ready", headers)
         except errors.BadInputError:  # Triton's status for a model that it lacks
             raise errors.NotFoundError(f"no model named {errors.quoted(model)}") from None
-        return {"name": model}
 
     async def infer(self, sent: Inference, timeout: float) -> Tensors:
         send, inputs = partial(self._infer, sent, timeout), sent.inputs
@@ -189,7 +213,7 @@ class V2Connection(RestConnection):
     async def is_binary(self, headers: Headers) -> bool:
         if self._binary is None:
             try:
-                server = await self._json("GET", "/v2", headers)
+                server = await self.server_metadata(headers)
                 with reading_reply():
                     listed = "binary_tensor_data" in (server.get("extensions") or ())
                     # KServe's newer releases take binary tensors without saying so.

@@ -12,10 +12,11 @@ from pixrelay.serving.data_plane import DataPlane
 @dataclass(frozen=True)
 class _Direct:
     model: str
+    version: str
     body: bytes
 
     async def receive(self) -> tuple[str, str, bytes]:
-        return self.model, "", self.body
+        return self.model, self.version, self.body
 
     async def decode(self, message: bytes, info: ModelInfo) -> Request:
         return Request.for_body(Body(message), {})
@@ -24,7 +25,7 @@ class _Direct:
         return jsontext.plain(jsontext.dumps(reply.answers[0]))
 
 
-async def answer(plane: DataPlane, model: str, body: bytes) -> Any:
-    """What `/serve/{model}` answers for this body."""
+async def answer(plane: DataPlane, model: str, version: str, body: bytes) -> Any:
+    """What `/serve/{model}/{version}` answers for this body."""
     call = plane.open_call("serve", plane.keys.as_header())
-    return await plane.infer(call, _Direct(model, body))
+    return await plane.infer(call, _Direct(model, version, body))

@@ -21,6 +21,7 @@ from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
+from pixrelay.protocol.repository import Action, check_parameters
 from pixrelay.serving.data_plane import DataPlane
 
 _HEALTH = "grpc.health.v1.Health"
@@ -147,6 +148,11 @@ async def _fields(plane: DataPlane, method: str, request: Any, headers: Headers)
             return SERVER_METADATA
         case "RepositoryIndex":
             return {"models": await plane.index(headers, ready_only=request.ready)}
+        case "RepositoryModelLoad" | "RepositoryModelUnload":
+            check_parameters(request.parameters)
+            action: Action = "load" if method == "RepositoryModelLoad" else "unload"
+            await plane.registry.control(action, request.model_name, headers)
+            return {}
         case "ModelReady":
             return {"ready": await plane.model_ready(request.name, request.version, headers)}
     info = await plane.model_info(request.name, request.version, headers)

@@ -43,7 +43,7 @@ async def encoded_v2(
     reply: Reply,
     call: Call,
 ) -> T:
-    version = call.version or next(reversed(reply.info.versions), "")
+    version = call.asked_version or call.version
     head = {"model_name": reply.info.name, "model_version": version, "id": request.id or call.id}
     for name, wanted in request.outputs.items():
         if wanted.classes and (output := reply.outputs.get(name)) is not None:

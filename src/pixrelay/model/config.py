@@ -1,62 +1,25 @@
 """What the user says about a model (--config and its flags), laid over what it states."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.config_file import Section, TensorKeys, explain, read_config
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
-from pixrelay.model.labels import labels_from, read_labels, read_text
-from pixrelay.settings import BoxLayout, DescriptionSettings, ModelSettings, Scores, TaskName
+from pixrelay.model.labels import labels_from, read_labels
+from pixrelay.settings import DescriptionSettings, ModelSettings
 from pixrelay.tensors import FLOATS
 
-FORMAT_VERSION = 1
 _OF_TENSORS = ("inputs", "outputs", "recipe")
 # As YOLO's trainers prepare a photo.
 _LETTERBOX = {"mode": "pad", "background": 114, "antialias": False}
 _SIDE, _YOLO_SIDE = 224, 640  # for a free size
-_IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
-
-
-class _Tensor(_Section):
-    name: str | None = None
-    dtype: str | None = None
-    shape: list[int] | None = None
-    sample: list[Any] | str | None = None  # a batch, or the name of a .npy file
-    enforce_dtype: bool | None = None
-    enforce_shape: bool | None = None
-
-
-class _Model(_Section):
-    task: Annotated[TaskName | None, _IN_ANY_CASE] = None
-    scores: Annotated[Scores | None, _IN_ANY_CASE] = None
-    labels: Any = None  # names, a map, or the name of a file
-    recipe: dict[str, Any] | None = None
-    inputs: list[_Tensor] | None = None
-    outputs: list[_Tensor] | None = None
-    box_layout: Annotated[BoxLayout | None, _IN_ANY_CASE] = None
-    nms_iou: Annotated[float, Field(ge=0, le=1)] | None = None
-    preprocess: Path | None = None
-    weights: Path | None = None
-    weights_key: str | None = None
-    transform_input: bool | None = None
-
-
-class _Config(_Model):
-    version: Literal["1"] = "1"
-    models: dict[str, _Model] = {}
 
 
 @dataclass(frozen=True)
@@ -71,9 +34,9 @@ class Weights:
 def weights_for(name: str, settings: ModelSettings) -> Weights | None:
     said: dict[str, Any] = {}
     for section in _sections(name, settings):
-        if section.weights and settings.config:
-            said["file"] = settings.config.parent / section.weights.expanduser()
-        about = {"key": section.weights_key, "transform_input": section.transform_input}
+        if section.keys.weights:
+            said["file"], where = section.path(section.keys.weights), section.file
+        about = {"key": section.keys.weights_key, "transform_input": section.keys.transform_input}
         said |= {key: value for key, value in about.items() if value is not None}
     flags = {"file": settings.weights, "key": settings.weights_key}
     said |= {key: value for key, value in flags.items() if value}
@@ -83,18 +46,18 @@ def weights_for(name: str, settings: ModelSettings) -> Weights | None:
         what = "--weights-key" if "key" in said else "transform_input"
         raise StartupError(f"{what} needs --weights, or weights in the config file")
     if not said["file"].is_file():
-        raise StartupError(f"{settings.config}: weights: there is no file {said['file']}")
+        raise StartupError(f"{where}: weights: there is no file {said['file']}")
     return Weights(**said)
 
 
 def hook_for(name: str, settings: DescriptionSettings) -> Path | None:
     """The file of the Preprocess class that the config gives this model."""
-    files = [section.preprocess for section in _sections(name, settings) if section.preprocess]
-    if not (files and settings.config):
-        return None
-    if not (file := settings.config.parent / files[-1].expanduser()).is_file():
-        raise StartupError(f"{settings.config}: preprocess: there is no file {file}")
-    return file
+    for section in reversed(_sections(name, settings)):
+        if section.keys.preprocess:
+            if not (file := section.path(section.keys.preprocess)).is_file():
+                raise StartupError(f"{section.file}: preprocess: there is no file {file}")
+            return file
+    return None
 
 
 def has_hooks(settings: DescriptionSettings) -> bool:
@@ -102,17 +65,18 @@ def has_hooks(settings: DescriptionSettings) -> bool:
 
 
 def states_fixed_recipe(name: str, settings: DescriptionSettings) -> bool:
-    said = [section.recipe for section in _sections(name, settings) if section.recipe is not None]
+    said = [s.keys.recipe for s in _sections(name, settings) if s.keys.recipe is not None]
     return bool(said) and all(str(recipe.get("mode")).lower() != "fit" for recipe in said)
 
 
 def section_names(settings: DescriptionSettings) -> list[str]:
-    return list(_read_config(settings.config).models) if settings.config else []
+    return list(read_config(settings.config).models) if settings.config else []
 
 
 def asked_of(name: str, settings: DescriptionSettings) -> ModelInfo:
     """Only the task and labels that the user gives a model, which may decide how it is built."""
-    bare = [s.model_copy(update=dict.fromkeys(_OF_TENSORS)) for s in _sections(name, settings)]
+    unsaid = dict.fromkeys(_OF_TENSORS)
+    bare = [s._replace(keys=s.keys.model_copy(update=unsaid)) for s in _sections(name, settings)]
     return _overlaid(ModelInfo(name), bare, settings)
 
 
@@ -158,16 +122,15 @@ def overlay(info: ModelInfo, settings: DescriptionSettings) -> ModelInfo:
     return overlaid
 
 
-def _overlaid(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
+def _overlaid(info: ModelInfo, sections: list[Section], settings: DescriptionSettings) -> ModelInfo:
     chosen = _chosen(info, sections, settings)  # first, since the default recipe depends on them
     is_new = chosen.is_spatial and not info.is_spatial
     info = replace(chosen, recipe=_uncropped(info, chosen)) if is_new else chosen
-    if settings.config:
+    for section in sections:
         try:
-            for section in sections:
-                info = _apply(section, info, settings.config.parent)
+            info = _apply(section, info)
         except (ValueError, OSError) as error:
-            raise StartupError(f"{settings.config}: {_explain(error)}") from None
+            raise StartupError(f"{section.file}: {explain(error)}") from None
     if settings.labels:
         info = _labelled(info, read_labels(settings.labels), "--labels")
     return _chosen(info, sections, settings)  # and last, since labels only imply a task
@@ -182,22 +145,23 @@ def _uncropped(before: ModelInfo, spatial: ModelInfo) -> Recipe | None:
     return new.updated(own) if own.keys() <= {"scale", "mean", "std"} else recipe
 
 
-def _chosen(info: ModelInfo, sections: list[_Model], settings: DescriptionSettings) -> ModelInfo:
-    if any(section.box_layout for section in sections):
+def _chosen(info: ModelInfo, sections: list[Section], settings: DescriptionSettings) -> ModelInfo:
+    if any(section.keys.box_layout for section in sections):
         info = info.decided("it has a box_layout", task="detection")
     for key in ("task", "scores", "box_layout", "nms_iou"):
-        for origin, said in (*(("--config", s) for s in sections), (f"--{key}", settings)):
+        for origin, said in (*((s.origin, s.keys) for s in sections), (f"--{key}", settings)):
             if (value := getattr(said, key, None)) is not None:
                 info = info.decided(origin, **{key: value})
     return info
 
 
-def _sections(name: str, settings: DescriptionSettings) -> list[_Model]:
+def _sections(name: str, settings: DescriptionSettings) -> list[Section]:
     """Those about this model. The later wins."""
-    if not settings.config:
-        return []
-    config = _read_config(settings.config)
-    return [config, config.models[name]] if name in config.models else [config]
+    if not (file := settings.config):
+        return [*settings.own_sections]
+    config = read_config(file)
+    said = [config, config.models[name]] if name in config.models else [config]
+    return [*(Section(keys, file) for keys in said), *settings.own_sections]
 
 
 def _labelled(info: ModelInfo, labels: tuple[str, ...], origin: str) -> ModelInfo:
@@ -214,59 +178,23 @@ def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
             )
 
 
-@cache
-def _read_config(path: Path) -> _Config:
-    import yaml  # most starts have no config file
-
-    class Loader(yaml.SafeLoader):
-        """Reads every scalar but null as text: the label `no` or `007` stays as it was written."""
-
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            keys = Counter(str(key.value) for key, _ in node.value)
-            if twice := [key for key, count in keys.items() if count > 1]:
-                raise yaml.MarkedYAMLError(None, None, f"{twice[0]} is set twice", node.start_mark)
-            return super().construct_mapping(node, deep)
-
-    for kind in ("bool", "int", "float", "timestamp"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
-    try:
-        document = yaml.load(read_text(path), Loader) or {}
-        version = document.get("version", "1") if isinstance(document, dict) else "1"
-        if version != str(FORMAT_VERSION):
-            raise ValueError(f"version {version} is unknown; this release reads {FORMAT_VERSION}")
-        return _Config.model_validate(document)
-    except (yaml.YAMLError, ValueError) as error:
-        raise StartupError(f"{path}: {_explain(error)}") from None
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or (
-            "recipe" if error.title == Recipe.__name__ else "top level"
-        )
-        plainer = {"extra_forbidden": "unknown key", "model_type": "expected keys and values"}
-        return f"{where}: {plainer.get(first['type'], first['msg'])}"
-    return " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-
-
-def _apply(section: _Model, info: ModelInfo, folder: Path) -> ModelInfo:
-    if section.labels is not None:
-        labels = section.labels
+def _apply(section: Section, info: ModelInfo) -> ModelInfo:
+    keys, folder = section.keys, section.file.parent
+    if (labels := keys.labels) is not None:
         names = read_labels(folder / labels) if isinstance(labels, str) else labels_from(labels)
-        info = _labelled(info, names, "--config")
-    if section.inputs is not None:
-        inputs = _specs(section.inputs, info.inputs, folder, "input")
+        info = _labelled(info, names, section.origin)
+    if keys.inputs is not None:
+        inputs = _specs(keys.inputs, info.inputs, folder, "input")
         info = replace(info, inputs=inputs, recipe=_refitted(info, inputs))
-    if section.outputs is not None:
-        info = replace(info, outputs=_specs(section.outputs, info.outputs, folder, "output"))
-    if section.recipe is not None:
-        recipe = (info.recipe or default_recipe(info) or Recipe()).updated(section.recipe)
+    if keys.outputs is not None:
+        info = replace(info, outputs=_specs(keys.outputs, info.outputs, folder, "output"))
+    if keys.recipe is not None:
+        recipe = (info.recipe or default_recipe(info) or Recipe()).updated(keys.recipe)
         over = f", over {info.origins['recipe']}" if "recipe" in info.origins else ""
-        info = replace(info, recipe_problem="").decided(f"--config{over}", recipe=recipe)
+        info = replace(info, recipe_problem="").decided(section.origin + over, recipe=recipe)
         if info.inputs and not _takes(first := info.inputs[0], recipe):
             made = list(recipe.free_shape)
-            if section.inputs:
+            if keys.inputs:
                 raise ValueError(f"the recipe makes {made}, but the input is {first}")
             resized = replace(first, shape=(*first.shape[:-3], *made))
             info = replace(info, inputs=(resized, *info.inputs[1:]))
@@ -277,14 +205,17 @@ def _refitted(info: ModelInfo, inputs: tuple[TensorSpec, ...]) -> Recipe | None:
     """The model's recipe, for other inputs. None leaves it to the default."""
     if not (info.recipe and inputs) or _takes(inputs[0], info.recipe):
         return info.recipe if inputs else None
-    if not (info.is_spatial and (sized := _recipe_for(inputs, _SIDE))):
+    if inputs[0].dtype not in FLOATS or not (sized := _recipe_for(inputs, _SIDE)):
         return None
     mode = "squash" if info.recipe.varies else info.recipe.mode
-    return info.recipe.updated({"mode": mode, "size": sized.size})
+    fitted: dict[str, Any] = {"mode": mode, "size": sized.size, "layout": sized.layout}
+    if len(sized.channels) != len(info.recipe.channels):
+        fitted["channels"] = sized.channels
+    return info.recipe.updated(fitted)
 
 
 def _specs(
-    written: list[_Tensor], stated: Sequence[TensorSpec], folder: Path, role: str
+    written: list[TensorKeys], stated: Sequence[TensorSpec], folder: Path, role: str
 ) -> tuple[TensorSpec, ...]:
     """Each written tensor, completed from the model's of its name, or else at its position."""
     stated = _named(stated, role)
@@ -306,7 +237,7 @@ def _specs(
     return _named(specs, role)
 
 
-def _spec(tensor: _Tensor, own: TensorSpec | None, folder: Path) -> TensorSpec:
+def _spec(tensor: TensorKeys, own: TensorSpec | None, folder: Path) -> TensorSpec:
     fields = tensor.model_dump(exclude_none=True, exclude={"sample"})
     if isinstance(tensor.sample, str):
         if not isinstance(array := np.load(folder / tensor.sample), np.ndarray):

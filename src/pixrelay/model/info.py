@@ -1,6 +1,7 @@
 """All that a caller needs to know about a model, and how it travels in the model's metadata."""
 
 import hashlib
+import random
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -28,7 +29,10 @@ class ModelInfo:
     max_batch_size: int = 0  # 0: the first dimension is no batch, so never join or split requests
     hooked: bool = False  # the server's own code reads payloads, so a transformer sends them on
     platform: str = ""
-    versions: tuple[str, ...] = ("1",)
+    versions: tuple[str, ...] = ("1",)  # the last is the one that this describes
+    digest: str = ""  # of its weights; empty where the predictor gives none
+    # A repository's shares by version, for requests that name none. Empty for any other model.
+    traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
     scores: Scores | None = None  # None: nobody has said, and the model has not been seen
     box_layout: BoxLayout | None = None  # None: the outputs' names must tell
     nms_iou: float | None = None  # None: as is usual for the layout
@@ -41,6 +45,16 @@ class ModelInfo:
 
     def noting(self, **origins: str) -> Self:
         return replace(self, origins={**self.origins, **origins})
+
+    @property
+    def version(self) -> str:
+        return self.versions[-1] if self.versions else ""
+
+    def draw_version(self) -> str:
+        """For a request that names none."""
+        if len(self.traffic) < 2:
+            return self.version
+        return random.choices([*self.traffic], [*self.traffic.values()])[0]
 
     @property
     def is_spatial(self) -> bool:
@@ -66,6 +80,13 @@ class ModelInfo:
     def fingerprint(self) -> str:
         """Changes whenever work prepared for this model would be wrong for another."""
         return hashlib.sha256(orjson.dumps(self._description)).hexdigest()[:16]
+
+    @cached_property
+    def build(self) -> str:
+        """A fingerprint that also tells versions and weights apart. 0.1.0 knows only the other."""
+        return hashlib.sha256(
+            orjson.dumps([self.fingerprint, self.version, self.digest])
+        ).hexdigest()[:16]
 
     @cached_property
     def _description(self) -> dict[str, str]:
@@ -96,13 +117,18 @@ class ModelInfo:
 
     def to_metadata(self) -> dict[str, Any]:
         """The Open Inference Protocol's model metadata. gRPC allows only strings as properties."""
+        properties = {**self._description, "fingerprint": self.fingerprint}
+        if self.digest:
+            properties |= {"digest": self.digest, "build": self.build}
+        if self.traffic:
+            properties["traffic"] = orjson.dumps(self.traffic).decode()
         return {
             "name": self.name,
             "versions": list(self.versions),
             "platform": self.platform,
             "inputs": [_tensor_metadata(spec) for spec in self.inputs],
             "outputs": [_tensor_metadata(spec) for spec in self.outputs],
-            "properties": {**self._description, "fingerprint": self.fingerprint},
+            "properties": properties,
         }
 
     @classmethod
@@ -134,13 +160,17 @@ class ModelInfo:
             scores=properties.get("scores", "softmax"),
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
+            digest=properties.get("digest", ""),
+            traffic=orjson.loads(properties.get("traffic", "{}")),
         )
 
 
 def published_fingerprint(metadata: dict[str, Any]) -> str | None:
-    """None for a server that is not pixrelay."""
+    """The more exact one. None for a server that is not pixrelay."""
     properties = metadata.get("properties") or {}
-    return properties.get("fingerprint") if "contract" in properties else None
+    return (
+        properties.get("build", properties.get("fingerprint")) if "contract" in properties else None
+    )
 
 
 def _tensor_metadata(spec: TensorSpec) -> dict[str, Any]:

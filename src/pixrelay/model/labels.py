@@ -33,14 +33,18 @@ _LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 
 
 def read_text(path: Path) -> str:
-    """The file's text, whichever Unicode encoding an editor saved it in."""
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from None
+        return text_of(path.read_bytes(), path)
     except OSError as error:
         raise StartupError(f"{path}: {error.strerror}") from None
+
+
+def text_of(data: bytes, file: object) -> str:
+    """A file's text, whichever Unicode encoding an editor saved it in."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{file}: byte {error.start} is not UTF-8; save it as UTF-8") from None
 
 
 def read_labels(path: Path) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from pixrelay.settings import ServerSettings
 
-_FIELDS = ("request_id", "model", "protocol", "status", "seconds")
+_FIELDS = ("request_id", "model", "version", "protocol", "status", "seconds")
 
 
 class _Formatter(logging.Formatter):

@@ -29,6 +29,17 @@ _LATENCY = Histogram("pixrelay_request_seconds", "Time to an answer.", ["model"]
 _STAGES = Histogram(
     "pixrelay_stage_seconds", "Time by stage.", ["model", "stage"], buckets=_SECONDS
 )
+_BY_VERSION = ["model", "version"]
+_VERSION_REQUESTS = Counter(
+    "pixrelay_version_requests", "Inference requests, by version.", [*_BY_VERSION, "status"]
+)
+_VERSION_LATENCY = Histogram(
+    "pixrelay_version_request_seconds", "Time to an answer.", _BY_VERSION, buckets=_SECONDS
+)
+REPOSITORY_FAULTS = Gauge(
+    "pixrelay_repository_faults", "Configs and versions that could not be loaded.", ["model"]
+)
+STORE_ERRORS = Counter("pixrelay_store_errors", "Failed attempts to read the repository.")
 IN_PROGRESS = Gauge("pixrelay_requests_in_progress", "Admitted.", multiprocess_mode="livesum")
 QUEUE_ROWS = Gauge("pixrelay_queue_rows", "Rows waiting for the model.", ["model"])
 WAITED = Counter("pixrelay_row_wait_seconds", "Its rate is the mean of rows waiting.", ["model"])
@@ -48,21 +59,25 @@ def _labelled(metric: Counter | Histogram | Summary, *labels: str | int) -> Any:
 
 _MOST_MODELS = 256  # someone else's predictor may answer to any name
 _models: set[str] = set()
+_MOST_VERSIONS = 1024  # of all models, over the life of the process
+_versions: set[tuple[str, str]] = set()
 
 # Requests are counted 32 at a time, which costs less than one by one. A scrape counts those that
 # wait, which it can't do for other workers.
 _HAS_OTHER_WORKERS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
-_waiting: list[tuple[str, str, int, float, dict[str, float]]] = []
+_waiting: list[tuple[str, str, str, int, float, dict[str, float]]] = []
 
 
-def record(name: str, protocol: str, status: int, seconds: float, stages: dict[str, float]) -> None:
-    _waiting.append((name, protocol, status, seconds, stages))
+def record(
+    name: str, version: str, protocol: str, status: int, seconds: float, stages: dict[str, float]
+) -> None:
+    _waiting.append((name, version, protocol, status, seconds, stages))
     if _HAS_OTHER_WORKERS or len(_waiting) > 32:
         _count_waiting()
 
 
 def _count_waiting() -> None:
-    for name, protocol, status, seconds, stages in _waiting:
+    for name, version, protocol, status, seconds, stages in _waiting:
         model = name if name in _models or len(_models) < _MOST_MODELS else "other"
         _models.add(model)
         _labelled(_REQUESTS, model, protocol, status).inc()
@@ -70,7 +85,18 @@ def _count_waiting() -> None:
             _labelled(_LATENCY, model).observe(seconds)
             for stage, spent in stages.items():
                 _labelled(_STAGES, model, stage).observe(spent)
+        if version:
+            _count_version(model, version, status, seconds)
     _waiting.clear()
+
+
+def _count_version(model: str, version: str, status: int, seconds: float) -> None:
+    if (model, version) not in _versions and len(_versions) >= _MOST_VERSIONS:
+        version = "other"
+    _versions.add((model, version))
+    _labelled(_VERSION_REQUESTS, model, version, status).inc()
+    if status == 200:
+        _labelled(_VERSION_LATENCY, model, version).observe(seconds)
 
 
 _MOST_CUSTOM_SERIES = 1000

@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +50,18 @@ def importing_from(folder: Path) -> Iterator[None]:
             sys.path.remove(entry)
         if entry not in sys.path:
             sys.path.append(entry)
+
+
+def forget_code_in(folder: Path) -> None:
+    """An unloaded model's modules may hold its weights."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must stay asleep
+        if isinstance(file, str) and file.startswith(f"{folder}{os.sep}"):
+            del sys.modules[name]
+    for gone in [each for each in _folders if each.is_relative_to(folder)]:
+        _folders.remove(gone)
+        with suppress(ValueError):
+            sys.path.remove(str(gone))
 
 
 def _forget_namesakes(folder: Path) -> None:

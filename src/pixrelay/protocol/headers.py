@@ -8,6 +8,8 @@ JSON_LENGTH = "inference-header-content-length"
 REQUEST_ID = "x-request-id"
 API_KEY = "x-api-key"
 TIMEOUT = "x-request-timeout"  # seconds; gRPC has a deadline of its own
+MODEL_VERSION = "x-model-version"
+MODEL_DIGEST = "x-model-digest"
 
 # From our transformer or client to a pixrelay server.
 FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for

@@ -6,10 +6,11 @@ from pixrelay import __version__
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 
+REPOSITORY = "model_repository"
 SERVER_METADATA = {
     "name": "pixrelay",
     "version": __version__,
-    "extensions": ["binary_tensor_data", "classification", "model_configuration"],
+    "extensions": ["binary_tensor_data", "classification", "model_configuration", REPOSITORY],
 }
 
 

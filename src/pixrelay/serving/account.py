@@ -72,7 +72,8 @@ class Account(Budget):
         return self.size - self.held - self._unclaimed
 
     def settle(self) -> None:
-        """Call it once the service has loaded: what it holds now, it keeps."""
+        """Call it once models have come or gone: what the service holds now, it keeps."""
+        self._is_loading = True
         malloc.trim()
         self._look()
         self._is_loading = False

@@ -7,10 +7,13 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from time import monotonic
 from typing import Any
+from urllib.parse import quote
 
 from pixrelay.errors import BadInputError, OverloadedError, quoted
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import headers as names
 from pixrelay.serving.admission import Ticket
 
@@ -28,20 +31,25 @@ class Call:
         given = headers.get(names.REQUEST_ID, "")
         self.id = given if _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
         self.model = ""  # set once the name is known to exist, which bounds the metrics' labels
-        self.version = ""  # as the caller asked
+        self.asked_version = ""
+        self.version = self.digest = ""  # of what answers, as far as they are known
         self.started = monotonic()
         self.deadline = self.started + timeout
         self.timer = asyncio.timeout(timeout)
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
         self.parts_in = 0  # of the request, that a Runner has taken
         self.attempts = 0  # on the hop, since the predictor last answered
-        self.preprocessed: dict[int, asyncio.Future[Any]] = {}  # by a hook, for each payload
+        self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # by a hook, for each payload
         self.abandoned = False
         self.outcome = 499, "the caller hung up"  # nginx's status; it is counted, never sent
 
     @property
     def remaining(self) -> float:
         return self.deadline - monotonic()
+
+    def goes_to(self, info: ModelInfo) -> None:
+        version = self.asked_version if self.asked_version in info.versions else info.version
+        self.model, self.version, self.digest = info.name, version, info.digest
 
     def limit_to(self, seconds: float | None) -> None:
         """A caller may shorten the deadline, never lengthen it."""
@@ -102,7 +110,15 @@ class Call:
     def reply_headers(self) -> tuple[tuple[str, str], ...]:
         stages = {**self.stage_seconds(), "total": monotonic() - self.started}
         timing = ", ".join(f"{name};dur={seconds * 1000:.2f}" for name, seconds in stages.items())
-        return (names.REQUEST_ID, self.id), ("server-timing", timing)
+        of_model = _model_headers(self.version, self.digest)
+        return (names.REQUEST_ID, self.id), ("server-timing", timing), *of_model
+
+
+@lru_cache(256)
+def _model_headers(version: str, digest: str) -> tuple[tuple[str, str], ...]:
+    """An archive, or another server, may call a version anything."""
+    known = (names.MODEL_VERSION, version), (names.MODEL_DIGEST, digest)
+    return tuple((name, quote(text[:128], safe=":+")) for name, text in known if text)
 
 
 @dataclass(slots=True)

@@ -38,16 +38,9 @@ class Composer:
         if path := self._settings.preprocess:
             self.hooks = await in_daemon_thread(Hooks, path, model_path)
         for name in models:
-            await self.load_model_hooks(name, None)
+            if hooks := await config_hooks(name, self._settings, None):
+                self._model_hooks[name] = hooks
         self._is_loaded = True
-
-    async def load_model_hooks(self, name: str, model_path: str | None) -> bool:
-        """Whether the config gives this model a class."""
-        if (path := hook_for(name, self._settings)) and name not in self._model_hooks:
-            self._model_hooks[name] = await in_daemon_thread(Hooks, path, model_path)
-            if self._model_hooks[name].has("process"):
-                raise StartupError(f"{path} has process, and so is a whole model: use --preprocess")
-        return bool(path)
 
     def check_loaded(self) -> None:
         if not self._is_loaded:
@@ -57,20 +50,36 @@ class Composer:
         for hooks in filter(None, (self.hooks, *self._model_hooks.values())):
             await in_daemon_thread(hooks.close)
 
-    def hook_as_model(self, info: ModelInfo) -> Servable | None:
-        """None unless the class has `process`."""
-        if self.hooks and self.hooks.has("process"):
-            return HookedModel(info, None, self.hooks, self._settings)
-        return None
+    @property
+    def is_a_model(self) -> bool:
+        """Whether the class of --preprocess has `process`, and so needs nothing behind it."""
+        return bool(self.hooks and self.hooks.has("process"))
 
-    def compose(self, info: ModelInfo, runner: Runner) -> Servable:
+    def hook_as_model(self, info: ModelInfo) -> Servable:
+        assert self.hooks
+        return HookedModel(info, None, self.hooks, self._settings)
+
+    def compose(self, info: ModelInfo, runner: Runner, own_hooks: Hooks | None = None) -> Servable:
         most = self._settings.max_images
-        if whole := self.hook_as_model(info):
-            return whole
+        if self.is_a_model:
+            return self.hook_as_model(info)
         servable: Servable = ImageModel(info, runner, self._preprocessor, self._decoders, most)
         if info.platform == handler.PLATFORM:
             servable = HandlerModel(info, runner, self._settings)
         elif isinstance(runner, RemoteRunner) and runner.reads_payloads:
             servable = Relay(servable, runner)
-        hooks = self.hooks or self._model_hooks.get(info.name) or self._model_hooks.get("")
+        of_config = own_hooks or self._model_hooks.get(info.name) or self._model_hooks.get("")
+        hooks = self.hooks or of_config
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
+
+
+async def config_hooks(name: str, settings: ServerSettings, model_path: str | None) -> Hooks | None:
+    """The class that the config gives this model. The caller closes it."""
+    if not (path := hook_for(name, settings)):
+        return None
+    if settings.preprocess:
+        raise StartupError(TWO_HOOKS)
+    if (hooks := await in_daemon_thread(Hooks, path, model_path)).has("process"):
+        await in_daemon_thread(hooks.close)
+        raise StartupError(f"{path} has process, and so is a whole model: use --preprocess")
+    return hooks

@@ -1,7 +1,9 @@
 """The one way in. Every inference, by any route and on either service, runs through `_answer`."""
 
+import gc
 import logging
 from abc import abstractmethod
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -11,6 +13,7 @@ from pixrelay.process import metrics, watchdog
 from pixrelay.process.optional import require
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.repository import READY, UNAVAILABLE, Index
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.call import Call
@@ -43,6 +46,7 @@ class DataPlane:
     def __init__(self, service: str, settings: ServerSettings, registry: Registry) -> None:
         self.settings = settings
         self.registry = registry
+        registry.after_change = self._settle_again
         self.keys = Keys(settings)
         self.admission = Admission(settings)
         self.draining = False
@@ -51,6 +55,16 @@ class DataPlane:
         self._tracing: Tracing | None = None
         if endpoint := settings.otlp_endpoint:
             self._tracing = require("pixrelay.serving.tracing").Tracing(service, endpoint)
+
+    def settle(self) -> None:
+        """What is loaded now stays, so collections need not walk it, nor requests count on it."""
+        gc.freeze()
+        self.admission.account.settle()
+
+    def _settle_again(self) -> None:
+        gc.unfreeze()
+        gc.collect()
+        self.settle()
 
     def open_call(self, protocol: str, headers: dict[str, str]) -> Call:
         return Call(protocol, headers, self.settings.request_timeout, Ticket(self.admission))
@@ -82,9 +96,9 @@ class DataPlane:
         self.keys.check(call.headers)
         self.admission.check_room()
         call.limit_to_header()
-        name, call.version, message = await exchange.receive()
-        with await self.registry.lease(name, call.version, call.headers) as model:
-            call.model = model.info.name
+        name, call.asked_version, message = await exchange.receive()
+        with await self.registry.lease(name, call.asked_version, call.headers) as model:
+            call.goes_to(model.info)
             call.ticket.assign(call.model)
             model.check_room()
             request = await exchange.decode(message, model.info)
@@ -101,11 +115,13 @@ class DataPlane:
     def _record(self, call: Call) -> None:
         (status, message), seconds = call.outcome, monotonic() - call.started
         if self.settings.metrics:
-            metrics.record(call.model, call.protocol, status, seconds, call.stage_seconds())
+            stages = call.stage_seconds()
+            metrics.record(call.model, call.version, call.protocol, status, seconds, stages)
         level = logging.ERROR if status == 500 else logging.DEBUG
         if log.isEnabledFor(level):
             about = {"request_id": call.id, "model": call.model, "protocol": call.protocol}
-            log.log(level, message, extra={**about, "status": status, "seconds": round(seconds, 4)})
+            outcome = {"version": call.version, "status": status, "seconds": round(seconds, 4)}
+            log.log(level, message, extra=about | outcome)
 
     def live(self) -> bool:
         return self.registry.live() and not watchdog.has_hung()
@@ -117,8 +133,7 @@ class DataPlane:
         return not self.draining and (ready if strict else self._was_ready)
 
     async def model_info(self, name: str, version: str, headers: Headers) -> ModelInfo:
-        with await self.registry.lease(name, version, headers) as model:
-            return model.info
+        return await self.registry.describe(name, version, headers)
 
     async def model_ready(self, name: str, version: str, headers: Headers) -> bool:
         try:
@@ -126,6 +141,9 @@ class DataPlane:
         except errors.UnavailableError:
             return False
         except errors.NotFoundError:
+            with suppress(errors.PixrelayError):  # scripts ask until a new version has arrived
+                if version and (await self.model_info(name, "", headers)).traffic:
+                    return False
             if self.keys.accept(headers):
                 raise
             # A probe needs no key, so it is told of no other model.
@@ -135,15 +153,13 @@ class DataPlane:
             pass
         return not self.draining
 
-    async def index(self, headers: Headers, *, ready_only: bool) -> list[dict[str, str]]:
+    async def index(self, headers: Headers, *, ready_only: bool) -> Index:
         """Triton's repository index."""
-        names = await self.registry.names(headers)
-        ready = {name: await self.model_ready(name, "", headers) for name in names}
-        return [
-            {"name": name, "state": "READY" if ready[name] else "UNAVAILABLE"}
-            for name in names
-            if ready[name] or not ready_only
-        ]
+        if (index := await self.registry.index(headers)) is None:
+            names = await self.registry.names(headers)
+            ready = {name: await self.model_ready(name, "", headers) for name in names}
+            index = [{"name": n, "state": READY if ready[n] else UNAVAILABLE} for n in names]
+        return [entry for entry in index if entry["state"] == READY or not ready_only]
 
     async def close(self) -> None:
         await self.registry.close()

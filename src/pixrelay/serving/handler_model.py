@@ -16,7 +16,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import handler_rows, jsontext, v1
 from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
-from pixrelay.protocol.request import Body, Instances, Reply, Request
+from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
@@ -50,7 +50,7 @@ class HandlerModel(Servable):
             case Body(payload=payload):
                 row = [handler_rows.file_field("body", payload)]
                 return await self._reply(call, [row], answers=True)
-            case Instances(text) if not request.fingerprint:
+            case Instances(text) if request.wants is Wants.ANSWERS:  # and so from no caller of ours
                 with call.stage("parse"):
                     heavy = len(text) > LARGE_TEXT
                     rows = await offload_if(heavy, handler_rows.from_instances, text, most)

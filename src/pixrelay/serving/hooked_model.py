@@ -122,9 +122,10 @@ class HookedModel(Servable):
         """The inner Servable's reply, or what `process` returned."""
         # Kept with the call, which starts again if the predictor's model is replaced.
         about = self._about(call, request)
-        if index not in call.preprocessed:
-            call.preprocessed[index] = asyncio.create_task(self._preprocess(call, value, about))
-        value, state = await asyncio.shield(call.preprocessed[index])
+        key = index, call.version if "preprocess" in self._hooks.taking_request else ""
+        if key not in call.preprocessed:
+            call.preprocessed[key] = asyncio.create_task(self._preprocess(call, value, about))
+        value, state = await asyncio.shield(call.preprocessed[key])
         if self._inner:
             heavy = hook_values.is_heavy(value)
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
@@ -133,7 +134,7 @@ class HookedModel(Servable):
                 result = await self._inner.predict(call, _for_tensors(request, inputs))
         else:
             result = await self._hooks.run("process", call, value, state, about)
-        call.preprocessed.pop(index, None)
+        call.preprocessed.pop(key, None)
         return result, state
 
     async def _preprocess(self, call: Call, value: Any, about: About) -> tuple[Any, State]:
@@ -142,7 +143,7 @@ class HookedModel(Servable):
 
     def _about(self, call: Call, request: Request, reply: Reply | None = None) -> About:
         def about() -> HookRequest:
-            version = call.version or next(reversed(self.info.versions), "")
+            version = call.asked_version or call.version
             headers = self._keys.hidden_in(call.headers)
             images = (
                 tuple(HookImage(p) for _, p in sorted(reply.placements.items())) if reply else ()

@@ -30,7 +30,6 @@ from pixrelay.serving.hook_request import HookRequest
 log = logging.getLogger(__name__)
 
 _STAGES = ("preprocess", "process", "postprocess")
-_THREADS = f"{THREAD_PREFIX}hook"
 _BASE_URL = "CLEARML_DEFAULT_BASE_SERVE_URL"
 _SEND_TIMEOUT = 60
 
@@ -43,9 +42,21 @@ def defines_process(path: Path) -> bool:
 class Hooks:
     def __init__(self, path: Path, model_path: str | None) -> None:
         """Blocks while the user's code loads."""
-        self._threads = ThreadPoolExecutor(max(4, cpu_count()), _THREADS)
+        self._thread_name = f"{THREAD_PREFIX}hook-{id(self)}"
+        self._threads = ThreadPoolExecutor(max(4, cpu_count()), self._thread_name)
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="async-hooks", daemon=True).start()
+        threading.Thread(target=self._run_loop, name="async-hooks", daemon=True).start()
+        try:
+            self._load(path, model_path)
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            raise
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self._loop.close()
+
+    def _load(self, path: Path, model_path: str | None) -> None:
         with user_file(path) as module:
             kind: Any = getattr(module, "Preprocess", None)
             if not callable(kind):
@@ -55,7 +66,7 @@ class Hooks:
             kind.send_request = staticmethod(_send_request_async if is_async else _send_request)
             self._instance = kind()
             stages = {name: getattr(self._instance, name) for name in filter(self.has, _STAGES)}
-            self._taking_request = {name for name in stages if _takes_request(stages[name])}
+            self.taking_request = {name for name in stages if _takes_request(stages[name])}
             for name, function in stages.items():
                 _check_arguments(path, name, function)
             if self.has("load"):
@@ -79,7 +90,7 @@ class Hooks:
         if not self.has(method):
             return value
         collect = partial(metrics.record_statistics, call.model)
-        about = {"request": request()} if method in self._taking_request else {}
+        about = {"request": request()} if method in self.taking_request else {}
         try:
             with call.stage(method):
                 return await self._off_loop(method, value, state, collect, **about)
@@ -113,13 +124,14 @@ class Hooks:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for thread in threading.enumerate():
-            if thread.name.startswith(_THREADS):
+            if thread.name.startswith(self._thread_name):
                 thread.join(timeout=0.5)
         try:
             if self.has("unload"):
                 self._call_now("unload")
         except Exception:
             log.exception("unload raised")
+        self._loop.call_soon_threadsafe(self._loop.stop)
         sys.stdout.flush()  # a stuck hook makes the process leave without doing so
 
     def _call_now(self, method: str, *args: Any) -> Any:

@@ -1,14 +1,19 @@
 """Where the data plane finds models. Each service has its own kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from pixrelay.errors import NotFoundError, quoted
+from pixrelay.errors import BadInputError, NotFoundError, quoted
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.servable import Servable
 
 
 class Registry(ABC):
+    after_change: Callable[[], None]  # the data plane's, to call when models have come or gone
+
     @abstractmethod
     async def start(self) -> None:
         """Loads or connects. The ports are already open; a StartupError stops the service."""
@@ -29,10 +34,24 @@ class Registry(ABC):
     async def lease(
         self, name: str, version: str, headers: Headers
     ) -> AbstractContextManager[Servable]:
-        """The model, which stays open until the `with` block ends.
+        """The model, which stays open until the `with` block ends. Without a version, one is
+        chosen by the model's traffic.
 
         Raises NotFoundError, or UnavailableError until the model can serve.
         """
+
+    @abstractmethod
+    async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        """Without a version, of the one with the largest share. Raises as `lease` does."""
+
+    async def index(self, headers: Headers) -> Index | None:
+        """Every version in the repository. None if there is no repository."""
+        return None
+
+    async def control(self, action: Action, name: str, headers: Headers) -> None:
+        raise BadInputError(
+            f"can't {action} a model: the predictor was not started with --model-control explicit"
+        )
 
 
 def unknown_model(name: str, known: list[str]) -> NotFoundError:

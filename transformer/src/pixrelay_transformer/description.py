@@ -23,6 +23,7 @@ class Description:
     fingerprint: str | None  # None: the predictor is not pixrelay
     info: ModelInfo  # as we serve it
     remote_name: str
+    asked_version: str  # empty: it is of the version that has the largest share
     remote_outputs: tuple[TensorSpec, ...]
     reads_payloads: bool
     makes_masks: bool
@@ -38,24 +39,28 @@ class Description:
 async def describe_model(
     connection: Connection,
     name: str,
+    version: str,
     headers: Headers,
     settings: TransformerSettings,
     known: Description | None,
 ) -> Description:
+    """`known` is an earlier description of this model, of any version."""
     remote_name = known.remote_name if known else name
     try:
-        metadata = await connection.metadata(remote_name, headers)
+        metadata = await connection.metadata(remote_name, version, headers)
     except NotFoundError:
+        if version:
+            raise
         # KServe's controller tells the transformer the service's name, and the predictor nothing.
         names = await connection.names(headers) if settings.model_name else None
         if names is None and settings.model_name and settings.predictor_protocol == "v1":
             metadata = {"name": name}  # it may have no route but :predict; take the user's word
         elif names and len(names) == 1:
             remote_name = names[0]
-            metadata = await connection.metadata(remote_name, headers)
+            metadata = await connection.metadata(remote_name, "", headers)
         else:
             raise
-    if known and known.metadata == metadata:
+    if known and (known.metadata, known.asked_version) == (metadata, version):
         return known
     with reading_reply():
         fingerprint = published_fingerprint(metadata)
@@ -84,6 +89,7 @@ async def describe_model(
         fingerprint,
         replace(info, hooked=info.hooked or bool(settings.preprocess or hook_for(name, settings))),
         remote_name,
+        version,
         remote_outputs=stated.outputs,
         reads_payloads=stated.hooked,
         makes_masks=stated.task == "segmentation" and replace(info, recipe=stated.recipe) == stated,

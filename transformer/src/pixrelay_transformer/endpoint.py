@@ -11,6 +11,7 @@ from pixrelay import errors
 from pixrelay.client import connect
 from pixrelay.client.connection import Inference, Target
 from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.metadata import REPOSITORY
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
@@ -47,7 +48,7 @@ class Endpoint:
         self._any_is_ready = any_is_ready
         self._own_headers = Keys(settings).as_header
         self._refuses_our_key = False
-        self._descriptions: dict[str, Description] = {}
+        self._descriptions: dict[tuple[str, str], Description] = {}  # by name and asked version
         # A description is for callers whom the predictor would tell. These it has told lately.
         self._told: set[tuple[str, object]] = set()
         self._told_us: set[str] = set()  # the models for which our own headers are enough
@@ -94,46 +95,75 @@ class Endpoint:
         self._refuses_our_key, self.ready = True, False
         return True
 
-    async def description(self, name: str, headers: Headers) -> Description:
-        if not self._may_give(name, headers):
+    async def description(self, name: str, version: str, headers: Headers) -> Description:
+        if not self._may_give(name, version, headers):
             async with self._describing:  # callers that arrive together share one answer
                 if not self.answering:  # the one before has found that out
                     raise errors.UnreachableError(self.failure)
-                if not self._may_give(name, headers):
-                    await self._describe(name, headers)
-        return self._descriptions[name]
+                if not self._may_give(name, version, headers):
+                    await self._describe(name, version, headers)
+        return self._descriptions[name, version]
+
+    async def choose(
+        self, name: str, version: str, headers: Headers, *, draws: bool
+    ) -> Description:
+        """Of the version that is asked for. Else of one that it `draws` by the model's traffic."""
+        main = await self.description(name, "", headers)
+        if not main.info.traffic:  # it is in no repository of ours, so one description must do
+            main.info.check_version(version)
+            return main
+        wanted = version or (main.info.draw_version() if draws else main.info.version)
+        if wanted == main.info.version:
+            return main
+        try:
+            return await self.description(name, wanted, headers)
+        except errors.NotFoundError:
+            if version:
+                raise
+            self.forget(name)  # the traffic that we knew is out of date
+            return await self.description(name, "", headers)
+
+    async def has_repository_calls(self, headers: Headers) -> bool:
+        """Another server's are never offered: its owner may count on our hiding them."""
+        with suppress(errors.NotFoundError, errors.BadInputError, errors.ModelError):
+            server = await self.connection.server_metadata(headers)
+            return server.get("name") == "pixrelay" and REPOSITORY in server["extensions"]
+        return False
 
     def forget(self, name: str) -> None:
-        self._descriptions.pop(name, None)
+        self._descriptions = {key: d for key, d in self._descriptions.items() if key[0] != name}
         self._full_until.pop(name, None)
         self._told_us.discard(name)
 
-    def _may_give(self, name: str, headers: Headers) -> bool:
-        return name in self._descriptions and (
+    def _may_give(self, name: str, version: str, headers: Headers) -> bool:
+        return (name, version) in self._descriptions and (
             name in self._told_us or (name, credentials_in(headers)) in self._told
         )
 
-    async def _describe(self, name: str, headers: Headers) -> None:
-        self._descriptions[name] = await describe_model(
-            self.connection, name, headers, self._settings, self._descriptions.get(name)
-        )
+    async def _describe(self, name: str, version: str, headers: Headers) -> None:
+        known = self._descriptions.get((name, version)) or self._descriptions.get((name, ""))
+        found = await describe_model(self.connection, name, version, headers, self._settings, known)
+        self._descriptions[name, version] = found
         self._told.add((name, credentials := credentials_in(headers)))
         if credentials == credentials_in(self._own_headers()):
             self._told_us.add(name)
         if len(self._descriptions) > MOST_MODELS:
-            self.forget(next(iter(self._descriptions)))
+            self.forget(next((other for other, _ in self._descriptions if other != name), ""))
 
     async def _reread(self) -> None:
         """Our own predictor refuses stale work at once. Others' changes show up only here."""
         while True:
             await asyncio.sleep(_REREAD_METADATA)
             self._told.clear()
-            for name in list(self._descriptions):
+            for (name, version), known in list(self._descriptions.items()):
                 with suppress(errors.PixrelayError):
                     try:
-                        await self._describe(name, self._own_headers())
+                        await self._describe(name, version, self._own_headers())
                     except errors.NotFoundError:
                         self.forget(name)
+                    except errors.UnavailableError:
+                        if known.info.traffic:  # it has been unloaded
+                            self.forget(name)
                     except errors.UnauthenticatedError:
                         self._told_us.discard(name)
 
@@ -157,7 +187,7 @@ class Endpoint:
             # One failure may be one pod's, of several behind this address.
             self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
             self.ready, self.failure = False, str(error)
-            for name in list(self._descriptions):  # whatever comes back may be another model
+            for name, _ in list(self._descriptions):  # whatever comes back may be another model
                 self.forget(name)
             if isinstance(error, errors.DeadlineError):  # its node may be gone: free its calls
                 silent = self.connection

@@ -53,7 +53,8 @@ class RemoteModel(Servable):
                 return await servable.predict(call, request)
             except errors.StaleModelError:
                 _spend_attempt(call)
-            servable = await self._find(self.info.name, call.version, call.headers)
+            servable = await self._find(self.info.name, call.asked_version, call.headers)
+            call.goes_to(servable.info)
             request.check_against(servable.info)
 
 
@@ -100,7 +101,7 @@ class Hop(RemoteRunner):
         headers = self._forwarding.headers(call.headers) | {REQUEST_ID: call.id}
         name, outputs = description.remote_name, description.remote_outputs
         return Inference(
-            name, inputs, headers, outputs, call.version, description.fingerprint, options
+            name, inputs, headers, outputs, call.asked_version, description.fingerprint, options
         )
 
     async def _infer(self, call: Call, sent: Inference) -> Tensors:
@@ -114,7 +115,7 @@ class Hop(RemoteRunner):
         self, call: Call, sent: Inference, endpoint: Endpoint, refused: list[Endpoint]
     ) -> Tensors:
         name = self._description.info.name
-        if not self._description.matches(await endpoint.description(name, sent.headers)):
+        if not await self._fits(endpoint, sent):
             raise errors.StaleModelError("this pod has another model")
         _spend_attempt(call)
         try:
@@ -129,12 +130,23 @@ class Hop(RemoteRunner):
             raise
         except errors.NotFoundError:
             endpoint.forget(name)
-            if (await endpoint.description(name, sent.headers)).remote_name != sent.model:
+            if (await endpoint.description(name, "", sent.headers)).remote_name != sent.model:
                 raise errors.StaleModelError("the model has another name now") from None
             raise
         call.attempts = 0
         self._pool.credit_success()
         return outputs
+
+    async def _fits(self, endpoint: Endpoint, sent: Inference) -> bool:
+        name, version = self._description.info.name, self._description.asked_version
+        try:
+            there = await endpoint.description(name, version, sent.headers)
+        except errors.NotFoundError:
+            if version == sent.version:
+                raise
+            endpoint.forget(name)  # we drew the version, and the caller will take another
+            return False
+        return self._description.matches(there)
 
 
 async def on_any(
@@ -142,7 +154,7 @@ async def on_any(
 ) -> T:
     """Does `work` at the best address for the model, and again for as long as that may help."""
     tried: set[Endpoint] = set()
-    lost = 0
+    lost, is_stale = 0, False
     while True:
         candidates = pool.candidates(model)
         endpoint = min(candidates, key=lambda e: e in tried)  # the best that is still untried
@@ -168,9 +180,12 @@ async def on_any(
                 raise errors.UnavailableError(
                     "the predictor refuses the transformer's key; the log has more"
                 ) from None
-        except (errors.UnavailableError, errors.NotFoundError, errors.StaleModelError):
+        except (errors.UnavailableError, errors.NotFoundError, errors.StaleModelError) as error:
             # Midway through a rollout, another pod may have what this one lacks.
+            is_stale |= isinstance(error, errors.StaleModelError)
             if all(e is endpoint or e in tried for e in candidates if e.ready):
+                if is_stale:  # so some pod has the model, in another form
+                    raise errors.StaleModelError("the model has been replaced") from None
                 raise
         tried.add(endpoint)
 

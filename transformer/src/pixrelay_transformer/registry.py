@@ -1,19 +1,21 @@
 """The predictor's models, each composed into a Servable when its description is first seen."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 
 from pixrelay.errors import BadInputError, ModelError, NotFoundError, UnavailableError
 from pixrelay.model.config import overlay, section_names
 from pixrelay.model.info import ModelInfo
-from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.headers import FINGERPRINT, Headers
+from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.compose import Composer
 from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import TransformerSettings
 from pixrelay_transformer.description import Description
-from pixrelay_transformer.endpoint import MOST_MODELS
+from pixrelay_transformer.endpoint import MOST_MODELS, Endpoint
 from pixrelay_transformer.forwarding import Forwarding
 from pixrelay_transformer.hop import Hop, RemoteModel, on_any
 from pixrelay_transformer.pool import Pool
@@ -59,16 +61,50 @@ class RemoteRegistry(Registry):
     async def lease(
         self, name: str, version: str, headers: Headers
     ) -> AbstractContextManager[Servable]:
+        await self._check_serves(name, headers)
+        return nullcontext(RemoteModel(await self._find(name, version, headers), self._find))
+
+    async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        await self._check_serves(name, headers)
+        return (await self._choose(name, version, headers, draws=False)).info
+
+    async def index(self, headers: Headers) -> Index | None:
+        sent = self._forwarding.headers(headers)
+
+        async def ask(endpoint: Endpoint) -> Index | None:
+            is_ours = await endpoint.has_repository_calls(sent)
+            return await endpoint.connection.index(sent) if is_ours else None
+
+        return None if self._settings.model_name else await on_any(self._pool, "", ask)
+
+    async def control(self, action: Action, name: str, headers: Headers) -> None:
+        """It reaches one predictor."""
+        await self._check_serves(name, headers)
+        sent = self._forwarding.headers(headers)
+
+        async def send(endpoint: Endpoint) -> None:
+            if not await endpoint.has_repository_calls(sent):
+                await Registry.control(self, action, name, headers)
+            await endpoint.connection.control(action, name, sent)
+            endpoint.forget(name)
+
+        await on_any(self._pool, name, send)
+
+    async def _check_serves(self, name: str, headers: Headers) -> None:
         self._composer.check_loaded()
         if self._settings.model_name not in (None, name):
             raise unknown_model(name, await self.names(headers))
-        return nullcontext(RemoteModel(await self._find(name, version, headers), self._find))
 
     async def _find(self, name: str, version: str, headers: Headers) -> Servable:
+        # A caller that sends a fingerprint has prepared for the version that `describe` gives.
+        draws = FINGERPRINT not in headers
+        return self._composed(await self._choose(name, version, headers, draws=draws))
+
+    def _choose(
+        self, name: str, version: str, headers: Headers, *, draws: bool
+    ) -> Awaitable[Description]:
         sent = self._forwarding.headers(headers)
-        description = await on_any(self._pool, name, lambda e: e.description(name, sent))
-        description.info.check_version(version)
-        return self._composed(description)
+        return on_any(self._pool, name, lambda e: e.choose(name, version, sent, draws=draws))
 
     def _compose(self, description: Description) -> Servable:
         hop = Hop(self._pool, description, self._forwarding, self._settings.input_name)

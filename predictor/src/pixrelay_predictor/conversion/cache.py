@@ -17,6 +17,7 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion import folder
 from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.digests import sha256_of
 from pixrelay_predictor.formats import model_texts
 from pixrelay_predictor.sources import Kind, ModelSource
 
@@ -28,16 +29,21 @@ def entry_for(source: ModelSource, files: list[Path], settings: ModelSettings) -
     # `--engine openvino` accepts conversions that `auto` refuses.
     built_for = "raw" if source.task == "classification" else source.task
     parts = [_code_digest(), ov.__version__, settings.engine, built_for]
-    parts += map(_digest, files)
+    parts += map(sha256_of, files)
     parts += map(repr, model_texts(source))
     if source.weights:  # the entry records the file's name
         parts += [source.weights.file.name, source.weights.key or ""]
     if source.kind is Kind.TORCHVISION:
         parts.append(source.spec)
     if settings.config:  # it may set the input's shape, for each model by name
-        parts += [source.name, _digest(settings.config)]
+        parts += [source.name, sha256_of(settings.config)]
+    parts += (section.keys.model_dump_json() for section in settings.own_sections)
     key = hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
-    return (settings.cache_dir or _user_cache() / "pixrelay") / key
+    return cache_folder(settings) / key
+
+
+def cache_folder(settings: ModelSettings) -> Path:
+    return (settings.cache_dir or _user_cache() / "pixrelay").absolute()
 
 
 def fetch(entry: Path) -> Conversion | None:
@@ -88,11 +94,3 @@ def _code_digest() -> str:
     folders = [*pixrelay.__path__, *pixrelay_predictor.__path__]
     files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
-def _digest(path: Path) -> str:
-    target = path.resolve()
-    if target.parent.name == "blobs" and len(target.name) in (40, 64):
-        return target.name  # the hub's cache names a file after its content
-    with target.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

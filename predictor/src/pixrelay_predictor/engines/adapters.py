@@ -6,7 +6,7 @@ from pixrelay.tensors import Array, Tensors
 from pixrelay_predictor.engines import Engine
 
 
-class _Adapter(Engine):
+class Adapter(Engine):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.lanes, self.lanes_take_turns = engine.lanes, engine.lanes_take_turns
@@ -18,7 +18,7 @@ class _Adapter(Engine):
         self.engine.close()
 
 
-class FixedRows(_Adapter):
+class FixedRows(Adapter):
     """Runs any number of independent rows on a graph that takes exactly `rows`."""
 
     def __init__(self, engine: Engine, rows: int) -> None:
@@ -41,7 +41,7 @@ class FixedRows(_Adapter):
         return chunk if len(chunk) == self.rows else np.resize(chunk, (self.rows, *array.shape[1:]))
 
 
-class Renamed(_Adapter):
+class Renamed(Adapter):
     """Gives the outputs that a contract lists, under the contract's names."""
 
     def __init__(self, engine: Engine, names: dict[str, str]) -> None:

@@ -94,13 +94,25 @@ def load_torchscript(source: ModelSource, device: str) -> TorchModel:
         module = restore_jit().load(source.spec, map_location=device, _extra_files=extras)
     _point_at(device, module)
     origins = load_into(module, source.weights)
-    stated = ModelInfo(source.name, origins=origins)
+    stated = ModelInfo(source.name, inputs=_named_inputs(module, source), origins=origins)
     with suppress(ValueError):  # others may keep any text there
         metadata = json.loads(extras["config.txt"])
         if isinstance(metadata, dict) and is_yolo_detector(metadata):
             is_asked = source.task == "detection"  # YOLOv5's classifiers have the same metadata
             stated = with_metadata(stated, metadata) if is_asked else stated.noting(detector="YOLO")
     return TorchModel(module.eval(), stated)
+
+
+def _named_inputs(module: Any, source: ModelSource) -> tuple[TensorSpec, ...]:
+    """Triton matches inputs to `forward`'s arguments by name. Its config gives the rest."""
+    if len(source.input_names) < 2:
+        return ()
+    names = [argument.name for argument in module.forward.schema.arguments[1:]]
+    if not {*source.input_names} <= {*names}:
+        return ()
+    if {*(names := names[: len(source.input_names)])} != {*source.input_names}:
+        raise StartupError(f"config.pbtxt must list forward's first arguments, {', '.join(names)}")
+    return tuple(TensorSpec("FP32", (), name=name) for name in names)
 
 
 def _point_at(device: str, module: Any) -> None:

@@ -29,7 +29,7 @@ from pixrelay.process.user_code import importing_from
 from pixrelay.protocol.handler import PLATFORM
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.engines.devices import choose_device
-from pixrelay_predictor.sources import ModelSource, model_sources
+from pixrelay_predictor.sources import ModelSource
 from pixrelay_predictor.torchserve.archive import read_manifest, unpack
 from pixrelay_predictor.torchserve.engine import Handle, HandlerEngine
 
@@ -42,7 +42,8 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
     if find_spec("torch"):  # a handler need not use it
         importlib.import_module("pixrelay_predictor.torchscript").restore_jit()
     device = choose_device(settings)
-    context = _context(source.name, folder := _folder(Path(source.spec)), device)
+    folder = _folder(Path(source.spec), settings.cache_dir if source.joins_others else None)
+    context = _context(source.name, folder, device)
     if context.system_properties["gpu_id"] is None:
         device = "cpu"
     # One thread for good: what `initialize` sets for its thread, such as no_grad, must last.
@@ -54,7 +55,7 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
         Image.MAX_IMAGE_PIXELS = pixel_limit
     if device != "cpu":  # importing BaseHandler allows it
         importlib.import_module("pixrelay_predictor.engines.cuda_engine").forbid_tf32()
-    if len(model_sources(settings)) == 1:
+    if source.is_alone:
         os.chdir(folder)  # as under TorchServe, where every model has a process of its own
     info = ModelInfo(
         source.name,
@@ -69,10 +70,13 @@ def load_archive(source: ModelSource, settings: ModelSettings) -> tuple[ModelInf
     return info, HandlerEngine(handle, context, thread)
 
 
-def _folder(path: Path) -> Path:
+def _folder(path: Path, scratch: Path | None) -> Path:
+    """A repository's version is unpacked into `scratch`, which goes when the version does."""
     if path.is_dir():
         return path.resolve()
-    target = Path(tempfile.mkdtemp(prefix="pixrelay-archive-"))
+    if scratch:
+        scratch.mkdir(exist_ok=True)
+    target = Path(tempfile.mkdtemp(prefix="pixrelay-archive-", dir=scratch))
     # Unlike atexit, this also runs in the child process that `pixrelay serve` forks.
     Finalize(None, shutil.rmtree, (target, True), exitpriority=0)
     return unpack(path, target)

@@ -8,14 +8,14 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pixrelay.errors import PixrelayError, quoted
-from pixrelay.fronts.http import clearml, pages, status, torchserve, v1, v2
+from pixrelay.fronts.http import clearml, pages, repository, status, torchserve, v1, v2
 from pixrelay.fronts.http.exchange import error_response, json_response
 from pixrelay.serving.data_plane import DataPlane
 
 
 def create_app(plane: DataPlane) -> ASGIApp:
     # The routes read their own bodies, so FastAPI has nothing to validate or to describe.
-    modules = v1, v2, clearml, torchserve, status, pages
+    modules = v1, v2, clearml, torchserve, status, repository, pages
     app = FastAPI(
         routes=[route for module in modules for route in module.ROUTES],
         openapi_url=None,

@@ -12,6 +12,10 @@ from pixrelay.protocol.request import Body, Reply, Request
 class ClearMl(HttpExchange):
     protocol = "serve"
 
+    async def receive(self) -> tuple[str, str, bytes]:
+        name, version, body = await super().receive()
+        return name, version or self.query.get("version", ""), body
+
     async def decode(self, body: bytes, info: ModelInfo) -> Request:
         info.check_version(self.query.get("version", ""))
         return Request.for_body(Body(body, await self.parts(body)), self.query)

@@ -113,6 +113,12 @@ def headers_of(http: HTTPConnection) -> dict[str, str]:
     return {name.decode(): text.decode(errors="replace") for name, text in http.scope["headers"]}
 
 
+def authenticated(http: HTTPConnection) -> dict[str, str]:
+    """The headers of a request that has shown its key."""
+    plane_of(http).keys.check(headers := headers_of(http))
+    return headers
+
+
 def model_path(http: HTTPConnection) -> tuple[str, str]:
     return http.path_params["name"], http.path_params.get("version", "")
 

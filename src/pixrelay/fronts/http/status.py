@@ -4,17 +4,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pixrelay.fronts.http.exchange import headers_of, json_response, model_path, plane_of
+from pixrelay.fronts.http.exchange import (
+    authenticated,
+    headers_of,
+    json_response,
+    model_path,
+    plane_of,
+)
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
 
 _V2_MODELS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
-
-
-def _authenticated(http: Request) -> dict[str, str]:
-    """The headers of a request that has shown its key."""
-    plane_of(http).keys.check(headers := headers_of(http))
-    return headers
 
 
 def _probe(healthy: bool, **fields: object) -> Response:
@@ -41,20 +41,16 @@ async def _model_ready(http: Request) -> Response:
 
 
 async def _models(http: Request) -> Response:
-    return json_response({"models": await plane_of(http).registry.names(_authenticated(http))})
-
-
-async def _index(http: Request) -> Response:
-    return json_response(await plane_of(http).index(_authenticated(http), ready_only=False))
+    return json_response({"models": await plane_of(http).registry.names(authenticated(http))})
 
 
 async def _server_metadata(http: Request) -> Response:
-    _authenticated(http)
+    authenticated(http)
     return json_response(SERVER_METADATA)
 
 
 async def _info(http: Request) -> ModelInfo:
-    return await plane_of(http).model_info(*model_path(http), _authenticated(http))
+    return await plane_of(http).model_info(*model_path(http), authenticated(http))
 
 
 async def _model_metadata(http: Request) -> Response:
@@ -75,6 +71,5 @@ ROUTES = [
     Route("/v2/health/ready", _ready),
     Route("/v2/models", _models),
     Route("/v2", _server_metadata),
-    Route("/v2/repository/index", _index, methods=["POST"]),
     Route("/ping", _ping),
 ]

@@ -1,0 +1,73 @@
+"""A model's loaded versions, and which of them a request gets."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from pixrelay.model.info import ModelInfo
+from pixrelay.serving.servable import Servable
+
+
+@dataclass(eq=False)
+class Build:
+    """One version, loaded and warm. A `with` block leases it."""
+
+    servable: Servable
+    held: AsyncExitStack = field(default_factory=AsyncExitStack)  # its hooks and its files
+    made_from: object = None  # in a repository, what tells whether it is up to date
+    leases: int = 0
+
+    def __enter__(self) -> Servable:
+        self.leases += 1
+        return self.servable
+
+    def __exit__(self, *_: object) -> None:
+        self.leases -= 1
+
+    async def close(self) -> None:
+        while self.leases:  # noqa: ASYNC110  each ends by its request's deadline
+            await asyncio.sleep(0.05)
+        async with self.held:
+            await self.servable.close()
+
+
+@dataclass(frozen=True)
+class Versions:
+    """It never changes: a new one takes its place, so that no request sees half of a change."""
+
+    builds: dict[str, Build]
+    traffic: dict[str, float] = field(default_factory=dict)  # empty outside a repository
+
+    def __str__(self) -> str:
+        total = sum(self.traffic.values())
+        shares = (
+            f"{v} ({self.traffic.get(v, 0) / total:.0%})" for v in sorted(self.builds, key=int)
+        )
+        return f"now serving version {', '.join(shares)}"
+
+    @cached_property
+    def _main(self) -> ModelInfo:
+        """Of the version with the largest share. It comes last, where 0.1.0 looks for it."""
+        main = max(self.traffic, key=lambda v: (self.traffic[v], int(v)), default=min(self.builds))
+        others = sorted(self.builds.keys() - {main}, key=int)
+        info = self.builds[main].servable.info
+        return replace(info, versions=(*others, main), traffic=self.traffic)
+
+    def describe(self, version: str) -> ModelInfo:
+        self._main.check_version(version)
+        if not version:
+            return self._main
+        return replace(self.builds[version].servable.info, traffic=self.traffic)
+
+    def choose(self, version: str, fingerprint: str | None) -> Build:
+        """A caller that has prepared for one version has drawn it already."""
+        if version:
+            self._main.check_version(version)
+            return self.builds[version]
+        if not fingerprint:
+            return self.builds[self._main.draw_version()]
+        for each in self.traffic:
+            if self.builds[each].servable.info.build == fingerprint:
+                return self.builds[each]
+        return self.builds[self._main.version]

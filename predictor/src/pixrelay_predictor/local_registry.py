@@ -1,0 +1,110 @@
+"""What the predictor's registries share: models are built, leased, drained and closed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack
+from dataclasses import replace
+from time import monotonic
+
+from pixrelay.errors import PixrelayError, StartupError, UnavailableError
+from pixrelay.model.config import hook_for
+from pixrelay.model.decisions import decisions
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.process.user_code import hook_model
+from pixrelay.protocol.headers import FINGERPRINT, Headers
+from pixrelay.serving.compose import Composer, config_hooks
+from pixrelay.serving.registry import Registry, unknown_model
+from pixrelay.serving.servable import Servable
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.batcher import Batcher
+from pixrelay_predictor.builds import Build, Versions
+from pixrelay_predictor.engines.devices import gpu_fault
+from pixrelay_predictor.loading import LoadedModel
+from pixrelay_predictor.sources import Kind, ModelSource
+
+log = logging.getLogger(__name__)
+
+
+class LocalRegistry(Registry):
+    is_front = False  # no transformer stands before this one, as in `pixrelay check`
+
+    def __init__(self, settings: PredictorSettings) -> None:
+        self._settings = settings
+        self._devices: set[str] = set()
+        self._has_lost_a_gpu = False
+        self._composer = Composer(settings)
+        self._models: dict[str, Versions | None] = {}  # None while it loads
+
+    async def close(self) -> None:
+        for name in list(self._models):
+            await self._serve(name, None)
+        await self._composer.close()
+
+    def live(self) -> bool:
+        for device in self._devices:
+            if not self._has_lost_a_gpu and (fault := gpu_fault(device)):
+                log.error("%s has failed, and only a restart mends it: %s", device, fault)
+                self._has_lost_a_gpu = True
+        return not self._has_lost_a_gpu
+
+    async def names(self, headers: Headers) -> list[str]:
+        return list(self._models)
+
+    async def lease(
+        self, name: str, version: str, headers: Headers
+    ) -> AbstractContextManager[Servable]:
+        return self._versions(name).choose(version, headers.get(FINGERPRINT))
+
+    async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        return self._versions(name).describe(version)
+
+    def _versions(self, name: str) -> Versions:
+        self._composer.check_loaded()
+        if not (versions := self._models.get(name)):
+            raise self._absent(name)
+        return versions
+
+    def _absent(self, name: str) -> PixrelayError:
+        if name in self._models:
+            return UnavailableError(f"{name} is still loading; retry soon")
+        return unknown_model(name, list(self._models))
+
+    def _check_hooks(self, source: ModelSource, settings: PredictorSettings) -> None:
+        has_hook = (settings.preprocess and not self.is_front) or hook_for(source.name, settings)
+        if source.kind is Kind.ARCHIVE and has_hook:
+            raise StartupError("with an archive, --preprocess belongs on the transformer")
+
+    async def _build(
+        self, source: ModelSource, settings: PredictorSettings, load: Callable[[], LoadedModel]
+    ) -> Build:
+        """Loads and warms a model, which nothing serves yet."""
+        started = monotonic()
+        self._check_hooks(source, settings)
+        _, path = hook_model([f"{source.name}={source.spec}"])
+        async with AsyncExitStack() as held:
+            if hooks := await config_hooks(source.name, settings, path):
+                held.push_async_callback(in_daemon_thread, hooks.close)
+            loaded = await in_daemon_thread(load)
+            info = (
+                replace(loaded.info, hooked=True) if hooks or self._composer.hooks else loaded.info
+            )
+            batcher = Batcher(loaded.engine, info, settings.max_queue_size, loaded.lane_warm_up)
+            await in_daemon_thread(batcher.wait_until_warm)
+            self._devices.add(info.origins["device"])
+            for decision in decisions(info):
+                log.info("%s: %s", info.name, decision)
+            log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
+            return Build(self._composer.compose(info, batcher, hooks), held.pop_all())
+
+    async def _serve(self, name: str, new: Versions | None) -> None:
+        """Puts `new` in place, then waits for the builds that it leaves out to drain."""
+        old = self._models.get(name)
+        if new:
+            self._models[name] = new
+        else:
+            self._models.pop(name, None)
+        kept = [*new.builds.values()] if new else []
+        leaving = [build for build in old.builds.values() if build not in kept] if old else []
+        await asyncio.gather(*(build.close() for build in leaving))

@@ -1,0 +1,1 @@
+"""A repository of models and their versions, in Triton's layout."""

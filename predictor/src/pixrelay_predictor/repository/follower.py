@@ -1,0 +1,179 @@
+"""Brings the loaded versions of one model in line with the repository."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+from time import monotonic
+
+from pixrelay.errors import StartupError
+from pixrelay.process import metrics
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
+from pixrelay_predictor.builds import Build, Versions
+from pixrelay_predictor.repository.layout import TRITON_CONFIG, Listing
+from pixrelay_predictor.repository.version import ModelConfig, read_model_config
+from pixrelay_predictor.stores import Store, StoreError
+
+log = logging.getLogger(__name__)
+
+Builder = Callable[[str, str, Listing, ModelConfig], Awaitable[Build]]
+_WHOLE_MODEL = ""  # in place of a version, for a fault in the model's config
+_RETRY_AFTER = 600.0  # a lack of memory, or a hub that is down, passes by itself
+
+
+@dataclass(frozen=True)
+class _Fault:
+    reason: str
+    made_from: object  # it is tried again when this changes; None: the next time in any case
+    since: float = field(default_factory=monotonic, compare=False)
+
+
+@dataclass
+class Follower:
+    name: str
+    store: Store
+    build: Builder
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held through a change
+    _faults: dict[str, _Fault] = field(default_factory=dict)
+    _config: tuple[object, ModelConfig] | None = None  # with the files that it was read from
+    _loading: str | None = None
+
+    async def plan(
+        self,
+        listing: Listing,
+        serving: Versions | None,
+        unsettled: Collection[str],
+        *,
+        strict: bool,
+    ) -> Versions:
+        """What should serve, all of it loaded and warm. Raises StartupError if nothing may change.
+
+        `unsettled` versions are still being written or deleted. With `strict`, any fault raises.
+        """
+        self._faults = {
+            version: fault
+            for version, fault in self._faults.items()
+            if version in (_WHOLE_MODEL, *listing.versions) and not strict
+        }
+        old = serving.builds if serving else {}
+        builds: dict[str, Build] = {}
+
+        async def add(version: str) -> None:
+            if version in listing.versions and version not in (*builds, *unsettled):
+                if build := await self._loaded(version, listing, config, old.get(version)):
+                    builds[version] = build
+                elif strict:
+                    raise StartupError(self._faults[version].reason)
+            if version in old and (version in listing.versions or version in unsettled):
+                builds.setdefault(version, old[version])
+
+        try:
+            config = await self._read_config(listing)
+            needed = [*config.triton.policy.specific, *(v for v, s in config.traffic.items() if s)]
+
+            def may_load(version: str) -> bool:
+                is_there = version in listing.versions and version not in unsettled
+                return is_there and not self._has_failed(version, listing, config)
+
+            # The hopeless come first, so that no other is loaded in vain at every poll.
+            for version in sorted(needed, key=may_load):
+                await add(version)
+                if version not in builds and (serving or strict):
+                    raise StartupError(f"nothing changes until version {version} can be loaded")
+            latest = 0
+            for version in sorted({*listing.versions, *old}, key=int, reverse=True):
+                if (
+                    is_latest := latest != config.triton.policy.latest
+                ) or version in config.traffic:
+                    await add(version)
+                    latest += is_latest and version in builds
+            versions = self._with_traffic(builds, config)
+        except BaseException as error:
+            await asyncio.gather(*(b.close() for b in builds.values() if b not in old.values()))
+            if isinstance(error, StartupError):
+                self._report(_WHOLE_MODEL, str(error), None)
+            raise
+        else:
+            self._faults.pop(_WHOLE_MODEL, None)
+            return versions
+        finally:
+            metrics.REPOSITORY_FAULTS.labels(self.name).set(len(self._faults))
+
+    def forget_faults(self) -> None:
+        self._faults.clear()
+        metrics.REPOSITORY_FAULTS.labels(self.name).set(0)
+
+    @property
+    def reason(self) -> str:
+        """Why it serves nothing."""
+        return next((fault.reason for fault in self._faults.values()), "")
+
+    def index(self, listing: Listing, serving: Versions | None) -> Index:
+        loaded, entries = serving.builds if serving else {}, []
+        for version in sorted({*listing.versions, *loaded}, key=int) or [_WHOLE_MODEL]:
+            state = READY if version in loaded else UNAVAILABLE
+            if version == self._loading and state != READY:
+                state = LOADING
+            fault = self._faults.get(version) or self._faults.get(_WHOLE_MODEL)
+            reason = fault.reason if fault else "unloaded" * (state == UNAVAILABLE)
+            entry = {"name": self.name, "version": version, "state": state, "reason": reason}
+            entries.append({key: text for key, text in entry.items() if text})
+        return entries
+
+    def _with_traffic(self, builds: dict[str, Build], config: ModelConfig) -> Versions:
+        if not builds:
+            raise StartupError(
+                "no version can be loaded"
+                if self._faults.keys() - {_WHOLE_MODEL}
+                else "it has no version"
+            )
+        shares = config.traffic or {max(builds, key=int): 100}
+        if not (traffic := {v: share for v, share in shares.items() if share and v in builds}):
+            raise StartupError("no version that has a share of the traffic can be loaded")
+        return Versions(builds, traffic)
+
+    async def _read_config(self, listing: Listing) -> ModelConfig:
+        if not self._config or self._config[0] != listing.shared:
+            config = await in_daemon_thread(read_model_config, self.store, self.name, listing)
+            self._config = listing.shared, config
+            if ignored := ", ".join(config.triton.ignored):
+                log.info("%s/%s: these are ignored: %s", self.name, TRITON_CONFIG, ignored)
+        return self._config[1]
+
+    async def _loaded(
+        self, version: str, listing: Listing, config: ModelConfig, old: Build | None
+    ) -> Build | None:
+        made_from = _made_from(version, listing, config)
+        if old and old.made_from == made_from:
+            self._faults.pop(version, None)
+            return old
+        if self._has_failed(version, listing, config):
+            return None
+        self._loading = version
+        try:
+            build = await self.build(self.name, version, listing, config)
+        except StartupError as error:
+            self._report(version, str(error), None if isinstance(error, StoreError) else made_from)
+            return None
+        finally:
+            self._loading = None
+        self._faults.pop(version, None)
+        build.made_from = made_from
+        return build
+
+    def _has_failed(self, version: str, listing: Listing, config: ModelConfig) -> bool:
+        """Lately, and from the same files."""
+        fault = self._faults.get(version)
+        if not fault or monotonic() > fault.since + _RETRY_AFTER:
+            return False
+        return fault.made_from == _made_from(version, listing, config)
+
+    def _report(self, version: str, reason: str, made_from: object) -> None:
+        if self._faults.get(version) != (fault := _Fault(reason, made_from)):
+            log.error("%s: %s", f"{self.name}/{version}".rstrip("/"), reason)
+        self._faults[version] = fault
+
+
+def _made_from(version: str, listing: Listing, config: ModelConfig) -> object:
+    return listing.files_of(version), config.of_builds

@@ -1,0 +1,47 @@
+"""Sorts a repository's files into models and versions."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pixrelay_predictor.sources import MODEL_NAME
+from pixrelay_predictor.stores import Entry
+
+CONFIG, TRITON_CONFIG = "config.yaml", "config.pbtxt"
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+@dataclass
+class Listing:
+    """One model's files."""
+
+    shared: list[Entry] = field(default_factory=list)  # beside the versions' folders
+    versions: dict[str, list[Entry]] = field(default_factory=dict)
+
+    def shared_file(self, name: str) -> Entry | None:
+        return next((each for each in self.shared if each.path.endswith(f"/{name}")), None)
+
+    def files_of(self, version: str) -> list[Entry]:
+        """All that it may need, but for the model's config, which changes with the traffic."""
+        config = self.shared_file(CONFIG)
+        return [each for each in self.shared if each != config] + self.versions[version]
+
+
+def sort_out(entries: Iterable[Entry]) -> tuple[dict[str, Listing], set[str]]:
+    """By the model's name. With a line about each folder that is passed over."""
+    models: dict[str, Listing] = {}
+    passed_over = set()
+    for entry in entries:
+        match entry.path.split("/"):
+            case [file] if file in (CONFIG, TRITON_CONFIG):
+                passed_over.add(f"{file} is ignored: it belongs in a model's folder")
+            case [name, _, *_] if not MODEL_NAME.fullmatch(name):
+                passed_over.add(f"{name}/ is ignored: a name has letters, digits, '_', '.' and '-'")
+            case [name, _]:
+                models.setdefault(name, Listing()).shared.append(entry)
+            case [name, version, _, *_] if _VERSION.fullmatch(version):
+                models.setdefault(name, Listing()).versions.setdefault(version, []).append(entry)
+            case [name, folder, _, *_]:
+                models.setdefault(name, Listing())
+                passed_over.add(f"{name}/{folder}/ is ignored: a version is a number, as 1 or 20")
+    return models, passed_over

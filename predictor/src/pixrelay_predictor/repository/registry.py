@@ -1,0 +1,237 @@
+"""The registry that serves a repository, and follows it as --model-control says."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Collection, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pixrelay import errors
+from pixrelay.errors import StartupError
+from pixrelay.model.config import check_sections
+from pixrelay.process import metrics
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.process.user_code import forget_code_in
+from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.repository import Action, Index
+from pixrelay.serving.registry import unknown_model
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.builds import Build, Versions
+from pixrelay_predictor.conversion.cache import cache_folder
+from pixrelay_predictor.local_registry import LocalRegistry
+from pixrelay_predictor.repository.follower import Follower
+from pixrelay_predictor.repository.layout import Listing, sort_out
+from pixrelay_predictor.repository.version import ModelConfig, load_version, source_of
+from pixrelay_predictor.stores import StoreError
+from pixrelay_predictor.stores.copies import Copies
+from pixrelay_predictor.stores.urls import open_store
+
+log = logging.getLogger(__name__)
+
+_POLL_EVERY = 5.0
+_WAIT_FOR_A_LISTING = 0.5  # a readiness probe may ask for the index
+
+
+class RepositoryRegistry(LocalRegistry):
+    def __init__(self, settings: PredictorSettings) -> None:
+        # Loading an archive changes the working folder for a moment.
+        super().__init__(replace(settings, config=settings.config and settings.config.absolute()))
+        self._store = open_store(str(settings.model_repository))
+        self._copies = Copies(self._store, cache_folder(settings), self._store.address)
+        self._listings: dict[str, Listing] = {}
+        self._followers: dict[str, Follower] = {}
+        self._said: set[str] = set()
+        self._one_load = asyncio.Lock()  # two at once would need the memory of both
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._relisting: asyncio.Task[None] | None = None
+        self._builds_by_copy: Counter[Path] = Counter()
+        self._has_started = False
+
+    async def start(self) -> None:
+        settings = self._settings
+        await self._composer.load_hooks(None)
+        if self._composer.is_a_model:
+            raise StartupError("a Preprocess class with process takes no --model-repository")
+        names = [*await self._list()]
+        if settings.model_control == "none":
+            check_sections(settings, names)
+        elif settings.model_control == "explicit" and "*" not in settings.load_model:
+            for name in {*settings.load_model} - {*names}:
+                raise StartupError(f"--load-model: {unknown_model(name, names)}")
+            names = [*settings.load_model]
+        for name in names:
+            await self._follow(name)
+        if not self._models:
+            reasons = [f"{name}: {self._followers[name].reason}" for name in names]
+            what = "; ".join(reasons) or "it has no NAME/VERSION/model.*"
+            if names or settings.model_control == "none":  # or a rollout would replace good pods
+                raise StartupError(f"no model of {self._store.address} can be served: {what}")
+            log.info("no model is loaded yet")
+        await in_daemon_thread(self._copies.prune)
+        self._has_started = True
+        if settings.model_control == "poll":
+            self._in_background(self._poll())
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await super().close()
+
+    def ready(self) -> bool:
+        return self._has_started and self.live()
+
+    async def index(self, headers: Headers) -> Index:
+        if self._settings.model_control == "explicit":
+            if not self._relisting or self._relisting.done():
+                self._relisting = self._in_background(self._list_if_reachable())
+            await asyncio.wait([self._relisting], timeout=_WAIT_FOR_A_LISTING)
+        return [
+            entry
+            for name in sorted({*self._listings, *self._models})
+            for entry in self._follower(name).index(
+                self._listings.get(name, Listing()), self._models.get(name)
+            )
+        ]
+
+    async def control(self, action: Action, name: str, headers: Headers) -> None:
+        if self._settings.model_control != "explicit":
+            return await super().control(action, name, headers)
+        if not self._has_started:
+            raise errors.UnavailableError("the predictor is still starting; retry soon")
+        try:
+            if action == "load":
+                await self._list()
+            if name not in self._listings and (action == "load" or name not in self._models):
+                raise unknown_model(name, [*self._listings])
+            work = self._change(name, (), strict=True) if action == "load" else self._unload(name)
+            await asyncio.shield(self._in_background(work))  # a caller may hang up
+        except StoreError as error:
+            raise errors.UnavailableError(errors.redact(str(error))) from None
+        except StartupError as error:
+            raise errors.BadInputError(errors.redact(str(error))) from None
+
+    def _absent(self, name: str) -> errors.PixrelayError:
+        if not self._has_started:
+            return errors.UnavailableError("the models are still loading; retry soon")
+        if name not in self._listings:
+            return super()._absent(name)
+        return errors.UnavailableError(f"{name} is not loaded; the repository's index says why")
+
+    def _follower(self, name: str) -> Follower:
+        if name not in self._followers:
+            self._followers[name] = Follower(name, self._store, self._build_version)
+        return self._followers[name]
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _list(self) -> dict[str, Listing]:
+        try:
+            entries = await in_daemon_thread(self._store.entries)
+        except StoreError:
+            metrics.STORE_ERRORS.inc()
+            raise
+        self._listings, remarks = sort_out(entries)
+        for remark in sorted(remarks - self._said):
+            log.warning("%s", remark)
+        self._said = remarks
+        return self._listings
+
+    async def _list_if_reachable(self) -> None:
+        with suppress(StoreError):
+            await self._list()
+
+    async def _poll(self) -> None:
+        """Files count once two looks in a row have found them the same."""
+        before, is_reachable = self._listings, True
+        while True:
+            await asyncio.sleep(_POLL_EVERY)
+            try:
+                now = await self._list()
+            except StoreError as error:
+                if is_reachable:
+                    log.warning("%s; what is loaded keeps serving", error)
+                is_reachable = False
+                continue
+            if not is_reachable:
+                log.info("%s can be read again", self._store.address)
+            for name in {*now, *self._followers}:
+                if not self._follower(name).lock.locked():
+                    self._consider(name, before.get(name), now.get(name))
+            before, is_reachable = now, True
+
+    def _consider(self, name: str, before: Listing | None, now: Listing | None) -> None:
+        if before is now is None:
+            self._in_background(self._unload(name))
+        elif before and now and before.shared == now.shared:
+            versions = {*before.versions, *now.versions}
+            changing = [v for v in versions if before.versions.get(v) != now.versions.get(v)]
+            self._in_background(self._follow(name, changing))
+
+    async def _follow(self, name: str, unsettled: Collection[str] = ()) -> None:
+        with suppress(StartupError):  # the follower has reported it
+            await self._change(name, unsettled, strict=False)
+
+    async def _change(self, name: str, unsettled: Collection[str], *, strict: bool) -> None:
+        listing, follower = self._listings[name], self._follower(name)
+        async with follower.lock:
+            new = await follower.plan(listing, self._models.get(name), unsettled, strict=strict)
+            if new != self._models.get(name):
+                log.info("%s: %s", name, new)
+                await self._replace(name, new)
+
+    async def _unload(self, name: str) -> None:
+        async with (follower := self._follower(name)).lock:
+            follower.forget_faults()
+            if name in self._models:
+                await self._replace(name, None)
+                log.info("unloaded %s", name)
+
+    async def _replace(self, name: str, new: Versions | None) -> None:
+        old = self._models.get(name)
+        has_same_builds = bool(new and old and old.builds == new.builds)
+        del old  # or its weights would outlive the collection below
+        await self._serve(name, new)
+        if self._has_started and not has_same_builds:
+            await in_daemon_thread(self._copies.prune)
+            self.after_change()
+
+    async def _build_version(
+        self, name: str, version: str, listing: Listing, config: ModelConfig
+    ) -> Build:
+        async with self._one_load:
+            if self._has_started:  # before then, a copy that nobody holds may yet be needed
+                await in_daemon_thread(self._copies.prune)
+            with ExitStack() as files:
+                copy = await in_daemon_thread(self._copies.hold, listing.files_of(version), files)
+                files.enter_context(self._using_code_in(copy))
+                log.info("loading version %s of %s", version, name)
+                try:
+                    source, settings = await in_daemon_thread(
+                        source_of, copy, name, version, config, self._settings
+                    )
+                    load = partial(load_version, source, settings, version, config)
+                    build = await self._build(source, settings, load)
+                except Exception as error:
+                    cause = (
+                        str(error) if isinstance(error, StartupError) else errors.first_line(error)
+                    )
+                    raise StartupError(cause.replace(f"{copy}/", "")) from None
+                build.held.push(files.pop_all())
+                return build
+
+    @contextmanager
+    def _using_code_in(self, copy: Path) -> Iterator[None]:
+        """After a change of the config alone, the old build and the new share a copy."""
+        self._builds_by_copy[copy] += 1
+        try:
+            yield
+        finally:
+            self._builds_by_copy -= Counter([copy])
+            if copy not in self._builds_by_copy:
+                forget_code_in(copy)

@@ -1,0 +1,143 @@
+"""What a model's config files say, and how one version is loaded by them."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from pixrelay.errors import StartupError
+from pixrelay.model.config_file import FileKeys, Section, parse_config
+from pixrelay.model.labels import read_text, text_of
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.loading import LoadedModel, load_model
+from pixrelay_predictor.repository.layout import CONFIG, TRITON_CONFIG, Listing
+from pixrelay_predictor.repository.pbtxt import TritonConfig, read_pbtxt
+from pixrelay_predictor.repository.reshaping import reshaped
+from pixrelay_predictor.sources import (
+    Kind,
+    ModelSource,
+    is_model_file,
+    kind_of_folder,
+    model_sources,
+)
+from pixrelay_predictor.stores import Store
+
+_LARGEST_CONFIG = 16 << 20
+_AS_PERCENT = BeforeValidator(lambda share: str(share).removesuffix("%").strip())
+
+
+class _VersionKeys(FileKeys):
+    model: str | None = None  # a SPEC, from the version's folder
+
+
+class _ModelKeys(_VersionKeys):
+    traffic: dict[int, Annotated[float, Field(ge=0, le=1e9), _AS_PERCENT]] | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Of all of a model's versions."""
+
+    triton: TritonConfig
+    keys: _VersionKeys
+    traffic: dict[str, float]
+
+    @property
+    def of_builds(self) -> object:
+        """What a loaded version depends on, beside its files."""
+        return self.triton, self.keys
+
+
+def read_model_config(store: Store, name: str, listing: Listing) -> ModelConfig:
+    def text(file: str) -> str:
+        if not (entry := listing.shared_file(file)):
+            return ""
+        if entry.size > _LARGEST_CONFIG:
+            raise StartupError(f"{entry.path} is too large for a config")
+        return text_of(b"".join(store.read(entry)), entry.path)
+
+    _check_spelling([entry.path for entry in listing.shared])
+    triton = read_pbtxt(text(TRITON_CONFIG), f"{name}/{TRITON_CONFIG}")
+    keys = parse_config(text(CONFIG), _ModelKeys, f"{name}/{CONFIG}")
+    if keys.traffic is not None and not any(keys.traffic.values()):
+        raise StartupError(f"{name}/{CONFIG}: traffic: no version has a share")
+    traffic = {str(version): share for version, share in (keys.traffic or {}).items()}
+    others = _VersionKeys(**keys.model_dump(exclude={"traffic"}))
+    return ModelConfig(triton, others, traffic)
+
+
+def _check_spelling(paths: list[str]) -> None:
+    """A config that went unread would leave the model with the wrong recipe."""
+    for path in paths:
+        file = path.rpartition("/")[2]
+        if file not in (CONFIG, TRITON_CONFIG) and file.lower() in (
+            CONFIG,
+            "config.yml",
+            TRITON_CONFIG,
+        ):
+            raise StartupError(f"{path}: a config is called {CONFIG} or {TRITON_CONFIG}")
+
+
+def source_of(
+    copy: Path, name: str, version: str, config: ModelConfig, settings: PredictorSettings
+) -> tuple[ModelSource, PredictorSettings]:
+    """`copy` holds the version's files, as they lie in the repository."""
+    folder, triton = copy / name / version, config.triton
+    _check_spelling([str(file) for file in folder.iterdir()])
+    if (folder / TRITON_CONFIG).exists():
+        raise StartupError(f"{folder / TRITON_CONFIG} belongs beside the versions' folders")
+    own = _VersionKeys()
+    if (file := folder / CONFIG).is_file():
+        own = parse_config(read_text(file), _VersionKeys, file)
+    said = {f"{name}/{TRITON_CONFIG}": triton.keys, f"{name}/{CONFIG}": config.keys}
+    said[f"{name}/{version}/{CONFIG}"] = own
+    spec = _spec(folder, own.model or config.keys.model or triton.file_name, triton.suffix)
+    settings = replace(
+        settings,
+        model_repository=None,
+        model_control="none",
+        load_model=(),
+        model=(f"{name}={spec}",),
+        own_sections=tuple(
+            Section(keys, copy / path, f"--model-repository's {path}")
+            for path, keys in said.items()
+        ),
+        max_batch_size=triton.max_batch_size or settings.max_batch_size,
+        cache_dir=copy / ".conversions",  # so that they go when the copy does
+    )
+    first, *others = model_sources(settings)
+    if others:
+        raise StartupError(f"{folder} holds several archives; give each a model of its own")
+    names = tuple(str(tensor.name) for tensor in triton.keys.inputs or ())
+    return replace(first, is_alone=False, joins_others=True, input_names=names), settings
+
+
+def load_version(
+    source: ModelSource, settings: PredictorSettings, version: str, config: ModelConfig
+) -> LoadedModel:
+    model = reshaped(load_model(source, settings), config.triton.reshapes)
+    return replace(model, info=replace(model.info, versions=(version,)))
+
+
+def _spec(folder: Path, written: str | None, suffix: str) -> str:
+    if written:
+        path = folder / written.partition(":")[0]
+        is_name = written.startswith("torchvision:") or (
+            path.parent != folder and not path.exists()
+        )
+        return written if is_name else str(folder / written)
+    if kind_of_folder(folder) in (Kind.ARCHIVE, Kind.OPTIMIZED):
+        return str(folder)
+    if (folder / "model.py").is_file() and "TritonPythonModel" in read_text(folder / "model.py"):
+        raise StartupError(
+            "Triton's Python back end is not supported; a Preprocess class can take its code"
+        )
+    # Checkpoints often lie beside the model, under other names.
+    named = [path for path in folder.glob("model.*") if is_model_file(path)]
+    named = [path for path in named if path.suffix == suffix] or named
+    if (folder / "model.py").is_file() and not named:
+        raise StartupError(
+            f"name the function that builds it in {CONFIG}, as model: model.py:build"
+        )
+    return str(named[0] if len(named) == 1 else folder)

@@ -1,0 +1,117 @@
+"""Buckets and files on the web, through obstore, which finds each cloud's credentials."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from obstore import exceptions
+from obstore.store import HTTPStore, from_url
+
+from pixrelay.errors import StartupError, quoted
+from pixrelay.settings import MIB
+from pixrelay_predictor.stores import Entry, Store, StoreError, is_hidden
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+    from obstore.store import ClientConfig, RetryConfig
+
+BUCKETS = ("s3", "gs", "az")
+# A large file may take hours, so only silence ends a download.
+_CLIENT: "ClientConfig" = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=30)}
+_RETRIES: "RetryConfig" = {"max_retries": 3}
+_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
+_PIECE = 2 * MIB
+
+
+class Bucket(Store):
+    """The objects under a prefix."""
+
+    def __init__(self, url: str) -> None:
+        if urlsplit(url).scheme not in BUCKETS or shown(url) != url:
+            raise StartupError(
+                f"{shown(url)}: expected s3://, gs:// or az://, then BUCKET/PATH alone"
+            )
+        self.address = url.rstrip("/")
+        with _explained(self.address):
+            # The clouds' own endpoints are https, so this counts only for one that the user names.
+            client = _CLIENT | {"allow_http": True}
+            self._store = from_url(self.address, client_options=client, retry_config=_RETRIES)
+
+    def entries(self) -> list[Entry]:
+        with _explained(self.address):
+            listed = [_entry(found["path"], found) for found in self._store.list().collect()]
+        # Some tools mark a folder with an empty object, which can't be told from an empty file.
+        files = (entry for entry in listed if entry.size or entry.path.endswith(".py"))
+        return sorted(entry for entry in files if not is_hidden(entry.path))
+
+    def file(self, name: str) -> Entry | None:
+        """None if it may be a folder."""
+        missing = FileNotFoundError, exceptions.NotFoundError, exceptions.PermissionDeniedError
+        with _explained(f"{self.address}/{name}"), suppress(*missing):
+            return entry if (entry := _entry(name, self._store.head(name))).size else None
+        return None
+
+    def read(self, entry: Entry) -> Iterator[bytes]:
+        with _explained(f"{self.address}/{entry.path}"):
+            result = self._store.get(entry.path)
+            if _entry(entry.path, result.meta) != entry:
+                raise StoreError(f"{entry.path} changed while it was being read")
+            yield from result.stream(_PIECE)
+
+
+class WebFile(Store):
+    def __init__(self, url: str) -> None:
+        self.address = shown(url)
+        self._name = unquote(urlsplit(url).path).rpartition("/")[2]
+        if not self._name or is_hidden(self._name):
+            raise StartupError(f"{self.address}: an https:// URL must name one file")
+        with _explained(self.address):
+            store = HTTPStore.from_url(url, client_options=_CLIENT, retry_config=_RETRIES)
+            self._result = store.get("")  # a signed URL may allow no HEAD
+        self._query = urlsplit(url).query
+
+    def entries(self) -> list[Entry]:
+        entry = _entry(self._name, self._result.meta)
+        return [entry._replace(stamp=entry.stamp + self._query)]  # the query may choose the file
+
+    def read(self, entry: Entry) -> Iterator[bytes]:
+        with _explained(self.address):
+            yield from self._result.stream(_PIECE)
+
+
+def shown(url: str) -> str:
+    """Without a password or a signature."""
+    return re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", url)
+
+
+def _entry(path: str, found: "ObjectMeta") -> Entry:
+    seconds = int(found["last_modified"].timestamp())
+    # Azure quotes a tag in a reply and not in a listing. With no tag or time, no copy is reused.
+    stamp = (found["e_tag"] or "").strip('"') or str(seconds or uuid.uuid4())
+    return Entry(path, found["size"], stamp)
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.BaseError, OSError, ValueError) as error:
+        raise StoreError(f"can't read {address}: {_cause(str(error))}") from None
+
+
+def _cause(text: str) -> str:
+    """A store's refusal may quote the key and the signature, so only its code is kept."""
+    summary, _, details = text.partition("\n\nDebug source")
+    summary = shown(re.split(r"[<{\n]", summary)[0]).strip(": ")
+    causes = re.findall(r'(?<=message: ").*(?=")|InvalidCertificate', details)
+    codes = re.findall(r"<Code>(\w+)</Code>", text) or causes
+    cause = f"{summary} ({shown(codes[-1])})" if codes else summary
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.fullmatch(name) and len(value) > 7:
+            cause = cause.replace(value, "<hidden>")
+    return cause if cause.isprintable() else quoted(cause, 500)

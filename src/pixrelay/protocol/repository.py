@@ -1,0 +1,19 @@
+"""Triton's model repository extension, the same over REST and gRPC."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from pixrelay.errors import BadInputError, quoted
+
+Action = Literal["load", "unload"]
+Index = list[dict[str, str]]  # each with a name and a state, and perhaps a version and a reason
+
+READY, UNAVAILABLE, LOADING = "READY", "UNAVAILABLE", "LOADING"
+
+
+def check_parameters(names: Collection[str]) -> None:
+    """Triton would take a config and a model's files here, and so run a caller's code."""
+    if others := [name for name in names if name != "unload_dependents"]:
+        raise BadInputError(
+            f"parameter {quoted(others[0])} is refused: only what is in the repository is loaded"
+        )

@@ -1,0 +1,187 @@
+"""Models from object storage and the web. Every store here is on loopback, with explicit keys."""
+
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from xml.sax.saxutils import escape
+
+import pytest
+
+from tests.predictor.test_onnx import IMAGES as GRAPH
+from tests.predictor.test_onnx import written
+from tests.repository.support import add_version, answering_version, steady_load
+from tests.support.calls import metric
+from tests.support.seaweed import KEY, SECRET, Seaweed, needs_seaweed
+from tests.support.services import run, running, transformer_for, wait_until
+
+
+@pytest.fixture(scope="module")
+def seaweed(tmp_path_factory):
+    with Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
+        files = tmp_path_factory.mktemp("files")
+        add_version(files, 1)
+        written(files, GRAPH)
+        server.upload(files, "plain")
+        yield server
+
+
+@contextmanager
+def serving(handler, tls=None):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def check(*flags, cache, env):
+    return run(
+        "check",
+        "--cache-dir",
+        cache,
+        "--log-level",
+        "debug",
+        *flags,
+        "examples/coffee.jpg",
+        env=env,
+    )
+
+
+@needs_seaweed
+@pytest.mark.parametrize(
+    ("flags", "env", "name"),
+    [
+        (["--model", "s3://models/plain/colours/1"], {}, "colours"),
+        (["--model", "mine=s3://models/plain/colours/1/"], {}, "mine"),
+        ([], {"STORAGE_URI": "s3://models/plain/colours"}, "colours"),
+        (["--model", "s3://models/plain/net.onnx"], {}, "net"),
+    ],
+)
+def test_a_file_or_folder_is_downloaded_once(seaweed, tmp_path, flags, env, name):
+    first, second = (check(*flags, cache=tmp_path, env=seaweed.variables | env) for _ in range(2))
+    assert first.stdout.startswith(f"{name}\n"), first.stderr
+    assert "error" not in first.stdout
+    assert first.stdout == second.stdout
+    assert ("copying" in first.stderr, "copying" in second.stderr) == (True, False)
+
+
+@needs_seaweed
+def test_a_changed_object_replaces_its_copy(seaweed, tmp_path):
+    for version in (1, 2):
+        seaweed.upload(add_version(tmp_path, version), "changing")
+        done = check(
+            "--model", "s3://models/changing", cache=tmp_path / "cache", env=seaweed.variables
+        )
+        assert ("channels BGR" in done.stdout) == (version == 1), done.stderr
+    assert len([*(tmp_path / "cache").rglob("model.xml")]) == 1
+
+
+@needs_seaweed
+@pytest.mark.parametrize(
+    ("url", "env", "cause"),
+    [
+        ("s3://models/plain/absent", {}, "no file or folder at s3://models/plain/absent"),
+        ("s3://models/plain/col", {}, "no file or folder"),
+        ("s3://absent/model", {}, "NoSuchBucket"),
+        (
+            "s3://models/plain/colours",
+            {"AWS_SECRET_ACCESS_KEY": f"{SECRET}?"},
+            "SignatureDoesNotMatch",
+        ),
+        ("s3://models/plain/colours", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "refused"),
+    ],
+)
+def test_a_failure_names_its_cause_and_no_credential(seaweed, tmp_path, url, env, cause):
+    done = check("--model", url, cache=tmp_path, env=seaweed.variables | env)
+    assert done.returncode == 1
+    assert cause in done.stderr.splitlines()[-1]
+    assert SECRET not in done.stderr and KEY not in done.stderr
+
+
+@needs_seaweed
+def test_a_repository_outlasts_its_store(seaweed, tmp_path):
+    seaweed.upload(add_version(tmp_path, 1), "repo/colours/1")
+    flags = "--model-repository", "s3://models/repo", "--model-control", "poll"
+    with (
+        running("predictor", *flags, env=seaweed.variables) as predictor,
+        transformer_for(predictor, "grpc-v2") as front,
+    ):
+        with steady_load([front]):
+            seaweed.stop()
+            wait_until(lambda: metric(predictor, "store_errors_total"), "a failed look", 30)
+        seaweed.start()
+        seaweed.upload(add_version(tmp_path, 2), "repo/colours/2")
+        wait_until(lambda: answering_version(front) == 2, "the new version", 40)
+        assert predictor.log.count("what is loaded keeps serving") == 1
+
+
+class OneObject(BaseHTTPRequestHandler):
+    """An S3 server that lists a name which SeaweedFS would refuse, or cuts its content short."""
+
+    def __init__(self, key, sent, *args):
+        self.key, self.sent = key, sent
+        super().__init__(*args)
+
+    def do_HEAD(self):
+        self.send_error(404)
+
+    def do_GET(self):
+        about = "<Size>8</Size><ETag>a</ETag><LastModified>2020-01-01T00:00:00Z</LastModified>"
+        listing = f"<R><Contents><Key>{escape(self.key)}</Key>{about}</Contents></R>".encode()
+        self.send_response(200)
+        self.send_header("content-length", len(listing) if "?" in self.path else 8)
+        self.send_header("etag", "a")
+        self.send_header("last-modified", "Wed, 01 Jan 2020 00:00:00 GMT")
+        self.end_headers()
+        self.wfile.write(listing if "?" in self.path else bytes(self.sent))
+
+
+@pytest.mark.parametrize(
+    ("key", "sent"),
+    [
+        ("m/../../../../../escaped", 8),
+        ("m/a/../../../../../../escaped", 8),
+        ("m/{}/escaped", 8),
+        ("m/model.pt", 3),
+    ],
+)
+def test_nothing_lands_outside_the_cache_or_in_part(tmp_path, key, sent):
+    with serving(partial(OneObject, key.format(tmp_path), sent)) as host:
+        keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+        env = {"AWS_ENDPOINT_URL": f"http://{host}", **keys}
+        done = check("--model", "s3://models/m", cache=tmp_path / "deep/cache", env=env)
+    assert "can't read s3://models/m" in done.stderr.splitlines()[-1]
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_one_file_comes_by_https_and_its_signature_is_never_shown(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test"
+    about = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    subprocess.run([*command.split(), *about.split(), "-out", cert, "-keyout", key], check=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(cert, key)
+    written(tmp_path, GRAPH)
+    asked = []
+
+    class Files(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    with serving(partial(Files, directory=tmp_path), tls) as host:
+        found, absent, untrusted = (
+            check("--model", f"https://{host}/{file}?sig=hush", cache=tmp_path / "cache", env=env)
+            for file, env in [
+                ("net.onnx", {"SSL_CERT_FILE": cert}),
+                ("no.onnx", {"SSL_CERT_FILE": cert}),
+                ("net.onnx", {}),
+            ]
+        )
+    assert found.stdout.startswith("net\n"), found.stderr
+    assert asked == ["/net.onnx?sig=hush", "/no.onnx?sig=hush"]
+    assert "404" in absent.stderr
+    assert "certificate" in untrusted.stderr.lower()
+    assert all("hush" not in done.stdout + done.stderr for done in (found, absent, untrusted))
