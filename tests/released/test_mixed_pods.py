@@ -77,7 +77,9 @@ def answers(front):
 def test_the_predictors_agree_and_share_a_fingerprint(predictors):
     old, new = predictors
     assert answers(new) == answers(old)
-    assert ok(new.http.get("/v2/models/colours")) == ok(old.http.get("/v2/models/colours"))
+    metadata = ok(new.http.get("/v2/models/colours"))
+    del metadata["properties"]["digest"], metadata["properties"]["build"]  # these are added
+    assert metadata == ok(old.http.get("/v2/models/colours"))
 
 
 @pytest.mark.parametrize("hop", HOPS)
