@@ -18,7 +18,7 @@ from pixrelay_predictor.engines.cuda_engine import CudaEngine, forbid_tf32
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.torch_engine import autocast
 from pixrelay_predictor.formats import load_module
-from pixrelay_predictor.registry import LocalRegistry
+from pixrelay_predictor.registry import FixedRegistry
 from pixrelay_predictor.sources import model_sources
 from pixrelay_predictor.torchscript import restore_jit
 from tests.predictor.small_models import exported, here, new_call, traced
@@ -86,7 +86,7 @@ def test_a_dead_context_fails_liveness(monkeypatch, caplog):
 
     stream = SimpleNamespace(query=lambda: True)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: stream)
-    registry = LocalRegistry(PredictorSettings(model=(here("tabular"),)))
+    registry = FixedRegistry(PredictorSettings(model=(here("tabular"),)))
     registry._devices.add("cuda:0")
     assert registry.live()
     stream.query = assertion_failed

@@ -218,6 +218,7 @@ def test_a_released_transformer_follows_a_repository(released, tmp_path, hop):
             assert version_that_answers() == version - 1
             add_version(tmp_path, version)
             ok(control(back, "load"))
+        assert version_that_answers() == 3
         (tmp_path / "colours/config.yaml").write_text("traffic: {2: 60, 3: 40}")
         ok(control(back, "load"))
         assert {version_that_answers() for _ in range(20)} == {2}

@@ -1,5 +1,6 @@
 """Versions come and go under load, and no request fails or gets a mixed answer."""
 
+import resource
 import shutil
 from collections import Counter
 from contextlib import ExitStack
@@ -207,3 +208,16 @@ def test_a_version_that_is_overwritten_in_place_serves_as_it_was_until_it_is_loa
         place, digest = red()
         assert place == order_of(2).index(0) != before[0]
         assert digest != before[1]
+
+
+def test_a_conversion_that_cannot_be_written_refuses_the_load(tmp_path):
+    add_version(tmp_path, 1)
+    with predictor_for(tmp_path, "explicit") as predictor:
+        (folder := tmp_path / "colours/2").mkdir()
+        (folder / "config.yaml").write_text("model: model.py:build")
+        layers = "nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 100_000)"
+        code = f"from torch import nn\ndef build(): return nn.Sequential({layers})"
+        (folder / "model.py").write_text(code)
+        resource.prlimit(predictor.process.pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        assert "can't keep the conversion" in control(predictor, "load").text
+        assert answering_version(predictor) == 1

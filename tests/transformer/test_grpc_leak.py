@@ -15,7 +15,8 @@ from pixrelay.fronts.grpc_read_limit import ReadLimit
 from pixrelay.process.ports import free_ports
 from pixrelay.protocol import grpc_v2
 from pixrelay.serving.data_plane import DataPlane
-from pixrelay.settings import ServerSettings
+from pixrelay.settings import TransformerSettings
+from pixrelay_transformer.registry import create
 
 CALLS = 1000
 
@@ -75,7 +76,8 @@ def test_a_read_that_is_given_up_is_not_cancelled(ending):
         async def read():
             return await message
 
-        plane = DataPlane("predictor", ServerSettings(read_timeout=0.2), registry=None)
+        settings = TransformerSettings(read_timeout=0.2, predictor_host="127.0.0.1:1")
+        plane = DataPlane("transformer", settings, create(settings))
         reading = asyncio.create_task(ReadLimit(plane).read(read))
         await asyncio.sleep(0.05)
         if ending is asyncio.CancelledError:

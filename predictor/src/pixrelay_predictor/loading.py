@@ -120,8 +120,8 @@ def _load_module(source: ModelSource, settings: ModelSettings) -> LoadedModel:
     if isinstance(converted := _converted(eager, settings), str):
         return _unconverted(eager, settings, converted)
     conversion, engine = converted
-    if files is not None:
-        cache.store(conversion, entry)
+    if files is not None and (problem := cache.store(conversion, entry)):
+        log.warning("%s", problem)
     return _on_openvino(conversion, settings, passed, engine)
 
 
@@ -161,7 +161,8 @@ def _convert_into(entry: Path, source: ModelSource, settings: ModelSettings) -> 
     """Returns why the model stays on torch, if it does."""
     if isinstance(converted := _converted(_eager(source, settings, "cpu"), settings), str):
         return converted
-    cache.store(converted[0], entry)
+    if problem := cache.store(converted[0], entry):
+        raise StartupError(problem)
     return None
 
 

@@ -60,7 +60,8 @@ def fetch(entry: Path) -> Conversion | None:
     return None
 
 
-def store(conversion: Conversion, entry: Path) -> None:
+def store(conversion: Conversion, entry: Path) -> str | None:
+    """Returns why it could not, if so. The entry may then hold an earlier conversion."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".partial-") as scratch:
@@ -69,7 +70,8 @@ def store(conversion: Conversion, entry: Path) -> None:
             shutil.rmtree(entry, ignore_errors=True)
             draft.rename(entry)
     except (OSError, RuntimeError) as error:
-        log.warning("can't keep the conversion (%s); see --cache-dir", first_line(error))
+        return f"can't keep the conversion ({first_line(error)}); see --cache-dir"
+    return None
 
 
 def installed(packages: Iterable[str]) -> dict[str, str]:
