@@ -101,6 +101,11 @@ def rows_between(tensors: Tensors, start: int, stop: int) -> Tensors:
     return {name: array[start:stop] for name, array in tensors.items()}
 
 
+def as_one_row(outputs: Tensors) -> Tensors:
+    """What a model that does not batch said about one image, with a first dimension of one."""
+    return {name: a if a.shape[:1] == (1,) else a[np.newaxis] for name, a in outputs.items()}
+
+
 def joined(parts: Sequence[Tensors]) -> Tensors:
     if len(parts) == 1:
         return parts[0]

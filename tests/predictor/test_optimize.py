@@ -65,6 +65,7 @@ def test_int8_is_judged_on_other_photos_than_it_was_calibrated_on(tmp_path, phot
     report = pixrelay_optimize("colour", tmp_path, "--int8", "--calibration", photos)
     assert "Calibrated on 6 photos, and held out 6" in report
     assert "Agreement with FP32: 1.000 (share with the same top class)" in report
+    assert "Too few photos to decide" in report
     assert "Skipped 1 files" in report
     assert "Speed-up" in report
     model = load(tmp_path)

@@ -1,5 +1,6 @@
 """`pixrelay optimize`: converts a model once, into a folder that serves without torch."""
 
+import math
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.evaluation.figures import Figure
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion import folder
 from pixrelay_predictor.conversion.folder import Conversion
@@ -53,15 +55,25 @@ def _optimize(
     if calibration:
         conversion, report = quantize(conversion, photos, console)
         print(report)
-        if not report.agreement >= min_agreement:  # NaN must fail too
-            raise StartupError(
-                f"INT8 agrees too little with FP32 ({report.agreement:.3f}, and --min-agreement "
-                f"is {min_agreement}), so nothing was written; calibrate on more photos, or "
-                "leave --int8 out"
-            )
+        _judge(report.agreement, min_agreement)
     _write(conversion, output)
     print(f"Wrote {source.name} in {conversion.quantization or 'FP32'}. Serve it with:")
     print(f"  pixrelay serve --model {output}")
+
+
+def _judge(agreement: Figure, least: float) -> None:
+    if least and math.isnan(agreement.value):
+        raise StartupError("INT8 can't be judged, so nothing was written; give other photos")
+    if agreement.against(least) == "undecided":
+        print(
+            f"Too few photos to decide: the interval holds --min-agreement, {least}, so another "
+            "sample might give the other verdict."
+        )
+    if agreement.value < least:
+        raise StartupError(
+            f"INT8 agrees too little with FP32 ({agreement.value:.3f}, and --min-agreement is "
+            f"{least}), so nothing was written; calibrate on more photos, or leave --int8 out"
+        )
 
 
 def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:

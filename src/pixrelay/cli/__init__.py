@@ -8,6 +8,7 @@ import click
 from pixrelay import __version__
 from pixrelay.cli.bench import bench
 from pixrelay.cli.check import check
+from pixrelay.cli.evaluate import evaluate
 from pixrelay.cli.optimize import optimize
 from pixrelay.cli.predict import predict
 from pixrelay.cli.records import printable
@@ -16,7 +17,7 @@ from pixrelay.errors import PixrelayError, StartupError
 
 
 @click.group(
-    commands=[serve, transformer, predictor, check, predict, optimize, bench],
+    commands=[serve, transformer, predictor, check, predict, evaluate, optimize, bench],
     invoke_without_command=True,
     context_settings={
         "help_option_names": ["-h", "--help"],

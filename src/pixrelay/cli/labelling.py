@@ -14,6 +14,7 @@ from pixrelay import errors
 from pixrelay.cli.records import Record
 from pixrelay.client.api import AsyncClient
 from pixrelay.imaging.payload import FORMATS, media_type
+from pixrelay.model.info import ModelInfo
 from pixrelay.settings import MIB
 
 T = TypeVar("T")
@@ -63,34 +64,33 @@ class Walk:
 
 
 class Labeller:
-    def __init__(
-        self, client: AsyncClient, options: dict[str, Any], concurrency: int, timeout: float
-    ) -> None:
-        self._client, self._options, self._timeout = client, options, timeout
+    def __init__(self, client: AsyncClient, concurrency: int, timeout: float) -> None:
+        self._client, self._timeout = client, timeout
         self._slots = asyncio.Semaphore(concurrency)
         self._window = 8 * concurrency  # so that one slow file does not idle the other slots
         self._large = asyncio.Lock()
         self._images_only = False
         self._last_answer = monotonic()
 
-    async def connect(self, classes: int) -> None:
-        """`classes` is the `top_k` of any model but a detector, if the user gave none."""
+    async def connect(self) -> ModelInfo:
         try:
             await self._client.metadata()
         except errors.UnreachableError:
             raise  # most likely the wrong URL: waiting would not help
         except errors.UnavailableError:
             await self._patiently(self._client.metadata)
-        model = self._client._model
-        self._images_only = bool(model and model.info.recipe and not model.info.hooked)
-        if not (model and model.info.task == "detection"):
-            self._options = {"top_k": classes} | self._options
+        assert self._client._model
+        info = self._client._model.info
+        self._images_only = bool(info.recipe and not info.hooked)
+        return info
 
-    async def records(self, files: Iterable[str | Record]) -> AsyncGenerator[Record, None]:
+    async def records(
+        self, files: Iterable[str | Record], options: dict[str, Any]
+    ) -> AsyncGenerator[Record, None]:
         pending: deque[asyncio.Task[Record]] = deque()
         try:
             for file in files:
-                pending.append(asyncio.create_task(self._record(file)))
+                pending.append(asyncio.create_task(self._record(file, options)))
                 if len(pending) >= self._window:
                     yield await pending.popleft()
             while pending:
@@ -100,13 +100,13 @@ class Labeller:
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
 
-    async def _record(self, path: str | Record) -> Record:
+    async def _record(self, path: str | Record, options: dict[str, Any]) -> Record:
         if isinstance(path, Record):
             return path
         try:
             async with self._slots, self._large if _is_large(path) else nullcontext():
                 data = await asyncio.to_thread(self._read, path)
-                answer = await self._patiently(lambda: self._client.predict(data, **self._options))
+                answer = await self._patiently(lambda: self._client.predict(data, **options))
         except _ABOUT_THE_SERVER:
             raise
         except errors.PixrelayError as error:

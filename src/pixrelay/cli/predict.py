@@ -98,8 +98,9 @@ async def _label(
     vectors, drawings = output and Vectors(output), draw and Drawings(draw, paths)
     top_k = options.get("top_k", 5 if form == "jsonl" else 1)
     async with AsyncClient(**server) as client:
-        labeller = Labeller(client, options, concurrency, server["timeout"])
-        await labeller.connect(top_k)
+        labeller = Labeller(client, concurrency, server["timeout"])
+        if (await labeller.connect()).task != "detection":
+            options = options | {"top_k": top_k}
         # A first walk, because keeping the names would take memory without bound.
         widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
         if not widths:
@@ -117,7 +118,7 @@ async def _label(
             if style.header and not vectors:
                 write(style.header)
             try:
-                async with aclosing(labeller.records(files)) as records:
+                async with aclosing(labeller.records(files, options)) as records:
                     async for record in records:
                         if drawings:
                             await asyncio.to_thread(drawings.add, record)

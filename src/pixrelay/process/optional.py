@@ -9,6 +9,7 @@ _INSTALLED_BY = {
     "pixrelay_predictor": ". ./predictor",
     "pixrelay_transformer": ". ./transformer",
     "opentelemetry": "'.[tracing]'",
+    "faster_coco_eval": "'.[coco]'",
     "transformers": "'./predictor[transformers]'",
     "nncf": "'./predictor[int8]'",
     "ts": "'./predictor[torchserve]'",

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from pixrelay.errors import BadInputError, quoted
 from pixrelay.imaging.geometry import Placement
 from pixrelay.imaging.preprocess import Preprocessor
@@ -29,6 +27,7 @@ from pixrelay.tasks.raw import Task
 from pixrelay.tensors import (
     DTYPES,
     Tensors,
+    as_one_row,
     byte_total,
     row_count,
     rows_between,
@@ -144,7 +143,7 @@ class ImageModel(Servable):
 
     async def _run(self, call: Call, part: Tensors) -> Tensors:
         outputs = await self._runner.run(call, part)
-        return outputs if self.info.max_batch_size else _as_one_row(outputs)
+        return outputs if self.info.max_batch_size else as_one_row(outputs)
 
     def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
         """Of ready tensors."""
@@ -221,8 +220,3 @@ class ImageModel(Servable):
 
 def _row_bytes(recipe: Recipe) -> int:
     return 4 * math.prod(recipe.shape)
-
-
-def _as_one_row(outputs: Tensors) -> Tensors:
-    """What a model that does not batch said about one image, with a first dimension of one."""
-    return {name: a if a.shape[:1] == (1,) else a[np.newaxis] for name, a in outputs.items()}

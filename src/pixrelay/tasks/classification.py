@@ -11,7 +11,7 @@ from pixrelay.protocol.request import DEFAULT_TOP_K, Reply, top_k_of
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
 from pixrelay.settings import Scores
 from pixrelay.tasks.raw import Task
-from pixrelay.tensors import Array, Tensors, ranked
+from pixrelay.tensors import Array, ranked
 
 BYTES_A_CLASS = 500  # in an answer
 
@@ -19,7 +19,6 @@ BYTES_A_CLASS = 500  # in an answer
 class Classification(Task):
     schema = array_of(record(label=LABEL, index=INTEGER, score=NUMBER))
     parameters = (query_parameter("top_k", "Classes for each image.", DEFAULT_TOP_K, minimum=1),)
-    measure = "share with the same top class"
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._top_k = top_k_of(options)
@@ -42,11 +41,6 @@ class Classification(Task):
     def memory(self, reply: Reply) -> int:
         logits = next(iter(reply.outputs.values()))
         return BYTES_A_CLASS * min(logits.size, self._top_k * math.prod(logits.shape[:1]))
-
-    @staticmethod
-    def agreement(first: Tensors, second: Tensors) -> float:
-        name = next(iter(first))
-        return float(np.mean(first[name].argmax(-1) == second[name].argmax(-1)))
 
 
 def top_classes(

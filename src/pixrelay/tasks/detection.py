@@ -100,12 +100,12 @@ def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, m
         kept.append(best := left[0])
         left = left[1:]
         repeats = classes[left] == classes[best]
-        repeats[repeats] = _overlaps(boxes[best], boxes[left[repeats]]) > iou
+        repeats[repeats] = overlaps(boxes[best], boxes[left[repeats]]) > iou
         left = left[~repeats]
     return np.array(kept, int)
 
 
-def _overlaps(box: Array, others: Array) -> Array:
+def overlaps(box: Array, others: Array) -> Array:
     """The intersection over the union with each."""
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
     shared = sides.clip(0).prod(1)

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Reply
 from pixrelay.protocol.schema import Json
-from pixrelay.tensors import Array, Tensors
+from pixrelay.tensors import Tensors
 
 Shapes = Mapping[str, Sequence[int]]  # of outputs, by name; -1 is any size
 
@@ -19,7 +17,6 @@ class Task:
 
     schema: ClassVar[Json | None] = None  # of one image's answer, unless that is its row
     parameters: ClassVar[Sequence[Json]] = ()  # its options, for /openapi.json
-    measure = "mean cosine similarity"  # what `agreement` is
 
     def __init__(self, options: Mapping[str, str]) -> None:
         """Reads the request's options. This task has none."""
@@ -41,11 +38,6 @@ class Task:
         """Bytes that `answers` needs only while it runs. If any, its JSON is charged when made."""
         return 0
 
-    @staticmethod
-    def agreement(first: Tensors, second: Tensors) -> float:
-        """How alike two builds of a model answer one photo. Here: in their least alike output."""
-        return float(np.min([_cosine(array, second[name]) for name, array in first.items()]))
-
 
 def shapes_of(outputs: Tensors) -> Shapes:
     return {name: array.shape for name, array in outputs.items()}
@@ -53,12 +45,3 @@ def shapes_of(outputs: Tensors) -> Shapes:
 
 def listed(shapes: Shapes) -> str:
     return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()) or "no fixed one"
-
-
-def _cosine(a: Array, b: Array) -> float:
-    if a.shape != b.shape:
-        return 0.0
-    if a.dtype.kind != "f":  # indices and masks are right or wrong
-        return float(np.mean(a == b))
-    lengths = np.linalg.norm(a) * np.linalg.norm(b)
-    return float(np.vdot(a, b) / lengths) if lengths else float(np.array_equal(a, b))

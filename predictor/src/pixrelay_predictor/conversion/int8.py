@@ -11,21 +11,28 @@ from pathlib import Path
 
 import nncf
 import numpy as np
+import openvino as ov
 from rich.console import Console
 from rich.progress import track
 
-from pixrelay.errors import PixrelayError, StartupError, first_line
+from pixrelay.errors import ModelError, PixrelayError, StartupError, first_line
+from pixrelay.evaluation.agreement import agreement_for
+from pixrelay.evaluation.figures import Figure
+from pixrelay.imaging.geometry import Placement
 from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import Reply
 from pixrelay.settings import ServerSettings
 from pixrelay.tasks import task_of
-from pixrelay.tensors import DTYPES, Array
+from pixrelay.tensors import DTYPES, Array, Tensors, as_one_row, row_count, rows_between
 from pixrelay_predictor.conversion.cache import installed
 from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay_predictor.outputs import own_names
 
 _MOST_TO_CALIBRATE = 300
 _MOST_TO_HOLD_OUT = 500
-_FEW = 100
+_WITH_WEIGHTS = {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul"}
 
 # With NNCF loaded, a conversion imports this module, which warns that there is no CUDA.
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
@@ -35,18 +42,16 @@ logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 class Report:
     calibrated: int
     held_out: int
-    measure: str
-    agreement: float
+    agreement: Figure
     fp32_seconds: float
     int8_seconds: float
 
     def __str__(self) -> str:
-        caution = f" (few: {2 * _FEW} photos or more give a surer figure)" * (self.held_out < _FEW)
         is_slower = self.int8_seconds >= self.fp32_seconds
         verdict = "\nINT8 is no faster for this model on this processor." if is_slower else ""
         return (
-            f"Calibrated on {self.calibrated} photos, and held out {self.held_out}{caution}.\n"
-            f"Agreement with FP32: {self.agreement:.3f} ({self.measure})\n"
+            f"Calibrated on {self.calibrated} photos, and held out {self.held_out}.\n"
+            f"Agreement with FP32: {self.agreement}\n"
             f"Speed-up: {self.fp32_seconds / self.int8_seconds:.2f}x (a photo on one core: "
             f"{self.fp32_seconds * 1e3:.1f} ms in FP32, {self.int8_seconds * 1e3:.1f} ms in INT8)"
             f"{verdict}"
@@ -64,12 +69,12 @@ class _Reader:
             self._rows = 1
         self._preprocessor = Preprocessor(ServerSettings.max_pixels)
 
-    def __call__(self, photo: Path) -> Array:
-        pixels, _ = self._preprocessor.prepare(photo.read_bytes(), self._recipe)
+    def __call__(self, photo: Path) -> tuple[Array, Placement]:
+        pixels, placement = self._preprocessor.prepare(photo.read_bytes(), self._recipe)
         image = normalise(pixels, self._recipe)
         if len(self._spec.shape) == 4:
             image = np.stack([image] * self._rows)
-        return image.astype(DTYPES[self._spec.dtype], copy=False)
+        return image.astype(DTYPES[self._spec.dtype], copy=False), placement
 
 
 def find_photos(folder: Path) -> list[Path]:
@@ -101,9 +106,10 @@ def quantize(
         with redirect_stdout(console.file):  # its progress bars belong with ours
             graph = nncf.quantize(
                 conversion.graph.clone(),
-                nncf.Dataset(photos[:split], lambda photo: [read(photo)]),
+                nncf.Dataset(photos[:split], lambda photo: [read(photo)[0]]),
                 subset_size=split,
                 model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+                ignored_scope=nncf.IgnoredScope(_last_steps(conversion.graph), validate=False),
             )
     except Exception as error:
         raise StartupError(f"NNCF can't quantize the model: {first_line(error)}") from error
@@ -112,13 +118,25 @@ def quantize(
     return quantized, _compare(conversion, quantized, split, photos[split:], read, console)
 
 
+def _last_steps(graph: ov.Model) -> list[str]:
+    """Those after the last weights. They gain nothing, and YOLO's join pixels with chances."""
+    earlier: set[str] = set()
+    names = []
+    for node in reversed(graph.get_ordered_ops()):
+        if node.get_type_name() in _WITH_WEIGHTS or node.get_name() in earlier:
+            earlier.update(value.get_node().get_name() for value in node.input_values())
+        elif node.get_type_name() not in ("Constant", "Result"):
+            names.append(node.get_friendly_name())
+    return names
+
+
 def _usable(files: Sequence[Path], read: _Reader, console: Console) -> list[Path]:
     """Photos that decode, each once: a copy of a calibration photo is not held out."""
     photos: dict[bytes, Path] = {}
     problems = []
     for file in track(files, "Reading photos", console=console, transient=True):
         try:
-            photos.setdefault(hashlib.sha256(read(file).data).digest(), file)
+            photos.setdefault(hashlib.sha256(read(file)[0].data).digest(), file)
         except (PixrelayError, OSError) as error:
             problems.append(f"{file}: {error}")
         if len(photos) == _MOST_TO_CALIBRATE + _MOST_TO_HOLD_OUT:
@@ -141,18 +159,28 @@ def _compare(
     read: _Reader,
     console: Console,
 ) -> Report:
-    task = task_of(fp32.stated)
-    engines = (fp32.compile(), int8.compile())
-    scores, seconds = [], []
+    agreement, engines, seconds = agreement_for(fp32.stated), (fp32.compile(), int8.compile()), []
+    task = task_of(fp32.stated)({name: str(value) for name, value in agreement.options.items()})
     for photo in track(photos, "Comparing with FP32", console=console):
-        inputs = {fp32.inputs[0].name: read(photo)}
+        image, placement = read(photo)
         # In turns, so that whatever else the machine does slows both alike.
         times, outputs = [time.perf_counter()], []
         for engine in engines:
-            outputs.append(engine.run(inputs, alone=False))
+            outputs.append(engine.run({fp32.inputs[0].name: image}, alone=False))
             times.append(time.perf_counter())
         seconds.append(np.diff(times) / (fp32.fixed_rows or 1))
-        scores.append(task.agreement(*outputs))
+        try:
+            replies = [_reply(fp32.stated, each, image, placement) for each in outputs]
+            agreement.add(*(task.answers(reply)[0] for reply in replies))
+        except ModelError as error:
+            raise StartupError(f"{photo} can't be answered in both builds: {error}") from None
     fp32_seconds, int8_seconds = np.median(seconds, axis=0)
-    agreement = float(np.mean(scores))
-    return Report(calibrated, len(photos), task.measure, agreement, fp32_seconds, int8_seconds)
+    return Report(calibrated, len(photos), agreement.figure(), fp32_seconds, int8_seconds)
+
+
+def _reply(info: ModelInfo, outputs: Tensors, image: Array, placement: Placement) -> Reply:
+    """Of the first of the photo's copies, as it would be served."""
+    served = {name: outputs[own] for name, own in own_names(info, [*outputs]).items()}
+    has_copies = image.ndim == 4 and row_count(served) == len(image)
+    first = rows_between(served, 0, 1) if has_copies else as_one_row(served)
+    return Reply(info, first, placements={0: placement})

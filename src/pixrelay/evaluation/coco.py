@@ -1,0 +1,166 @@
+"""A detector's mean average precision, against annotations in COCO's format."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+from pydantic import BaseModel, ConfigDict, FiniteFloat
+
+from pixrelay.errors import StartupError, quoted
+from pixrelay.evaluation.figures import Accuracy, Figure
+from pixrelay.evaluation.names import classes_named
+from pixrelay.model.config_file import explain
+from pixrelay.model.info import ModelInfo
+from pixrelay.model.labels import read_text
+from pixrelay.tasks.detection import EDGES
+from pixrelay.tensors import Array
+
+_MEASURES = ("mAP at IoU 0.50 to 0.95", "mAP at IoU 0.50")
+_GROUPS, _STUDENTS_T = 10, 2.262  # for a jackknife's 95% interval
+_FEWEST_PHOTOS = 30  # for an interval
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
+class _Image(_Record):
+    id: str
+    file_name: str
+
+
+class _Category(_Record):
+    id: str
+    name: str
+
+
+class _Annotation(_Record):
+    image_id: str
+    category_id: str
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    iscrowd: bool = False
+
+
+class _Annotations(_Record):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation]
+
+
+class Coco(Accuracy):
+    def __init__(self, file: Path, root: Path, photos: Sequence[str], info: ModelInfo) -> None:
+        self.options, self.notes = {"threshold": 0.001, "top_k": 100}, []
+        try:
+            stated = _Annotations.model_validate_json(read_text(file))
+        except ValueError as error:
+            raise StartupError(f"{file} is not in COCO's format: {explain(error)}") from None
+        paths = _paths(stated.images, root, photos)
+        if not paths:
+            raise StartupError(f"none of the photos that {file} lists is in {root}")
+        if absent := len(stated.images) - len(paths):
+            self.notes.append(f"Left out {absent} annotated photos that are not in the folder.")
+        self.photos = sorted({*paths.values()})
+        boxes = [each for each in stated.annotations if each.image_id in paths]
+        self._categories = self._known_categories(stated, boxes, info, file)
+        numbers = {category: number for number, category in self._categories.values()}
+        self._truth: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for each in boxes:
+            if each.category_id in numbers:
+                box = _box(numbers[each.category_id], each.bbox, iscrowd=int(each.iscrowd))
+                self._truth[paths[each.image_id]].append(box)
+        self._found: dict[str, list[dict[str, Any]]] = {}
+
+    def add(self, photo: str, answer: Any) -> None:
+        found = []
+        for entry in answer:
+            if entry["index"] in self._categories:
+                left, top, right, bottom = (entry["box"][edge] for edge in EDGES)
+                sides = left, top, right - left, bottom - top
+                found.append(_box(self._categories[entry["index"]][0], sides, score=entry["score"]))
+        self._found[photo] = found
+
+    def figures(self) -> list[Figure]:
+        photos = [*self._found]
+        values, margins = self._precisions(photos), np.ones(len(_MEASURES))
+        if len(photos) >= _FEWEST_PHOTOS:
+            without = [
+                self._precisions([p for n, p in enumerate(photos) if n % _GROUPS != group])
+                for group in range(_GROUPS)
+            ]
+            spread = math.sqrt(_GROUPS - 1) * np.std(without, axis=0)
+            # A sample without a fault has no spread, and yet allows 3 faults in its number.
+            margins = np.nan_to_num(_STUDENTS_T * spread, nan=1)
+            margins[margins == 0] = 3 / len(photos)
+        return [
+            Figure(measure, value, max(0.0, value - margin), min(1.0, value + margin))
+            for measure, value, margin in zip(
+                _MEASURES, values.tolist(), margins.tolist(), strict=True
+            )
+        ]
+
+    def _precisions(self, photos: Sequence[str]) -> Array:
+        def data_set(boxes: dict[str, list[dict[str, Any]]]) -> COCO:
+            placed = [b | {"image_id": n} for n, photo in enumerate(photos) for b in boxes[photo]]
+            return COCO(
+                {
+                    "images": [{"id": number} for number in range(len(photos))],
+                    "categories": [{"id": n} for n, _ in {*self._categories.values()}],
+                    "annotations": [box | {"id": n} for n, box in enumerate(placed, 1)],
+                }
+            )
+
+        if not any(self._truth[photo] for photo in photos):
+            return np.full(len(_MEASURES), math.nan)
+        scorer = COCOeval_faster(data_set(self._truth), data_set(self._found), "bbox")
+        scorer.run()
+        return np.array(scorer.stats[: len(_MEASURES)])
+
+    def _known_categories(
+        self, stated: _Annotations, boxes: list[_Annotation], info: ModelInfo, file: Path
+    ) -> dict[int, tuple[int, str]]:
+        """By the model's class: a number for the category, and its id."""
+        if not info.labels:
+            raise StartupError("the model has no labels to find the categories by; see --labels")
+        used = {each.category_id for each in boxes}
+        categories = [each for each in stated.categories if each.id in used]
+        if unlisted := used - {each.id for each in categories}:
+            raise StartupError(f"{file}: the category {quoted(min(unlisted))} is not listed")
+        classes = classes_named([each.name for each in categories], info.labels)
+        unknown = quoted([each.name for each in categories if each.name not in classes], 300)
+        if not classes:
+            raise StartupError(f"{file}: no category with a box is a label of the model: {unknown}")
+        if any(each.name not in classes for each in categories):
+            self.notes.append(f"Left out the categories that the model lacks: {unknown}.")
+        return {
+            index: (number, each.id)
+            for number, each in enumerate(categories)
+            for index in classes.get(each.name, ())
+        }
+
+
+def _box(category: int, sides: Sequence[float], **more: float) -> dict[str, Any]:
+    return {"category_id": category, "bbox": [*sides], "area": sides[2] * sides[3], **more}
+
+
+def _paths(images: list[_Image], root: Path, photos: Sequence[str]) -> dict[str, str]:
+    """By id. Tools write a path from the root, from elsewhere, or the bare name."""
+    by_name = defaultdict(list)
+    for photo in photos:
+        by_name[Path(photo).name].append(photo)
+    paths = {}
+    for image in images:
+        written = PureWindowsPath(image.file_name)  # it takes either kind of slash
+        namesakes = by_name[written.name]
+        exact = [p for p in namesakes if os.path.relpath(p, root) == written.as_posix()]
+        if len(found := exact or namesakes) > 1:
+            raise StartupError(f"{root} has several photos that could be {quoted(image.file_name)}")
+        if found:
+            paths[image.id] = found[0]
+    if len({*paths.values()}) < len(paths):
+        raise StartupError(f"several annotated photos have one name, and {root} has only one")
+    return paths

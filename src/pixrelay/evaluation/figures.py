@@ -1,0 +1,56 @@
+"""A share that was measured on a sample of photos, with how far the sample can be trusted."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Count = tuple[float, float]  # of one photo: how much was right, of how much
+_Z = 1.96  # for 95%
+
+
+@dataclass(frozen=True)
+class Figure:
+    measure: str
+    value: float  # NaN: the photos held nothing to measure
+    low: float = 0.0
+    high: float = 1.0
+
+    def __str__(self) -> str:
+        if math.isnan(self.value):
+            return f"unknown ({self.measure}), as these photos gave nothing to compare"
+        return f"{self.value:.3f} ({self.measure}), 95% interval {self.low:.3f} to {self.high:.3f}"
+
+    def against(self, least: float) -> Literal["above", "below", "undecided"]:
+        return "above" if self.low >= least else "below" if self.high < least else "undecided"
+
+
+def share(measure: str, counts: Sequence[Count]) -> Figure:
+    """With Wilson's interval.
+
+    What one photo holds is not independent, so a photo counts once at most, and less where a few
+    photos hold most of the whole (Kish's effective size). That errs on the wide side.
+    """
+    if not (whole := sum(of for _, of in counts)):
+        return Figure(measure, math.nan)
+    value = float(sum(right for right, _ in counts) / whole)
+    doubt = _Z**2 * sum(of**2 for _, of in counts) / whole**2
+    centre = (value + doubt / 2) / (1 + doubt)
+    margin = math.sqrt(doubt * value * (1 - value) + doubt**2 / 4) / (1 + doubt)
+    low, high = max(0.0, min(value, centre - margin)), min(1.0, max(value, centre + margin))
+    return Figure(measure, value, low, high)
+
+
+class Accuracy(ABC):
+    """Scores answers against what is known about their photos."""
+
+    photos: list[str]
+    options: dict[str, Any]  # for each request
+    notes: list[str]  # what the user should know of how the labels were read
+
+    @abstractmethod
+    def add(self, photo: str, answer: Any) -> None: ...
+
+    @abstractmethod
+    def figures(self) -> list[Figure]: ...
