@@ -189,7 +189,7 @@ class TransformerSettings(ServerSettings):
         None, FILE, "PEM authorities to trust on the hop; implies --predictor-tls."
     )
     wire_dtype: str = setting(
-        "FP32", choice("FP32", "FP16"), "Type of image tensors on a binary hop."
+        "FP32", choice("FP32", "FP16", "UINT8"), "Type of image tensors on a binary hop."
     )
     input_name: str | None = setting(
         None, str, "Name of the predictor's input. Default: from its metadata, else input-0."

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.repository.support import add_version, control, order_of
+from tests.support.balancer import Balancer
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import PRIMARIES
 from tests.support.requests import b64, ok
@@ -17,6 +19,7 @@ from tests.support.theatre import pictures
 from tests.torchserve.archives import by_archiver
 
 IMAGES = RED, GREEN, BLUE = pictures(PRIMARIES.values())
+UINT8 = "--wire-dtype", "UINT8"
 HOOK = """
 class Preprocess:
     def preprocess(self, body, state, collect):
@@ -95,6 +98,19 @@ def test_either_transformer_before_either_predictor(predictors, released, hop):
         expected = answers(reference)
         assert [status for status, *_ in expected].count(200) >= 6
         for front in others:
+            assert answers(front) == expected
+
+
+def test_pixels_never_reach_a_released_predictor(predictors):
+    """It would take them for a tensor."""
+    old, new = predictors
+    with Balancer(new.http_port) as service:
+        behind = SimpleNamespace(host=service.host, grpc_host=new.grpc_host)
+        with transformer_for(behind, "v2") as plain, transformer_for(behind, "v2", *UINT8) as front:
+            expected = answers(plain)
+            assert answers(front) == expected
+            service.ports[:] = [old.http_port]
+            service.cut()
             assert answers(front) == expected
 
 

@@ -20,6 +20,7 @@ from pixrelay.protocol.request import Body, Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import Photos
+from pixrelay.serving.pixels import PIXELS, normalised
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
@@ -52,7 +53,8 @@ class ImageModel(Servable):
         self._preprocessor = preprocessor
         self._decoders = decoders
         self._max_images = max_images
-        self._image_input = runner.image_input or next(iter(info.inputs), _UNSTATED_INPUT)
+        self._first_input = next(iter(info.inputs), _UNSTATED_INPUT)
+        self._image_input = runner.image_input or self._first_input
         # Of one row's outputs. A free size counts as 1, and the rest is charged when it comes.
         values = [abs(math.prod(spec.shape)) for spec in info.outputs]
         self._output_values = sum(values)
@@ -79,6 +81,8 @@ class ImageModel(Servable):
             else:
                 reply.outputs = await self._run_photos(call, request, photos, others)
         else:
+            if recipe and PIXELS.name in inputs:
+                inputs = await self._from_pixels(call, inputs, recipe)
             tensors = inputs if name is None else self._as_bytes_input(inputs)
             outputs = await self._run_tensors(call, request, tensors, only_answers)
             reply = Reply(self.info, outputs, placements=self._placements(request, tensors))
@@ -149,7 +153,7 @@ class ImageModel(Servable):
         """Of ready tensors."""
         if not self.info.is_spatial:
             return {}
-        if (images := tensors.get(self._image_input.name, next(iter(tensors.values())))).ndim < 3:
+        if (images := tensors.get(self._first_input.name, next(iter(tensors.values())))).ndim < 3:
             return {}
         is_last = self.info.recipe and self.info.recipe.layout == "HWC"
         height, width = images.shape[-3:-1] if is_last else images.shape[-2:]
@@ -175,6 +179,13 @@ class ImageModel(Servable):
         if others and row_count(others) != rows:
             raise BadInputError(f"expected {rows} rows in every input, one for each image")
         return others
+
+    async def _from_pixels(self, call: Call, inputs: Tensors, recipe: Recipe) -> Tensors:
+        spec, others = self._first_input, inputs.copy()
+        photos = others.pop(PIXELS.name)
+        call.ticket.hold(size := DTYPES[spec.dtype].itemsize * photos.size)
+        tensor = await offload_if(size > LARGE_BINARY, normalised, photos, recipe, spec)
+        return {spec.name: tensor} | others
 
     def _as_bytes_input(self, inputs: Tensors) -> Tensors:
         """A list of payloads also fits Triton's [N, 1], and one payload fits [N]."""

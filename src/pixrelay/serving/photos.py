@@ -2,18 +2,17 @@
 
 from functools import partial
 
-import numpy as np
-
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.imaging.geometry import Placement
-from pixrelay.imaging.preprocess import Prepared, Preprocessor, normalise
+from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
-from pixrelay.tensors import DTYPES, FLOATS, Array, JsonText
+from pixrelay.serving.pixels import as_input, empty_batch, fill
+from pixrelay.tensors import Array, JsonText
 
 
 class Photos:
@@ -37,23 +36,19 @@ class Photos:
 
     async def tensor(self, call: Call, start: int, stop: int, spec: TensorSpec) -> Array:
         """Of these photos, which must be one if the recipe's size varies."""
-        recipe, dtype = self.recipe, DTYPES[spec.dtype]
-        batch = np.empty((stop - start, *(() if recipe.varies else recipe.shape)), dtype)
+        recipe = self.recipe
+        batch = empty_batch(stop - start, (0, 0) if recipe.varies else recipe.size, recipe, spec)
 
         def decode(index: int, memory: float) -> None:
             nonlocal batch
             pixels = self._prepared(index, memory).pixels
             if recipe.varies:
-                batch = np.empty((1, *recipe.shape_at(*pixels.shape[1:])), dtype)
-            if dtype == np.float32:
-                normalise(pixels, recipe, batch[index - start])
-            else:
-                levels = normalise(pixels, recipe)
-                batch[index - start] = levels if spec.dtype in FLOATS else np.rint(levels)
+                batch = empty_batch(1, pixels.shape[1:], recipe, spec)
+            fill(batch[index - start], pixels, recipe, spec)
 
         with call.stage("preprocess"):
             await self._decoders.run(call.ticket, [partial(decode, i) for i in range(start, stop)])
-        return batch[0] if len(spec.shape) == 3 else batch
+        return as_input(batch, spec)
 
     def _prepared(self, index: int, memory: float) -> Prepared:
         try:

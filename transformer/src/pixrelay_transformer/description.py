@@ -11,6 +11,7 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.decisions import scores_of
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.protocol.headers import Headers
+from pixrelay.serving.pixels import PIXELS
 from pixrelay.settings import TransformerSettings
 from pixrelay.tensors import FLOATS
 
@@ -76,14 +77,15 @@ async def describe_model(
         log.warning("%s: --config overrides the recipe that the predictor publishes", name)
     if info.task == "classification" and not fingerprint:
         log.info("%s: %s", name, scores_of(info))
-    first = info.inputs[0] if info.inputs else TensorSpec("FP32", (), name="input-0")
-    # Only our predictor is known to widen floats; others get what their metadata asks for.
-    may_narrow = first.dtype in FLOATS and (fingerprint or not info.inputs)
-    narrow = settings.wire_dtype == "FP16" and may_narrow and await connection.is_binary(headers)
-    if settings.wire_dtype == "FP16" and info.recipe and not narrow and first.dtype != "FP16":
-        log.warning(
-            "%s: --wire-dtype FP16 is ignored, as this hop takes only %s", name, first.dtype
-        )
+    image_input = info.inputs[0] if info.inputs else TensorSpec("FP32", (), name="input-0")
+    if info.recipe and (dtype := settings.wire_dtype) not in ("FP32", image_input.dtype):
+        obstacle = _against_narrowing(dtype, image_input, info, stated, is_ours=bool(fingerprint))
+        if obstacle or not await connection.is_binary(headers):
+            log.warning(
+                "%s: --wire-dtype %s is ignored, as %s", name, dtype, obstacle or "the hop is JSON"
+            )
+        else:
+            image_input = PIXELS if dtype == "UINT8" else replace(image_input, dtype=dtype)
     return Description(
         metadata,
         fingerprint,
@@ -93,8 +95,25 @@ async def describe_model(
         remote_outputs=stated.outputs,
         reads_payloads=stated.hooked,
         makes_masks=stated.task == "segmentation" and replace(info, recipe=stated.recipe) == stated,
-        image_input=replace(first, dtype="FP16") if narrow else first,
+        image_input=image_input,
     )
+
+
+def _against_narrowing(
+    dtype: str, first: TensorSpec, info: ModelInfo, stated: ModelInfo, *, is_ours: bool
+) -> str | None:
+    # Only our predictor is known to widen floats; others get what their metadata asks for.
+    if first.dtype not in FLOATS or (info.inputs and not is_ours):
+        return f"the predictor takes only {first.dtype}"
+    if dtype == "FP16":
+        return None
+    if not stated.digest:  # those that give one also refuse work that was prepared for any other
+        return "only a pixrelay predictor after 0.1.0 normalises pixels"
+    if stated.hooked:
+        return "the predictor has a hook"
+    if (info.recipe, info.inputs) != (stated.recipe, stated.inputs):
+        return "the predictor would normalise by its own recipe, which --config overrides"
+    return None
 
 
 def _read(metadata: dict[str, Any], fingerprint: str | None) -> ModelInfo:

@@ -16,6 +16,7 @@ from pixrelay.protocol.headers import REQUEST_ID, Headers
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.call import Call
+from pixrelay.serving.pixels import PIXELS
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.serving.split import WINDOW
 from pixrelay.tensors import JsonText, Tensors
@@ -96,7 +97,7 @@ class Hop(RemoteRunner):
 
     def _inference(self, call: Call, inputs: Tensors, options: Options | None) -> Inference:
         description = self._description
-        if len(inputs) == 1 and self._input_name:
+        if len(inputs) == 1 and self._input_name and PIXELS.name not in inputs:
             inputs = {self._input_name: next(iter(inputs.values()))}
         headers = self._forwarding.headers(call.headers) | {REQUEST_ID: call.id}
         name, outputs = description.remote_name, description.remote_outputs
