@@ -68,6 +68,17 @@ def test_bf16_is_used_only_on_request():
     assert 1e-4 < np.abs(output.astype(np.float32) - EXPECTED).max() < 0.05
 
 
+@both_engines
+def test_another_precision_is_timed_and_a_loss_is_a_warning(engine, caplog):
+    caplog.set_level("INFO", "pixrelay_predictor")
+    load(here("convnet"), engine=engine)
+    assert "speed of FP32" not in caplog.text
+    load(here("convnet"), engine=engine, precision="BF16")
+    (line,) = (record for record in caplog.records if "speed of FP32" in record.message)
+    gain, is_warning = line.args[-1], line.levelname == "WARNING"
+    assert (gain <= 1) == is_warning == ("BF16 is slower" in line.message)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

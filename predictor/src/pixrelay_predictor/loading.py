@@ -15,6 +15,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import how_to_install
 from pixrelay.settings import ModelSettings
 from pixrelay.tensors import Tensors
+from pixrelay_predictor.batch_shapes import TimedRows
 from pixrelay_predictor.conversion import cache, folder
 from pixrelay_predictor.conversion.apart import in_own_process
 from pixrelay_predictor.conversion.folder import Conversion
@@ -23,6 +24,7 @@ from pixrelay_predictor.digests import digest_of
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.engines.timing import speed_up
 from pixrelay_predictor.formats import model_files
 from pixrelay_predictor.outputs import complete, hold_to
 from pixrelay_predictor.probing import among_others, attempt
@@ -175,6 +177,17 @@ def _named(conversion: Conversion, source: ModelSource) -> Conversion:
     return replace(conversion, stated=replace(conversion.stated, name=source.name))
 
 
+def _time_precision(
+    info: ModelInfo, precision: str, engine: Engine, in_fp32: Engine, inputs: Tensors
+) -> None:
+    """Processors that list the same instructions gain 40% or lose half."""
+    if (gain := speed_up(engine, in_fp32, [inputs])) > 1:
+        log.info("%s: %s runs at %.2fx the speed of FP32 here", info.name, precision, gain)
+    else:
+        slower = "%s: %s is slower here, at %.2fx the speed of FP32; leave --precision out"
+        log.warning(slower, info.name, precision, gain)
+
+
 def _on_openvino(
     conversion: Conversion,
     settings: ModelSettings,
@@ -185,12 +198,18 @@ def _on_openvino(
     precision = settings.precision
     compiled = in_fp32 if in_fp32 and precision == "FP32" else conversion.compile(precision)
     warm_up = attempt(compiled, conversion.sample())
-    engine = hold_to(info, conversion.for_any_rows(compiled), [warm_up.outputs])
-    info = with_scores(info, engine, warm_up, conversion.is_squashed)
-    compiled.tune(warm_up.inputs)
     batches = conversion.batches and all(spec.shape[0] == -1 for spec in info.inputs)
-    platform = "openvino_int8" if conversion.quantization else "openvino"
     rows = _most_rows(info, settings, "cpu") if batches else 0
+    has_a_choice = rows > 1 and conversion.fixed_rows == 1
+    timed = TimedRows(compiled, conversion, precision) if has_a_choice else None
+    engine = hold_to(info, timed or conversion.for_any_rows(compiled), [warm_up.outputs])
+    info = with_scores(info, engine, warm_up, conversion.is_squashed)
+    if not compiled.has_its_precision:
+        log.warning("this processor has no %s arithmetic, so OpenVINO uses FP32", precision)
+    if precision != "FP32":
+        _time_precision(info, precision, compiled, in_fp32 or conversion.compile(), warm_up.inputs)
+    compiled.tune(warm_up.inputs, timed.choose if timed else None)
+    platform = "openvino_int8" if conversion.quantization else "openvino"
     info = replace(info, platform=platform, max_batch_size=rows)
     return LoadedModel(info.noting(engine=reason, device="cpu"), engine)
 
@@ -204,6 +223,8 @@ def _on_torch(eager: "Eager", settings: ModelSettings, reason: str) -> LoadedMod
     use_channels_last(eager)
     engine = eager.engine(settings.precision)
     warm_up = attempt(engine, behaviour.trials[0].inputs)
+    if settings.precision != "FP32" and eager.device == "cpu":
+        _time_precision(info, settings.precision, engine, eager.engine(), warm_up.inputs)
     engine = hold_to(info, engine, [trial.outputs for trial in (warm_up, *behaviour.trials)])
 
     def is_squashed(name: str) -> bool:

@@ -8,7 +8,7 @@ import logging
 import mmap
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -86,10 +86,8 @@ class OpenVinoEngine(Engine):
         self._precision = precision
         compiled = self._compile(streams=self.lanes, threads=self.lanes)
         self._shared = self._alone = _Requests([compiled] * self.lanes, outputs)
-        if compiled.get_property("INFERENCE_PRECISION_HINT") != getattr(
-            ov.Type, _PRECISIONS[precision]
-        ):
-            log.warning("this processor has no %s arithmetic, so OpenVINO uses FP32", precision)
+        asked = getattr(ov.Type, _PRECISIONS[precision])
+        self.has_its_precision = compiled.get_property("INFERENCE_PRECISION_HINT") == asked
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
         return (self._alone if alone else self._shared).run(inputs)
@@ -97,19 +95,27 @@ class OpenVinoEngine(Engine):
     def is_instant(self) -> bool:
         return self._instant
 
-    def tune(self, sample: Tensors) -> None:
-        # No daemon: a process that exits in the middle of a compilation crashes.
-        threading.Thread(target=self._tune, args=(sample,), name="tune", daemon=False).start()
+    def serve_only_lone_requests(self) -> None:
+        """Frees the streams for the others."""
+        self._shared = self._alone
 
-    def _tune(self, sample: Tensors) -> None:
+    def tune(self, sample: Tensors, then: Callable[[], None] | None = None) -> None:
+        """`then` is further tuning, for a graph that is not light."""
+        # No daemon: a process that exits in the middle of a compilation crashes.
+        threading.Thread(target=self._tune, args=(sample, then), name="tune", daemon=False).start()
+
+    def _tune(self, sample: Tensors, then: Callable[[], None] | None) -> None:
         try:
-            light = self._runs_within(_LIGHT_SECONDS, sample)
+            light = self.runs_within(_LIGHT_SECONDS, sample)
             if self.lanes > 1:
                 self._specialize(sample, light)
             if light and self._takes_fixed_time():
-                self._instant = self._runs_within(_INSTANT_SECONDS, sample)
+                self._instant = self.runs_within(_INSTANT_SECONDS, sample)
         except RuntimeError as error:
             log.warning("a lone request will use one core only: %s", first_line(error))
+        else:
+            if then and not light:
+                then()
         # Compiling repacked the weights. Any page that is still needed comes back from the file.
         if self._weights is not None:
             self._weights.madvise(mmap.MADV_DONTNEED)
@@ -129,9 +135,9 @@ class OpenVinoEngine(Engine):
         branches = any(op.get_type_name() in ("Loop", "If") for op in self._graph.get_ops())
         return not (branches or self._graph.is_dynamic())
 
-    def _runs_within(self, seconds: float, sample: Tensors) -> bool:
+    def runs_within(self, seconds: float, sample: Tensors) -> bool:
         # The best of a few runs, because the rest of start-up competes for the cores.
-        deadline = time.perf_counter() + 20 * _LIGHT_SECONDS
+        deadline = time.perf_counter() + max(20 * _LIGHT_SECONDS, 4 * seconds)
         while (started := time.perf_counter()) < deadline:
             self._shared.run(sample)
             if time.perf_counter() - started < seconds:

@@ -1,0 +1,29 @@
+"""Compares two engines on this processor, which no list of its instructions can do."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from pixrelay.tensors import Tensors
+from pixrelay_predictor.engines import Engine
+
+_MOST_ROUNDS = 5
+_ENOUGH_SECONDS = 2
+_CLEARLY_SLOWER = 0.9
+
+
+def speed_up(engine: Engine, over: Engine, batches: Sequence[Tensors]) -> float:
+    """They take turns and each batch's best time counts, as other work competes for the cores."""
+    best = {each: [math.inf] * len(batches) for each in (engine, over)}
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    for done in range(_MOST_ROUNDS):
+        for index, batch in enumerate(batches):
+            for each, times in best.items():
+                started = time.perf_counter()
+                each.run(batch, alone=False)
+                times[index] = min(times[index], time.perf_counter() - started)
+        ratio = sum(best[over]) / sum(best[engine])
+        # A first round also pays for meeting each shape.
+        if done and (ratio < _CLEARLY_SLOWER or time.perf_counter() > deadline):
+            break
+    return ratio
