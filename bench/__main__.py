@@ -11,14 +11,17 @@ import click
 
 from bench import machine, report
 from bench.against import compare
+from bench.arrivals import highest_rates
 from bench.contestants import CONTESTANTS
 from bench.prepare import prepare
 from bench.results import Results
 from bench.run import Plan, Run
+from bench.scaling import two_against_one
 from bench.venvs import ROOT
 from bench.workloads import OUTPUT, WORKLOADS
 
 T = TypeVar("T")
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.group()
@@ -40,7 +43,7 @@ def main() -> None:
 )
 @click.option(
     "--calibration",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=FOLDER,
     envvar="CALIBRATION",
     help="Folder of photos for the INT8 model, which is left out without it.",
 )
@@ -58,21 +61,14 @@ def run_command(
 ) -> None:
     """Measure, print the tables, and save the results under build/bench."""
     chosen, notes = _choose(contestants, CONTESTANTS), []
-    if not calibration and (int8 := CONTESTANTS["pixrelay-int8"]) in chosen:
-        chosen.remove(int8)
+    if not calibration and any(contestant.folder == "int8" for contestant in chosen):
+        chosen = [contestant for contestant in chosen if contestant.folder != "int8"]
         notes.append("INT8 was left out: `CALIBRATION` named no folder of photos.")
     plan = Plan(chosen, _choose(workloads, WORKLOADS), rounds, seconds, duel_seconds)
-    if not isolated:
-        machine.require_tools(plan)
-        machine.use_default_settings()
-        prepare(plan, calibration)
-        if prepare_only:
-            return
-        machine.restart_without_network(["-m", "bench", *sys.argv[1:], "--isolated"])
-
-    machine.furnish_namespaces()
-    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, or paused servers would stay
-        signal.signal(number, signal.default_int_handler)
+    if prepare_only:
+        _prepare(plan, calibration)
+        return
+    _isolate(plan, calibration, isolated)
     results = Results(machine.describe(plan), notes)
     path = OUTPUT / time.strftime("results-%Y%m%d-%H%M%S.json")
     Run(plan, results, path).run()
@@ -89,12 +85,35 @@ def run_command(
 def against_command(other: Path, workloads: str, duel_seconds: float) -> None:
     """Duel with OTHER, the `pixrelay` command of another install, and print the ratios."""
     plan = Plan([CONTESTANTS["pixrelay"]], _choose(workloads, WORKLOADS), 0, None, duel_seconds)
-    machine.require_tools(plan)
-    machine.use_default_settings()
-    prepare(plan, None)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _prepare(plan, None)
     for workload in plan.workloads:
         print(compare(other.absolute(), workload, duel_seconds), flush=True)
+
+
+@main.command("arrivals")
+@click.argument("photos", type=FOLDER)
+@click.option(
+    "--contestants",
+    metavar="A,B",
+    default="pixrelay-uint8,tuned,kserve-alone,mosec",
+    show_default=True,
+)
+@click.option("--isolated", is_flag=True, hidden=True)
+def arrivals_command(photos: Path, contestants: str, isolated: bool) -> None:
+    """Find the highest rate of random arrivals that keeps p99 under 250 ms, on ResNet-18."""
+    plan = Plan(_choose(contestants, CONTESTANTS), [WORKLOADS["resnet18"]], 0, None, 0)
+    _isolate(plan, photos, isolated)
+    for name, rate in highest_rates(plan.contestants, plan.workloads[0], photos).items():
+        print(f"{name:20} {rate:.1f} a second")
+
+
+@main.command("scaling")
+@click.option("--duel-seconds", type=click.FloatRange(1, 600), default=20, show_default=True)
+def scaling_command(duel_seconds: float) -> None:
+    """Duel two predictors with one, each pinned to a core and sent ready tensors."""
+    plan = Plan([CONTESTANTS["pixrelay-folder"]], [WORKLOADS["resnet18"]], 0, None, duel_seconds)
+    _prepare(plan, None)
+    print(two_against_one(plan.workloads[0], duel_seconds))
 
 
 @main.command("report")
@@ -108,6 +127,27 @@ def report_command(file: Path | None) -> None:
         sys.exit("There are no results yet: run `python -m bench run` first.")
     report.write_docs(Results.load(file), ROOT / "docs" / "performance.md")
     print(f"Wrote docs/performance.md from {file}")
+
+
+def _prepare(plan: Plan, calibration: Path | None) -> None:
+    machine.require_tools(plan)
+    machine.use_default_settings()
+    prepare(plan, calibration)
+    _end_servers_on_signals()
+
+
+def _isolate(plan: Plan, calibration: Path | None, isolated: bool) -> None:
+    """Returns only in this command's second run, which has no network."""
+    if not isolated:
+        _prepare(plan, calibration)
+        machine.restart_without_network(["-m", "bench", *sys.argv[1:], "--isolated"])
+    machine.furnish_namespaces()
+    _end_servers_on_signals()
+
+
+def _end_servers_on_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, or paused servers would stay
+        signal.signal(number, signal.default_int_handler)
 
 
 def _choose(names: str | None, known: Mapping[str, T]) -> list[T]:

@@ -30,8 +30,11 @@ def _in_json(wrap: Callable[[str], object]) -> Callable[[bytes], Payload]:
 
 
 def _v2_binary(photo: bytes) -> Payload:
-    data = struct.pack("<I", len(photo)) + photo
-    tensor = {"name": "image", "datatype": "BYTES", "shape": [1, 1]}
+    return v2_binary("BYTES", [1, 1], struct.pack("<I", len(photo)) + photo)
+
+
+def v2_binary(datatype: str, shape: list[int], data: bytes) -> Payload:
+    tensor = {"name": "image", "datatype": datatype, "shape": shape}
     head = json.dumps({"inputs": [{**tensor, "parameters": {"binary_data_size": len(data)}}]})
     return {"Inference-Header-Content-Length": str(len(head))}, head.encode() + data
 

@@ -7,7 +7,7 @@ from bench.results import Results
 from bench.workloads import WORKLOADS
 
 WIDTH, LABELS, BARS, LINE = 760, 290, 410, 19
-COLOURS = {"ours": "#0969da", "peer": "#8c959f", "reference": "#d4a72c"}
+COLOURS = {"ours": "#0969da", "peer": "#8c959f", "tuned": "#d4a72c"}
 
 
 def chart(results: Results) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from bench import apis
-from bench.venvs import ROOT, python_of
+from bench.venvs import python_of
 from bench.workloads import NEAR_EMPTY, PEER_APPS, WORKLOADS, Model
 from pixrelay.process.cpus import cpu_count
 
@@ -34,11 +34,12 @@ PORTS_EACH = 100
 class Contestant:
     name: str
     title: str
-    kind: Literal["ours", "peer", "reference"]  # a peer is a server as normally set up
-    launch: Launch | None  # None: the bare work, with no server
+    kind: Literal["ours", "peer", "tuned"]  # a peer is a server as normally set up
+    launch: Launch
     api: apis.Api = apis.PIXRELAY
     venv: str | None = None
     workloads: tuple[str, ...] = tuple(WORKLOADS)
+    folder: str | None = None  # the precision of the `optimize` folder that it serves
 
 
 def serve(*flags: str, folder: str | None = None, program: str = PIXRELAY) -> Launch:
@@ -49,16 +50,6 @@ def serve(*flags: str, folder: str | None = None, program: str = PIXRELAY) -> La
         return [Command([program, "serve", f"--model={spec}", *where, *task, *flags])]
 
     return launch
-
-
-def _skeleton(model: Model, port: int) -> list[Command]:
-    return [
-        Command(
-            [sys.executable, "-m", "bench.skeleton", role, model.name, str(port)],
-            {"PYTHONPATH": ROOT},
-        )
-        for role in ("predictor", "transformer")
-    ]
 
 
 def _peer(venv: str, argv: list[str], model: Model, port: int, **settings: object) -> Command:
@@ -73,13 +64,13 @@ def _app(venv: str, script: str = "", /, **settings: object) -> Launch:
     return lambda model, port: [_peer(venv, argv, model, port, **settings)]
 
 
-def _kserve_pair(hop: str, workers: int = CORES) -> Launch:
+def _kserve_pair(hop: str) -> Launch:
     def launch(model: Model, port: int) -> list[Command]:
         behind = port + 2
         address = f"127.0.0.1:{behind + 1 if hop == 'grpc-v2' else behind}"
         predictor = _app("kserve", "kserve_predictor.py", OMP_NUM_THREADS=CORES)
         transformer = _app(
-            "kserve", "kserve_transformer.py", WORKERS=workers, HOP=hop, PREDICTOR=address
+            "kserve", "kserve_transformer.py", WORKERS=CORES, HOP=hop, PREDICTOR=address
         )
         return [*predictor(model, behind), *transformer(model, port)]
 
@@ -92,67 +83,66 @@ def _bentoml(model: Model, port: int) -> list[Command]:
     return [_peer("bentoml", argv, model, port, THREADS=CORES, BENTOML_HOME="home")]
 
 
-def _with_openvino(venv: str, **settings: object) -> Launch:
+def _tuned(name: str, title: str, folder: str, batch: int, *workloads: str) -> Contestant:
     def launch(model: Model, port: int) -> list[Command]:
-        return _app(venv, WEIGHTS=model.openvino_xml, WORKERS=CORES, **settings)(model, port)
+        graph = model.folder(folder) / "model.xml"
+        app = _app("mosec", "mosec_tuned_app.py", GRAPH=graph, WORKERS=CORES, BATCH=batch)
+        return app(model, port)
 
-    return launch
+    return Contestant(name, title, "tuned", launch, apis.MOSEC, "mosec", workloads, folder)
 
 
-_HOP = ("resnet18", "near-empty")
+def _ours(
+    name: str, title: str, flag: str, *workloads: str, folder: str | None = None
+) -> Contestant:
+    launch = serve(*flag.split(), folder=folder)
+    return Contestant(name, title, "ours", launch, apis.PIXRELAY_RAW, None, workloads, folder)
+
+
+_UINT8 = "--wire-dtype=UINT8"
 _RESNET18 = ("resnet18", "12mp", "one-caller")
+# Without it, INT8 speeds up no matrix product.
+HAS_VNNI = "vnni" in Path("/proc/cpuinfo").read_text()
 # Triton's Python backend links to libpython.
 _TRITON_PATHS = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "PYTRITON_HOME": "$TMPDIR"}
 
 # fmt: off
 _ALL = (
     Contestant("pixrelay", "pixrelay", "ours", serve()),
-    Contestant("pixrelay-no-metrics", "pixrelay, `--metrics false`", "ours",
-               serve("--metrics=false"), workloads=_HOP),
-    Contestant("bare", "Bare work, no server", "reference", None,
-               workloads=(*_RESNET18, "resnet50", "vit")),
-    Contestant("pixrelay-raw", "pixrelay, the photo as the body", "ours",
-               serve(), apis.PIXRELAY_RAW, workloads=("near-empty",)),
-    Contestant("skeleton", "Skeleton of two services", "reference",
-               _skeleton, apis.PIXRELAY_RAW, workloads=("near-empty",)),
+    _ours("pixrelay-uint8", "pixrelay, UINT8 hop", _UINT8, "resnet18", "12mp", "near-empty"),
+    _tuned("tuned", "Tuned server", "fp32", 1, "resnet18", "12mp"),
+    _tuned("tuned-batches", "Tuned server, batches", "fp32", 4, "resnet18", "12mp"),
     Contestant("mosec", "Mosec", "peer",
                _app("mosec", OMP_NUM_THREADS=CORES, BATCH=4), apis.MOSEC, "mosec",
                (*_RESNET18, "resnet50", "vit", "dinov2", "detr")),
     Contestant("mosec-decoders", "Mosec, a decoder a core", "peer",
                _app("mosec", PRE_WORKERS=CORES), apis.MOSEC, "mosec", ("12mp", "near-empty")),
-    Contestant("pixrelay-int8", "pixrelay, INT8 folder", "ours",
-               serve(folder="int8"), workloads=("resnet18", "one-caller")),
+    _ours("pixrelay-int8", "pixrelay, INT8, UINT8 hop", _UINT8,
+          "resnet18", *["vit"] * HAS_VNNI, folder="int8"),
+    _tuned("tuned-int8", "Tuned server, INT8", "int8", 1, "resnet18"),
+    _tuned("tuned-int8-batches", "Tuned server, INT8, batches", "int8", 4, "resnet18"),
     Contestant("litserve", "LitServe", "peer",
                _app("litserve", WORKERS=CORES), apis.LITSERVE, "litserve"),
     Contestant("kserve-alone", "KServe predictor alone", "peer",
                _app("kserve", "kserve_predictor.py", WORKERS=CORES), apis.KSERVE_ALONE, "kserve"),
     Contestant("kserve-grpc", "KServe pair, gRPC hop", "peer",
                _kserve_pair("grpc-v2"), apis.KSERVE_PAIR, "kserve"),
-    Contestant("pixrelay-v2", "pixrelay, v2 hop", "ours",
-               serve("--predictor-protocol=v2"), workloads=_HOP),
+    _ours("pixrelay-v2", "pixrelay, v2 hop", "--predictor-protocol=v2", "near-empty"),
     Contestant("kserve-v2", "KServe pair, v2 hop", "peer",
-               _kserve_pair("v2"), apis.KSERVE_PAIR, "kserve", _HOP),
-    Contestant("pixrelay-v1", "pixrelay, v1 hop", "ours",
-               serve("--predictor-protocol=v1"), workloads=_HOP),
+               _kserve_pair("v2"), apis.KSERVE_PAIR, "kserve", ("near-empty",)),
+    _ours("pixrelay-v1", "pixrelay, v1 hop", "--predictor-protocol=v1", "near-empty"),
     Contestant("kserve-v1", "KServe pair, v1 hop", "peer",
-               _kserve_pair("v1", workers=1), apis.KSERVE_PAIR, "kserve", _HOP),
-    Contestant("kserve-v1-workers", "KServe pair, v1 hop, a transformer a core", "peer",
                _kserve_pair("v1"), apis.KSERVE_PAIR, "kserve", ("near-empty",)),
-    Contestant("pixrelay-folder", "pixrelay, FP32 folder", "ours",
-               serve(folder="fp32"), workloads=("resnet18",)),
+    _ours("pixrelay-folder", "pixrelay, FP32 folder", "", "resnet18", folder="fp32"),
     Contestant("torchserve", "TorchServe", "peer",
                _app("torchserve", WORKERS=CORES), apis.TORCHSERVE, "torchserve"),
     Contestant("triton", "Triton (PyTriton)", "peer",
                _app("pytriton", OMP_NUM_THREADS=CORES, BATCH=4, **_TRITON_PATHS),
                apis.TRITON, "pytriton"),
-    Contestant("pixrelay-torch", "pixrelay, `--engine torch`", "ours",
-               serve("--engine=torch"), workloads=("resnet18", "one-caller")),
+    _ours("pixrelay-torch", "pixrelay, `--engine torch`", "--engine=torch", "resnet18"),
     Contestant("mlserver", "MLServer", "peer",
                _app("mlserver", WORKERS=0, OMP_NUM_THREADS=CORES), apis.MLSERVER, "mlserver"),
     Contestant("bentoml", "BentoML", "peer", _bentoml, apis.BENTOML, "bentoml"),
-    Contestant("mosec-openvino", "Mosec, OpenVINO by hand", "reference",
-               _with_openvino("mosec", PRE_WORKERS=CORES), apis.MOSEC, "mosec",
-               ("resnet18", "12mp")),
 )
 # fmt: on
 CONTESTANTS = {contestant.name: contestant for contestant in _ALL}

@@ -6,12 +6,12 @@ progress at a pause goes on in the next slice, so only the ends of the whole due
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from bench.workloads import Workload
 
 if TYPE_CHECKING:
-    from bench.bare import Bare
     from bench.server import Server
 
 SLICE = 0.25
@@ -23,7 +23,7 @@ Turn = Callable[[float], tuple[int, float]]
 
 
 def duel(
-    runners: Mapping[str, "Server | Bare"], workload: Workload, seconds: float
+    runners: Mapping[str, "Server"], workload: Workload, seconds: float
 ) -> dict[str, list[float]]:
     """Each contestant's rate in each part. Each runs for `seconds` in all."""
     with ExitStack() as stack:
@@ -34,9 +34,13 @@ def duel(
         # No pause may outlast a round of turns: Triton takes a second's silence for a dead model.
         for runner in runners.values():
             stack.callback(runner.resume)
-        alternate(turns, _WARM_UP_SLICES)
-        parts = [alternate(turns, max(1, round(seconds / SLICE / PARTS))) for _ in range(PARTS)]
-    return {name: [part[name] for part in parts] for name in runners}
+        return rates_by_part(turns, seconds)
+
+
+def rates_by_part(turns: Mapping[str, Turn], seconds: float) -> dict[str, list[float]]:
+    alternate(turns, _WARM_UP_SLICES)
+    parts = [alternate(turns, max(1, round(seconds / SLICE / PARTS))) for _ in range(PARTS)]
+    return {name: [part[name] for part in parts] for name in turns}
 
 
 def alternate(turns: Mapping[str, Turn], slices: int) -> dict[str, float]:
@@ -47,3 +51,11 @@ def alternate(turns: Mapping[str, Turn], slices: int) -> dict[str, float]:
             answers[name] += count
             seconds[name] += taken
     return {name: answers[name] / seconds[name] for name in turns}
+
+
+def summary(mine: list[float], theirs: list[float]) -> str:
+    ratios = [own / rival for own, rival in zip(mine, theirs, strict=True)]
+    return (
+        f"{fmean(mine):.1f} against {fmean(theirs):.1f} a second: "
+        f"{sum(mine) / sum(theirs):.3f} (quarters: {min(ratios):.3f} to {max(ratios):.3f})"
+    )

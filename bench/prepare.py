@@ -7,10 +7,12 @@ import numpy as np
 from PIL import Image
 
 from bench import venvs
-from bench.bare import load_by_default
 from bench.contestants import PIXRELAY
 from bench.run import Plan
-from bench.workloads import INPUTS, LARGE_PHOTO, PHOTO, RESNET18, Model, Workload
+from bench.workloads import CACHE, INPUTS, LARGE_PHOTO, PHOTO, Model, Workload
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.loading import load_model
+from pixrelay_predictor.sources import model_sources
 
 
 def prepare(plan: Plan, calibration: Path | None) -> None:
@@ -22,16 +24,14 @@ def prepare(plan: Plan, calibration: Path | None) -> None:
     for workload in plan.workloads:
         if not workload.top_class_file.exists():
             _find_top_class(workload)
-    names = {contestant.name for contestant in plan.contestants}
-    if any(contestant.venv is None for contestant in plan.contestants):
+        for contestant in plan.entrants(workload):
+            if contestant.folder:
+                _optimize(workload.model, contestant.folder, calibration)
+    if any(contestant.kind == "ours" for contestant in plan.contestants):
         for model in dict.fromkeys(workload.model for workload in plan.workloads):
-            load_by_default(model)  # fetches it, and fills the conversion cache
-    if "mosec-openvino" in names and not RESNET18.openvino_xml.exists():
-        _convert_by_hand(RESNET18)
-    if "pixrelay-folder" in names:
-        _optimize(RESNET18, "fp32")
-    if "pixrelay-int8" in names:
-        _optimize(RESNET18, "int8", "--int8", f"--calibration={calibration}")
+            # This fetches it, and fills the conversion cache.
+            settings = PredictorSettings(model=(model.spec,), task=model.task, cache_dir=CACHE)
+            load_model(model_sources(settings)[0], settings)
 
 
 def large_photo(size: tuple[int, int] = (4032, 3024)) -> Image.Image:
@@ -65,20 +65,8 @@ def _find_top_class(workload: Workload) -> None:
     workload.top_class_file.write_text(str(classes[0, 0]))
 
 
-def _convert_by_hand(model: Model) -> None:
-    # Importing pixrelay_predictor has switched OpenVINO's telemetry off.
-    import openvino
-    import torch
-
-    from bench.peers import common
-
-    example = torch.zeros(1, 3, 224, 224)
-    module = common.load_model(model.name, model.weights)
-    converted = openvino.convert_model(torch.export.export(module, (example,)))
-    openvino.save_model(converted, model.openvino_xml, compress_to_fp16=False)
-
-
-def _optimize(model: Model, precision: str, *flags: str) -> None:
+def _optimize(model: Model, precision: str, calibration: Path | None) -> None:
     if not (folder := model.folder(precision)).exists():
+        flags = ["--int8", f"--calibration={calibration}"] if precision == "int8" else []
         argv = [PIXRELAY, "optimize", f"--model={model.spec}", f"--output={folder}", *flags]
         subprocess.run(argv, check=True)

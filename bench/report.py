@@ -58,11 +58,10 @@ def workload_tables(results: Results) -> str:
 def _target_cells(target: Target, results: Results) -> list[str]:
     bound = "at least" if target.more_is_better else "at most"
     goal = f"under {target.goal} MiB" if target.rivals is None else f"{bound} {target.goal}x"
-    goal = goal if target.judged else ""
     found = standing(target, results)
     if found is None:
         return [target.title, "", goal, "", "not measured"]
-    result = ("met" if found.met else "**missed**") if target.judged else "for comparison"
+    result = "met" if found.met else "**missed**"
     if not found.complete:
         result += ", with rounds disqualified"
     if found.rival is None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import fmean
 
 from bench import processes
-from bench.bare import Bare
 from bench.contestants import PORTS_EACH, Contestant
 from bench.duel import duel
 from bench.load import DisqualifiedError
@@ -51,7 +50,7 @@ class Run:
 
     def _contest(self, workloads: list[Workload], scratch: Path) -> None:
         entrants = {workload: self._entrants(workload) for workload in workloads}
-        started: dict[str, Server | Bare | None] = {}
+        started: dict[str, Server | None] = {}
         for workload in workloads:
             for contestant in entrants[workload]:
                 if contestant.name not in started:
@@ -71,7 +70,7 @@ class Run:
                 if runners := {name: runner for name in names if (runner := started[name])}:
                     self._duel(target, runners, workload)
 
-    def _duel(self, target: Target, runners: dict[str, Server | Bare], workload: Workload) -> None:
+    def _duel(self, target: Target, runners: dict[str, Server], workload: Workload) -> None:
         seconds = self._plan.duel_seconds * workload.duel_factor
         try:
             outcome = Duel(target.title, duel(runners, workload, seconds))
@@ -90,11 +89,7 @@ class Run:
         finalists = [name for name in ranked if name in names][: workload.finalists]
         return [c for c in entrants if c.kind != "peer" or c.name in finalists]
 
-    def _start(
-        self, contestant: Contestant, workload: Workload, scratch: Path
-    ) -> Server | Bare | None:
-        if contestant.launch is None:
-            return Bare(workload.model)
+    def _start(self, contestant: Contestant, workload: Workload, scratch: Path) -> Server | None:
         server = Server(contestant, workload.model, next(self._ports), scratch)
         self._trees.append(server.processes)
         try:
@@ -109,9 +104,7 @@ class Run:
         print(f"{workload.model.name:11} {contestant.name:20} started in {seconds:.1f} s")
         return server
 
-    def _measure(
-        self, name: str, runner: Server | Bare, workload: Workload, warm_up: float
-    ) -> None:
+    def _measure(self, name: str, runner: Server, workload: Workload, warm_up: float) -> None:
         try:
             figures = runner.measure(workload, warm_up, self._plan.seconds or workload.seconds)
             self._record(Round(workload.name, name, figures))

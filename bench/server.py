@@ -5,31 +5,31 @@ import json
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from bench import load
-from bench.contestants import Contestant
+from bench.apis import Payload
+from bench.contestants import PORTS_EACH, Contestant
 from bench.duel import Turn
 from bench.load import DisqualifiedError
-from bench.processes import ProcessTree, signal_groups, wait_until_idle
+from bench.processes import ProcessTree, end, signal_groups, wait_until_idle
 from bench.workloads import OUTPUT, Model, Workload
 
 START_LIMIT = 90
 
 
-def check_class(found: int, workload: Workload) -> None:
+def _check_class(found: int, workload: Workload) -> None:
     if found != (expected := int(workload.top_class_file.read_text())):
         raise DisqualifiedError(f"answered class {found}, not {expected}")
 
 
 class Server:
     def __init__(self, contestant: Contestant, model: Model, port: int, scratch: Path) -> None:
-        assert contestant.launch
-        self._api, self._port = contestant.api, port
-        self._url = f"http://127.0.0.1:{port}{self._api.path}"
+        self.api, self._port = contestant.api, port
+        self._url = f"http://127.0.0.1:{port}{self.api.path}"
         log = OUTPUT / "logs" / f"{model.name}-{contestant.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -41,12 +41,12 @@ class Server:
         self._check(workload, START_LIMIT)
         seconds = time.monotonic() - self._launched
         wait_until_idle(self.processes.cpu_seconds)
-        self.processes.send(signal.SIGSTOP)
+        self.pause()
         return seconds
 
     def measure(self, workload: Workload, warm_up: float, seconds: float) -> dict[str, float]:
-        payload = self._api.encode(workload.photo.read_bytes())
-        self.processes.send(signal.SIGCONT)
+        payload = self.api.encode(workload.photo.read_bytes())
+        self.resume()
         try:
             self._check(workload, load.PATIENCE)
             cpu_before = self.processes.cpu_seconds()
@@ -54,12 +54,12 @@ class Server:
             cpu_ms = 1000 * (self.processes.cpu_seconds() - cpu_before) / count
             return {**asdict(window), "cpu_ms": cpu_ms, "rss_mib": self.processes.rss_mib()}
         finally:
-            self.processes.send(signal.SIGSTOP)
+            self.pause()
 
     @contextmanager
     def in_turns(self, workload: Workload, seconds: float) -> Iterator[Turn]:
         """It runs until its first turn has ended, and must be resumed after its last."""
-        payload, groups = self._api.encode(workload.photo.read_bytes()), self.processes.groups()
+        payload, groups = self.api.encode(workload.photo.read_bytes()), self.processes.groups()
 
         def turn(length: float) -> tuple[int, float]:
             nonlocal counted
@@ -86,18 +86,26 @@ class Server:
     def resume(self) -> None:
         self.processes.send(signal.SIGCONT)
 
+    def pause(self) -> None:
+        self.processes.send(signal.SIGSTOP)
+
+    def ask(self, payload: Payload, limit: float = load.PATIENCE) -> tuple[int, bytes]:
+        """On a connection of its own."""
+        headers, body = payload
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port, limit)) as link:
+            link.request("POST", self.api.path, body, headers)
+            response = link.getresponse()
+            return response.status, response.read()
+
     def _check(self, workload: Workload, limit: float) -> None:
         """Ask until there is an answer, which must be the right one."""
-        headers, body = self._api.encode(workload.photo.read_bytes())
+        payload = self.api.encode(workload.photo.read_bytes())
         deadline = time.monotonic() + limit
         while not self.processes.has_exited():
             try:
-                with closing(http.client.HTTPConnection("127.0.0.1", self._port, limit)) as link:
-                    link.request("POST", self._api.path, body, headers)
-                    response = link.getresponse()
-                    status, reply = response.status, response.read()
+                status, reply = self.ask(payload, limit)
                 if status == http.client.OK:
-                    return check_class(self._api.top_class(json.loads(reply)), workload)
+                    return _check_class(self.api.top_class(json.loads(reply)), workload)
                 problem = f"HTTP {status}"
             except (OSError, http.client.HTTPException) as error:
                 problem = type(error).__name__
@@ -107,3 +115,22 @@ class Server:
                 raise DisqualifiedError(f"no answer in {limit} s ({problem})")
             time.sleep(0.03)
         raise DisqualifiedError("it exited")
+
+
+@contextmanager
+def started(contestants: Sequence[Contestant], workload: Workload) -> Iterator[dict[str, Server]]:
+    """By name, each paused. A later one ends an earlier one of its name."""
+    servers: dict[str, Server] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for index, contestant in enumerate(contestants):
+                if earlier := servers.get(contestant.name):
+                    end([earlier.processes])
+                server = Server(
+                    contestant, workload.model, 10000 + index * PORTS_EACH, Path(scratch)
+                )
+                servers[contestant.name] = server
+                server.wait_for_start(workload)
+            yield servers
+        finally:
+            end([server.processes for server in servers.values()])

@@ -14,7 +14,6 @@ class Target:
     figure: str = "rate"  # more is better only for the rate
     # Compared with the best of these. Empty: of all peers. None: the goal is an amount.
     rivals: tuple[str, ...] | None = ()
-    judged: bool = True  # False: it only helps to explain another target's figure
 
     @property
     def more_is_better(self) -> bool:
@@ -31,32 +30,19 @@ class Standing:
     parts: list[float] = field(default_factory=list)  # the ratio in each part of the duel
 
 
-_PAIR, _UNMETERED = ("kserve-grpc",), ("pixrelay-no-metrics",)
+_UINT8, _INT8, _TUNED = "pixrelay-uint8", "pixrelay-int8", ("tuned", "tuned-batches")
 TARGETS = (
     Target("ResNet-18", "resnet18", 1.5),
-    Target("ResNet-18, share of the bare work", "resnet18", 0.9, rivals=("bare",)),
-    Target("12 MP photo", "12mp", 2),
-    Target("Near-empty model", "near-empty", 1.2),
-    Target("The same, the photo as the body", "near-empty", 1.2, "pixrelay-raw", judged=False),
-    Target("The same, by the skeleton", "near-empty", 1.2, "skeleton", judged=False),
-    Target("ResNet-18, INT8", "resnet18", 2.7, "pixrelay-int8"),
+    Target("ResNet-18, FP32", "resnet18", 1.25, _UINT8, rivals=_TUNED),
+    Target("ResNet-18, INT8", "resnet18", 1.15, _INT8, rivals=("tuned-int8", "tuned-int8-batches")),
+    Target("12 MP photo", "12mp", 1.1, _UINT8, rivals=_TUNED),
+    Target("Near-empty model", "near-empty", 1.2, _UINT8),
+    Target("ViT-B/16, INT8 against FP32, with VNNI", "vit", 3, _INT8),
     Target("DINOv2-small", "dinov2", 1.2),
     Target("DETR", "detr", 1.8),
     Target("One caller's median latency", "one-caller", 0.8, figure="p50_ms"),
     Target("Start from an optimized folder", "resnet18", 0.3, "pixrelay-folder", "start_s"),
-    Target("Memory from that folder", "resnet18", 500, "pixrelay-folder", "rss_mib", None),
-    Target("ResNet-18, gRPC hop", "resnet18", 1.7, rivals=_PAIR),
-    Target("Near-empty, gRPC hop", "near-empty", 1.5, rivals=_PAIR),
-    Target("Near-empty, v2 hop", "near-empty", 10, "pixrelay-v2", rivals=("kserve-v2",)),
-    Target(
-        "Near-empty, v1 hop",
-        "near-empty",
-        2.5,
-        "pixrelay-v1",
-        rivals=("kserve-v1", "kserve-v1-workers"),
-    ),
-    Target("ResNet-18, metrics on", "resnet18", 0.97, rivals=_UNMETERED),
-    Target("Near-empty, metrics on", "near-empty", 0.97, rivals=_UNMETERED),
+    Target("Memory from an INT8 folder", "resnet18", 350, _INT8, "rss_mib", None),
 )
 
 

@@ -24,10 +24,6 @@ class Model:
         """What a peer loads."""
         return str(INPUTS / f"{self.name}.pt") if self.spec.startswith("timm/") else self.spec
 
-    @property
-    def openvino_xml(self) -> Path:
-        return INPUTS / f"{self.name}.xml"
-
     def folder(self, precision: str) -> Path:
         """As `pixrelay optimize` writes it."""
         return INPUTS / f"{self.name}-{precision}"

@@ -1,12 +1,11 @@
 """The model and preprocessing that every peer shares, so that only the serving layer differs.
 
-Settings come as variables: MODEL, WEIGHTS (a state dict, or an OpenVINO .xml), PORT, WORKERS,
+Settings come as variables: MODEL, WEIGHTS (a state dict, or a hub model's name), PORT, WORKERS,
 BATCH and OMP_NUM_THREADS.
 """
 
 import io
 import os
-import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -77,24 +76,7 @@ class Vit(torch.nn.Module):
         return self.model(batch).logits
 
 
-def openvino_stream(path):
-    """One single-threaded FP32 stream of fixed shape; run a worker for each core."""
-    sys.modules["openvino_telemetry"] = None
-    import openvino
-
-    config = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "NUM_STREAMS": 1,
-        "INFERENCE_NUM_THREADS": 1,
-        "ENABLE_CPU_PINNING": False,  # or every worker takes the first core
-    }
-    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
-    return lambda batch: torch.from_numpy(request.infer(batch.numpy(), share_inputs=True)[0])
-
-
 def load_model(model: str = MODEL, weights: str = WEIGHTS) -> Classifier:
-    if weights.endswith(".xml"):
-        return openvino_stream(weights)
     if model == "near-empty":
         return near_empty()
     if model == "vit":

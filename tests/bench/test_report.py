@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bench.contestants import CONTESTANTS
+from bench.contestants import CONTESTANTS, HAS_VNNI
 from bench.report import targets_table, workload_tables, write_docs
 from bench.results import Duel, Results, Round, Start
 from bench.targets import TARGETS, duellists
@@ -21,7 +21,10 @@ def results():
         *rounds("pixrelay-folder", 40),
         *rounds("mosec", 25),
         *rounds("kserve-grpc", 24),
-        *rounds("mosec-openvino", 38),
+        *rounds("tuned", 38),
+        *rounds("tuned-batches", 41),
+        *rounds("pixrelay-uint8", 50),
+        *rounds("pixrelay-int8", 90),
     ]
     seconds = {"pixrelay-folder": 1.6, "mosec": 8, "kserve-grpc": 5}
     starts = [Start("resnet18", name, value) for name, value in seconds.items()]
@@ -31,11 +34,11 @@ def results():
 def test_medians_are_held_against_the_best_peer_as_normally_set_up(results):
     assert {
         "| ResNet-18 | best peer: Mosec | at least 1.5x | 1.60x | met |",
-        "| ResNet-18, gRPC hop | KServe pair, gRPC hop | at least 1.7x | 1.67x | **missed** |",
+        "| ResNet-18, FP32 | Tuned server, batches | at least 1.25x | 1.22x | **missed** |",
         "| Start from an optimized folder | best peer: KServe pair, gRPC hop | at most 0.3x"
         " | 0.32x | **missed** |",
-        "| Memory from that folder |  | under 500 MiB | 600 MiB | **missed** |",
-        "| ResNet-18, INT8 |  | at least 2.7x |  | not measured |",
+        "| Memory from an INT8 folder |  | under 350 MiB | 600 MiB | **missed** |",
+        "| ResNet-18, INT8 |  | at least 1.15x |  | not measured |",
     } <= {line.removesuffix("  |  |") for line in targets_table(results).splitlines()}
 
 
@@ -72,5 +75,7 @@ def test_saved_results_rewrite_only_the_marked_places_of_the_page(results, tmp_p
 
 def test_every_target_compares_contestants_that_run_its_workload():
     for target in TARGETS:
+        if "VNNI" in target.title and not HAS_VNNI:
+            continue
         for name in (target.ours, *(target.rivals or ())):
             assert target.workload in CONTESTANTS[name].workloads
