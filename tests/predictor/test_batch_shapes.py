@@ -33,7 +33,7 @@ def test_a_graph_for_one_row_answers_any_number_as_torch_does(tmp_path):
 
 def leak(x):
     """Less than INT8 rounds by."""
-    return x + ops.reduce_mean(x, [0], True) * np.float32(0.005)
+    return x + ops.multiply(ops.reduce_mean(x, [0], True), np.float32([0.005]))
 
 
 @pytest.mark.parametrize("quantization", [None, "INT8"])
