@@ -20,6 +20,13 @@ def keep_tensors() -> None:
         mallopt(trim_threshold, 32 * MIB)
 
 
+def share_one_arena() -> None:
+    """For threads that start from now on. `trim` can't reach the free end of any other arena."""
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        arena_max = -8
+        mallopt(arena_max, 1)
+
+
 def trim() -> None:
     """Gives freed memory back. glibc alone has the call, and alone keeps it so long."""
     if hasattr(_LIBC, "malloc_trim"):

@@ -12,7 +12,7 @@ from pathlib import Path
 from pixrelay import errors
 from pixrelay.errors import StartupError
 from pixrelay.model.config import check_sections
-from pixrelay.process import metrics
+from pixrelay.process import malloc, metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import forget_code_in
 from pixrelay.protocol.headers import Headers
@@ -49,6 +49,8 @@ class RepositoryRegistry(LocalRegistry):
         self._relisting: asyncio.Task[None] | None = None
         self._builds_by_copy: Counter[Path] = Counter()
         self._has_started = False
+        if settings.model_control != "none":
+            malloc.share_one_arena()  # or each load's threads would leave tens of megabytes behind
 
     async def start(self) -> None:
         settings = self._settings
