@@ -76,6 +76,11 @@ def test_each_box_needs_a_partner_of_its_own_class_and_place():
         assert agreement("detection", [one, []], [other, []]).value == pytest.approx(2 / 6)
 
 
+def test_a_box_that_has_faded_from_the_answer_is_lost():
+    assert agreement("detection", [[box("cat", 0.9)]], [[box("cat", 0.45)]]).value == 0
+    assert agreement("detection", [[box("cat", 0.9)]], [[box("cat", 0.55)]]).value == 1
+
+
 def test_photos_in_which_nothing_is_found_prove_nothing():
     nothing = [mask(np.zeros((4, 4), int), ["background"])] * 200
     for task, answers in (("detection", [[]] * 200), ("segmentation", nothing)):
@@ -89,6 +94,21 @@ def test_the_background_does_not_hide_a_small_object():
     first, renumbered = mask(one, ["sky", "bird"]), mask(1 - other, ["bird", "sky"])
     expected = jaccard_score(one.ravel(), other.ravel())
     assert agreement("segmentation", [first], [renumbered]).value == pytest.approx(expected)
+
+
+def test_a_large_class_does_not_hide_a_small_one():
+    one, labels = np.zeros((100, 100), int), ["sky", "road", "person"]
+    one[60:], one[60:70, :10] = 1, 2
+    other = one.clip(0, 1)
+    expected = jaccard_score(one.ravel(), other.ravel(), labels=[1, 2], average="macro")
+    figure = agreement("segmentation", [mask(one, labels)], [mask(other, labels)])
+    assert figure.value == pytest.approx(expected)
+
+
+def test_copies_of_a_photo_make_no_agreement():
+    one, other = np.random.default_rng(0).normal(size=(2, 100, 32)).repeat(2, axis=1)
+    one, other = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (one, other))
+    assert agreement("embedding", one, other).against(0.2) == "below"
 
 
 def test_vectors_that_are_alike_may_yet_have_other_neighbours():

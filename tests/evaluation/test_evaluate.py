@@ -10,6 +10,8 @@ from tests.support.colours import PRIMARIES
 from tests.support.requests import png
 from tests.support.services import run, running
 
+BY_WORDNET_ID = {"n01440764": ["red"], "n01443537": ["blue"], "n01484850": ["lime"]}
+
 
 def evaluate(folder, url, *flags):
     done = run("evaluate", folder, "--url", url, *flags, "--format", "json")
@@ -51,7 +53,9 @@ def test_top_1_and_top_5_come_from_the_subfolders(tmp_path, tiny_fronts):
     assert "Too few photos" in found["notes"]
 
     (tmp_path / "Red/broken.png").write_bytes(png("red")[:60])
+    (tmp_path / "Red/empty.JPG").touch()
     done = run("evaluate", tmp_path, "--url", tiny_fronts["predictor"].url)
+    assert "Left out 2 photos that got no answer" in done.stdout
     assert "0.600 (top-1 accuracy), 95% interval 0.231 to 0.882" in done.stdout
     assert (done.returncode, "broken.png: can't decode" in done.stderr) == (1, True)
 
@@ -59,7 +63,7 @@ def test_top_1_and_top_5_come_from_the_subfolders(tmp_path, tiny_fronts):
 @pytest.mark.parametrize(
     ("model", "folders", "note"),
     [
-        ("colours/versions/1", {"n01": ["red"], "n02": ["blue"], "n03": ["lime"]}, "sorted order"),
+        ("colours/versions/1", BY_WORDNET_ID, "sorted order"),
         ("colours/versions/1", {"2": ["lime"], "00": ["red"]}, "indexes"),
         ("OneLogit", {"red": ["red"], "something else": ["blue", "lime"]}, "taken for 'red'"),
     ],
@@ -74,6 +78,7 @@ def test_folders_without_a_labels_name(tmp_path, server, model, folders, note):
     [
         ({"red": ["red"], "gren": ["lime"], "blue": ["blue"]}, (), "'gren' is no class"),
         ({"1": ["red"], "2": ["lime"], "3": ["blue"]}, (), "a class's index, from 0"),
+        ({"reds": ["red"], "greens": ["lime"], "blues": ["blue"]}, (), "'blues' is no class"),
         ({"": ["red"]}, (), "no subfolder for each class"),
         ({"red": []}, (), "no photos"),
         ({"": ["red"]}, ("--against", "{}/Detector"), "the other detection"),
@@ -131,7 +136,27 @@ def test_map_comes_from_cocos_annotations(tmp_path, server, coco):
     found = evaluate(tmp_path / "images", f"{server}/Detector", "--annotations", file)
     assert found["values"] == [0.833, 1]
     assert all(note in found["notes"] for note in ("mauve", "Left out 1 annotated"))
+    assert "over 3 of 4 categories" in found["figures"][0]["measure"]
 
     file.write_text('{"images": []}')
     for flags, cause in (((), "has 2 JSON files"), (("--annotations", file), "COCO's format")):
         assert cause in run("evaluate", tmp_path, "--url", f"{server}/Detector", *flags).stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "places", "change", "cause"),
+    [
+        ("annotations", [0], {"image_id": "other"}, "the image 'other' is not listed"),
+        ("categories", [1], {"name": "RED"}, "are one class of the model"),
+        ("images", range(40), {"width": 128, "height": 128}, "were annotated at another size"),
+        ("images", [3], {"width": 128, "height": 64}, "Left out 1 photos that were annotated at"),
+    ],
+)
+def test_boxes_that_would_be_misread_are_not(tmp_path, server, coco, key, places, change, cause):
+    for image in coco["images"]:
+        image |= {"width": models.SIDE, "height": models.SIDE}
+    for place in places:
+        coco[key][place] |= change
+    (tmp_path / "boxes.json").write_text(json.dumps(coco))
+    done = run("evaluate", tmp_path, "--url", f"{server}/Detector")
+    assert cause in done.stdout + done.stderr

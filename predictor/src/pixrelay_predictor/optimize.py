@@ -72,7 +72,7 @@ def _judge(agreement: Figure, least: float) -> None:
     if agreement.value < least:
         raise StartupError(
             f"INT8 agrees too little with FP32 ({agreement.value:.3f}, and --min-agreement is "
-            f"{least}), so nothing was written; calibrate on more photos, or leave --int8 out"
+            f"{least}), so nothing was written; try other photos, or leave --int8 out"
         )
 
 

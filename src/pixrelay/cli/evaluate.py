@@ -27,7 +27,7 @@ _VERDICTS = {
     "--against",
     metavar="URL",
     help="Compare with this server's answers, and need no labels. Either URL may end in "
-    "/v2/models/NAME or /v2/models/NAME/versions/N.",
+    "/v2/models/NAME or /v2/models/NAME/versions/N, and both get --api-key.",
 )
 @click.option(
     "--min-agreement",
@@ -71,7 +71,9 @@ def evaluate(
         raise click.UsageError("--min-agreement needs --against")
     found = asyncio.run(score(photos, against, annotations, **server))
     verdict = None if min_agreement is None else found.figures[0].against(min_agreement)
-    if verdict:
+    if is_unknown := math.isnan(found.figures[0].value):
+        found.notes.append("These photos gave nothing to measure; give others.")
+    elif verdict:
         found.notes.append(f"{_VERDICTS[verdict]} {min_agreement}.")
     elif any(each.high - each.low > _WIDEST_SURE_INTERVAL for each in found.figures):
         found.notes.append("Too few photos to decide much: a few hundred give a surer figure.")
@@ -83,4 +85,4 @@ def evaluate(
         title = f"{' against '.join(found.models)}, on {found.answered} photos"
         for line in (title, *map(str, found.figures), *found.notes):
             click.echo(printable(line))
-    sys.exit(1 if found.failed or verdict in ("below", "undecided") else 0)
+    sys.exit(1 if found.failed or is_unknown or verdict in ("below", "undecided") else 0)

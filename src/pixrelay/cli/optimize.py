@@ -30,7 +30,8 @@ from pixrelay.settings import ModelSettings
     "--min-agreement",
     type=click.FloatRange(0, 1),
     default=0.9,
-    help="Write nothing if INT8 agrees with FP32 less than this on the held-out photos.",
+    help="Write nothing if INT8 agrees with FP32 less than this on the held-out photos. "
+    "Too few photos to decide cost only a warning.",
 )
 def optimize(
     output: Path, int8: bool, calibration: Path | None, min_agreement: float, **values: Any

@@ -23,6 +23,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
 
 _ROUTE = re.compile(r"(.+)/v[12]/models/([^/:]+)(?:/versions/([^/:]+))?(?::predict|/infer|/)?")
+_PHOTO_NAME = re.compile(r"\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?)$", re.IGNORECASE)
 
 
 @dataclass
@@ -65,7 +66,9 @@ async def score(
 
 
 def _is_other_file(path: str) -> bool:
-    """One that can't be read may be a photo, and will be reported."""
+    """One that can't be read, or has a photo's name and other content, will be reported."""
+    if _PHOTO_NAME.search(path):
+        return False
     with suppress(OSError):
         if Path(path).is_file():
             with Path(path).open("rb") as file:

@@ -19,6 +19,8 @@ from pixrelay.tasks.detection import EDGES, overlaps
 from pixrelay.tensors import Array
 
 _LIKELY = 0.5
+_NEAR_SCORES = 0.1  # a box with 0.53 in one build and 0.48 in the other was found by both
+_SPECK = 0.001  # of a photo: a class with less comes and goes with any rounding
 _SAME_PLACE = 0.5  # of intersection over union
 _VECTORS_AT_ONCE = 256
 
@@ -56,28 +58,33 @@ class _Classes(Agreement):
 
 class _Boxes(Agreement):
     measure = "share of boxes that both find"
-    # A box that scores 0.51 in one build and 0.49 in the other was found by both.
-    options: ClassVar[dict[str, Any]] = {"threshold": 0.3}
+    options: ClassVar[dict[str, Any]] = {"threshold": _LIKELY - _NEAR_SCORES}
 
     def add(self, first: list[Entry], second: list[Entry]) -> None:
         unmatched, both, either = [*second], 0, 0
         for entry in first:
             if match := _best_match(entry, unmatched):
                 unmatched.remove(match)
-            if max(entry["score"], match["score"] if match else 0) > _LIKELY:
-                both, either = both + bool(match), either + 1
+            low, high = sorted((entry["score"], match["score"] if match else 0))
+            if high > _LIKELY:
+                both, either = both + (low > min(_LIKELY, high - _NEAR_SCORES)), either + 1
         self._counts.append((both, either + sum(each["score"] > _LIKELY for each in unmatched)))
 
 
 class _Masks(Agreement):
-    measure = "overlap of the masks, without each photo's largest class"
+    measure = "mean overlap of the masks, without each photo's largest class"
 
     def add(self, first: Entry, second: Entry) -> None:
         numbers: dict[object, int] = {}  # the first's largest class gets 0
         one, other = _pixels(first, numbers), _pixels(second, numbers)
-        # The background would hide the loss of every small object.
-        either = (one > 0) | (other > 0)
-        self._counts.append((float(np.mean(either & (one == other))), float(np.mean(either))))
+        in_one, in_other, in_both = (
+            np.bincount(pixels.ravel(), minlength=len(numbers))[1:]
+            for pixels in (one, other, one[one == other])
+        )
+        # Each class counts alike, or the large ones would hide the loss of a small object.
+        counted = np.maximum(in_one, in_other) >= _SPECK * one.size
+        overlap = in_both[counted] / (in_one + in_other - in_both)[counted]
+        self._counts.append((float(overlap.sum()), len(overlap)))
 
 
 class _Neighbours(Agreement):
@@ -85,15 +92,18 @@ class _Neighbours(Agreement):
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
-        self._vectors: list[tuple[Array, Array]] = []
+        self._vectors: dict[int, tuple[Array, Array]] = {}
 
     def add(self, first: Any, second: Any) -> None:
-        self._vectors.append((np.asarray(first, np.float32), np.asarray(second, np.float32)))
+        # Any two models agree that a photo's copy is its neighbour, so it counts once.
+        pair = np.asarray(first, np.float32), np.asarray(second, np.float32)
+        self._vectors[hash(pair[0].tobytes())] = pair
 
     def figure(self) -> Figure:
         if len(self._vectors) < 3:  # two photos have only each other
             return share(self.measure, [])
-        one, other = (_nearest(np.stack(side)) for side in zip(*self._vectors, strict=True))
+        sides = zip(*self._vectors.values(), strict=True)
+        one, other = (_nearest(np.stack(side)) for side in sides)
         return share(self.measure, [(same, 1) for same in (one == other).tolist()])
 
 

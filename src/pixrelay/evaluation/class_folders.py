@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from pixrelay.evaluation.names import classes_named
 from pixrelay.model.info import ModelInfo
 
 _TOPS = (1, 5)
+_ID = re.compile(r"n\d{8}")  # WordNet's, by which ImageNet's classes are sorted
 
 
 class ClassFolders(Accuracy):
@@ -52,14 +54,14 @@ class ClassFolders(Accuracy):
     def _classes_of(self, folders: list[str], labels: Sequence[str]) -> dict[str, set[int]]:
         named = classes_named(folders, labels)
         if self._classes == 1:
-            return self._yes_and_no(folders, named)
+            return self._yes_and_no(folders, named, labels)
         if len(named) == len(folders):
             return named
         if not named and all(folder.isascii() and folder.isdecimal() for folder in folders):
             if not 0 < self._classes <= max(map(int, folders)):
                 self.notes.append("The folders' names are taken for the classes' indexes.")
                 return {folder: {int(folder)} for folder in folders}
-        elif not named and len(folders) == self._classes:
+        elif len(folders) == self._classes and (not labels or all(map(_ID.fullmatch, folders))):
             self.notes.append("No folder has a label's name, so they are taken in sorted order.")
             return {folder: {index} for index, folder in enumerate(folders)}
         unknown = next(folder for folder in folders if folder not in named)
@@ -69,9 +71,13 @@ class ClassFolders(Accuracy):
             f"name it after {example}a class's index, from 0"
         )
 
-    def _yes_and_no(self, folders: list[str], named: dict[str, set[int]]) -> dict[str, set[int]]:
+    def _yes_and_no(
+        self, folders: list[str], named: dict[str, set[int]], labels: Sequence[str]
+    ) -> dict[str, set[int]]:
         if len(folders) != 2:
             raise StartupError(f"a model with one logit needs two subfolders, not {len(folders)}")
+        if labels and not named:
+            raise StartupError(f"name one of the folders after the label, {quoted(labels[0])}")
         yes = next(iter(named), folders[1])  # as torchvision's ImageFolder numbers them
         self.notes.append(f"A score above 0.5 is taken for {quoted(yes)}.")
         return {folder: {int(folder == yes)} for folder in folders}

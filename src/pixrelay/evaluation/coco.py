@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat
 from pixrelay.errors import StartupError, quoted
 from pixrelay.evaluation.figures import Accuracy, Figure
 from pixrelay.evaluation.names import classes_named
+from pixrelay.imaging.formats import header_of
 from pixrelay.model.config_file import explain
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.labels import read_text
@@ -32,6 +34,8 @@ class _Record(BaseModel):
 class _Image(_Record):
     id: str
     file_name: str
+    width: FiniteFloat | None = None
+    height: FiniteFloat | None = None
 
 
 class _Category(_Record):
@@ -59,15 +63,26 @@ class Coco(Accuracy):
             stated = _Annotations.model_validate_json(read_text(file))
         except ValueError as error:
             raise StartupError(f"{file} is not in COCO's format: {explain(error)}") from None
+        if orphans := {a.image_id for a in stated.annotations} - {i.id for i in stated.images}:
+            raise StartupError(f"{file}: the image {quoted(min(orphans))} is not listed")
         paths = _paths(stated.images, root, photos)
         if not paths:
             raise StartupError(f"none of the photos that {file} lists is in {root}")
         if absent := len(stated.images) - len(paths):
             self.notes.append(f"Left out {absent} annotated photos that are not in the folder.")
+        if resized := [i for i in stated.images if i.id in paths and _differs(i, paths[i.id])]:
+            cause = f"annotated at another size, or turned, such as {quoted(resized[0].file_name)}"
+            if len(resized) == len(paths):
+                raise StartupError(f"{file}: the photos were {cause}")
+            self.notes.append(f"Left out {len(resized)} photos that were {cause}.")
+            for image in resized:
+                del paths[image.id]
         self.photos = sorted({*paths.values()})
         boxes = [each for each in stated.annotations if each.image_id in paths]
         self._categories = self._known_categories(stated, boxes, info, file)
         numbers = {category: number for number, category in self._categories.values()}
+        used = len({each.category_id for each in boxes})
+        self._scope = f", over {len(numbers)} of {used} categories" * (len(numbers) < used)
         self._truth: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for each in boxes:
             if each.category_id in numbers:
@@ -87,6 +102,7 @@ class Coco(Accuracy):
     def figures(self) -> list[Figure]:
         photos = [*self._found]
         values, margins = self._precisions(photos), np.ones(len(_MEASURES))
+        excess = np.zeros(len(_MEASURES))
         if len(photos) >= _FEWEST_PHOTOS:
             without = [
                 self._precisions([p for n, p in enumerate(photos) if n % _GROUPS != group])
@@ -96,11 +112,13 @@ class Coco(Accuracy):
             # A sample without a fault has no spread, and yet allows 3 faults in its number.
             margins = np.nan_to_num(_STUDENTS_T * spread, nan=1)
             margins[margins == 0] = 3 / len(photos)
+            # Few boxes of a category flatter its AP. A jackknife sees half of a bias that falls
+            # with the sample's square root.
+            excess = 2 * (_GROUPS - 1) * np.fmax(np.mean(without, axis=0) - values, 0)
+        bounds = np.stack([values, values - margins - excess, values + margins], 1).clip(0, 1)
         return [
-            Figure(measure, value, max(0.0, value - margin), min(1.0, value + margin))
-            for measure, value, margin in zip(
-                _MEASURES, values.tolist(), margins.tolist(), strict=True
-            )
+            Figure(measure + self._scope, *each)
+            for measure, each in zip(_MEASURES, bounds.tolist(), strict=True)
         ]
 
     def _precisions(self, photos: Sequence[str]) -> Array:
@@ -136,15 +154,27 @@ class Coco(Accuracy):
             raise StartupError(f"{file}: no category with a box is a label of the model: {unknown}")
         if any(each.name not in classes for each in categories):
             self.notes.append(f"Left out the categories that the model lacks: {unknown}.")
-        return {
-            index: (number, each.id)
-            for number, each in enumerate(categories)
-            for index in classes.get(each.name, ())
-        }
+        known: dict[int, tuple[int, str]] = {}
+        for number, each in enumerate(categories):
+            for index in classes.get(each.name, ()):
+                if index in known:
+                    both = quoted([categories[known[index][0]].name, each.name])
+                    raise StartupError(f"{file}: the categories {both} are one class of the model")
+                known[index] = number, each.id
+        return known
 
 
 def _box(category: int, sides: Sequence[float], **more: float) -> dict[str, Any]:
     return {"category_id": category, "bbox": [*sides], "area": sides[2] * sides[3], **more}
+
+
+def _differs(image: _Image, photo: str) -> bool:
+    """Whether its boxes are in other pixels than the upright photo's."""
+    with suppress(OSError):  # it is reported when it is sent
+        if image.width and image.height and (header := header_of(Path(photo).read_bytes())):
+            upright = header.size[::-1] if header.orientation > 4 else header.size
+            return upright != (image.width, image.height)
+    return False
 
 
 def _paths(images: list[_Image], root: Path, photos: Sequence[str]) -> dict[str, str]:

@@ -111,11 +111,10 @@ class OpenVinoEngine(Engine):
                 self._specialize(sample, light)
             if light and self._takes_fixed_time():
                 self._instant = self.runs_within(_INSTANT_SECONDS, sample)
-        except RuntimeError as error:
-            log.warning("a lone request will use one core only: %s", first_line(error))
-        else:
             if then and not light:
                 then()
+        except RuntimeError as error:
+            log.warning("the model serves without further tuning: %s", first_line(error))
         # Compiling repacked the weights. Any page that is still needed comes back from the file.
         if self._weights is not None:
             self._weights.madvise(mmap.MADV_DONTNEED)
