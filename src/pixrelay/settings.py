@@ -64,7 +64,7 @@ class DescriptionSettings:
     task: TaskName | None = setting(
         None,
         choice(*get_args(TaskName)),
-        "What v1 answers for images. Default: what the model states, else classification when "
+        "The kind of answer for images. Default: what the model states, else classification when "
         "labels are known.",
     )
     scores: Scores | None = setting(
@@ -212,8 +212,8 @@ class ModelSettings(DescriptionSettings):
         (),
         str,
         "Hugging Face id, folder, torchvision:NAME, FILE.pt2, TorchScript file, FILE.py:CALLABLE, "
-        "FILE.onnx, FILE.mar, or an s3://, gs://, az:// or https:// URL; repeatable. "
-        f"Default: STORAGE_URI, else {DEFAULT_MODEL}.",
+        "FILE.onnx, FILE.mar, or an s3://, gs://, az:// or https:// URL; repeatable, as "
+        f"NAME=SPEC too. Default: STORAGE_URI, else {DEFAULT_MODEL}.",
         metavar="[NAME=]SPEC",
     )
     weights: Path | None = setting(None, FILE, "State dict or checkpoint to load into the model.")
