@@ -56,6 +56,19 @@ def test_a_transformers_classifier(tmp_path):
     assert_embeds(load(tmp_path, task="embedding"), lambda images: library(images).pooler_output)
 
 
+def test_the_tokens_that_an_embedder_does_not_serve_are_not_computed(tmp_path):
+    transformers.Dinov2Model(transformers.Dinov2Config(**VISION)).save_pretrained(tmp_path / "m")
+    transformers.BitImageProcessor().save_pretrained(tmp_path / "m")
+    library = transformers.AutoModel.from_pretrained(tmp_path / "m")
+    # The second reads what the first stored, which must still be whole.
+    embedder, raw = (
+        load(tmp_path / "m", task=task, cache_dir=tmp_path, max_batch_size=1)
+        for task in ("embedding", "raw")
+    )
+    assert_embeds(embedder, lambda images: library(images).pooler_output)
+    assert [len(model.engine.engine._graph.outputs) for model in (embedder, raw)] == [1, 2]
+
+
 class Two(torch.nn.Module):
     def forward(self, images):
         return {"mean": images.mean((2, 3)), "most": images.amax((2, 3))}

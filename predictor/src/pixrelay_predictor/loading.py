@@ -26,7 +26,7 @@ from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.engines.timing import speed_up
 from pixrelay_predictor.formats import model_files
-from pixrelay_predictor.outputs import complete, hold_to
+from pixrelay_predictor.outputs import complete, hold_to, own_names
 from pixrelay_predictor.probing import among_others, attempt
 from pixrelay_predictor.scores import with_scores
 from pixrelay_predictor.sources import Kind, ModelSource
@@ -195,6 +195,9 @@ def _on_openvino(
     in_fp32: OpenVinoEngine | None = None,
 ) -> LoadedModel:
     info = complete(conversion.stated, conversion.outputs, settings)
+    served = own_names(info, [spec.name for spec in conversion.outputs]).values()
+    if (smaller := conversion.giving_only(served)) is not conversion:
+        conversion, in_fp32 = smaller, None
     precision = settings.precision
     compiled = in_fp32 if in_fp32 and precision == "FP32" else conversion.compile(precision)
     warm_up = attempt(compiled, conversion.sample())

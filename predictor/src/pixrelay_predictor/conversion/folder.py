@@ -6,7 +6,8 @@ The cache and `pixrelay optimize` write the same folder. Nothing here imports to
 import json
 import mmap
 import zlib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
+from pixrelay_predictor.engines.class_token import with_class_token_only
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.engines.winograd import with_winograd
 from pixrelay_predictor.probing import Shapes, sample
@@ -56,13 +58,26 @@ class Conversion:
             for spec, own in zip(specs, self.inputs, strict=True)
         )
 
+    def giving_only(self, names: Collection[str]) -> "Conversion":
+        """Without the work for its other outputs. It stays whole if it lacks one of these."""
+        if not set(names) < {spec.name for spec in self.outputs}:
+            return self
+        graph = self.graph.clone()
+        for spec, result in zip(self.outputs, graph.get_results(), strict=True):
+            if spec.name not in names:
+                graph.remove_result(result)
+        outputs = tuple(spec for spec in self.outputs if spec.name in names)
+        return replace(self, graph=graph, outputs=outputs)
+
     def compile(self, precision: str = "FP32") -> OpenVinoEngine:
         names = [spec.name for spec in self.outputs]
         # In fewer bits, the transforms would magnify the rounding too much.
         exact = precision == "FP32" and not self.quantization
         # In a map, such as a segmentation, one wild pixel would spoil more of its neighbours.
         has_maps = any(len(spec.shape) > 2 for spec in self.outputs)
-        graph = with_winograd(self.graph) if exact and not has_maps else self.graph
+        graph = with_class_token_only(self.graph)
+        if exact and not has_maps:
+            graph = with_winograd(graph)
         return OpenVinoEngine(graph, names, precision, self.weights)
 
     @property
