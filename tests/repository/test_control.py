@@ -131,10 +131,14 @@ def test_check_shows_each_version(tmp_path):
     for version in (1, 2):
         add_version(tmp_path, version)
     (tmp_path / "colours/config.pbtxt").write_text("version_policy { all {} }")
+    (tmp_path / "colours/config.yaml").write_text("traffic: {1: 1, 2: 3}")
     done = run("check", "--model-repository", tmp_path, "examples/coffee.jpg")
     assert done.returncode == 0, done.stderr
     titles = [line for line in done.stdout.splitlines() if not line.startswith(" ")]
-    assert titles == ["colours, version 1", "colours, version 2"]
+    assert titles == [
+        "colours, version 1 (25% of the traffic)",
+        "colours, version 2 (75% of the traffic)",
+    ]
     assert done.stdout.count("examples/coffee.jpg: red") == 2
 
 

@@ -47,8 +47,10 @@ async def _report(plane: "DataPlane", files: list[tuple[str, bytes]]) -> None:
 
     for name in await plane.registry.names({}):
         model = await plane.model_info(name, "", {})
+        total = sum(model.traffic.values())
         for version in model.versions:
-            click.echo(f"{name}, version {version}" if model.traffic else name)
+            share = model.traffic.get(version, 0) / (total or 1)
+            click.echo(f"{name}, version {version} ({share:.0%} of the traffic)" if total else name)
             for decision in decisions(await plane.model_info(name, version, {})):
                 click.echo(printable(f"  {decision}"))
             for path, data in files:
