@@ -155,4 +155,4 @@ def test_help_imports_nothing_heavy():
         sys.exit(", ".join(heavy & set(sys.modules)) or None)
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", 8)
+    assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", 9)
