@@ -18,7 +18,7 @@ from pixrelay_predictor.probing import ROUNDING, among_others, difference
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS = 4  # more gain little, and each takes memory in every lane
+_MOST_ROWS = 3  # more gain little, and each shape takes memory in every lane
 _LEAST_GAIN = 1.02
 _COARSE_ROUNDING = 0.02  # in few bits, another order of sums tips values over to the next step
 # These bound what the trial costs, in memory and in time.
