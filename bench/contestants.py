@@ -64,17 +64,13 @@ def _app(venv: str, script: str = "", /, **settings: object) -> Launch:
     return lambda model, port: [_peer(venv, argv, model, port, **settings)]
 
 
-def _kserve_pair(hop: str) -> Launch:
-    def launch(model: Model, port: int) -> list[Command]:
-        behind = port + 2
-        address = f"127.0.0.1:{behind + 1 if hop == 'grpc-v2' else behind}"
-        predictor = _app("kserve", "kserve_predictor.py", OMP_NUM_THREADS=CORES)
-        transformer = _app(
-            "kserve", "kserve_transformer.py", WORKERS=CORES, HOP=hop, PREDICTOR=address
-        )
-        return [*predictor(model, behind), *transformer(model, port)]
-
-    return launch
+def _kserve_pair(model: Model, port: int) -> list[Command]:
+    behind = port + 2
+    predictor = _app("kserve", "kserve_predictor.py", OMP_NUM_THREADS=CORES)
+    transformer = _app(
+        "kserve", "kserve_transformer.py", WORKERS=CORES, PREDICTOR=f"127.0.0.1:{behind + 1}"
+    )
+    return [*predictor(model, behind), *transformer(model, port)]
 
 
 def _bentoml(model: Model, port: int) -> list[Command]:
@@ -114,7 +110,7 @@ _ALL = (
     _tuned("tuned-batches", "Tuned server, batches", "fp32", 4, "resnet18", "12mp"),
     Contestant("mosec", "Mosec", "peer",
                _app("mosec", OMP_NUM_THREADS=CORES, BATCH=4), apis.MOSEC, "mosec",
-               (*_RESNET18, "resnet50", "vit", "dinov2", "detr")),
+               (*_RESNET18, "vit", "dinov2", "detr")),
     Contestant("mosec-decoders", "Mosec, a decoder a core", "peer",
                _app("mosec", PRE_WORKERS=CORES), apis.MOSEC, "mosec", ("12mp", "near-empty")),
     _ours("pixrelay-int8", "pixrelay, INT8, UINT8 hop", _UINT8,
@@ -126,13 +122,9 @@ _ALL = (
     Contestant("kserve-alone", "KServe predictor alone", "peer",
                _app("kserve", "kserve_predictor.py", WORKERS=CORES), apis.KSERVE_ALONE, "kserve"),
     Contestant("kserve-grpc", "KServe pair, gRPC hop", "peer",
-               _kserve_pair("grpc-v2"), apis.KSERVE_PAIR, "kserve"),
+               _kserve_pair, apis.KSERVE_PAIR, "kserve"),
     _ours("pixrelay-v2", "pixrelay, v2 hop", "--predictor-protocol=v2", "near-empty"),
-    Contestant("kserve-v2", "KServe pair, v2 hop", "peer",
-               _kserve_pair("v2"), apis.KSERVE_PAIR, "kserve", ("near-empty",)),
     _ours("pixrelay-v1", "pixrelay, v1 hop", "--predictor-protocol=v1", "near-empty"),
-    Contestant("kserve-v1", "KServe pair, v1 hop", "peer",
-               _kserve_pair("v1"), apis.KSERVE_PAIR, "kserve", ("near-empty",)),
     _ours("pixrelay-folder", "pixrelay, FP32 folder", "", "resnet18", folder="fp32"),
     Contestant("torchserve", "TorchServe", "peer",
                _app("torchserve", WORKERS=CORES), apis.TORCHSERVE, "torchserve"),

@@ -49,7 +49,6 @@ class Workload:
 RESNET18 = Model("resnet18", "timm/resnet18.a1_in1k")
 # It has no labels, so it would answer with 1,000 logits where the peers give the top 5.
 NEAR_EMPTY = Model("near-empty", f"{PEER_APPS / 'common.py'}:near_empty", "classification")
-RESNET50 = Model("resnet50", "timm/resnet50.a1_in1k")
 VIT = Model("vit", "google/vit-base-patch16-224")
 DINOV2 = Model("dinov2", "facebook/dinov2-small", "embedding")
 DETR = Model("detr", "facebook/detr-resnet-50", "detection")
@@ -61,9 +60,8 @@ WORKLOADS = {
         Workload("12mp", "ResNet-18, 12 MP photo", RESNET18, seconds=4, photo=LARGE_PHOTO),
         Workload("one-caller", "ResNet-18, one caller", RESNET18, seconds=2, connections=1),
         Workload("near-empty", "Near-empty model", NEAR_EMPTY, seconds=3),
-        Workload("resnet50", "ResNet-50", RESNET50, seconds=4, finalists=2),
         Workload("vit", "ViT-B/16", VIT, seconds=6, finalists=2),
-        Workload("dinov2", "DINOv2-small", DINOV2, seconds=4, finalists=2, duel_factor=2),
-        Workload("detr", "DETR", DETR, seconds=8, connections=4, finalists=2, duel_factor=6),
+        Workload("dinov2", "DINOv2-small", DINOV2, seconds=4, finalists=2),
+        Workload("detr", "DETR", DETR, seconds=8, connections=4, finalists=2, duel_factor=4),
     )
 }

@@ -1,7 +1,6 @@
 """KServe's predictor: tensors or the image in, the top 5 out."""
 
 import kserve
-import numpy as np
 import torch
 from common import load_model, rows, to_tensor, top5
 from kserve import InferOutput, InferRequest, InferResponse
@@ -22,12 +21,7 @@ class Predictor(kserve.Model):
                 InferOutput("classes", list(classes.shape), "INT64", classes.ravel().tolist()),
             ]
             return InferResponse(payload.id or generate_uuid(), self.name, outputs)
-        if isinstance(payload, bytes):
-            batch = to_tensor(payload)[None]
-        else:
-            arrays = [np.asarray(i["data"], np.float32) for i in payload["instances"]]
-            batch = torch.from_numpy(np.stack(arrays))
-        return {"predictions": rows(*top5(self.model, batch))}
+        return {"predictions": rows(*top5(self.model, to_tensor(payload)[None]))}
 
 
 if __name__ == "__main__":
