@@ -104,6 +104,25 @@ def colour():
     return module
 
 
+def huge_token():
+    """Attention and a GELU, which meets one token far larger than the rest, as in ViT."""
+    dense = nn.Linear(3, 3, bias=False)
+    dense.weight.data = torch.eye(3) + 0.1
+
+    def forward(images):
+        tokens = images.flatten(2).transpose(1, 2)[:, None]
+        tokens = nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0]
+        tokens = torch.cat([tokens[:, :1] + 1000, tokens], 1)
+        return dense(nn.functional.gelu(tokens))[:, 1:].mean(1)
+
+    stated = colour()
+    module = Function(
+        forward, [TensorSpec("FP32", [-1, 3, 8, 8])], labels=stated.labels, recipe=stated.recipe
+    )
+    module.dense = dense
+    return module
+
+
 def two_by_two():
     specs = [TensorSpec("FP32", [-1, 4], name="a"), TensorSpec("FP32", [-1, 4], name="b")]
     return Function(lambda a, b: {"gap": a - b, "best": (a * b).argmax(1)}, specs)

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from PIL import Image
 
 from pixrelay.cli.optimize import optimize
 from pixrelay.errors import StartupError
 from tests.predictor.fresh_process import load_afresh
-from tests.predictor.small_models import contract, here, load, run
+from tests.predictor.small_models import contract, here, huge_token, load, run
 
 # Written by the first release. Never write it again: every later release must still open it.
 VERSION_1 = Path(__file__).with_name("optimized_v1")
@@ -71,6 +72,12 @@ def test_int8_is_judged_on_other_photos_than_it_was_calibrated_on(tmp_path, phot
     model = load(tmp_path)
     assert model.info.platform == "openvino_int8"
     assert 1e-5 < np.abs(run(model, GREEN)["output-0"] - GREEN[..., 0, 0]).max() < 0.02
+
+
+def test_in_int8_a_transformers_huge_token_leaves_the_others_their_detail(tmp_path, photos):
+    pixrelay_optimize("huge_token", tmp_path, "--int8", "--calibration", photos)
+    expected = huge_token()(torch.tensor(GREEN)).detach()
+    np.testing.assert_allclose(run(load(tmp_path), GREEN)["output-0"], expected, atol=0.02)
 
 
 def test_int8_below_the_floor_writes_nothing(tmp_path, photos):

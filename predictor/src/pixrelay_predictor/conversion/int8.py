@@ -101,6 +101,7 @@ def quantize(
     split = min(_MOST_TO_CALIBRATE, len(photos) // 2)
     operations = {node.get_type_name() for node in conversion.graph.get_ops()}
     has_attention = "ScaledDotProductAttention" in operations or {"MVN", "Softmax"} <= operations
+    kept = _last_steps(conversion.graph) + (_after_gelu(conversion.graph) if has_attention else [])
     nncf.set_log_level(logging.ERROR)
     try:
         with redirect_stdout(console.file):  # its progress bars belong with ours
@@ -109,13 +110,20 @@ def quantize(
                 nncf.Dataset(photos[:split], lambda photo: [read(photo)[0]]),
                 subset_size=split,
                 model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
-                ignored_scope=nncf.IgnoredScope(_last_steps(conversion.graph), validate=False),
+                ignored_scope=nncf.IgnoredScope(kept, validate=False),
             )
     except Exception as error:
         raise StartupError(f"NNCF can't quantize the model: {first_line(error)}") from error
     made_with = conversion.made_with | installed(["nncf"])
     quantized = replace(conversion, graph=graph, quantization="INT8", made_with=made_with)
     return quantized, _compare(conversion, quantized, split, photos[split:], read, console)
+
+
+def _after_gelu(graph: ov.Model) -> list[str]:
+    """In a transformer, a few huge values there leave too few steps for all the others."""
+    gelus = (node for node in graph.get_ops() if node.get_type_name() == "Gelu")
+    readers = (port.get_node() for gelu in gelus for port in gelu.output(0).get_target_inputs())
+    return [node.get_friendly_name() for node in readers if node.get_type_name() == "MatMul"]
 
 
 def _last_steps(graph: ov.Model) -> list[str]:
