@@ -18,7 +18,7 @@ from pixrelay_predictor.engines.cuda_engine import CudaEngine, forbid_tf32
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.torch_engine import autocast
 from pixrelay_predictor.formats import load_module
-from pixrelay_predictor.registry import FixedRegistry
+from pixrelay_predictor.registry.fixed import FixedRegistry
 from pixrelay_predictor.sources import model_sources
 from pixrelay_predictor.torchscript import restore_jit
 from tests.predictor.small_models import exported, here, new_call, traced

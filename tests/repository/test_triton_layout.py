@@ -13,7 +13,7 @@ from torch import nn
 from torchvision import transforms
 
 from pixrelay.errors import StartupError
-from pixrelay_predictor.repository.pbtxt import VersionPolicy, read_pbtxt
+from pixrelay_predictor.storage.pbtxt import VersionPolicy, read_pbtxt
 from pixrelay_predictor.torchscript import restore_jit
 from tests.predictor.test_onnx import IMAGENET, export
 from tests.repository.support import IMAGES, add_version, control, index

@@ -26,7 +26,7 @@ from pixrelay_predictor.sources import (
     model_sources,
     read_json,
 )
-from pixrelay_predictor.stores.urls import with_downloads
+from pixrelay_predictor.storage.urls import with_downloads
 
 
 def optimize(

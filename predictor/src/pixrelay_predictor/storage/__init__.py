@@ -1,4 +1,4 @@
-"""Places that models are copied from. Importing this package imports no cloud library."""
+"""Where models are stored, and in which layout. Importing this imports no cloud library."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

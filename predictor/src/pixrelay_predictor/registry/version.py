@@ -11,9 +11,7 @@ from pixrelay.model.config_file import FileKeys, Section, parse_config
 from pixrelay.model.labels import read_text, text_of
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import LoadedModel, load_model
-from pixrelay_predictor.repository.layout import CONFIG, TRITON_CONFIG, Listing
-from pixrelay_predictor.repository.pbtxt import TritonConfig, read_pbtxt
-from pixrelay_predictor.repository.reshaping import reshaped
+from pixrelay_predictor.registry.reshaping import reshaped
 from pixrelay_predictor.sources import (
     Kind,
     ModelSource,
@@ -21,7 +19,9 @@ from pixrelay_predictor.sources import (
     kind_of_folder,
     model_sources,
 )
-from pixrelay_predictor.stores import Store
+from pixrelay_predictor.storage import Store
+from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
+from pixrelay_predictor.storage.pbtxt import TritonConfig, read_pbtxt
 
 _LARGEST_CONFIG = 16 << 20
 _AS_PERCENT = BeforeValidator(lambda share: str(share).removesuffix("%").strip())

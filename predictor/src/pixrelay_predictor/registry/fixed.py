@@ -11,12 +11,12 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.builds import Build, Versions
 from pixrelay_predictor.digests import digest_of_files
 from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.local_registry import LocalRegistry
+from pixrelay_predictor.registry.local import LocalRegistry
+from pixrelay_predictor.registry.versions import Build, Versions
 from pixrelay_predictor.sources import model_sources, storage_path
-from pixrelay_predictor.stores.urls import has_urls, with_downloads
+from pixrelay_predictor.storage.urls import has_urls, with_downloads
 
 log = logging.getLogger(__name__)
 
@@ -81,15 +81,3 @@ class FixedRegistry(LocalRegistry):
     async def _add(self, build: Build) -> None:
         info = build.servable.info
         await self._serve(info.name, Versions({info.version: build}))
-
-
-def create(settings: PredictorSettings, *, is_front: bool = False) -> LocalRegistry:
-    registry: LocalRegistry
-    if settings.model_repository:
-        from pixrelay_predictor.repository.registry import RepositoryRegistry
-
-        registry = RepositoryRegistry(settings)
-    else:
-        registry = FixedRegistry(settings)
-    registry.is_front = is_front
-    return registry

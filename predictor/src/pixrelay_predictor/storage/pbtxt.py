@@ -8,7 +8,7 @@ from google.protobuf.text_format import ParseError, Tokenizer
 
 from pixrelay.errors import StartupError, first_line, quoted
 from pixrelay.model.config_file import ModelKeys, TensorKeys
-from pixrelay_predictor.repository.reshaping import Reshape
+from pixrelay_predictor.spec import Reshape
 
 Message = dict[str, list[Any]]  # any field may be repeated; a value is a text or a Message
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pixrelay_predictor.sources import MODEL_NAME
-from pixrelay_predictor.stores import Entry
+from pixrelay_predictor.storage import Entry
 
 CONFIG, TRITON_CONFIG = "config.yaml", "config.pbtxt"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")

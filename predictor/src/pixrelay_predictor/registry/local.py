@@ -19,9 +19,9 @@ from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.batcher import Batcher
-from pixrelay_predictor.builds import Build, Versions
 from pixrelay_predictor.engines.devices import gpu_fault
 from pixrelay_predictor.loading import LoadedModel
+from pixrelay_predictor.registry.versions import Build, Versions
 from pixrelay_predictor.sources import Kind, ModelSource
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from pixrelay.errors import StartupError
 from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
-from pixrelay_predictor.builds import Build, Versions
-from pixrelay_predictor.repository.layout import TRITON_CONFIG, Listing
-from pixrelay_predictor.repository.version import ModelConfig, read_model_config
-from pixrelay_predictor.stores import Store, StoreError
+from pixrelay_predictor.registry.version import ModelConfig, read_model_config
+from pixrelay_predictor.registry.versions import Build, Versions
+from pixrelay_predictor.storage import Store, StoreError
+from pixrelay_predictor.storage.layout import TRITON_CONFIG, Listing
 
 log = logging.getLogger(__name__)
 

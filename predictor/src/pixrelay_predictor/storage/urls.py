@@ -10,9 +10,9 @@ from typing import TypeVar
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion.cache import cache_folder
-from pixrelay_predictor.stores import Entry, Store, StoreError
-from pixrelay_predictor.stores.copies import Copies
-from pixrelay_predictor.stores.folder import Folder
+from pixrelay_predictor.storage import Entry, Store, StoreError
+from pixrelay_predictor.storage.copies import Copies
+from pixrelay_predictor.storage.folder import Folder
 
 S = TypeVar("S", bound=ModelSettings)
 
@@ -23,7 +23,7 @@ _CALLABLE = re.compile(r"(?<=\.py)(:\w+)$")
 def open_store(place: str) -> Store:
     if not _URL.match(place):
         return Folder(Path(place.removeprefix("file://")))
-    from pixrelay_predictor.stores.remote import Bucket
+    from pixrelay_predictor.storage.remote import Bucket
 
     return Bucket(place)
 
@@ -61,7 +61,7 @@ def _download(url: str, cache: Path, holder: ExitStack) -> Path:
 
 def _locate(url: str) -> tuple[Store, list[Entry], str]:
     """With the name for a folder's copy. A file has none."""
-    from pixrelay_predictor.stores.remote import Bucket, WebFile
+    from pixrelay_predictor.storage.remote import Bucket, WebFile
 
     if url.startswith("https://"):
         return (file := WebFile(url)), file.entries(), ""

@@ -19,15 +19,15 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.builds import Build, Versions
 from pixrelay_predictor.conversion.cache import cache_folder
-from pixrelay_predictor.local_registry import LocalRegistry
-from pixrelay_predictor.repository.follower import Follower
-from pixrelay_predictor.repository.layout import Listing, sort_out
-from pixrelay_predictor.repository.version import ModelConfig, load_version, source_of
-from pixrelay_predictor.stores import StoreError
-from pixrelay_predictor.stores.copies import Copies
-from pixrelay_predictor.stores.urls import open_store
+from pixrelay_predictor.registry.follower import Follower
+from pixrelay_predictor.registry.local import LocalRegistry
+from pixrelay_predictor.registry.version import ModelConfig, load_version, source_of
+from pixrelay_predictor.registry.versions import Build, Versions
+from pixrelay_predictor.storage import StoreError
+from pixrelay_predictor.storage.copies import Copies
+from pixrelay_predictor.storage.layout import Listing, sort_out
+from pixrelay_predictor.storage.urls import open_store
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,0 @@
-"""A repository of models and their versions, in Triton's layout."""
