@@ -14,7 +14,7 @@ from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.digests import digest_of_files
 from pixrelay_predictor.loading import load_model
 from pixrelay_predictor.registry.local import LocalRegistry
-from pixrelay_predictor.registry.versions import Build, Versions
+from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.sources import model_sources, storage_path
 from pixrelay_predictor.storage.urls import has_urls, with_downloads
 
@@ -76,8 +76,8 @@ class FixedRegistry(LocalRegistry):
         digest = await in_daemon_thread(digest_of_files, [*filter(Path.is_file, paths)][:1])
         info = ModelInfo(name, hooked=True, platform="python", digest=digest)
         self._is_downloading = False
-        await self._add(Build(self._composer.hook_as_model(info)))
+        await self._add(LoadedVersion(self._composer.hook_as_model(info)))
 
-    async def _add(self, build: Build) -> None:
+    async def _add(self, build: LoadedVersion) -> None:
         info = build.servable.info
         await self._serve(info.name, Versions({info.version: build}))

@@ -11,13 +11,13 @@ from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
 from pixrelay_predictor.registry.version import ModelConfig, read_model_config
-from pixrelay_predictor.registry.versions import Build, Versions
+from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.storage import Store, StoreError
 from pixrelay_predictor.storage.layout import TRITON_CONFIG, Listing
 
 log = logging.getLogger(__name__)
 
-Builder = Callable[[str, str, Listing, ModelConfig], Awaitable[Build]]
+Builder = Callable[[str, str, Listing, ModelConfig], Awaitable[LoadedVersion]]
 _WHOLE_MODEL = ""  # in place of a version, for a fault in the model's config
 _RETRY_AFTER = 600.0  # a lack of memory, or a hub that is down, passes by itself
 
@@ -56,8 +56,8 @@ class Follower:
             for version, fault in self._faults.items()
             if version in (_WHOLE_MODEL, *listing.versions) and not strict
         }
-        old = serving.builds if serving else {}
-        builds: dict[str, Build] = {}
+        old = serving.loaded if serving else {}
+        builds: dict[str, LoadedVersion] = {}
 
         async def add(version: str) -> None:
             if version in listing.versions and version not in (*builds, *unsettled):
@@ -110,7 +110,7 @@ class Follower:
         return next((fault.reason for fault in self._faults.values()), "")
 
     def index(self, listing: Listing, serving: Versions | None) -> Index:
-        loaded, entries = serving.builds if serving else {}, []
+        loaded, entries = serving.loaded if serving else {}, []
         for version in sorted({*listing.versions, *loaded}, key=int) or [_WHOLE_MODEL]:
             state = READY if version in loaded else UNAVAILABLE
             if version == self._loading and state != READY:
@@ -121,7 +121,7 @@ class Follower:
             entries.append({key: text for key, text in entry.items() if text})
         return entries
 
-    def _with_traffic(self, builds: dict[str, Build], config: ModelConfig) -> Versions:
+    def _with_traffic(self, builds: dict[str, LoadedVersion], config: ModelConfig) -> Versions:
         if not builds:
             raise StartupError(
                 "no version can be loaded"
@@ -142,8 +142,8 @@ class Follower:
         return self._config[1]
 
     async def _loaded(
-        self, version: str, listing: Listing, config: ModelConfig, old: Build | None
-    ) -> Build | None:
+        self, version: str, listing: Listing, config: ModelConfig, old: LoadedVersion | None
+    ) -> LoadedVersion | None:
         made_from = _made_from(version, listing, config)
         if old and old.made_from == made_from:
             self._faults.pop(version, None)

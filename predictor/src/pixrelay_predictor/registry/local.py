@@ -21,7 +21,7 @@ from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines.devices import gpu_fault
 from pixrelay_predictor.loading import LoadedModel
-from pixrelay_predictor.registry.versions import Build, Versions
+from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.sources import Kind, ModelSource
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class LocalRegistry(Registry):
 
     async def _build(
         self, source: ModelSource, settings: PredictorSettings, load: Callable[[], LoadedModel]
-    ) -> Build:
+    ) -> LoadedVersion:
         """Loads and warms a model, which nothing serves yet."""
         started = monotonic()
         self._check_hooks(source, settings)
@@ -96,7 +96,7 @@ class LocalRegistry(Registry):
             for decision in decisions(info):
                 log.info("%s: %s", info.name, decision)
             log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
-            return Build(self._composer.compose(info, batcher, hooks), held.pop_all())
+            return LoadedVersion(self._composer.compose(info, batcher, hooks), held.pop_all())
 
     async def _serve(self, name: str, new: Versions | None) -> None:
         """Puts `new` in place, then waits for the builds that it leaves out to drain."""
@@ -105,6 +105,6 @@ class LocalRegistry(Registry):
             self._models[name] = new
         else:
             self._models.pop(name, None)
-        kept = [*new.builds.values()] if new else []
-        leaving = [build for build in old.builds.values() if build not in kept] if old else []
+        kept = [*new.loaded.values()] if new else []
+        leaving = [build for build in old.loaded.values() if build not in kept] if old else []
         await asyncio.gather(*(build.close() for build in leaving))

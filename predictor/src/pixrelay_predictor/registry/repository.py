@@ -23,7 +23,7 @@ from pixrelay_predictor.conversion.cache import cache_folder
 from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.version import ModelConfig, load_version, source_of
-from pixrelay_predictor.registry.versions import Build, Versions
+from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.storage import StoreError
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.layout import Listing, sort_out
@@ -196,7 +196,7 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _replace(self, name: str, new: Versions | None) -> None:
         old = self._models.get(name)
-        has_same_builds = bool(new and old and old.builds == new.builds)
+        has_same_builds = bool(new and old and old.loaded == new.loaded)
         del old  # or its weights would outlive the collection below
         await self._serve(name, new)
         if self._has_started and not has_same_builds:
@@ -205,7 +205,7 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _build_version(
         self, name: str, version: str, listing: Listing, config: ModelConfig
-    ) -> Build:
+    ) -> LoadedVersion:
         async with self._one_load:
             if self._has_started:  # before then, a copy that nobody holds may yet be needed
                 await in_daemon_thread(self._copies.prune)

@@ -10,7 +10,7 @@ from pixrelay.serving.servable import Servable
 
 
 @dataclass(eq=False)
-class Build:
+class LoadedVersion:
     """One version, loaded and warm. A `with` block leases it."""
 
     servable: Servable
@@ -36,38 +36,38 @@ class Build:
 class Versions:
     """It never changes: a new one takes its place, so that no request sees half of a change."""
 
-    builds: dict[str, Build]
+    loaded: dict[str, LoadedVersion]
     traffic: dict[str, float] = field(default_factory=dict)  # empty outside a repository
 
     def __str__(self) -> str:
         total = sum(self.traffic.values())
         shares = (
-            f"{v} ({self.traffic.get(v, 0) / total:.0%})" for v in sorted(self.builds, key=int)
+            f"{v} ({self.traffic.get(v, 0) / total:.0%})" for v in sorted(self.loaded, key=int)
         )
         return f"now serving version {', '.join(shares)}"
 
     @cached_property
     def _main(self) -> ModelInfo:
         """Of the version with the largest share. It comes last, where 0.1.0 looks for it."""
-        main = max(self.traffic, key=lambda v: (self.traffic[v], int(v)), default=min(self.builds))
-        others = sorted(self.builds.keys() - {main}, key=int)
-        info = self.builds[main].servable.info
+        main = max(self.traffic, key=lambda v: (self.traffic[v], int(v)), default=min(self.loaded))
+        others = sorted(self.loaded.keys() - {main}, key=int)
+        info = self.loaded[main].servable.info
         return replace(info, versions=(*others, main), traffic=self.traffic)
 
     def describe(self, version: str) -> ModelInfo:
         self._main.check_version(version)
         if not version:
             return self._main
-        return replace(self.builds[version].servable.info, traffic=self.traffic)
+        return replace(self.loaded[version].servable.info, traffic=self.traffic)
 
-    def choose(self, version: str, fingerprint: str | None) -> Build:
+    def choose(self, version: str, fingerprint: str | None) -> LoadedVersion:
         """A caller that has prepared for one version has drawn it already."""
         if version:
             self._main.check_version(version)
-            return self.builds[version]
+            return self.loaded[version]
         if not fingerprint:
-            return self.builds[self._main.draw_version()]
+            return self.loaded[self._main.draw_version()]
         for each in self.traffic:
-            if self.builds[each].servable.info.build == fingerprint:
-                return self.builds[each]
-        return self.builds[self._main.version]
+            if self.loaded[each].servable.info.build == fingerprint:
+                return self.loaded[each]
+        return self.loaded[self._main.version]
