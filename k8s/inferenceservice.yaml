@@ -12,7 +12,7 @@ spec:
     enableServiceLinks: false
     containers:
       - name: kserve-container
-        image: pixrelay-predictor:0.2.0
+        image: pixrelay-predictor:0.3.0
         # The name must be the InferenceService's. For a model in storage, leave out --model and
         # set the variable STORAGE_URI.
         args: [--model_name, resnet18, --model, timm/resnet18.a1_in1k, --drain_delay, "5"]
@@ -28,7 +28,7 @@ spec:
     enableServiceLinks: false
     containers:
       - name: kserve-container
-        image: pixrelay-transformer:0.2.0
+        image: pixrelay-transformer:0.3.0
         # With --workers here, a containerConcurrency of 32 does not start 32 processes.
         args: [--drain_delay, "5", --workers, "0"]
         env:

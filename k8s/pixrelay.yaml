@@ -8,7 +8,7 @@ metadata:
     app.kubernetes.io/component: transformer
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   maxUnavailable: 1
   selector:
@@ -26,7 +26,7 @@ metadata:
     app.kubernetes.io/component: predictor
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   maxUnavailable: 1
   selector:
@@ -44,7 +44,7 @@ metadata:
     app.kubernetes.io/component: transformer
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 data: {"PREDICTOR_PROTOCOL":"grpc-v2"}
 ---
 # Source: pixrelay/templates/service-headless.yaml
@@ -58,7 +58,7 @@ metadata:
     app.kubernetes.io/component: predictor-headless
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
@@ -79,7 +79,7 @@ metadata:
     app.kubernetes.io/component: transformer
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   type: ClusterIP
   selector:
@@ -99,7 +99,7 @@ metadata:
     app.kubernetes.io/component: predictor
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   type: ClusterIP
   selector:
@@ -119,7 +119,7 @@ metadata:
     app.kubernetes.io/component: transformer
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   replicas: 1
   minReadySeconds: 0
@@ -140,7 +140,7 @@ spec:
         app.kubernetes.io/component: transformer
         app.kubernetes.io/instance: pixrelay
         app.kubernetes.io/name: pixrelay
-        app.kubernetes.io/version: 0.2.0
+        app.kubernetes.io/version: 0.3.0
     spec:
       # A Service's own variables, such as PIXRELAY_PREDICTOR_PORT, would read as settings.
       enableServiceLinks: false
@@ -152,7 +152,7 @@ spec:
       terminationGracePeriodSeconds: 70
       containers:
         - name: transformer
-          image: "pixrelay-transformer:0.2.0"
+          image: "pixrelay-transformer:0.3.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: HOME
@@ -213,7 +213,7 @@ metadata:
     app.kubernetes.io/component: predictor
     app.kubernetes.io/instance: pixrelay
     app.kubernetes.io/name: pixrelay
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   replicas: 1
   minReadySeconds: 30
@@ -234,7 +234,7 @@ spec:
         app.kubernetes.io/component: predictor
         app.kubernetes.io/instance: pixrelay
         app.kubernetes.io/name: pixrelay
-        app.kubernetes.io/version: 0.2.0
+        app.kubernetes.io/version: 0.3.0
     spec:
       # A Service's own variables, such as PIXRELAY_PREDICTOR_PORT, would read as settings.
       enableServiceLinks: false
@@ -246,7 +246,7 @@ spec:
       terminationGracePeriodSeconds: 70
       containers:
         - name: predictor
-          image: "pixrelay-predictor:0.2.0"
+          image: "pixrelay-predictor:0.3.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: HOME

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pixrelay.model.contract import TensorSpec
     from pixrelay.protocol.files import Response
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncClient",
     "BadInputError",
