@@ -1,7 +1,9 @@
 """What the chart renders. Needs helm but no cluster: `make check-chart`."""
 
+import importlib
 import json
 import os
+import pkgutil
 import re
 import subprocess
 import tomllib
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pixrelay.fronts import http
 from pixrelay.settings import PredictorSettings, TransformerSettings
 
 ROOT = Path(__file__).parent.parent
@@ -131,8 +134,53 @@ def test_what_platform_teams_add():
     assert [container["name"] for container in containers] == ["first", "transformer", "beside"]
     assert containers[1]["image"].endswith(f"@sha256:{'0' * 64}")
     assert containers[1]["envFrom"][-1] == {"secretRef": {"name": "more"}}
-    [rule] = resources["HTTPRoute", "pixrelay"]["spec"]["rules"]
-    assert rule["backendRefs"] == [{"name": "pixrelay-transformer", "port": 8080}]
+    first, *others = (r["backendRefs"] for r in resources["HTTPRoute", "pixrelay"]["spec"]["rules"])
+    assert first == [{"name": "pixrelay-transformer", "port": 8080}]
+    assert all(backends == first for backends in others)
+
+
+def served_paths():
+    """A path for each route of the server, so that a new route is checked too."""
+    names = (f"{http.__name__}.{module.name}" for module in pkgutil.iter_modules(http.__path__))
+    routes = (r for name in names for r in getattr(importlib.import_module(name), "ROUTES", ()))
+    return {re.sub(r"\{.*?\}", "x", route.path) for route in routes}
+
+
+def published_paths(value, *args):
+    """Those of the server's paths that the Ingress or the HTTPRoute lets through."""
+    resources = render(EVERYTHING, *args)
+    if value == "ingress":
+        [rule] = resources["Ingress", "pixrelay"]["spec"]["rules"]
+        matches = [(entry["pathType"], entry["path"]) for entry in rule["http"]["paths"]]
+    else:
+        rules = resources["HTTPRoute", "pixrelay"]["spec"]["rules"]
+        assert all(1 <= len(rule["matches"]) <= 8 for rule in rules)
+        matches = [(m["path"]["type"], m["path"]["value"]) for r in rules for m in r["matches"]]
+    return {
+        path
+        for path in served_paths()
+        for kind, start in matches
+        if path == start or (kind != "Exact" and path.startswith(start.rstrip("/") + "/"))
+    }
+
+
+@pytest.mark.parametrize("value", ["ingress", "httpRoute"])
+@pytest.mark.parametrize("is_absent", [False, True], ids=["default", "reused-values"])
+def test_every_route_is_published_except_metrics_and_the_repository(value, is_absent):
+    published = published_paths(value, *([f"--set={value}.paths=null"] if is_absent else []))
+    assert served_paths() - published == {
+        "/metrics",
+        "/v2/repository/index",
+        "/v2/repository/models/x/load",
+        "/v2/repository/models/x/unload",
+    }
+
+
+@pytest.mark.parametrize("value", ["ingress", "httpRoute"])
+def test_a_users_paths_replace_the_default(value):
+    assert published_paths(value, f"--set={value}.paths={{/}}") == served_paths()
+    two = published_paths(value, f"--set={value}.paths={{/metrics,/v2/health}}")
+    assert two == {"/metrics", "/v2/health/live", "/v2/health/ready"}
 
 
 def test_the_ingress_takes_photos_unless_told_otherwise():
@@ -168,6 +216,7 @@ def test_the_longest_release_name_gives_valid_and_distinct_names():
         ("transformer.predictorProtocol=grpc", "predictorProtocol"),
         ("predictor.replica=2", "replica"),
         ("httpRoute.enabled=true", "httpRoute.parentRefs"),
+        ("ingress.paths={metrics}", "paths"),
         ("predictor.image.digest=latest", "digest"),
         ("predictor.enabled=false", "set transformer.predictorHost"),
         ("transformer.predictorHost=elsewhere", "set predictor.enabled=false"),

@@ -3,7 +3,8 @@
 import json
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import pytest
@@ -11,6 +12,12 @@ import yaml
 
 from e2e.cluster import CHART, INDEX, LABEL, MODEL, PHOTO, ROOT, predict, top, wait_for
 from pixrelay.process.ports import free_ports
+
+PUBLIC = ["/", "/docs", "/openapi.json", "/static/playground.js", "/ping", "/v1/models", "/v2"]
+PUBLIC += ["/v2/health/ready", f"/v2/models/{MODEL}"]
+PRIVATE = [("GET", "metrics"), ("POST", "v2/repository/index")]
+# Other spellings of the root, which a proxy and the server might read differently.
+DETOURS = ["//", "/./", "/v1/../", "/v1/%2e%2e/", "/v1/..%2f", "/static/..%2f", "/v2/models/../../"]
 
 
 def needs(program):
@@ -87,10 +94,21 @@ def test_prometheus_has_data_for_every_query_and_alert(release, namespace, tmp_p
         assert [rule["health"] for rule in group["rules"]] == ["ok"] * 4
 
 
+def status(port, method, path):
+    """Through Traefik, with the path sent exactly as it is written."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request(method, path, headers={"Host": "photos.test"})
+        return connection.getresponse().status
+
+
 @needs("traefik")
-def test_traefik_carries_a_large_photo_through_the_ingress(release, namespace, tmp_path):
-    """This needs a route from here to the pods."""
-    release.install("--set=ingress.enabled=true,ingress.host=photos.test")
+def test_traefik_publishes_the_models_but_not_metrics_or_control(release, namespace, tmp_path):
+    # Traefik runs outside the cluster, from where it can reach a node but maybe not a pod.
+    by_node = {"traefik.ingress.kubernetes.io/service.nodeportlb": "true"}
+    release.install(
+        "--set=ingress.enabled=true,ingress.host=photos.test",
+        values={"transformer": {"service": {"type": "NodePort", "annotations": by_node}}},
+    )
     (photo := tmp_path / "photo.jpg").write_bytes(PHOTO.read_bytes().ljust(10_000_000, b"\0"))
     [port] = free_ports(1)
     url = f"http://127.0.0.1:{port}/v1/models/{MODEL}:predict"
@@ -101,3 +119,11 @@ def test_traefik_carries_a_large_photo_through_the_ingress(release, namespace, t
     ):
         options = "-H", "Host: photos.test", "--data-binary", f"@{photo}"
         assert top(wait_for("a route", lambda: fetch(url, *options), 60)) == (LABEL, INDEX)
+        assert {path: status(port, "GET", path) for path in PUBLIC} == dict.fromkeys(PUBLIC, 200)
+        for method, path in PRIVATE:
+            assert status(port, method, f"/{path}") == 404
+            for detour in DETOURS:
+                assert status(port, method, detour + path) in (400, 404), detour + path
+
+        release.upgrade("--set=ingress.paths={/}")
+        wait_for("every path", lambda: all(status(port, m, f"/{p}") == 200 for m, p in PRIVATE), 60)

@@ -148,12 +148,15 @@ ingress:
   className: ""
   host: ""
   tlsSecretName: ""
+  # Path prefixes to publish. Default: every route except /metrics and /v2/repository.
+  paths: []
   annotations: {}
 
 httpRoute:
   enabled: false
   parentRefs: []
   hostnames: []
+  paths: [] # as ingress.paths
   annotations: {}
 
 networkPolicy:

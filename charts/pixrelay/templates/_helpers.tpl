@@ -78,6 +78,18 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 {{- end }}
 
+{{/* The paths that an Ingress or an HTTPRoute publishes, given the user's list of prefixes.
+Neither can exclude a path, so the default lists every route except /metrics and /v2/repository.
+It is not in values.yaml, because --reuse-values would then keep an older chart's list. */}}
+{{- define "pixrelay.publishedPaths" -}}
+{{- if . -}}
+prefixes: {{ toJson . }}
+{{- else -}}
+exact: [/, /v2, /ping, /docs, /openapi.json]
+prefixes: [/v1, /v2/models, /v2/health, /serve, /predictions, /static]
+{{- end }}
+{{- end }}
+
 {{- define "pixrelay.serviceAccount" -}}
 {{- .Values.serviceAccountName | default (and (.Values.serviceAccount).create (include "pixrelay.fullname" .)) | default "" }}
 {{- end }}

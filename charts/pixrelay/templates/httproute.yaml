@@ -15,5 +15,15 @@ spec:
   hostnames: {{- toYaml . | nindent 4 }}
   {{- end }}
   rules:
+    {{- $paths := include "pixrelay.publishedPaths" $route.paths | fromYaml }}
+    {{- range $type, $list := dict "Exact" $paths.exact "PathPrefix" $paths.prefixes }}
+    {{- /* Older releases of the Gateway API allow only eight matches in a rule. */}}
+    {{- range chunk 8 ($list | default list) }}
     - backendRefs: [{name: {{ include "pixrelay.name" $entry }}, port: 8080}]
+      matches:
+        {{- range . }}
+        - path: {type: {{ $type }}, value: {{ quote . }}}
+        {{- end }}
+    {{- end }}
+    {{- end }}
 {{- end }}

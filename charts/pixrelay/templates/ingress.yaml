@@ -21,12 +21,18 @@ spec:
   rules:
     - http:
         paths:
-          - path: /
-            pathType: Prefix
+          {{- $paths := include "pixrelay.publishedPaths" $ingress.paths | fromYaml }}
+          {{- range $type, $list := dict "Exact" $paths.exact "Prefix" $paths.prefixes }}
+          {{- range $list }}
+          - path: {{ quote . }}
+            {{- /* Some releases of ingress-nginx refuse a dot in a path of the other two types. */}}
+            pathType: {{ ternary "ImplementationSpecific" $type (contains "." .) }}
             backend:
               service:
                 name: {{ include "pixrelay.name" $entry }}
                 port: {name: http}
+          {{- end }}
+          {{- end }}
       {{- with $ingress.host }}
       host: {{ quote . }}
       {{- end }}
