@@ -36,6 +36,7 @@ transformer:
 predictor:
   model: /mnt/models/model.pt2
   modelName: "123"
+  task: detection
   modelVolume: {persistentVolumeClaim: {claimName: models}}
   cacheVolume: {persistentVolumeClaim: {claimName: cache}}
   hubToken: {secretName: hub}

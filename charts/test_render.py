@@ -56,6 +56,14 @@ def test_every_variable_is_a_setting(service, settings):
     assert ours <= {field.name for field in fields(settings)}
 
 
+def test_the_task_is_set_only_when_it_is_given():
+    before, after = render(), render("--set=predictor.task=raw")
+    added = [e for e in variables(after, "predictor") if e not in variables(before, "predictor")]
+    assert added == [{"name": "PIXRELAY_TASK", "value": "raw"}]
+    assert "PIXRELAY_TASK" not in {entry["name"] for entry in variables(before, "predictor")}
+    assert pod(after, "transformer") == pod(before, "transformer")
+
+
 def test_a_users_variable_replaces_the_charts():
     env = variables(render(EVERYTHING), "transformer")
     assert [entry["value"] for entry in env if entry["name"] == "PREDICTOR_PROTOCOL"] == ["v1"]

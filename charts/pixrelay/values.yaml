@@ -59,6 +59,8 @@ predictor:
   enabled: true
   # As --model. Default: the root of modelVolume, else the image's model, else ResNet-18 from the hub.
   model: ""
+  # As --task, such as detection or raw. Default: it follows from the model.
+  task: ""
   # In place of model: a bucket's URL, or a folder such as /mnt/models, with NAME/VERSION/model.*.
   modelRepository: ""
   # Or poll, or explicit. An explicit load reaches one pod, so several pods need poll.

@@ -61,6 +61,9 @@ XDG_CACHE_HOME: {value: /cache}
 {{- with $predictor.model }}
 PIXRELAY_MODEL: {value: {{ quote . }}}
 {{- end }}
+{{- with $predictor.task }}
+PIXRELAY_TASK: {value: {{ quote . }}}
+{{- end }}
 {{- with $predictor.modelRepository }}
 {{- if or $predictor.model $predictor.modelName $predictor.classLabels }}
 {{- fail "predictor.modelRepository takes the place of predictor.model, modelName and classLabels: set those to \"\"" }}
