@@ -18,11 +18,7 @@ def pytest_addoption(parser):
         "--helm-set", action="append", default=[], metavar="KEY=VALUE", help="for every release"
     )
     parser.addoption("--other-helm", metavar="PROGRAM", help="upgrades are also tried with it")
-    parser.addoption(
-        "--released",
-        metavar="FOLDER",
-        help="the last release's tree, with a `colours` model; its images have the tag `released`",
-    )
+    parser.addoption("--no-skips", action="store_true", help="a test that would be skipped fails")
 
 
 def pytest_generate_tests(metafunc):
@@ -68,6 +64,8 @@ def caller(namespace):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if report.skipped and item.config.option.no_skips:
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[2]}"
     if report.failed and NAMESPACE in item.config.stash:
         report.sections.append(("cluster", item.config.stash[NAMESPACE].report()))
     return report

@@ -11,7 +11,7 @@ import yaml
 
 from e2e.cluster import INDEX, LABEL, MODEL, PHOTO, TIMEOUT, top, wait_for
 
-ANSWERS = {MODEL: (LABEL, INDEX), "colours": ("red", 0)}
+ANSWERS = {MODEL: (LABEL, INDEX), "colour": ("red", 0)}
 POD = """
 metadata: {name: caller}
 spec:

@@ -1,12 +1,13 @@
 """What a team does after the first install."""
 
-from pathlib import Path
+import json
 
 import pytest
 
-from e2e.cluster import INDEX, LABEL, predict, run, top, wait_for
+from e2e.cluster import INDEX, LABEL, ROOT, predict, run, top, wait_for
 from e2e.load import no_failure
 
+RELEASED = ROOT / "build/released"  # `make e2e-images` unpacks the last release there
 SERVICES = ("transformer", "predictor")
 NO_NODE = {service: {"nodeSelector": {"no": "node"}} for service in SERVICES}
 
@@ -20,8 +21,7 @@ def set_protocol(release, change):
 def test_a_protocol_set_by_hand_outlasts_helm(release, helm, caller, record_property):
     release.install()
     set_protocol(release, "=v1")
-    notes = release.upgrade("--set=transformer.predictorProtocol=v2")
-    assert "the hop uses v1" in notes and "PREDICTOR_PROTOCOL-" in notes
+    release.upgrade("--set=transformer.predictorProtocol=v2")
     release.settle("transformer")
     assert release.hop_in_use() == "v1"
     with no_failure(release, record_property):
@@ -30,7 +30,6 @@ def test_a_protocol_set_by_hand_outlasts_helm(release, helm, caller, record_prop
     assert release.hop_in_use() == "v1"
     set_protocol(release, "-")
     assert release.hop_in_use() == "grpc-v2"
-    assert "WARNING" not in release.upgrade()
 
 
 def test_a_typo_in_the_config_leaves_the_old_revision_whole(release, namespace):
@@ -103,42 +102,44 @@ def test_a_count_that_others_always_owned_outlasts_a_rollback(release, helm, set
         assert release.deployment("predictor").spec.replicas == 3
 
 
-def test_the_notes_warn_of_names_that_change_or_collide(release):
+def test_the_notes_warn_of_names_that_may_collide(release):
     release.install(values=NO_NODE, wait=False)
     assert "WARNING" not in release.upgrade("--set=predictor.replicas=2")
-    volume = "modelVolume.configMap.name"
-    for change in ("image.tag=other", f"{volume}=a", f"{volume}=b", "model=timm/resnet50.a1_in1k"):
-        assert "predictor.modelName" in release.upgrade(f"--set=predictor.{change}")
-        assert "WARNING" not in release.upgrade()
-    assert "WARNING" not in release.upgrade("--set=predictor.model=a/b,predictor.modelName=photos")
     assert "fullnameOverride" in release.upgrade(f"--set=fullnameOverride={'n' * 45}")
 
 
-def test_from_the_last_release_and_back(release, namespace, helm, caller, request, record_property):
-    if not (tree := request.config.option.released):
-        pytest.skip("needs --released")
-    if "colours" not in namespace.kubectl("get", "configmaps"):
-        namespace.kubectl("create", "configmap", "colours", f"--from-file={tree}/colours")
+def test_from_the_last_release_and_back(release, namespace, helm, caller, record_property):
+    def publishes_everything():
+        ingress = json.loads(namespace.kubectl("get", "ingress", "--output=json"))["items"][0]
+        paths = ingress["spec"]["rules"][0]["http"]["paths"]
+        return ("/", "Prefix") in [(entry["path"], entry["pathType"]) for entry in paths]
+
+    def settled_tags():
+        for service in SERVICES:
+            release.settle(service)
+        pods = (pod for service in SERVICES for pod in release.pods(service).values())
+        return [pod.spec.containers[0].image.rpartition(":")[2] for pod in pods]
+
+    if "colour" not in namespace.kubectl("get", "configmaps"):
+        folder = RELEASED / "tests/predictor/optimized_v1"
+        namespace.kubectl("create", "configmap", "colour", f"--from-file={folder}")
+    old, new = ["released", "released-no-torch"], ["e2e", "e2e-optimized"]
     tags = "--set=transformer.image.tag={},predictor.image.tag={}"
     release.helm(
-        *("install", release.name, Path(tree, "charts/pixrelay"), "--wait"),
+        *("install", release.name, RELEASED / "charts/pixrelay", "--wait", tags.format(*old)),
         *(f"--set={setting}" for setting in namespace.settings),
-        tags.format("released", "released"),
-        "--set=predictor.modelVolume.configMap.name=colours,predictor.config=version: 1",
-        "--set=predictor.resources.requests.cpu=350m",
+        "--set=predictor.modelVolume.configMap.name=colour,predictor.config=version: 1",
+        "--set=ingress.enabled=true",
     )
     set_protocol(release, "=v1")
-    new_images = tags.format("e2e", "e2e-optimized")
-    with pytest.raises(AssertionError, match=r"--set transformer\.predictorProtocol=v1"):
-        release.upgrade(new_images)
-    with no_failure(release, record_property, model="colours"):
-        release.upgrade(new_images, "--set=transformer.predictorProtocol=v1")
-        for service in SERVICES:
-            release.settle(service)
+    with no_failure(release, record_property, model="colour"):
+        release.upgrade(tags.format(*new))
+        assert settled_tags() == new
     assert release.hop_in_use() == "v1"
+    assert not publishes_everything()
     set_protocol(release, "-")
-    with no_failure(release, record_property, model="colours"):
+    with no_failure(release, record_property, model="colour"):
         release.helm("rollback", release.name)
-        for service in SERVICES:
-            release.settle(service)
+        assert settled_tags() == old
     assert release.hop_in_use() == "grpc-v2"
+    assert publishes_everything()

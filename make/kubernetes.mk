@@ -11,18 +11,21 @@ CLUSTER ?= kind
 # With linux/amd64,linux/arm64, a release is built for each by buildx, with an SBOM.
 PLATFORMS ?=
 HELM_PUSH_ARGS ?=
-# The chart's tests need no torch.
+# The chart's tests need no torch, so they get a small environment. .venv also has all they need.
 E2E_VENV ?= .venv-e2e
 
 IMAGE := $(if $(IMAGE_REGISTRY),$(IMAGE_REGISTRY)/)pixrelay
 BUILD_PREDICTOR = $(BUILDER) $(BUILD_ARGS) -f predictor/Dockerfile $(if $(MODEL),--build-arg MODEL=$(MODEL)) \
 	$(if $(TORCH_INDEX_URL),--build-arg TORCH_INDEX_URL=$(TORCH_INDEX_URL))
-E2E_IMAGES := pixrelay-transformer:e2e pixrelay-predictor:e2e pixrelay-predictor:e2e-optimized
+E2E_IMAGES := pixrelay-transformer:e2e pixrelay-predictor:e2e pixrelay-predictor:e2e-optimized \
+	pixrelay-transformer:released pixrelay-predictor:released-no-torch
+# The commit of the last release, from which the tests upgrade.
+RELEASED = $(shell sed -n 's/^RELEASED = "\([^"]*\)".*/\1/p' tests/released/conftest.py)
 # Helm 3 and 4 differ in the blank lines that they leave.
 RENDER = $(HELM) template pixrelay $(CHART) --skip-tests | grep -v -e '^$$' -e 'managed-by: Helm'
 
 .PHONY: images image-transformer image-predictor image-no-torch image-optimized manifests \
-	check-chart check-alerts check-workflows e2e e2e-images e2e-test kind-up kind-load kind-down \
+	check-chart check-alerts check-workflows e2e e2e-images released-images e2e-test kind-up kind-load kind-down \
 	minikube-up minikube-load minikube-down release release-images release-chart
 
 images: image-transformer image-predictor
@@ -40,10 +43,12 @@ manifests:
 	$(HELM) lint --quiet $(CHART)
 	$(RENDER) > k8s/pixrelay.yaml
 
+ifneq ($(E2E_VENV),$(VENV))
 $(E2E_VENV)/installed: pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $(E2E_VENV)
 	$(E2E_VENV)/bin/pip install --quiet -c $(LOCK) -e . kubernetes obstore pytest 'tritonclient[grpc,http]'
 	touch $@
+endif
 
 check-chart: $(E2E_VENV)/installed
 	$(HELM) lint --strict $(CHART)
@@ -64,8 +69,14 @@ e2e: $(E2E_VENV)/installed e2e-images build/detr
 	trap '$(MAKE) $(CLUSTER)-down' EXIT; trap 'exit 130' INT TERM; \
 		$(MAKE) $(CLUSTER)-up && $(MAKE) $(CLUSTER)-load && $(MAKE) e2e-test
 
-e2e-images:
+e2e-images: released-images
 	$(MAKE) images image-optimized IMAGE_REGISTRY= TAG=e2e MODEL=timm/resnet18.a1_in1k
+
+released-images:
+	rm -rf build/released && mkdir -p build/released
+	git archive --output build/released.tar $(RELEASED)
+	tar -xf build/released.tar -C build/released
+	$(MAKE) -C build/released image-transformer image-no-torch IMAGE_REGISTRY= TAG=released
 
 # A test copies it into its pod, so that the cluster needs no way out.
 build/detr:

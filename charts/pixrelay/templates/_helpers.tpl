@@ -1,5 +1,5 @@
 {{/* Templates that take a list are called with (list $ COMPONENT).
-A value that is newer than 0.1.0 may be absent: --reuse-values keeps that chart's defaults. */}}
+A value may be absent, because --reuse-values keeps the defaults of the chart that was first installed. */}}
 
 {{/* Leaves room for the longest suffix, "-predictor-headless", in a name of 63 characters. */}}
 {{- define "pixrelay.fullname" -}}

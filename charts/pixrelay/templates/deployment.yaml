@@ -1,4 +1,3 @@
-{{- if .Values.transformer.enabled }}{{ include "pixrelay.live.check" . }}{{ end }}
 {{- range $name := include "pixrelay.services" . | splitList " " }}
 {{- $this := list $ $name }}
 {{- $service := get $.Values $name }}
