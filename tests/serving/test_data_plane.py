@@ -99,6 +99,13 @@ def test_our_own_headers_ask_for_answers_as_a_tensor(colours, fingerprint, statu
         assert json.loads(reply.json()["outputs"][0]["data"][0])[0]["label"] == "blue"
 
 
+@pytest.mark.parametrize(("path", "status"), [(V1, 500), ("/serve/colours", 422)])
+def test_a_postprocess_that_returns_nothing_is_an_error(colours, tmp_path, path, status):
+    reply = post(colours, path, hook(tmp_path, "postprocess(self, *_): pass"), content=RED)
+    assert reply.status_code == status
+    assert "postprocess returned nothing" in reply.json()["error"]
+
+
 def test_each_image_through_a_hook_keeps_its_crop(colours, tmp_path):
     settings = hook(tmp_path, "preprocess(self, body, *_): return body")
     _, body = rest_request("v1", "colours", [RED, BLUE])

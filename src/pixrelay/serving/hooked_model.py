@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from pixrelay.errors import PixrelayError
+from pixrelay.errors import HookError, PixrelayError
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
@@ -113,6 +113,8 @@ class HookedModel(Servable):
         value = await hooks.run(
             "postprocess", call, value, state, self._about(call, request, reply)
         )
+        if value is None and hooks.has("postprocess"):
+            raise HookError("postprocess returned nothing; it must return the answer")
         answer = await offload_if(True, hook_values.to_json, value)
         call.ticket.free_outputs(reply.outputs)
         call.ticket.charge(COPIES * len(answer))
