@@ -28,6 +28,12 @@ class UnauthenticatedError(PixrelayError):
     http_status, grpc_code = 401, "UNAUTHENTICATED"
 
 
+class ForbiddenError(PixrelayError):
+    """A page of another site made a browser send the request."""
+
+    http_status, grpc_code = 403, "PERMISSION_DENIED"
+
+
 class NotFoundError(PixrelayError):
     """There is no such model or version."""
 

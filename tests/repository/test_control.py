@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 from tests.repository.support import IMAGES, add_version, control, index
 from tests.support.calls import PROTOCOLS, send
 from tests.support.requests import ok
-from tests.support.services import HOPS, every_front, run, running, wait_until
+from tests.support.services import HOPS, every_front, run, running, transformer_for, wait_until
 
 
 def key():
@@ -160,3 +160,23 @@ def test_a_start_that_could_serve_nothing_stops_with_the_cause(tmp_path, flags, 
     done = run("check", *flags.format(tmp_path).split())
     assert done.returncode == 1
     assert cause in done.stderr.splitlines()[-1]
+
+
+def test_a_page_of_another_origin_can_neither_load_nor_unload(tmp_path):
+    add_version(tmp_path, 1)
+    flags = "--model-repository", tmp_path, "--model-control", "explicit", "--load-model", "colours"
+    foreign = [
+        {"origin": "https://other.example"},
+        {"origin": "null"},
+        {"origin": "http://127.0.0.1:1"},
+        {"origin": "https://other.example", "sec-fetch-site": "same-site"},
+    ]
+    with running("predictor", *flags) as predictor, transformer_for(predictor, "grpc-v2") as front:
+        for service in (predictor, front):
+            for headers in foreign:
+                for action in ("load", "unload"):
+                    assert control(service, action, headers=headers).status_code == 403
+            assert predictor.status("/v2/models/colours/ready") == 200
+            behind_a_proxy = {"origin": "https://models.example", "sec-fetch-site": "same-origin"}
+            for headers in ({}, {"origin": service.url}, behind_a_proxy):
+                ok(control(service, "load", headers=headers))

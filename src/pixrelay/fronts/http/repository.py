@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pixrelay.errors import BadInputError, LimitError
+from pixrelay.errors import BadInputError, ForbiddenError, LimitError
 from pixrelay.fronts.http.exchange import authenticated, json_response, plane_of
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.repository import Action, check_parameters
@@ -23,12 +23,22 @@ async def _index(http: Request) -> Response:
 
 
 async def _control(action: Action, http: Request) -> Response:
+    if _is_cross_origin(http):
+        raise ForbiddenError(f"a page of another origin may not {action} a model")
     headers = authenticated(http)
     if not isinstance(parameters := (await _fields(http)).get("parameters") or {}, dict):
         raise BadInputError("parameters: expected a JSON object")
     check_parameters(parameters)
     await plane_of(http).registry.control(action, http.path_params["name"], headers)
     return json_response({})
+
+
+def _is_cross_origin(http: Request) -> bool:
+    """Any page can make its visitor's browser send a POST. Other clients send neither header."""
+    if site := http.headers.get("sec-fetch-site"):  # it stays right behind a proxy that sets Host
+        return site != "same-origin"
+    origin = http.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != http.headers.get("host")
 
 
 async def _fields(http: Request) -> dict[str, Any]:
