@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.support.bulk import live_repository  # noqa: F401
 from tests.support.services import HOPS, ROOT, every_front, run, running
 from tests.support.theatre import _theatre, colours, stage, theatre  # noqa: F401
 
@@ -49,5 +50,5 @@ def front(request, tiny_fronts):
 
 
 def pytest_itemcollected(item):
-    if {"tiny_folder", "_theatre", "zoo_fronts"} & {*item.fixturenames}:
+    if {"tiny_folder", "_theatre", "zoo_fronts", "live_repository"} & {*item.fixturenames}:
         item.add_marker("services")

@@ -147,6 +147,25 @@ def test_a_bad_setting_is_refused_at_once(options):
         Client(**{"url": "http://127.0.0.1"} | options)
 
 
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ({"treshold": 0.9}, "no option named 'treshold'; there are .*threshold"),
+        ({"top_k": "3"}, "top_k: expected a whole number"),
+        ({"top_k": 0}, "top_k: expected a whole number from 1"),
+        ({"threshold": 2}, "threshold: expected a number from 0 to 1"),
+        ({"normalize": 1}, "normalize: expected True or False"),
+    ],
+)
+def test_a_bad_option_is_named(tiny, option, words):
+    with pytest.raises(pixrelay.BadInputError, match=words):
+        tiny.predict(png("red"), **option)
+
+
+def test_top_k_may_be_none_or_huge(tiny):
+    assert [len(tiny.predict(png("red"), top_k=k)) for k in (None, sys.maxsize)] == [5, 8]
+
+
 def test_a_hooks_answers_come_back_unchanged(hooked, protocol):
     answers = {'"text"': "text", '"7"': "7", "[1, 2]": [1, 2], "null": None, '{"a": 1}': {"a": 1}}
     with client_for(hooked, protocol, api_key="sesame") as client:

@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 
 from pixrelay import errors
 from pixrelay.cli.records import Record
-from pixrelay.client.api import AsyncClient
+from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
+from pixrelay.client.arguments import options_of
+from pixrelay.client.connection import reading_reply
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import MIB
@@ -25,6 +27,7 @@ _ABOUT_THE_SERVER = (
     errors.UnavailableError,
     errors.UnauthenticatedError,
     errors.NotFoundError,
+    ModelReplacedError,
 )
 _OUTAGE = 10.0  # seconds; enough for a pod to be replaced
 _LARGE_FILE = 32 * MIB  # these are held one at a time
@@ -64,11 +67,14 @@ class Walk:
 
 
 class Labeller:
+    """Sends files to a server. One version, with one set of weights, answers them all."""
+
     def __init__(self, client: AsyncClient, concurrency: int, timeout: float) -> None:
         self._client, self._timeout = client, timeout
         self._slots = asyncio.Semaphore(concurrency)
         self._window = 8 * concurrency  # so that one slow file does not idle the other slots
         self._large = asyncio.Lock()
+        self._pin = Pin()
         self._images_only = False
         self._last_answer = monotonic()
 
@@ -83,6 +89,15 @@ class Labeller:
         info = self._client._model.info
         self._images_only = bool(info.recipe and not info.hooked)
         return info
+
+    async def pin(self, photo: str) -> ModelInfo:
+        """Fixes the model before a run that depends on its labels, and describes it.
+
+        A transformer's metadata may be a few seconds old, which only a request brings to light.
+        """
+        await self._record(photo, {})
+        self._pin.model = self._pin.model or self._client._model or await self._client._describe()
+        return self._pin.model.info
 
     async def records(
         self, files: Iterable[str | Record], options: dict[str, Any]
@@ -106,14 +121,22 @@ class Labeller:
         try:
             async with self._slots, self._large if _is_large(path) else nullcontext():
                 data = await asyncio.to_thread(self._read, path)
-                answer = await self._patiently(lambda: self._client.predict(data, **options))
+                answer = await self._patiently(lambda: self._predict(data, options))
         except _ABOUT_THE_SERVER:
             raise
         except errors.PixrelayError as error:
             return Record(path, error=str(errors.about_lone_payload(error)))
         except OSError as error:
             return Record(path, error=error.strerror)
-        return Record(path, answer)
+        assert self._pin.model
+        # Another server's metadata doesn't say which of its versions answers.
+        version = self._pin.model.fingerprint and self._pin.model.info.version
+        return Record(path, answer, version=version or self._client._version or None)
+
+    async def _predict(self, file: bytes, options: dict[str, Any]) -> Any:
+        answers = await self._client._predict_list([file], 0, options_of(options), self._pin)
+        with reading_reply():
+            return answers[0]
 
     def _read(self, path: str) -> bytes:
         with Path(path).open("rb") as file:

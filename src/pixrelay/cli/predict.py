@@ -96,10 +96,12 @@ async def _label(
 
     files, failures = Walk(paths), Counter[bool]()
     vectors, drawings = output and Vectors(output), draw and Drawings(draw, paths)
+    version = None
     top_k = options.get("top_k", 5 if form == "jsonl" else 1)
     async with AsyncClient(**server) as client:
         labeller = Labeller(client, concurrency, server["timeout"])
-        if (await labeller.connect()).task != "detection":
+        info = await labeller.connect()
+        if info.task != "detection":
             options = options | {"top_k": top_k}
         # A first walk, because keeping the names would take memory without bound.
         widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
@@ -126,6 +128,7 @@ async def _label(
                             vectors.add(record)
                         else:
                             write(style.line(record))
+                        version = record.version or version
                         failures[bool(record.error)] += 1
                         progress.advance(task)
             except PixrelayError as error:
@@ -134,5 +137,6 @@ async def _label(
         vectors.save()
     if failures.total() > 1 or files.hidden:
         hidden = f", {files.hidden} hidden and skipped" if files.hidden else ""
-        click.echo(f"{failures[False]} answered, {failures[True]} failed{hidden}", err=True)
+        by = f" by version {version}" if version and info.traffic else ""
+        click.echo(f"{failures[False]} answered{by}, {failures[True]} failed{hidden}", err=True)
     return not failures[True]

@@ -21,6 +21,7 @@ class Record:
     path: str
     answer: Any = None
     error: str | None = None
+    version: str | None = None  # of the model that answered
 
     @property
     def classes(self) -> list[dict[str, Any]]:
@@ -76,21 +77,24 @@ class Jsonl:
     header = None
 
     def line(self, record: Record) -> str:
-        outcome = {"error": record.error} if record.error else {"prediction": record.answer}
-        return _json({"path": record.path, **outcome})
+        answer = {"prediction": record.answer, "model_version": record.version}
+        return _json({"path": record.path, **({"error": record.error} if record.error else answer)})
 
 
 class Csv:
     def __init__(self, top_k: int) -> None:
         ranks = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
         self._class_columns = [f"{field}{rank}" for rank in ranks for field in _CLASS]
-        self.header = self._row(["path", *self._class_columns, "prediction", "error"])
+        self.header = self._row(
+            ["path", *self._class_columns, "prediction", "error", "model_version"]
+        )
 
     def line(self, record: Record) -> str:
         cells = [entry[field] for entry in record.classes for field in _CLASS]
         other = None if cells or record.error else _json(record.answer)
         width = len(self._class_columns)
-        return self._row([record.path, *(cells + [None] * width)[:width], other, record.error])
+        classes = (cells + [None] * width)[:width]
+        return self._row([record.path, *classes, other, record.error, record.version])
 
     def _row(self, cells: Sequence[Any]) -> str:
         row = io.StringIO()

@@ -50,14 +50,14 @@ async def score(
     if not (photos := [path for path in paths if not _is_other_file(path)]):
         raise StartupError(f"no photos in {folder}")
     async with AsyncExitStack() as stack:
-        sides = [await _connect(stack, url, server)]
+        sides = [await _connect(stack, url, server, photos[0])]
         info = sides[0].info
         if not against:
             accuracy = _accuracy(folder, photos, annotations, paths, info)
             found = await _send(accuracy.photos, sides, accuracy.options, accuracy.add)
             found.figures, found.notes = accuracy.figures(), accuracy.notes + found.notes
             return found
-        sides.append(await _connect(stack, against, server | {"version": None}))
+        sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
         _check_comparable(info, sides[1].info)
         agreement = agreement_for(info)
         found = await _send(photos, sides, agreement.options, lambda _, *two: agreement.add(*two))
@@ -76,16 +76,17 @@ def _is_other_file(path: str) -> bool:
     return False
 
 
-async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any]) -> _Side:
+async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any], photo: str) -> _Side:
     concurrency = (server := flags.copy()).pop("concurrency")
     if route := _ROUTE.fullmatch(url):
         url, name, version = route.groups()
         server |= {"model": unquote(name), "version": version or server["version"]}
     client = await stack.enter_async_context(AsyncClient(url, **server))
     labeller = Labeller(client, concurrency, server["timeout"])
-    info = await labeller.connect()
-    versions = [server["version"]] if server["version"] else [*info.traffic]
-    which = f", version {' and '.join(versions)}," if versions else ""
+    await labeller.connect()
+    info = await labeller.pin(photo)
+    version = server["version"] or (info.traffic and info.version)
+    which = f", version {version}," if version else ""
     return _Side(f"{info.name}{which} at {url}", labeller, info)
 
 

@@ -15,6 +15,7 @@ class Vectors:
         self._output = output
         self._paths: list[str] = []
         self._rows: list[Array] = []
+        self._version: str | None = None
 
     def add(self, record: Record) -> None:
         path, answer = printable(record.path), record.answer
@@ -26,6 +27,7 @@ class Vectors:
         if self._rows and len(answer) != len(self._rows[0]):
             raise BadInputError(f"{path} got {len(answer)} numbers, not {len(self._rows[0])}")
         self._paths.append(path)
+        self._version = record.version
         self._rows.append(np.array(answer, np.float32))
 
     def save(self) -> None:
@@ -38,4 +40,5 @@ class Vectors:
         except OSError as error:
             raise StartupError(f"can't write {error.filename}: {error.strerror}") from None
         size = f"{len(self._rows)} x {len(self._rows[0])}"
-        click.echo(f"Wrote {size} numbers to {self._output}, and their files to {listing}")
+        source = printable(f" from version {self._version}") if self._version else ""
+        click.echo(f"Wrote {size} numbers{source} to {self._output}, and their files to {listing}")

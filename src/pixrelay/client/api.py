@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from itertools import chain
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -18,14 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pixrelay import errors
 from pixrelay.client import connect
-from pixrelay.client.arguments import (
-    TASKS_OWN,
-    ImageLike,
-    image_files,
-    is_batch,
-    options_of,
-    tensors_of,
-)
+from pixrelay.client.arguments import ImageLike, image_files, is_batch, options_of, tensors_of
 from pixrelay.client.connection import Connection, Inference, Target, reading_reply
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.process.threads import offload_if
@@ -37,8 +29,10 @@ from pixrelay.tensors import Tensors, bytes_tensor
 T = TypeVar("T")
 Protocol = Literal["v1", "v2", "grpc-v2"]
 
-_MOST_RESTARTS = 12  # old and new pods may alternate behind one address
-_PART_IMAGES, _PART_BYTES = 64, 32 * MIB  # in one request: within the default limits, as base64 too
+_MAX_ATTEMPTS = 12  # Old and new pods may alternate behind one address.
+_BEING_REPLACED = "the server's model is being replaced; retry soon"
+# A request of this size is within a server's default limits, even as base64.
+_PART_IMAGES, _PART_BYTES = 64, 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,20 @@ class _Model:
     name: str
     info: ModelInfo
     fingerprint: str | None  # None: the server is not pixrelay
+
+
+@dataclass
+class Pin:
+    """Keeps a series of requests on the version and weights that answered the first of them."""
+
+    model: _Model | None = None
+
+
+class ModelReplacedError(errors.PixrelayError):
+    """The server no longer has the model that a series of requests is pinned to."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__("the server's model was replaced, and two models' answers are never mixed")
 
 
 class AsyncClient:
@@ -86,22 +94,20 @@ class AsyncClient:
         self,
         images: ImageLike | Iterable[ImageLike],
         *,
-        top_k: int = TASKS_OWN,
+        top_k: int | None = None,
         threshold: float | None = None,
         normalize: bool | None = None,
+        **options: Any,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
-        options = options_of(top_k, threshold, normalize)
+        checked = options_of(dict(options, top_k=top_k, threshold=threshold, normalize=normalize))
         batch: list[Any] = list(images) if is_batch(images) else [images]  # type: ignore[arg-type]
-        parts = []
-        for start in range(0, len(batch), _PART_IMAGES):
-            part = batch[start : start + _PART_IMAGES]
-            is_slow = any(type(image) is not bytes for image in part)
-            files = await offload_if(is_slow, image_files, part, start)
-            parts += await self._in_parts(files, start, options)
-        with reading_reply():
-            answers = parts[0] if len(parts) == 1 else [*chain.from_iterable(parts)]
-            return answers if is_batch(images) else answers[0]
+        for _ in range(_MAX_ATTEMPTS):
+            with suppress(ModelReplacedError):  # The new model then answers the whole list.
+                answers = await self._predict_list(batch, 0, checked, None)
+                with reading_reply():
+                    return answers if is_batch(images) else answers[0]
+        raise errors.UnavailableError(_BEING_REPLACED)
 
     async def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""
@@ -148,7 +154,7 @@ class AsyncClient:
         """Run `work` within the timeout, and again if the server's model has been replaced."""
         try:
             async with asyncio.timeout(self._timeout):
-                for _ in range(_MOST_RESTARTS):
+                for _ in range(_MAX_ATTEMPTS):
                     model = self._model = self._model or await self._describe()
                     try:
                         return await work(model)
@@ -161,7 +167,7 @@ class AsyncClient:
             raise
         except errors.UnreachableError as error:
             raise errors.UnreachableError(self._why_unreachable(str(error))) from None
-        raise errors.UnavailableError("the server's model is being replaced; retry soon")
+        raise errors.UnavailableError(_BEING_REPLACED)
 
     def _why_unreachable(self, reason: str) -> str:
         port = "gRPC" if self._protocol == "grpc-v2" else "HTTP"
@@ -192,19 +198,53 @@ class AsyncClient:
             )
         return names[0]
 
-    async def _in_parts(self, files: list[bytes], start: int, options: Options) -> list[Any]:
-        """Each request's answers. What is large, or too large for this server, goes in halves."""
-        if len(files) == 1 or sum(map(len, files)) <= _PART_BYTES:
-            try:
-                return [await self._with_model(lambda model: self._answers(model, files, options))]
-            except errors.PixrelayError as error:
-                if len(files) == 1 or not isinstance(error, errors.LimitError):
-                    raise errors.counted_from(start, error) from error.__cause__
-        half = len(files) // 2
-        first = await self._in_parts(files[:half], start, options)
-        return first + await self._in_parts(files[half:], start + half, options)
+    async def _predict_list(
+        self, images: list[Any], start: int, options: Options, pin: Pin | None
+    ) -> Any:
+        """Splits a list that is too large for one request. `start` is its offset, for errors."""
+        if 0 < len(images) <= _PART_IMAGES:
+            is_slow = any(type(image) is not bytes for image in images)
+            images = await offload_if(is_slow, image_files, images, start)
+            if len(images) == 1 or sum(map(len, images)) <= _PART_BYTES:
+                try:
+                    return await self._with_model(partial(self._pinned, pin, images, options))
+                except errors.PixrelayError as error:
+                    if len(images) == 1 or not isinstance(error, errors.LimitError):
+                        raise errors.counted_from(start, error) from error.__cause__
+        if not pin:
+            pin, self._model = Pin(), None  # The cached version may have lost its traffic since.
+        answers, size = [], min(_PART_IMAGES, (len(images) + 1) // 2 or 1)
+        for at in range(0, len(images), size):
+            part = await self._predict_list(images[at : at + size], start + at, options, pin)
+            with reading_reply():
+                answers.extend(part)
+        return answers
 
-    async def _answers(self, model: _Model, files: list[bytes], options: Options) -> Any:
+    async def _pinned(
+        self, pin: Pin | None, files: list[bytes], options: Options, model: _Model
+    ) -> Any:
+        """Without a pin, the server draws a version by the model's traffic."""
+        if not pin:
+            return await self._answers(model, files, options)
+        held, model = pin.model, pin.model or model
+        # Naming a repository's version keeps it reachable when its share of the traffic changes.
+        version = model.info.version if held and model.info.traffic else self._version
+        try:
+            answers = await self._answers(
+                model, files, options, version=version, fingerprint=model.fingerprint
+            )
+        except (errors.StaleModelError, errors.NotFoundError):
+            if held:
+                raise ModelReplacedError from None
+            raise
+        pin.model = pin.model or model
+        if pin.model.fingerprint != model.fingerprint:  # A concurrent request set the pin.
+            raise ModelReplacedError
+        return answers
+
+    async def _answers(
+        self, model: _Model, files: list[bytes], options: Options, **asked: Any
+    ) -> Any:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
         if model.fingerprint is None:
@@ -213,16 +253,14 @@ class AsyncClient:
             outputs = await self._send(model, {name: payloads})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
         # The server makes the answers, so they are v1's whatever the protocol and the hooks.
-        # Files suit any version, so only 0.1.0, which has no digest, is sent the fingerprint.
-        fingerprint = None if model.info.digest else model.fingerprint
         outputs = await self._send(
-            model, {name: payloads}, options=options, wants_answers=True, fingerprint=fingerprint
+            model, {name: payloads}, options=options, wants_answers=True, **asked
         )
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
     async def _send(self, model: _Model, inputs: Tensors, **asked: Any) -> Tensors:
-        sent = Inference(model.name, inputs, self._headers, version=self._version, **asked)
+        sent = Inference(model.name, inputs, self._headers, **{"version": self._version, **asked})
         return await self._connection.infer(sent, self._timeout)
 
 
@@ -255,16 +293,16 @@ class Client:
         self,
         images: ImageLike | Iterable[ImageLike],
         *,
-        top_k: int = TASKS_OWN,
+        top_k: int | None = None,
         threshold: float | None = None,
         normalize: bool | None = None,
+        **options: Any,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
         if isinstance(images, Iterator):  # a generator runs the caller's code: keep it off the loop
             images = list(images)
-        return _run(
-            self._client.predict(images, top_k=top_k, threshold=threshold, normalize=normalize)
-        )
+        options.update(top_k=top_k, threshold=threshold, normalize=normalize)
+        return _run(self._client.predict(images, **options))
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""

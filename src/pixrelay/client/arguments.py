@@ -13,22 +13,17 @@ from PIL import Image
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.options import Options, from_parameters, share_of
-from pixrelay.protocol.request import DEFAULT_TOP_K
+from pixrelay.protocol.options import Options, from_parameters
+from pixrelay.tasks import TASKS
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 
-_MOST_CLASSES = 10**9 - 1  # that a server reads
+_MAX_INTEGER = 10**9 - 1  # The largest that a server reads, and as good as no limit.
+_SCHEMAS = {each["name"]: each["schema"] for task in TASKS.values() for each in task.parameters}
+_EXACT_TYPES = {"integer": (int, "a whole number"), "boolean": (bool, "True or False")}
 _PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
-
-
-class _Unsaid(int):
-    """The released default of `top_k`, which must be told from a 5 that the caller gave."""
-
-
-TASKS_OWN = _Unsaid(DEFAULT_TOP_K)
 
 
 def is_batch(images: object) -> bool:
@@ -38,15 +33,20 @@ def is_batch(images: object) -> bool:
     return isinstance(images, Iterable) and not is_one
 
 
-def options_of(top_k: int, threshold: object, normalize: object) -> Options:
-    if type(top_k) not in (int, _Unsaid) or top_k < 1:
-        raise BadInputError(f"top_k: expected a whole number from 1, got {quoted(top_k)}")
-    if normalize is not None and type(normalize) is not bool:
-        raise BadInputError(f"normalize: expected True or False, got {quoted(normalize)}")
-    most = None if top_k is TASKS_OWN else min(top_k, _MOST_CLASSES)
-    options = dict(from_parameters({"top_k": most, "normalize": normalize}))
-    if threshold is not None:
-        options["threshold"] = str(share_of({"threshold": str(threshold)}, "threshold", default=0))
+def options_of(given: Mapping[str, Any]) -> Options:
+    """Checks the options against those that the tasks declare. None means the task's default."""
+    values = {}
+    for name, value in given.items():
+        if name not in _SCHEMAS:
+            raise BadInputError(f"no option named {quoted(name)}; there are {', '.join(_SCHEMAS)}")
+        kind, expected = _EXACT_TYPES.get(_SCHEMAS[name]["type"], (type(value), ""))
+        if value is not None and type(value) is not kind:
+            raise BadInputError(f"{name}: expected {expected}, got {quoted(value)}")
+        values[name] = min(value, _MAX_INTEGER) if type(value) is int else value
+    options = from_parameters(values)
+    for task in TASKS.values():
+        if any(each["name"] in options for each in task.parameters):
+            task(options)  # It refuses a value that is out of range.
     return options
 
 

@@ -8,7 +8,7 @@ from pixrelay.tasks.embedding import Embedding
 from pixrelay.tasks.raw import Task
 from pixrelay.tasks.segmentation import Segmentation
 
-_TASKS: dict[TaskName, type[Task]] = {
+TASKS: dict[TaskName, type[Task]] = {
     "raw": Task,
     "classification": Classification,
     "detection": Detection,
@@ -18,4 +18,4 @@ _TASKS: dict[TaskName, type[Task]] = {
 
 
 def task_of(info: ModelInfo) -> type[Task]:
-    return _TASKS.get(info.task, Task)  # a newer predictor may publish one that we lack
+    return TASKS.get(info.task, Task)  # a newer predictor may publish one that we lack
