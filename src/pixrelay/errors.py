@@ -1,55 +1,74 @@
-"""The one table of error kinds. Each has an HTTP status and a gRPC code, and survives a hop."""
+"""The one table of error kinds. Each has an HTTP status and a gRPC code, and survives a hop.
+
+Several kinds share a status, so a reply also names the kind by its `code`, in a header or in
+trailing metadata. Decide by the kind: the wording of a message is only for people.
+"""
 
 import errno
 import re
+from collections.abc import Mapping
 from typing import ClassVar, Self
+
+_CODE_HEADER = "x-pixrelay-error"
+_INDEX_HEADER = "x-pixrelay-error-instance"
 
 
 class PixrelayError(Exception):
     """A request failed. The message is written for the caller."""
 
+    code: ClassVar[str] = "model"
     http_status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
+    index: int | None = None  # of the instance that the message begins by naming
 
     def at(self, where: str) -> Self:
         """The same error, saying which part of the request it is about."""
         return type(self)(f"{where}: {self}")
 
+    def at_instance(self, index: int) -> Self:
+        error = self.at(f"instances[{index}]")
+        error.index = index
+        return error
+
+    def reply_headers(self) -> dict[str, str]:
+        index = {} if self.index is None else {_INDEX_HEADER: str(self.index)}
+        return {_CODE_HEADER: self.code, **index}
+
 
 class BadInputError(PixrelayError):
     """The request is malformed, or does not fit the model."""
 
-    http_status, grpc_code = 400, "INVALID_ARGUMENT"
+    code, http_status, grpc_code = "bad-input", 400, "INVALID_ARGUMENT"
 
 
 class UnauthenticatedError(PixrelayError):
     """The API key is missing or wrong."""
 
-    http_status, grpc_code = 401, "UNAUTHENTICATED"
+    code, http_status, grpc_code = "unauthenticated", 401, "UNAUTHENTICATED"
 
 
 class ForbiddenError(PixrelayError):
     """A page of another site made a browser send the request."""
 
-    http_status, grpc_code = 403, "PERMISSION_DENIED"
+    code, http_status, grpc_code = "forbidden", 403, "PERMISSION_DENIED"
 
 
 class NotFoundError(PixrelayError):
     """There is no such model or version."""
 
-    http_status, grpc_code = 404, "NOT_FOUND"
+    code, http_status, grpc_code = "not-found", 404, "NOT_FOUND"
 
 
 class LimitError(PixrelayError):
     """The request is over one of the server's limits."""
 
-    http_status, grpc_code = 413, "OUT_OF_RANGE"
+    code, http_status, grpc_code = "limit", 413, "OUT_OF_RANGE"
 
 
 class OverloadedError(PixrelayError):
     """The server is full. The same request may succeed in a moment."""
 
-    http_status, grpc_code = 429, "RESOURCE_EXHAUSTED"
+    code, http_status, grpc_code = "overloaded", 429, "RESOURCE_EXHAUSTED"
 
 
 class ModelError(PixrelayError):
@@ -59,45 +78,58 @@ class ModelError(PixrelayError):
 class UnavailableError(PixrelayError):
     """The model is loading, or the server or its predictor can't be reached."""
 
-    http_status, grpc_code = 503, "UNAVAILABLE"
+    code, http_status, grpc_code = "unavailable", 503, "UNAVAILABLE"
 
 
 class DeadlineError(PixrelayError):
     """The deadline passed before there was an answer."""
 
-    http_status, grpc_code = 504, "DEADLINE_EXCEEDED"
+    code, http_status, grpc_code = "deadline", 504, "DEADLINE_EXCEEDED"
 
 
 class StaleModelError(PixrelayError):
     """The request was prepared for another recipe, labels or contract. Only a hop sees this."""
 
-    http_status, grpc_code = 412, "FAILED_PRECONDITION"
+    code, http_status, grpc_code = "stale-model", 412, "FAILED_PRECONDITION"
 
 
 class UnreachableError(UnavailableError):
-    """The connection failed, so the request may be tried elsewhere."""
+    """The connection failed, so the request may be tried elsewhere. No reply has this kind."""
+
+
+class WrongKeyError(UnauthenticatedError):
+    """A key was sent, and the server does not accept it."""
+
+    code = "wrong-key"
+
+
+class NoRoomError(OverloadedError):
+    """There is no memory for this request now. A smaller one may still fit."""
+
+    code = "no-room"
 
 
 class HookError(ModelError):
-    """A user's hook raised. ClearML's route has a status of its own for that."""
+    """A user's hook failed. ClearML's route has a status of its own for that."""
+
+    code = "hook"
 
 
 class HookInputError(BadInputError):
     """A user's `preprocess` raised, which is most likely the request's fault."""
 
-
-NOT_JSON = "the hook's result is not JSON"
-WRONG_KEY = "wrong API key"
-TWO_HOOKS = "give hooks either by --preprocess or in the config file, and not both"
-NO_ROOM = "no room for"
-HOOK_RAISED = {stage: f"{stage} raised" for stage in ("preprocess", "process", "postprocess")}
+    code = "hook-input"
 
 
 class StartupError(Exception):
     """A command can't do its job. The message is printed in place of a traceback."""
 
 
-_KINDS = (*PixrelayError.__subclasses__(),)
+TWO_HOOKS = "give hooks either by --preprocess or in the config file, and not both"
+
+_KINDS = PixrelayError.__subclasses__()
+_SUBKINDS: list[type[PixrelayError]] = [WrongKeyError, NoRoomError, HookError, HookInputError]
+_BY_CODE = {kind.code: kind for kind in _KINDS + _SUBKINDS}
 _BY_HTTP_STATUS = {kind.http_status: kind for kind in _KINDS} | {
     403: UnauthenticatedError,
     408: DeadlineError,
@@ -106,6 +138,15 @@ _BY_HTTP_STATUS = {kind.http_status: kind for kind in _KINDS} | {
 _BY_GRPC_CODE = {kind.grpc_code: kind for kind in _KINDS} | {
     "PERMISSION_DENIED": UnauthenticatedError
 }
+
+
+def from_reply_headers(headers: Mapping[str, str], message: str) -> PixrelayError | None:
+    """None if they name no kind that we know, as another server's don't."""
+    if (kind := _BY_CODE.get(headers.get(_CODE_HEADER, ""))) is None:
+        return None
+    error, index = kind(message), headers.get(_INDEX_HEADER, "")
+    error.index = int(index) if index.isdecimal() else None
+    return error
 
 
 def from_http_status(status: int, message: str) -> PixrelayError:
@@ -118,21 +159,16 @@ def from_grpc_code(code: str, message: str) -> PixrelayError:
 
 
 def about_lone_payload(error: PixrelayError) -> PixrelayError:
-    """A server's error for a list of one payload, for a caller who sent no list.
-
-    The protocols carry only a status and a message, so it is known by its first words.
-    """
-    message = str(error).removeprefix("instances[0]: ")
-    if message.startswith((NOT_JSON, *HOOK_RAISED.values())):
-        return (HookInputError if isinstance(error, BadInputError) else HookError)(message)
-    return type(error)(message)
+    """The error without the instance that it names, for a caller who sent no list."""
+    return type(error)(str(error).removeprefix(f"instances[{error.index or 0}]: "))
 
 
 def counted_from(start: int, error: PixrelayError) -> PixrelayError:
     """A server's error for a part of a list, with the index in the whole list."""
-    if not (start and (found := re.match(r"instances\[(\d+)\]", str(error)))):
-        return error
-    return type(error)(f"instances[{start + int(found[1])}]{str(error)[found.end() :]}")
+    if error.index is not None:
+        return about_lone_payload(error).at_instance(start + error.index)
+    may_name_one = isinstance(error, BadInputError | LimitError | ModelError)
+    return error.at(f"counting from image {start}") if start and may_name_one else error
 
 
 def quoted(text: object, limit: int = 60) -> str:

@@ -94,6 +94,13 @@ def test_failures(front, asked, on_serve, on_v1, message):
     assert reply.json()["error"].startswith(f"instances[1]: {message}")
 
 
+def test_an_errors_kind_and_instance_cross_the_hop_in_headers(front):
+    instances = [{}, {"fail": "preprocess"}]
+    headers = front.http.post("/v1/models/tiny:predict", json={"instances": instances}).headers
+    assert headers["x-pixrelay-error"] == "hook-input"
+    assert headers["x-pixrelay-error-instance"] == "1"
+
+
 def test_versions(front):
     paths = ["tiny/", "tiny/1", "tiny?version=1", "tiny/2", "tiny?version=2", "other"]
     replies = [front.http.post(f"/serve/{path}", json={}) for path in paths]

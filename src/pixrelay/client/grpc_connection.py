@@ -139,14 +139,19 @@ class GrpcConnection(Connection):
         try:
             return await _reply(self._methods[method](request, timeout=timeout, metadata=metadata))
         except grpc.aio.AioRpcError as error:
-            raise self._translated(error.code().name, error.details() or "") from None
+            raise self._translated(error) from None
         except (asyncio.CancelledError, grpc.aio.UsageError):
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
             raise unreachable("it was closed") from None  # the call was cancelled, and we were not
 
-    def _translated(self, code: str, details: str) -> errors.PixrelayError:
+    def _translated(self, error: grpc.aio.AioRpcError) -> errors.PixrelayError:
+        code, details = error.code().name, error.details() or ""
+        trailers = {k: v for k, v in error.trailing_metadata() or () if isinstance(v, str)}
+        if named := errors.from_reply_headers(trailers, errors.redact(details)):
+            return named
+        # The library gives its own failures the same codes that another server's refusals have.
         connected = self._channel.get_state() == grpc.ChannelConnectivity.READY
         lost = not connected or _LOST.search(details)
         if code == "CANCELLED" or (code == "UNAVAILABLE" and lost):

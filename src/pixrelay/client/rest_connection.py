@@ -133,7 +133,9 @@ class RestConnection(Connection):
         except TimeoutError:
             raise errors.DeadlineError(f"no answer within {timeout:.3g} s") from None
         if response.status != 200:
-            raise errors.from_http_status(response.status, _message(reply, response.status))
+            message = _message(reply, response.status)
+            named = errors.from_reply_headers(response.headers, message)
+            raise named or errors.from_http_status(response.status, message)
         return reply, response.headers
 
 

@@ -22,6 +22,7 @@ def headers_of(context: Context) -> dict[str, str]:
 
 
 async def refuse(context: Context, error: PixrelayError, *metadata: tuple[str, str]) -> NoReturn:
+    metadata += (*error.reply_headers().items(),)
     await context.abort(grpc.StatusCode[error.grpc_code], str(error)[:_LONGEST_DETAILS], metadata)
 
 

@@ -161,8 +161,9 @@ class Request:
         """The error, saying which payload of the input `name` it is about."""
         if self.lone:
             return error
-        by_name = self.wants is Wants.TENSORS or self.outputs
-        return error.at(f"{name[:60] if by_name else 'instances'}[{index}]")
+        if self.wants is Wants.TENSORS or self.outputs:
+            return error.at(f"{name[:60]}[{index}]")
+        return error.at_instance(index)
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ requests can never take the room that ordinary ones need. All of it runs on the 
 
 import math
 
-from pixrelay.errors import NO_ROOM, OverloadedError
+from pixrelay.errors import NoRoomError
 from pixrelay.settings import MIB
 
 _RESERVED_SHARE = 0.1
@@ -52,8 +52,8 @@ class Claim:
             if growth > 0 and growth + to_leave > (free := budget.free_before(growth)):
                 other = budget.size - budget.held - free
                 beside = f", and other use takes {in_mib(other)}" if other >= MIB else ""
-                raise OverloadedError(
-                    f"{NO_ROOM} {in_mib(size)} while requests in progress hold "
+                raise NoRoomError(
+                    f"no room for {in_mib(size)} while requests in progress hold "
                     f"{in_mib(budget.held)} of {in_mib(budget.size)}{beside} ({budget.flag}); "
                     "retry soon"
                 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pixrelay.errors import NOT_JSON, BadInputError, HookError, first_line, quoted, redact
+from pixrelay.errors import BadInputError, HookError, first_line, quoted, redact
 from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY
 from pixrelay.protocol import files, jsontext
@@ -76,4 +76,5 @@ def to_json(result: Any) -> JsonText:
     try:
         return JsonText(jsontext.dumps(result))
     except TypeError as error:
-        raise HookError(f"{NOT_JSON}: {first_line(error.__cause__ or error)}") from None
+        reason = first_line(error.__cause__ or error)
+        raise HookError(f"the hook's result is not JSON: {reason}") from None

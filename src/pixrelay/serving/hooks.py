@@ -104,9 +104,7 @@ class Hooks:
             kind = errors.HookInputError if method == "preprocess" else errors.HookError
             level = logging.DEBUG if kind is errors.HookInputError else logging.ERROR
             log.log(level, "%s raised", method, exc_info=True, extra={"request_id": call.id})
-            raise kind(
-                f"{errors.HOOK_RAISED[method]} {errors.redact(errors.first_line(error))}"
-            ) from None
+            raise kind(f"{method} raised {errors.redact(errors.first_line(error))}") from None
 
     async def _off_loop(self, method: str, *args: Any, **keywords: Any) -> Any:
         what, function = f"the hook's {method}", getattr(self._instance, method)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from pixrelay.errors import WRONG_KEY, StartupError, UnauthenticatedError
+from pixrelay.errors import StartupError, UnauthenticatedError, WrongKeyError
 from pixrelay.model.labels import read_text
 from pixrelay.process.renewed import Renewed
 from pixrelay.protocol.headers import API_KEY, Headers
@@ -36,10 +36,10 @@ class Keys:
 
     def check(self, headers: Headers) -> None:
         if not self.accept(headers):
-            raise UnauthenticatedError(
-                f"{WRONG_KEY if any(_offered_in(headers)) else 'no API key'}; "
-                "send 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
-            )
+            advice = "send 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
+            if any(_offered_in(headers)):
+                raise WrongKeyError(f"wrong API key; {advice}")
+            raise UnauthenticatedError(f"no API key; {advice}")
 
 
 def _offered_in(headers: Headers) -> tuple[str, str]:

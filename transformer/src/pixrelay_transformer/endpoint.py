@@ -73,8 +73,7 @@ class Endpoint:
                 outputs = await self.connection.infer(sent, call.remaining)
         except errors.PixrelayError as error:
             call.parts_in -= 1
-            # A lack of memory for this request says nothing of a smaller one.
-            if isinstance(error, errors.OverloadedError) and errors.NO_ROOM not in str(error):
+            if type(error) is errors.OverloadedError:  # after a NoRoomError, a smaller one may fit
                 self._full_until[call.model] = monotonic() + _BACK_OFF
             raise
         finally:
@@ -84,7 +83,7 @@ class Endpoint:
 
     def is_about_our_key(self, refusal: errors.PixrelayError) -> bool:
         """If so, no caller is to blame, and this address is unready until it takes the key."""
-        if not (self._own_headers() and errors.WRONG_KEY in str(refusal)):
+        if not (self._own_headers() and isinstance(refusal, errors.WrongKeyError)):
             return False
         if not self._refuses_our_key:
             log.error(

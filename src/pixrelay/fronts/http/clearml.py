@@ -3,7 +3,7 @@
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pixrelay.errors import HookError, HookInputError, PixrelayError, about_lone_payload
+from pixrelay.errors import HookError, HookInputError, PixrelayError
 from pixrelay.fronts.http.exchange import HttpExchange, error_response
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Body, Reply, Request
@@ -26,7 +26,7 @@ class ClearMl(HttpExchange):
     def encode_error(self, error: PixrelayError) -> Response:
         """ClearML's clients read `detail`, and expect 422 when user code raises."""
         response = error_response(error, detail=str(error))
-        if isinstance(about_lone_payload(error), HookError | HookInputError):  # or the predictor's
+        if isinstance(error, HookError | HookInputError):
             response.status_code = 422
         return response
 

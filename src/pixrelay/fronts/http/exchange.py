@@ -130,6 +130,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 def error_response(error: PixrelayError, **fields: object) -> Response:
     """`fields` go beside `error`, for the clients of other servers."""
     response = json_response({"error": str(error), **fields}, error.http_status)
+    response.headers.update(error.reply_headers())
     if isinstance(error, OverloadedError):
         response.headers["retry-after"] = "1"
     elif isinstance(error, UnauthenticatedError):
