@@ -7,7 +7,7 @@ import ast
 import csv
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -146,3 +146,9 @@ def _name(index: int, name: Any) -> str:
         case str() | int() if type(name) is not bool and str(name).strip():
             return str(name)
     raise ValueError(f"label {index}: expected a name, got {quoted(name)}")
+
+
+def labels_by_key(names: Mapping[Any, Any], classes: int) -> tuple[str, ...]:
+    """A model's own map of index to name. It may have gaps, or count from 1."""
+    known = {int(index): str(name) for index, name in names.items()}
+    return tuple(known.get(index, f"LABEL_{index}") for index in range(classes))

@@ -12,6 +12,7 @@ from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.config import Weights
 from pixrelay.model.info import ModelInfo
+from pixrelay.model.labels import labels_by_key
 from pixrelay_predictor.formats import TorchModel
 from pixrelay_predictor.formats.checkpoints import Checkpoint, read_checkpoint
 from pixrelay_predictor.formats.hub import Repository
@@ -91,7 +92,7 @@ def recipe_of(about: dict[str, Any]) -> Recipe:
 def _labels(about: dict[str, Any]) -> tuple[str, ...] | None:
     if names := about.get("label_names"):
         if isinstance(names, dict):
-            names = [names[index] for index in sorted(names, key=int)]
+            names = labels_by_key(names, about["num_classes"])
         descriptions = about.get("label_descriptions")
         descriptions = descriptions if isinstance(descriptions, dict) else {}
         return tuple(str(descriptions.get(name, name)) for name in names)

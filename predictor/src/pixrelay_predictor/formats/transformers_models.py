@@ -11,6 +11,7 @@ import transformers
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.info import ModelInfo
+from pixrelay.model.labels import labels_by_key
 from pixrelay_predictor.formats import TorchModel
 from pixrelay_predictor.formats.hub import Repository
 from pixrelay_predictor.formats.processors import processor_in, recipe_of
@@ -61,8 +62,7 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
             raise StartupError(f"{type(model).__name__} has no one head to take off; use FILE.py")
         model.classifier = torch.nn.Identity()
     elif is_classifier or served:
-        names = model.config.id2label
-        labels = tuple(str(names[index]) for index in sorted(names))
+        labels = labels_by_key(model.config.id2label, model.config.num_labels)
         if len(labels) == 1000 and labels[0].startswith("tench,"):  # ImageNet's lists of synonyms
             labels = tuple(label.partition(",")[0] for label in labels)
     recipe, problem = recipe_of(repository.folder, getattr(model.config, "num_channels", 3))

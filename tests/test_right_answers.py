@@ -1,0 +1,93 @@
+"""Models and files that once got a wrong answer with status 200, asked through a route."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import onnx
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+
+from tests.predictor.small_models import PHOTO, Function, convnet, exported, traced
+from tests.predictor.test_detectors import small_detr
+from tests.predictor.test_onnx import written
+from tests.support.requests import ok, png
+from tests.support.services import run, running
+from tests.torchserve.archives import by_hand
+
+FROM_1 = {1: "cat", 2: "dog", 3: "bird", 4: "fish"}
+SIDES = {"shortest_edge": 96, "longest_edge": 160}
+
+
+def save_detr(folder):
+    torch.manual_seed(0)
+    model = small_detr("Yolos")
+    model.config.id2label = FROM_1
+    model.class_labels_classifier.layers[-1].bias.data[1] = 9
+    model.save_pretrained(folder)
+    transformers.YolosImageProcessor(size=SIDES).save_pretrained(folder)
+
+
+def save_classifier(folder):
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+    model = transformers.ResNetForImageClassification(
+        transformers.ResNetConfig(**sizes, id2label=FROM_1)
+    )
+    model.classifier[1].bias.data[1] = 9
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor().save_pretrained(folder)
+
+
+def save_timm(folder):
+    model = timm.create_model("test_resnet", num_classes=4)
+    model.fc.bias.data[1] = 9
+    timm.models.save_for_hf(model, folder, {"label_names": FROM_1}, safe_serialization=True)
+
+
+def save_swin2sr(folder):
+    config = transformers.Swin2SRConfig(embed_dim=8, depths=[1], num_heads=[1])
+    transformers.Swin2SRForImageSuperResolution(config).save_pretrained(folder)
+    transformers.Swin2SRImageProcessor().save_pretrained(folder)
+
+
+CONFIG = """
+models:
+  detr: {task: detection}
+  mean: {task: raw, recipe: {mean: 0.5}}
+  swin2sr: {recipe: {mode: fit, size: [128, 128]}}
+  fingers: {labels: fingers.txt}
+"""
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    savers = {"detr": save_detr, "resnet": save_classifier, "timm": save_timm}
+    savers |= {"mean": save_detr, "swin2sr": save_swin2sr}
+    for name, save in savers.items():
+        save(root / name)
+    (root / "fingers.txt").write_text("0 fingers\n1 finger\n2 fingers\n")
+    (root / "config.yaml").write_text(CONFIG)
+    specs = {name: root / name for name in savers} | {"fingers": exported(root, convnet())}
+    flags = [f"--model={name}={spec}" for name, spec in specs.items()]
+    with running("predictor", *flags, "--config", root / "config.yaml", "--engine=torch") as server:
+        yield root, server
+
+
+def answer_of(server, name):
+    return ok(server.http.post(f"/serve/{name}", content=PHOTO.read_bytes()))
+
+
+def recipe_of(server, name):
+    return json.loads(ok(server.http.get(f"/v2/models/{name}"))["properties"]["recipe"])
+
+
+def test_labels_go_by_their_keys(served):
+    root, server = served
+    pipeline = transformers.pipeline("object-detection", str(root / "detr"), device="cpu")
+    assert {box["label"] for box in pipeline(Image.open(PHOTO))} == {"cat"}
+    for name in ("detr", "resnet", "timm"):
+        best = answer_of(server, name)[0]
+        assert (best["index"], best["label"]) == (1, "cat"), name
