@@ -91,3 +91,9 @@ def test_labels_go_by_their_keys(served):
     for name in ("detr", "resnet", "timm"):
         best = answer_of(server, name)[0]
         assert (best["index"], best["label"]) == (1, "cat"), name
+
+
+def test_a_recipe_field_changes_only_that_field(served):
+    _, server = served
+    assert recipe_of(server, "mean") == recipe_of(server, "detr") | {"mean": [0.5] * 3}
+    assert recipe_of(server, "mean")["mode"] == "fit"

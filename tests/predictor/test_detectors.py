@@ -253,8 +253,8 @@ def test_the_detr_family_answers_as_its_processor(tmp_path, family, layout):
     ("recipe", "mode", "size"),
     [
         (None, "fit", (512, 864)),
-        ("{mode: squash}", "squash", (224, 224)),
-        ("{size: 64}", "crop", (64, 64)),
+        ("{mode: squash}", "squash", (512, 864)),
+        ("{size: 64}", "fit", (64, 64)),
     ],
 )
 def test_without_the_task_a_detr_stays_raw_and_names_the_flag(tmp_path, recipe, mode, size):

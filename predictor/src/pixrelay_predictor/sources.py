@@ -16,7 +16,6 @@ from pixrelay.model.config import (
     Weights,
     asked_of,
     default_recipe,
-    states_fixed_recipe,
     weights_for,
 )
 from pixrelay.model.info import ModelInfo
@@ -60,7 +59,6 @@ class ModelSource:
     weights: Weights | None = None  # in place of its own
     task: TaskName = "raw"  # as the user asked, which may decide how the model is built
     box_layout: BoxLayout | None = None
-    has_fixed_recipe: bool = False  # in the user's config
     labels: tuple[str, ...] = ()  # the user's: a two-tower model encodes them
     is_alone: bool = False  # in its process, for good
     joins_others: bool = False  # it is loaded while they serve
@@ -91,7 +89,6 @@ def model_sources(settings: ModelSettings) -> list[ModelSource]:
             weights=weights_for(source.name, settings),
             task=asked.task,
             box_layout=asked.box_layout,
-            has_fixed_recipe=states_fixed_recipe(source.name, settings),
             labels=asked.labels or (),
             is_alone=len(texts) == 1,
         )

@@ -64,11 +64,6 @@ def has_hooks(settings: DescriptionSettings) -> bool:
     return any(hook_for(name, settings) for name in ("", *section_names(settings)))
 
 
-def states_fixed_recipe(name: str, settings: DescriptionSettings) -> bool:
-    said = [s.keys.recipe for s in _sections(name, settings) if s.keys.recipe is not None]
-    return bool(said) and all(str(recipe.get("mode")).lower() != "fit" for recipe in said)
-
-
 def section_names(settings: DescriptionSettings) -> list[str]:
     return list(read_config(settings.config).models) if settings.config else []
 

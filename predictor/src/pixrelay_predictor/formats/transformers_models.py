@@ -66,8 +66,6 @@ def load_transformers(source: ModelSource, repository: Repository) -> TorchModel
         if len(labels) == 1000 and labels[0].startswith("tench,"):  # ImageNet's lists of synonyms
             labels = tuple(label.partition(",")[0] for label in labels)
     recipe, problem = recipe_of(repository.folder, getattr(model.config, "num_channels", 3))
-    if recipe and recipe.varies and source.has_fixed_recipe and not served:
-        recipe = recipe.updated({"mode": "crop", "size": 224})  # 0.1.0 laid the config over this
     stated = ModelInfo(source.name, recipe=recipe, labels=labels, recipe_problem=problem)
     if recipe:
         stated = stated.noting(recipe="its image processor")
