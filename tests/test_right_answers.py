@@ -97,3 +97,14 @@ def test_a_recipe_field_changes_only_that_field(served):
     _, server = served
     assert recipe_of(server, "mean") == recipe_of(server, "detr") | {"mean": [0.5] * 3}
     assert recipe_of(server, "mean")["mode"] == "fit"
+
+
+def test_a_stated_size_keeps_the_processors_levels(served):
+    root, server = served
+    picture = Image.open(PHOTO).resize((24, 16))
+    processor = transformers.AutoImageProcessor.from_pretrained(root / "swin2sr")
+    theirs = processor(picture, do_pad=False, return_tensors="pt")["pixel_values"][0]
+    recipe = recipe_of(server, "swin2sr")
+    levels = torch.tensor(picture.getpixel((0, 0))) * recipe["scale"]
+    ours = (levels - torch.tensor(recipe["mean"])) / torch.tensor(recipe["std"])
+    torch.testing.assert_close(ours, theirs[:, 0, 0])

@@ -27,13 +27,14 @@ def processor_in(folder: Path) -> Any:
     return load(folder, local_files_only=True, trust_remote_code=False)
 
 
-def recipe_of(folder: Path, depth: int) -> tuple[Recipe | None, str]:
+def recipe_of(folder: Path, depth: int) -> tuple[Recipe, str]:
     """The nearest recipe, and how the processor departs from it, if it does."""
     processor = processor_in(folder)
     about, name = processor.to_dict(), type(processor).__name__
-    if (geometry := _geometry(about, name)) is None:
-        return None, f"its {name} gives no fixed size"
-    nearest = Recipe.model_validate(_levels(about, depth) | geometry)
+    geometry = _geometry(about, name)
+    nearest = Recipe.model_validate(_levels(about, depth) | (geometry or {}))
+    if geometry is None:  # its levels still hold for the size that the user states
+        return nearest, f"its {name} gives no fixed size"
     try:
         samples = [
             (file, processor(picture, return_tensors="pt")["pixel_values"].numpy()[0])
