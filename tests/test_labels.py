@@ -83,6 +83,8 @@ def test_encodings(tmp_path, encoding):
         ("json", '{"0": 0, "1": 1, "10": 2, "2": 3}', ("0", "1", "10", "2")),
         ("csv", "index,name\n0,7\n1,3", ("7", "3")),
         ("csv", "7\n3", ("7", "3")),
+        ("txt", "0: dog\n1: dog\n2: cat", ("dog", "dog", "cat")),
+        ("txt", "0 N/A\n1 cat\n2 N/A", ("N/A", "cat", "N/A")),
         ("txt", "0,1,2", ("0", "1", "2")),
         ("yaml", "- no\n- 007\n- 1.10\n- null", ("no", "007", "1.10", "null")),
     ],
@@ -96,6 +98,9 @@ def test_names_that_are_numbers(tmp_path, suffix, text, names):
     [
         ("Boeing 737", "Airbus 320"),
         ("grade 0", "grade 1", "grade 2"),
+        ("0 fingers", "1 finger", "2 fingers"),
+        ("1 euro", "2 euro"),
+        ("finger 0", "finger 1", "hand 2"),
         ("healthy", "Type 1", "Type 2"),
         ("Apple 1", "Apple 2", "Pear 2"),
         ("other", "1 euro", "2 euro"),

@@ -108,3 +108,8 @@ def test_a_stated_size_keeps_the_processors_levels(served):
     levels = torch.tensor(picture.getpixel((0, 0))) * recipe["scale"]
     ours = (levels - torch.tensor(recipe["mean"])) / torch.tensor(recipe["std"])
     torch.testing.assert_close(ours, theirs[:, 0, 0])
+
+
+def test_numbers_that_tell_names_apart_are_no_indexes(served):
+    labels = {entry["index"]: entry["label"] for entry in answer_of(served[1], "fingers")}
+    assert labels == {0: "0 fingers", 1: "1 finger", 2: "2 fingers"}

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import dropwhile
 from typing import Any
@@ -15,6 +16,7 @@ _QUOTED = re.compile(r"""(["'])(.*\w.*)\1""")
 _SEPARATOR = r"(?:\s*(?:[-=]>|[:,;=|])\s*|\s+-\s+|\s+)"
 _INDEX_FIRST = re.compile(rf"[\"'\[]?(?P<index>\d+)[\"'\]]?(?:[.)]\s+|{_SEPARATOR})(?P<name>\S.*)")
 _INDEX_LAST = re.compile(rf"(?P<name>.+?){_SEPARATOR}(?P<index>\d+)")
+_NUMBER_AND_WORD = re.compile(r"\d+ +\w")
 _WORDNET_ID = re.compile(r"n\d{8}\b")
 # A table's headings, the likeliest first.
 _NAME_HEADINGS = ("displayname", "classname", "labelname", "name", "label", "class", "category")
@@ -87,12 +89,20 @@ def _numbered(lines: list[str]) -> list[str] | None:
         indexes = sorted(index for index, _ in pairs)
         from_one = len(pairs) == len(lines) and indexes[:2] == [1, 2]
         counts_up = indexes[:2] == [0, 1] or from_one
-        if pattern is _INDEX_LAST:  # "grade 0" and "grade 1" do, but differ in nothing else
-            counts_up &= len({name for _, name in pairs}) > len(pairs) / 2
+        if pattern is _INDEX_LAST:
             counts_up &= not from_one or indexes == list(range(1, len(pairs) + 1))
+        # In "2 fingers" and "grade 2" the number is part of the name. In "2: fingers" it is not.
+        if pattern is _INDEX_LAST or any(map(_NUMBER_AND_WORD.match, lines)):
+            counts_up &= not _many_collide([name for _, name in pairs])
         if counts_up:
             return by_index(pairs)
     return None
+
+
+def _many_collide(names: list[str]) -> bool:
+    """A few do in real lists: ImageNet has two cranes, and COCO fills its gaps with N/A."""
+    counts = Counter(name for name in names if name != "N/A")
+    return sum(count for count in counts.values() if count > 1) > len(names) / 10
 
 
 def _first_empty_line(text: str) -> int:
