@@ -113,3 +113,30 @@ def test_a_stated_size_keeps_the_processors_levels(served):
 def test_numbers_that_tell_names_apart_are_no_indexes(served):
     labels = {entry["index"]: entry["label"] for entry in answer_of(served[1], "fingers")}
     assert labels == {0: "0 fingers", 1: "1 finger", 2: "2 fingers"}
+
+
+def test_every_kind_of_spec_loads_by_a_relative_path(served, tiny_folder, tmp_path):
+    code = "def handle(rows, context): return rows and ['handled' for row in rows]"
+    by_hand(tmp_path / "digits.mar", {"h.py": code})
+    (tmp_path / "photo.png").write_bytes(png("red"))
+    alone = run("check", "--model", "digits.mar", "photo.png", cwd=tmp_path)
+    assert (alone.returncode, "handled" in alone.stdout) == (0, True), alone.stderr
+
+    (tmp_path / "hub").symlink_to(served[0] / "resnet")
+    (tmp_path / "optimized").symlink_to(tiny_folder)
+    (tmp_path / "code.py").write_text("from torch.nn import Identity")
+    written(tmp_path, "g (float[n,3,8,8] x) => (float[n,3,1,1] y) { y = GlobalAveragePool(x) }")
+    exported(tmp_path, convnet()), traced(tmp_path, convnet())
+    specs = (
+        "digits.mar",
+        "hub",
+        "optimized",
+        "code.py:Identity",
+        "net.onnx",
+        "model.pt2",
+        "model.pt",
+    )
+    flags = [f"--model=m{index}={spec}" for index, spec in enumerate(specs)]
+    done = run("check", *flags, "photo.png", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("photo.png: "), "error" in done.stdout) == (len(specs), False)

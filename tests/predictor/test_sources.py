@@ -99,7 +99,7 @@ def test_kserves_layout_for_torchserve_stands_for_its_archives(folder):
     escaped = snapshot.replace(":", "\\:").replace("\n", "\\\n")
     (folder / "kserve/config/config.properties").write_text(f"a=b\nmodel_snapshot={escaped}\nc=d")
     (source,) = sources("kserve")
-    assert (source.name, source.spec) == ("pets", "kserve/model-store/pets-v2.mar")
+    assert (source.name, source.spec) == ("pets", f"{folder}/kserve/model-store/pets-v2.mar")
     assert sources("kserve", model_name="given")[0].name == "given"
     (folder / "kserve/model-store/pets-v2.mar").unlink()
     with pytest.raises(StartupError, match=r"lists pets-v2\.mar, which is not in"):

@@ -34,11 +34,11 @@ def environment(extra=None):
     return clean | {k: str(v) for k, v in (extra or {}).items()}
 
 
-def run(*args, env=None, timeout=240):
+def run(*args, env=None, timeout=240, cwd=ROOT):
     """A command that ends by itself."""
     command = [*PIXRELAY, *map(str, args)]
     return subprocess.run(
-        command, cwd=ROOT, env=environment(env), capture_output=True, text=True, timeout=timeout
+        command, cwd=cwd, env=environment(env), capture_output=True, text=True, timeout=timeout
     )
 
 

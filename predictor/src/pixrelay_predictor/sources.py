@@ -155,8 +155,8 @@ def _identify(spec: str) -> tuple[str, Kind]:
     if file.endswith(".py"):
         if not Path(file).expanduser().is_file():
             raise StartupError(f"--model {spec}: there is no file {file}")
-        return f"{Path(file).expanduser()}:{function}", Kind.PYTHON
-    path = Path(spec).expanduser()
+        return f"{Path(file).expanduser().absolute()}:{function}", Kind.PYTHON
+    path = Path(spec).expanduser().absolute()  # an archive changes the working folder
     if spec and path.is_dir():
         return _identify_folder(path)
     if path.is_file():
