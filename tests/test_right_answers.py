@@ -3,7 +3,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import onnx
 import pytest
 import timm
 import torch
@@ -140,3 +139,30 @@ def test_every_kind_of_spec_loads_by_a_relative_path(served, tiny_folder, tmp_pa
     done = run("check", *flags, "photo.png", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert (done.stdout.count("photo.png: "), "error" in done.stdout) == (len(specs), False)
+
+
+def first_row_only(images):
+    """As Ultralytics exports with nms=True: its loop is unrolled for a batch of one image."""
+    is_red = (images[0, 0] - images[0, 1:].abs().sum(0)).mean() > 0.9
+    rows = torch.zeros(images.shape[0], 300, 6) + 0 * images.mean((1, 2, 3))[:, None, None]
+    rows[0, 0] = torch.tensor([8.0, 6, 24, 20, 0.9, 0]) * is_red
+    return rows
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trial_that_finds_nothing_does_not_allow_batches(tmp_path):
+    module, example = Function(first_row_only), torch.zeros(1, 3, 32, 32)
+    free = {"input_names": ["x"], "dynamic_axes": {"x": [0, 2, 3]}}
+    torch.onnx.export(module, example, file := tmp_path / "yolo.onnx", dynamo=False, **free)
+    (config := tmp_path / "config.yaml").write_text("box_layout: yolov10\nrecipe: {size: 32}")
+    flags = "--model", file, "--model", traced(tmp_path, module, (1, 3, 32, 32)), "--config", config
+    with running("predictor", *flags) as server, ThreadPoolExecutor(16) as callers:
+        for name in ("yolo", "model"):
+
+            def boxes(_, name=name):
+                return len(ok(server.http.post(f"/serve/{name}", content=png("red", (32, 32)))))
+
+            assert set(callers.map(boxes, range(200))) == {1}
+            rows = torch.zeros(4, 3, 32, 32).index_fill(1, torch.tensor(0), 1).tolist()
+            tables = ok(server.http.post(f"/v1/models/{name}:predict", json={"instances": rows}))
+            assert [table[0][4] for table in tables["predictions"]] == pytest.approx([0.9] * 4)

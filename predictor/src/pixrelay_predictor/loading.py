@@ -202,7 +202,9 @@ def _on_openvino(
     compiled = in_fp32 if in_fp32 and precision == "FP32" else conversion.compile(precision)
     warm_up = attempt(compiled, conversion.sample())
     batches = conversion.batches and all(spec.shape[0] == -1 for spec in info.inputs)
-    rows = _most_rows(info, settings, "cpu") if batches else 0
+    rows = (
+        min(_most_rows(info, settings, "cpu"), conversion.max_rows or sys.maxsize) if batches else 0
+    )
     has_a_choice = rows > 1 and conversion.fixed_rows == 1
     timed = TimedRows(compiled, conversion, precision) if has_a_choice else None
     engine = hold_to(info, timed or conversion.for_any_rows(compiled), [warm_up.outputs])
@@ -234,7 +236,7 @@ def _on_torch(eager: "Eager", settings: ModelSettings, reason: str) -> LoadedMod
         return name in squashed_outputs(eager.model.module, eager.arguments())
 
     info = with_scores(info, engine, warm_up, is_squashed)
-    rows = min(_most_rows(info, settings, eager.device), eager.model.max_rows or sys.maxsize)
+    rows = min(_most_rows(info, settings, eager.device), behaviour.max_rows or sys.maxsize)
     info = replace(info, platform="torch", max_batch_size=rows if behaviour.batches else 0)
     info = info.noting(engine=reason, device=eager.device)
     if eager.device == "cpu":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Behaviour:
     trials: list[Trial]  # the first has a single row, where the model allows it
     outputs: tuple[TensorSpec, ...]
     batches: bool  # each row of every output depends on that row of the inputs alone
+    max_rows: int | None  # the most that may be joined in one batch
 
 
 def probe(
@@ -64,7 +66,7 @@ def probe(
             pass  # it takes one row only, and will say so to callers who send more
     # A size that stayed the same in a few trials may still vary, unless the model is this plain.
     outputs = _learned(trials, certain=batches and not has_free_sizes)
-    return Behaviour(trials, outputs, batches)
+    return Behaviour(trials, outputs, batches, max_rows if rows_vary(trials[-1].outputs) else 1)
 
 
 def probe_any_rows(
@@ -182,6 +184,19 @@ def _candidates(info: ModelInfo, has_rows: bool, example: Shapes) -> Iterator[Sh
     first, *others = dict.fromkeys([*hinted, *map(filled, _FREE_SIZES), *lengths])
     yield first
     yield from (s for s in others if sum(np.prod(shape) for shape in s) <= _MOST_ELEMENTS)
+
+
+def rows_vary(outputs: Tensors) -> bool:
+    """Whether each row of a batch got its own answer. If not, the trial proves nothing.
+
+    A detector finds nothing in noise, so an export that fills only its first row looks right.
+    """
+    reals = {name: array for name, array in outputs.items() if datatype_of(array) in FLOATS}
+    return all(
+        difference({name: one}, {name: other})
+        for name, array in (reals or outputs).items()
+        for one, other in combinations(np.atleast_1d(array)[:3, None], 2)
+    )
 
 
 def _kept_apart(single: Trial, batch: Trial) -> bool:

@@ -49,6 +49,7 @@ def convert(eager: Eager, *, asked: bool) -> tuple[Conversion, OpenVinoEngine]:
             eager.behaviour.outputs,
             sample_shapes=tuple(array.shape for array in example.values()),
             batches=eager.behaviour.batches,
+            max_rows=eager.behaviour.max_rows,
             made_with=installed(_LIBRARIES),
         )
         engine = conversion.compile()

@@ -46,6 +46,7 @@ class Conversion:
     sample_shapes: Shapes
     batches: bool
     quantization: str | None = None
+    max_rows: int | None = None
     made_with: dict[str, str] = field(default_factory=dict)
     weights: mmap.mmap | None = None  # what `graph` points into, when it was read from a folder
 
@@ -107,6 +108,7 @@ def write(conversion: Conversion, folder: Path) -> None:
         "graph": {
             "quantization": conversion.quantization,
             "batches": conversion.batches,
+            "max_rows": conversion.max_rows,
             "inputs": [asdict(spec) for spec in conversion.inputs],
             "outputs": [asdict(spec) for spec in conversion.outputs],
             "sample_shapes": conversion.sample_shapes,
@@ -145,6 +147,7 @@ def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
         outputs=tuple(TensorSpec(**fields) for fields in graph["outputs"]),
         sample_shapes=tuple(map(tuple, graph["sample_shapes"])),
         batches=graph["batches"],
+        max_rows=graph.get("max_rows"),
         quantization=graph["quantization"],
         made_with=dict(manifest["made_with"]),
         weights=weights,

@@ -54,6 +54,7 @@ def read_onnx(source: ModelSource, settings: ModelSettings) -> tuple[Conversion,
             behaviour.outputs,
             sample_shapes=tuple((rows, *shape[1:]) if rows else shape for shape in example),
             batches=behaviour.batches,
+            max_rows=behaviour.max_rows,
             made_with=installed(("pixrelay", "openvino")),
         )
         engine = conversion.compile()
