@@ -22,6 +22,7 @@ DECODE_BYTES = 512 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
 # Each has a file in tasks/.
 TaskName = Literal["classification", "detection", "segmentation", "embedding", "raw"]
+TASKS: tuple[TaskName, ...] = get_args(TaskName)
 BoxLayout = Literal["detr", "detr_sigmoid", "torchvision", "yolov5", "yolov8", "yolov10"]
 Scores = Literal["softmax", "sigmoid", "none"]
 
@@ -63,7 +64,7 @@ class DescriptionSettings:
     )
     task: TaskName | None = setting(
         None,
-        choice(*get_args(TaskName)),
+        choice(*TASKS),
         "The kind of answer for images. Default: what the model states, else classification when "
         "labels are known.",
     )

@@ -84,7 +84,7 @@ def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
     served = hold_to(info, conversion.for_any_rows(engine), [trial.outputs])
     scored = with_scores(info, served, trial, conversion.is_squashed)
     # The folder carries what the settings said, so that serving it needs none of them.
-    return replace(conversion, stated=scored if scored.is_past_first_release else info)
+    return replace(conversion, stated=scored if info.task != "raw" else info)
 
 
 def _of_module(source: ModelSource, settings: ModelSettings) -> tuple[Conversion, OpenVinoEngine]:

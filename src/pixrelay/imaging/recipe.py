@@ -4,25 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 CROP_RATIO = 0.875
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _ALIASES = {"linear": "bilinear", "cubic": "bicubic"}
 _ALIASES |= dict.fromkeys(("GRAY", "GREY", "GRAYSCALE", "GREYSCALE"), "L")
-
-# 0.1.0 refuses these fields, so they are written only where they have another value.
-_NEWER = {"antialias": True, "enlarge": True, "multiple": 1}
 
 _Side = Annotated[int, Field(gt=0, le=16384)]
 _Level = Annotated[int, Field(ge=0, le=255)]
@@ -83,10 +71,6 @@ class Recipe(BaseModel):
     def varies(self) -> bool:
         return self.mode == "fit"
 
-    @property
-    def is_past_first_release(self) -> bool:
-        return self.varies or any(getattr(self, name) != old for name, old in _NEWER.items())
-
     def shape_at(self, height: int, width: int) -> tuple[int, int, int]:
         depth = len(self.channels)
         return (depth, height, width) if self.layout == "CHW" else (height, width, depth)
@@ -117,10 +101,6 @@ class Recipe(BaseModel):
             for resize, new, old in zip(self.resize, size, self.size, strict=True)
         )
         return height, width
-
-    @model_serializer(mode="wrap")
-    def _without_newer_defaults(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {k: v for k, v in fields_of(self).items() if (k, v) not in _NEWER.items()}
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:

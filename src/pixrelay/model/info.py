@@ -12,10 +12,9 @@ import orjson
 from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.settings import BoxLayout, Scores, TaskName
+from pixrelay.settings import TASKS, BoxLayout, Scores, TaskName
 
-# Of the properties. A transformer that meets a higher one leaves payloads to the predictor.
-_SCHEMA = 2
+_SCHEMA = 2  # the version of the published properties
 
 
 @dataclass(frozen=True)
@@ -61,53 +60,27 @@ class ModelInfo:
         """Whether its answers say where things are in the photo."""
         return self.task in ("detection", "segmentation")
 
-    @property
-    def has_other_scores(self) -> bool:
-        """Whether 0.1.0, which knows only softmax, would answer wrongly for it."""
-        return self.task == "classification" and self.scores not in (None, "softmax")
-
-    @property
-    def is_past_first_release(self) -> bool:
-        """Whether 0.1.0 would answer wrongly for it, by its scores, its task or its recipe."""
-        has_new_task = self.task not in ("classification", "raw")
-        return self.has_other_scores or has_new_task or self._has_new_recipe
-
-    @property
-    def _has_new_recipe(self) -> bool:
-        return bool(self.recipe and self.recipe.is_past_first_release)
-
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever work prepared for this model would be wrong for another."""
-        return hashlib.sha256(orjson.dumps(self._description)).hexdigest()[:16]
+        identity = orjson.dumps([self._properties, self.version, self.digest])
+        return hashlib.sha256(identity).hexdigest()[:16]
 
     @cached_property
-    def build(self) -> str:
-        """A fingerprint that also tells versions and weights apart. 0.1.0 knows only the other."""
-        return hashlib.sha256(
-            orjson.dumps([self.fingerprint, self.version, self.digest])
-        ).hexdigest()[:16]
-
-    @cached_property
-    def _description(self) -> dict[str, str]:
+    def _properties(self) -> dict[str, str]:
         contract = {"inputs": self.inputs, "outputs": self.outputs}
-        description = {
+        boxes = {"box_layout": self.box_layout, "nms_iou": self.nms_iou}
+        return {
+            "schema": str(_SCHEMA),
             "task": self.task,
+            "scores": self.scores or "softmax",
             "recipe": self.recipe.model_dump_json() if self.recipe else "null",
             "labels": orjson.dumps(self.labels).decode(),
             "contract": orjson.dumps(contract, asdict, orjson.OPT_PASSTHROUGH_DATACLASS).decode(),
             "max_batch_size": str(self.max_batch_size),
-            # 0.1.0's transformer sends payloads on when it reads true, and so gets right answers.
-            "hooked": orjson.dumps(self.hooked or self.is_past_first_release).decode(),
+            "hooked": orjson.dumps(self.hooked).decode(),
+            **{key: str(value) for key, value in boxes.items() if value is not None},
         }
-        if (scores := self.scores or "softmax") == "softmax" and not self.is_past_first_release:
-            return description
-        if self._has_new_recipe:
-            description |= {"recipe": "null", "new_recipe": description["recipe"]}
-        boxes = {"box_layout": self.box_layout, "nms_iou": self.nms_iou}
-        description |= {key: str(value) for key, value in boxes.items() if value is not None}
-        has_hook = orjson.dumps(self.hooked).decode()
-        return description | {"schema": str(_SCHEMA), "scores": scores, "has_hook": has_hook}
 
     def check_version(self, version: str) -> None:
         if version and self.versions and version not in self.versions:
@@ -117,9 +90,9 @@ class ModelInfo:
 
     def to_metadata(self) -> dict[str, Any]:
         """The Open Inference Protocol's model metadata. gRPC allows only strings as properties."""
-        properties = {**self._description, "fingerprint": self.fingerprint}
+        properties = {**self._properties, "fingerprint": self.fingerprint}
         if self.digest:
-            properties |= {"digest": self.digest, "build": self.build}
+            properties["digest"] = self.digest
         if self.traffic:
             properties["traffic"] = orjson.dumps(self.traffic).decode()
         return {
@@ -143,11 +116,11 @@ class ModelInfo:
             inputs, outputs = (_foreign_specs(metadata.get(key)) for key in ("inputs", "outputs"))
             return replace(info, inputs=inputs, outputs=outputs)
         properties = metadata["properties"]
-        schema = int(properties.get("schema", 1))
-        readable = "new_recipe" if schema == _SCHEMA and "new_recipe" in properties else "recipe"
         contract, recipe, labels = (
-            orjson.loads(properties[key]) for key in ("contract", readable, "labels")
+            orjson.loads(properties[key]) for key in ("contract", "recipe", "labels")
         )
+        # We can't make a newer predictor's answers, so it gets the photos, as if it had a hook.
+        is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
         return replace(
             info,
             inputs=tuple(TensorSpec(**spec) for spec in contract["inputs"]),
@@ -156,7 +129,7 @@ class ModelInfo:
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),
-            hooked=schema > _SCHEMA or properties.get("has_hook", properties["hooked"]) == "true",
+            hooked=is_newer or properties["hooked"] == "true",
             scores=properties.get("scores", "softmax"),
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
@@ -166,11 +139,10 @@ class ModelInfo:
 
 
 def published_fingerprint(metadata: dict[str, Any]) -> str | None:
-    """The more exact one. None for a server that is not pixrelay."""
-    properties = metadata.get("properties") or {}
-    return (
-        properties.get("build", properties.get("fingerprint")) if "contract" in properties else None
-    )
+    """None for a server that is not pixrelay."""
+    if "contract" not in (properties := metadata.get("properties") or {}):
+        return None
+    return str(properties.get("build", properties["fingerprint"]))  # 0.2.0 calls it build
 
 
 def _tensor_metadata(spec: TensorSpec) -> dict[str, Any]:

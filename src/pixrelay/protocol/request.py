@@ -146,7 +146,7 @@ class Request:
         return self
 
     def check_against(self, info: ModelInfo) -> None:
-        if self.fingerprint not in (None, info.build, info.fingerprint):
+        if self.fingerprint not in (None, info.fingerprint):
             raise StaleModelError("the request was prepared for another model; read its metadata")
         if self.outputs and info.outputs:
             ours = [ANSWERS_OUTPUT] if self.wants is Wants.ANSWERS_AS_TENSOR else []

@@ -107,8 +107,8 @@ def _against_narrowing(
         return f"the predictor takes only {first.dtype}"
     if dtype == "FP16":
         return None
-    if not stated.digest:  # those that give one also refuse work that was prepared for any other
-        return "only a pixrelay predictor after 0.1.0 normalises pixels"
+    if not is_ours:
+        return "only a pixrelay predictor normalises pixels"
     if stated.hooked:
         return "the predictor has a hook"
     if (info.recipe, info.inputs) != (stated.recipe, stated.inputs):

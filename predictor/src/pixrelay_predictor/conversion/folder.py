@@ -28,8 +28,7 @@ from pixrelay_predictor.probing import Shapes, sample
 from pixrelay_predictor.scores import is_squashed_in
 from pixrelay_predictor.sources import OPTIMIZED_MANIFEST, read_json
 
-# 2 is written only where a reader of 1 would ignore something that changes the answers.
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2)  # the last is the one that is written
 GRAPH, WEIGHTS = "model.xml", "model.bin"
 FILES = (OPTIMIZED_MANIFEST, GRAPH, WEIGHTS)
 _INFO = TypeAdapter(ModelInfo)
@@ -102,7 +101,7 @@ def write(conversion: Conversion, folder: Path) -> None:
     ov.save_model(conversion.graph, folder / GRAPH, compress_to_fp16=False)
     stated = conversion.stated
     manifest = {
-        "version": 2 if stated.is_past_first_release or stated.recipe_problem else 1,
+        "version": FORMAT_VERSIONS[-1],
         "made_with": conversion.made_with,
         "crc32": {name: zlib.crc32(_mapped(folder / name) or b"") for name in (GRAPH, WEIGHTS)},
         "graph": {

@@ -68,6 +68,6 @@ class Versions:
         if not fingerprint:
             return self.loaded[self._main.draw_version()]
         for each in self.traffic:
-            if self.loaded[each].servable.info.build == fingerprint:
+            if self.loaded[each].servable.info.fingerprint == fingerprint:
                 return self.loaded[each]
         return self.loaded[self._main.version]
