@@ -10,7 +10,7 @@ TORCH_LOCK := requirements-torch.txt
 # A file's tests stay together, as they share its services. Each worker needs about 3 GB.
 PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-quick lint format docs protos dist
+.PHONY: install run test test-large test-quick lint format docs protos dist
 
 install: $(VENV)/installed
 
@@ -30,7 +30,11 @@ run: install
 	$(BIN)/pixrelay serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not large' $(ARGS)
+
+# Published models such as DETR, DINOv2 and ViT, against their own libraries.
+test-large: install
+	$(BIN)/pytest $(PARALLEL) -m large $(ARGS)
 
 # The codecs, the imaging and the data plane, without starting a service.
 test-quick: install

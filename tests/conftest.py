@@ -52,3 +52,23 @@ def front(request, tiny_fronts):
 def pytest_itemcollected(item):
     if {"tiny_folder", "_theatre", "zoo_fronts", "live_repository"} & {*item.fixturenames}:
         item.add_marker("services")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="A test that would be skipped fails.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _unskipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _unskipped((yield), collector.config)
+
+
+def _unskipped(report, config):
+    if report.skipped and config.getoption("no_skips") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[-1]}"
+    return report
