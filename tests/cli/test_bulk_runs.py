@@ -3,15 +3,30 @@
 import csv
 import io
 import json
+import signal
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 import pixrelay
-from tests.support.bulk import RED, paused_after_two, write_model
-from tests.support.services import run, running
+from tests.support.bulk import RED, paused_after_two, started, write_model
+from tests.support.services import run, running, wait_until
 
 CANARY = "traffic: {1: 55, 2: 45}"
+# It holds the photo that ends in `hold` until the file `held` is deleted.
+HOOK = """
+import pathlib, time, pixrelay
+class Preprocess:
+    def preprocess(self, body, state, collect):
+        if body.endswith(b"gone"):
+            raise pixrelay.UnavailableError("gone")
+        if body.endswith(b"hold"):
+            (held := pathlib.Path({held!r})).touch()
+            while held.exists():
+                time.sleep(0.01)
+        return body
+"""
 
 
 @pytest.fixture(params=["predictor", "transformer"])
@@ -97,3 +112,60 @@ def test_a_long_list_is_answered_by_one_model(live_repository, url):
         assert indexes([RED] * 64 * 8) == [0] * 64 * 8
         assert indexes([*[RED] * 64, ReloadsWhenRead()]) == [2] * 65
         assert {client.predict(RED)[0]["index"] for _ in range(40)} == {2, 1}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_vectors_that_were_answered(live_repository, tmp_path, number):
+    server = "--url", live_repository.predictor.url, "--model", live_repository.add()
+    with paused_after_two(tmp_path, *server, "--output", "v.npy") as done:
+        done.send_signal(number)
+    assert np.load(tmp_path / "v.npy").tolist() == [[1, 0, 0]] * 2
+    assert (tmp_path / "v.txt").read_text() == "a\nb\n"
+    assert (done.returncode, "stopped after 2 of 4" in done.err) == (128 + number, True)
+    assert "a partial result of 2 x 3 numbers from version 1" in done.out
+
+
+def test_a_dead_server_keeps_the_vectors_that_were_answered(tmp_path):
+    with running("predictor", "--model", write_model(tmp_path / "m", 0, "embedding")) as server:
+        flags = "--url", server.url, "--output", "v.npy", "--timeout", 2
+        with paused_after_two(tmp_path, *flags) as done:
+            server.process.kill()
+            server.process.wait()
+    assert (done.returncode, np.load(tmp_path / "v.npy").shape) == (1, (2, 3))
+
+
+def test_a_frozen_server_ends_the_run(live_repository, photos):
+    server = live_repository.predictor
+    flags = "--url", server.url, "--model", live_repository.add(), "--timeout", 2
+    try:
+        with paused_after_two(photos.parent, *flags, photos) as done:
+            server.process.send_signal(signal.SIGSTOP)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert done.returncode == 1
+    assert "stopped after 3 of 44: no answer within 2 s" in done.err
+
+
+@pytest.mark.parametrize(("ending", "status"), [(b"hold", 143), (b"gone", 1)])
+def test_a_partial_evaluation_is_reported_and_passes_no_gate(
+    live_repository, photos, ending, status
+):
+    (hook := photos.parent / "hook.py").write_text(HOOK.format(held=str(held := photos / ".held")))
+    name = live_repository.add("classification", f"preprocess: {hook}")
+    (photos / "red/99.png").write_bytes(RED + ending)
+    url = f"{live_repository.predictor.url}/v2/models/{name}"
+    flags = "--url", url, "--against", url, "--min-agreement", 0.5, "--format", "json"
+    timeout = 60 if ending == b"hold" else 2
+    try:
+        with started(
+            photos, "evaluate", ".", *flags, "--concurrency=1", "--timeout", timeout
+        ) as done:
+            if ending == b"hold":
+                wait_until(held.exists, "the last photo")
+                done.terminate()
+    finally:
+        held.unlink(missing_ok=True)
+    report = json.loads(done.out)
+    assert report["figures"][0]["low"] > 0.5
+    assert (report["partial"], report["verdict"], done.returncode) == (True, "undecided", status)
+    assert f"stopped after {report['answered']} of 41" in done.err

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -85,6 +85,6 @@ def paused_after_two(folder, *flags):
     os.mkfifo(folder / "c")
     with started(folder, "predict", *"abcd", "--concurrency", 1, *flags) as process:
         pipe = (folder / "c").open("wb")  # This waits until the command has come to that file.
-        with pipe:
+        with suppress(BrokenPipeError), pipe:
             yield process
             pipe.write(RED)

@@ -69,9 +69,13 @@ def evaluate(
         raise click.UsageError("--against compares two answers, and takes no --annotations")
     if min_agreement is not None and not against:
         raise click.UsageError("--min-agreement needs --against")
-    found = asyncio.run(score(photos, against, annotations, **server))
+    found, stopped = asyncio.run(score(photos, against, annotations, **server))
     verdict = None if min_agreement is None else found.figures[0].against(min_agreement)
-    if is_unknown := math.isnan(found.figures[0].value):
+    is_unknown = math.isnan(found.figures[0].value)
+    if stopped:
+        verdict = verdict and "undecided"
+        found.notes.append("This result is partial: the first photos may be unlike the rest.")
+    elif is_unknown:
         found.notes.append("These photos gave nothing to measure; give others.")
     elif verdict:
         found.notes.append(f"{_VERDICTS[verdict]} {min_agreement}.")
@@ -85,4 +89,6 @@ def evaluate(
         title = f"{' against '.join(found.models)}, on {found.answered} photos"
         for line in (title, *map(str, found.figures), *found.notes):
             click.echo(printable(line))
+    if stopped:
+        raise stopped
     sys.exit(1 if found.failed or is_unknown or verdict in ("below", "undecided") else 0)

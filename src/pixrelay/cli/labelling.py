@@ -3,15 +3,18 @@
 import asyncio
 import os
 import random
+import signal
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
+import click
+
 from pixrelay import errors
-from pixrelay.cli.records import Record
+from pixrelay.cli.records import Record, printable
 from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
 from pixrelay.client.arguments import options_of
 from pixrelay.client.connection import reading_reply
@@ -20,17 +23,18 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.settings import MIB
 
 T = TypeVar("T")
+File = TypeVar("File")
 
-# These say nothing about a file, and every other file would get the same.
-_ABOUT_THE_SERVER = (
+# These end a run, because every other file would get the same error.
+_SERVER_ERRORS = (
     errors.OverloadedError,
     errors.UnavailableError,
     errors.UnauthenticatedError,
     errors.NotFoundError,
     ModelReplacedError,
 )
-_OUTAGE = 10.0  # seconds; enough for a pod to be replaced
-_LARGE_FILE = 32 * MIB  # these are held one at a time
+_OUTAGE = 10.0  # Seconds to wait for an absent server: enough for a pod to be replaced.
+_LARGE_FILE = 32 * MIB  # Only one such file is in memory at a time.
 
 
 class Walk:
@@ -55,7 +59,7 @@ class Walk:
             return
         for name in names:
             path = str(Path(folder, name))
-            # Unlike Path's, these two never raise.
+            # Unlike Path's methods, os.path's never raise.
             if name.startswith("."):
                 self.hidden += 1
             elif os.path.isdir(path):  # noqa: PTH112
@@ -66,17 +70,68 @@ class Walk:
                 yield Record(path, error="not a file that can be read")
 
 
+class Stopped(click.ClickException):
+    """Why a run ended early, with the command's exit status."""
+
+    def __init__(self, reason: str, exit_code: int = 1) -> None:
+        super().__init__(printable(reason))
+        self.exit_code = exit_code  # type: ignore[misc]
+
+    def after(self, done: int, total: int) -> "Stopped":
+        return Stopped(f"stopped after {done} of {total}: {self.message}", self.exit_code)
+
+
+async def run_in_order(
+    files: Iterable[File],
+    send: Callable[[File], Awaitable[T]],
+    keep: Callable[[T], Awaitable[None]],
+    concurrency: int,
+) -> Stopped | None:
+    """Sends the files concurrently, and passes their results to `keep` in order.
+
+    An error, Ctrl-C or SIGTERM cancels the requests in flight, and every result that has arrived is
+    still kept. The signal handlers last as long as the loop, so a second signal can't spoil a save.
+    """
+    pending: deque[asyncio.Future[T]] = deque()
+    reasons: list[Stopped] = []
+
+    def stop(reason: str, exit_code: int = 1) -> None:
+        reasons.append(Stopped(reason, exit_code))
+        for task in pending:
+            task.cancel()
+
+    async def keep_next() -> None:
+        await asyncio.wait([pending[0]])
+        try:
+            if not (task := pending.popleft()).cancelled():
+                await keep(task.result())
+        except (errors.PixrelayError, errors.StartupError) as error:
+            stop(str(error))
+
+    for each in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(each, stop, f"got {each.name}", 128 + each)
+    for file in files:
+        if reasons:
+            break
+        pending.append(asyncio.ensure_future(send(file)))
+        if len(pending) >= 8 * concurrency:  # Reading ahead keeps one slow file from stalling all.
+            await keep_next()
+    while pending:
+        await keep_next()
+    return reasons[0] if reasons else None
+
+
 class Labeller:
     """Sends files to a server. One version, with one set of weights, answers them all."""
 
     def __init__(self, client: AsyncClient, concurrency: int, timeout: float) -> None:
-        self._client, self._timeout = client, timeout
+        self._client, self._concurrency, self._timeout = client, concurrency, timeout
         self._slots = asyncio.Semaphore(concurrency)
-        self._window = 8 * concurrency  # so that one slow file does not idle the other slots
         self._large = asyncio.Lock()
         self._pin = Pin()
         self._images_only = False
         self._last_answer = monotonic()
+        self._timeouts_in_a_row = 0
 
     async def connect(self) -> ModelInfo:
         try:
@@ -84,7 +139,7 @@ class Labeller:
         except errors.UnreachableError:
             raise  # most likely the wrong URL: waiting would not help
         except errors.UnavailableError:
-            await self._patiently(self._client.metadata)
+            await self._with_retries(self._client.metadata)
         assert self._client._model
         info = self._client._model.info
         self._images_only = bool(info.recipe and not info.hooked)
@@ -95,36 +150,25 @@ class Labeller:
 
         A transformer's metadata may be a few seconds old, which only a request brings to light.
         """
-        await self._record(photo, {})
+        await self.record(photo, {})
+        self._timeouts_in_a_row = 0
         self._pin.model = self._pin.model or self._client._model or await self._client._describe()
         return self._pin.model.info
 
-    async def records(
-        self, files: Iterable[str | Record], options: dict[str, Any]
-    ) -> AsyncGenerator[Record, None]:
-        pending: deque[asyncio.Task[Record]] = deque()
-        try:
-            for file in files:
-                pending.append(asyncio.create_task(self._record(file, options)))
-                if len(pending) >= self._window:
-                    yield await pending.popleft()
-            while pending:
-                yield await pending.popleft()
-        finally:
-            for task in pending:
-                task.cancel()
-            await asyncio.gather(*pending, return_exceptions=True)
-
-    async def _record(self, path: str | Record, options: dict[str, Any]) -> Record:
+    async def record(self, path: str | Record, options: dict[str, Any]) -> Record:
         if isinstance(path, Record):
             return path
         try:
             async with self._slots, self._large if _is_large(path) else nullcontext():
                 data = await asyncio.to_thread(self._read, path)
-                answer = await self._patiently(lambda: self._predict(data, options))
-        except _ABOUT_THE_SERVER:
+                answer = await self._with_retries(lambda: self._predict(data, options))
+        except _SERVER_ERRORS:
             raise
         except errors.PixrelayError as error:
+            # One slow file may time out. If the files after it do too, the server has frozen.
+            self._timeouts_in_a_row += isinstance(error, errors.DeadlineError)
+            if self._timeouts_in_a_row > self._concurrency:
+                raise
             return Record(path, error=str(errors.about_lone_payload(error)))
         except OSError as error:
             return Record(path, error=error.strerror)
@@ -141,12 +185,12 @@ class Labeller:
     def _read(self, path: str) -> bytes:
         with Path(path).open("rb") as file:
             start = file.read(256)
-            # Whatever else lies in a folder of photos is not the server's business.
+            # A folder of photos may hold private files too, which must not be uploaded.
             if self._images_only and not media_type(start):
                 raise errors.BadInputError(f"not an image; expected {FORMATS}")
             return start + file.read()
 
-    async def _patiently(self, send: Callable[[], Awaitable[T]]) -> T:
+    async def _with_retries(self, send: Callable[[], Awaitable[T]]) -> T:
         """Retry for as long as the server answers some request, and a while longer."""
         first_try, pause = monotonic(), 0.05
         while True:
@@ -160,7 +204,7 @@ class Labeller:
                 await asyncio.sleep(pause * random.uniform(1, 1.5))
                 pause = min(2 * pause, 1)
             else:
-                self._last_answer = monotonic()
+                self._last_answer, self._timeouts_in_a_row = monotonic(), 0
                 return result
 
 

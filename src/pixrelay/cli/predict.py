@@ -4,7 +4,7 @@ import io
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import click
 
 from pixrelay.cli.calling import format_option, progress_bar, server_options
 from pixrelay.cli.records import Csv, Jsonl, Record, Table, printable
-from pixrelay.errors import PixrelayError, StartupError
+from pixrelay.errors import StartupError
 
 
 @click.command()
@@ -90,11 +90,11 @@ async def _label(
     import asyncio
 
     from pixrelay.cli.drawing import Drawings
-    from pixrelay.cli.labelling import Labeller, Walk
+    from pixrelay.cli.labelling import Labeller, Walk, run_in_order
     from pixrelay.cli.vectors import Vectors
     from pixrelay.client.api import AsyncClient
 
-    files, failures = Walk(paths), Counter[bool]()
+    files, outcomes = Walk(paths), Counter[str]()
     vectors, drawings = output and Vectors(output), draw and Drawings(draw, paths)
     version = None
     top_k = options.get("top_k", 5 if form == "jsonl" else 1)
@@ -103,7 +103,7 @@ async def _label(
         info = await labeller.connect()
         if info.task != "detection":
             options = options | {"top_k": top_k}
-        # A first walk, because keeping the names would take memory without bound.
+        # The folders are walked twice, because a list of the names could take any memory.
         widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
         if not widths:
             raise StartupError(f"no files in {', '.join(paths)}")
@@ -117,26 +117,29 @@ async def _label(
                 else:
                     print(line, flush=True)
 
+            async def keep(record: Record) -> None:
+                nonlocal version
+                if drawings:
+                    await asyncio.to_thread(drawings.add, record)
+                if vectors:
+                    vectors.add(record)
+                else:
+                    write(style.line(record))
+                version = record.version or version
+                outcomes["failed" if record.error else "answered"] += 1
+                progress.advance(task)
+
             if style.header and not vectors:
                 write(style.header)
-            try:
-                async with aclosing(labeller.records(files, options)) as records:
-                    async for record in records:
-                        if drawings:
-                            await asyncio.to_thread(drawings.add, record)
-                        if vectors:
-                            vectors.add(record)
-                        else:
-                            write(style.line(record))
-                        version = record.version or version
-                        failures[bool(record.error)] += 1
-                        progress.advance(task)
-            except PixrelayError as error:
-                raise error.at(f"stopped after {failures.total()} of {widths.total()}") from None
+            send = partial(labeller.record, options=options)
+            stopped = await run_in_order(files, send, keep, concurrency)
     if vectors:
-        vectors.save()
-    if failures.total() > 1 or files.hidden:
-        hidden = f", {files.hidden} hidden and skipped" if files.hidden else ""
+        vectors.save(is_partial=bool(stopped))
+    if stopped:
+        raise stopped.after(outcomes.total(), widths.total())
+    if outcomes.total() > 1 or files.hidden:
         by = f" by version {version}" if version and info.traffic else ""
-        click.echo(f"{failures[False]} answered{by}, {failures[True]} failed{hidden}", err=True)
-    return not failures[True]
+        hidden = f", {files.hidden} hidden and skipped" if files.hidden else ""
+        summary = f"{outcomes['answered']} answered{by}, {outcomes['failed']} failed{hidden}"
+        click.echo(printable(summary), err=True)
+    return not outcomes["failed"]

@@ -1,8 +1,8 @@
 """Sends a folder of photos to one server or two, and scores the answers."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,13 @@ from urllib.parse import unquote
 import click
 
 from pixrelay.cli.calling import progress_bar
-from pixrelay.cli.labelling import Labeller, Walk
-from pixrelay.cli.records import printable
+from pixrelay.cli.labelling import Labeller, Stopped, Walk, run_in_order
+from pixrelay.cli.records import Record, printable
 from pixrelay.client.api import AsyncClient
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.evaluation.agreement import agreement_for
 from pixrelay.evaluation.class_folders import ClassFolders
-from pixrelay.evaluation.figures import Accuracy, Figure
+from pixrelay.evaluation.figures import Figure, Scorer
 from pixrelay.imaging.payload import media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
@@ -31,6 +31,7 @@ class Findings:
     models: list[str]
     answered: int = 0
     failed: int = 0
+    partial: bool = False
     figures: list[Figure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -44,29 +45,38 @@ class _Side:
 
 async def score(
     folder: Path, against: str | None, annotations: Path | None, url: str, **server: Any
-) -> Findings:
-    files = [*Walk([str(folder)])]
-    paths = [file if isinstance(file, str) else file.path for file in files]
+) -> tuple[Findings, Stopped | None]:
+    """The findings, and why they are partial if they are."""
+    paths = [file if isinstance(file, str) else file.path for file in Walk([str(folder)])]
     if not (photos := [path for path in paths if not _is_other_file(path)]):
         raise StartupError(f"no photos in {folder}")
     async with AsyncExitStack() as stack:
         sides = [await _connect(stack, url, server, photos[0])]
         info = sides[0].info
-        if not against:
-            accuracy = _accuracy(folder, photos, annotations, paths, info)
-            found = await _send(accuracy.photos, sides, accuracy.options, accuracy.add)
-            found.figures, found.notes = accuracy.figures(), accuracy.notes + found.notes
-            return found
-        sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
-        _check_comparable(info, sides[1].info)
-        agreement = agreement_for(info)
-        found = await _send(photos, sides, agreement.options, lambda _, *two: agreement.add(*two))
-        found.figures = [agreement.figure()]
-        return found
+        scorer: Scorer
+        if against:
+            sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
+            _check_comparable(info, sides[1].info)
+            scorer = _Comparison(photos, info)
+        else:
+            scorer = _accuracy(folder, photos, annotations, paths, info)
+        return await _run(scorer, sides, server["concurrency"])
+
+
+class _Comparison(Scorer):
+    def __init__(self, photos: list[str], info: ModelInfo) -> None:
+        self._agreement = agreement_for(info)
+        self.photos, self.options, self.notes = photos, self._agreement.options, []
+
+    def add(self, photo: str, answers: Sequence[Any]) -> None:
+        self._agreement.add(*answers)
+
+    def figures(self) -> list[Figure]:
+        return [self._agreement.figure()]
 
 
 def _is_other_file(path: str) -> bool:
-    """One that can't be read, or has a photo's name and other content, will be reported."""
+    """Whether to skip it. An unreadable file, or a broken one with a photo's name, is reported."""
     if _PHOTO_NAME.search(path):
         return False
     with suppress(OSError):
@@ -92,7 +102,7 @@ async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any], photo
 
 def _accuracy(
     folder: Path, photos: list[str], annotations: Path | None, files: list[str], info: ModelInfo
-) -> Accuracy:
+) -> Scorer:
     if info.task == "classification" and not annotations:
         return ClassFolders(folder, photos, info)
     if info.task != "detection":
@@ -101,7 +111,7 @@ def _accuracy(
     found = [annotations] if annotations else [f for f in files if f.lower().endswith(".json")]
     if len(found) != 1:
         raise StartupError(f"{folder} has {len(found)} JSON files; give --annotations or --against")
-    coco: Accuracy = require("pixrelay.evaluation.coco").Coco(Path(found[0]), folder, photos, info)
+    coco: Scorer = require("pixrelay.evaluation.coco").Coco(Path(found[0]), folder, photos, info)
     return coco
 
 
@@ -113,29 +123,41 @@ def _check_comparable(first: ModelInfo, second: ModelInfo) -> None:
         raise StartupError("the two models have no label in common; give both the same --labels")
 
 
-async def _send(
-    photos: Sequence[str], sides: list[_Side], options: dict[str, Any], add: Callable[..., None]
-) -> Findings:
-    """`add` gets each photo with its answer from every side."""
-    found = Findings([side.title for side in sides])
-    async with AsyncExitStack() as stack:
-        streams = [side.labeller.records(photos, options) for side in sides]
-        for stream in streams:
-            await stack.enter_async_context(aclosing(stream))
-        for photo in stack.enter_context(progress_bar(counts=True)).track(photos):
-            records = [await anext(stream) for stream in streams]
-            if error := next((record.error for record in records if record.error), None):
-                click.echo(printable(f"{photo}: {error}"), err=True)
-                found.failed += 1
-                continue
-            try:
-                add(photo, *(record.answer for record in records))
-            except (LookupError, TypeError, ValueError):
-                raise ModelError(
-                    f"an answer for {photo} is not that of the task {sides[0].info.task}; "
-                    "a hook may have changed it"
-                ) from None
-            found.answered += 1
+async def _run(
+    scorer: Scorer, sides: list[_Side], concurrency: int
+) -> tuple[Findings, Stopped | None]:
+    found = Findings([side.title for side in sides], notes=scorer.notes)
+
+    async def send(photo: str) -> list[Record]:
+        return [await side.labeller.record(photo, scorer.options) for side in sides]
+
+    async def keep(records: list[Record]) -> None:
+        photo = records[0].path
+        progress.advance(task)
+        if error := next((record.error for record in records if record.error), None):
+            click.echo(printable(f"{photo}: {error}"), err=True)
+            found.failed += 1
+            return
+        try:
+            scorer.add(photo, [record.answer for record in records])
+        except (LookupError, TypeError, ValueError):
+            raise ModelError(
+                f"an answer for {photo} is not that of the task {sides[0].info.task}; "
+                "a hook may have changed it"
+            ) from None
+        found.answered += 1
+
+    with progress_bar(counts=True) as progress:
+        task = progress.add_task("", total=len(scorer.photos))
+        stopped = await run_in_order(scorer.photos, send, keep, concurrency)
+    if stopped:
+        stopped, found.partial = (
+            stopped.after(found.answered + found.failed, len(scorer.photos)),
+            True,
+        )
+        if not found.answered:
+            raise stopped
     if found.failed:
         found.notes.append(f"Left out {found.failed} photos that got no answer.")
-    return found
+    found.figures = scorer.figures()
+    return found, stopped

@@ -30,7 +30,7 @@ class Vectors:
         self._version = record.version
         self._rows.append(np.array(answer, np.float32))
 
-    def save(self) -> None:
+    def save(self, *, is_partial: bool) -> None:
         if not self._rows:
             return
         listing = self._output.with_suffix(".txt")
@@ -40,5 +40,6 @@ class Vectors:
         except OSError as error:
             raise StartupError(f"can't write {error.filename}: {error.strerror}") from None
         size = f"{len(self._rows)} x {len(self._rows[0])}"
+        size = f"a partial result of {size}" if is_partial else size
         source = printable(f" from version {self._version}") if self._version else ""
         click.echo(f"Wrote {size} numbers{source} to {self._output}, and their files to {listing}")

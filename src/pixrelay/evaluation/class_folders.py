@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.evaluation.figures import Accuracy, Figure, share
+from pixrelay.evaluation.figures import Figure, Scorer, share
 from pixrelay.evaluation.names import classes_named
 from pixrelay.model.info import ModelInfo
 
@@ -17,7 +17,7 @@ _TOPS = (1, 5)
 _ID = re.compile(r"n\d{8}")  # WordNet's, by which ImageNet's classes are sorted
 
 
-class ClassFolders(Accuracy):
+class ClassFolders(Scorer):
     def __init__(self, root: Path, photos: Sequence[str], info: ModelInfo) -> None:
         self.options, self.notes = {"top_k": max(_TOPS)}, []
         by_folder = defaultdict(list)
@@ -35,18 +35,19 @@ class ClassFolders(Accuracy):
         classes = self._classes_of(sorted(by_folder), info.labels or ())
         self._right = {p: classes[folder] for folder, its in by_folder.items() for p in its}
         self.photos = [*self._right]
-        self._places: list[float] = []
+        self._ranks: list[float] = []
 
-    def add(self, photo: str, answer: Any) -> None:
+    def add(self, photo: str, answers: Sequence[Any]) -> None:
+        (answer,) = answers
         ranked = [entry["index"] for entry in answer]
         if self._classes == 1:  # its score is the chance of class 1
             ranked = [int(answer[0]["score"] > 0.5)]
-        places = (place for place, index in enumerate(ranked) if index in self._right[photo])
-        self._places.append(next(places, math.inf))
+        ranks = (rank for rank, index in enumerate(ranked) if index in self._right[photo])
+        self._ranks.append(next(ranks, math.inf))
 
     def figures(self) -> list[Figure]:
         return [
-            share(f"top-{top} accuracy", [(place < top, 1) for place in self._places])
+            share(f"top-{top} accuracy", [(rank < top, 1) for rank in self._ranks])
             for top in _TOPS
             if top == 1 or not 0 < self._classes <= top
         ]

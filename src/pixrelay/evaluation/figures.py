@@ -42,15 +42,16 @@ def share(measure: str, counts: Sequence[Count]) -> Figure:
     return Figure(measure, value, low, high)
 
 
-class Accuracy(ABC):
-    """Scores answers against what is known about their photos."""
+class Scorer(ABC):
+    """Scores answers against their photos' labels, or against another server's answers."""
 
     photos: list[str]
     options: dict[str, Any]  # for each request
     notes: list[str]  # what the user should know of how the labels were read
 
     @abstractmethod
-    def add(self, photo: str, answer: Any) -> None: ...
+    def add(self, photo: str, answers: Sequence[Any]) -> None:
+        """Takes the photo's answer from each server."""
 
     @abstractmethod
     def figures(self) -> list[Figure]: ...
