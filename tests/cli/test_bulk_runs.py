@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import resource
 import signal
+import subprocess
 from contextlib import ExitStack
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 import pixrelay
 from tests.support.bulk import RED, paused_after_two, started, write_model
-from tests.support.services import run, running, wait_until
+from tests.support.services import PIXRELAY, environment, run, running, wait_until
 
 CANARY = "traffic: {1: 55, 2: 45}"
 # It holds the photo that ends in `hold` until the file `held` is deleted.
@@ -169,3 +171,63 @@ def test_a_partial_evaluation_is_reported_and_passes_no_gate(
     assert report["figures"][0]["low"] > 0.5
     assert (report["partial"], report["verdict"], done.returncode) == (True, "undecided", status)
     assert f"stopped after {report['answered']} of 41" in done.err
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def on_a_full_disk(size, *args):
+    """Runs a command whose files can't grow beyond `size` bytes."""
+    return subprocess.run(
+        [*PIXRELAY, *map(str, args)],
+        env=environment({"PYTHONDONTWRITEBYTECODE": 1}),
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+    )
+
+
+def test_only_a_whole_result_replaces_the_earlier_vectors(live_repository, photos):
+    folder, output = photos.parent, photos.parent / "v.npy"
+    flags = "--url", live_repository.predictor.url, "--model", live_repository.add()
+    flags += "--output", output
+    assert run("predict", photos / "red/00.png", *flags).returncode == 0
+    output.chmod(0o600)
+    before = contents(folder)
+    done = on_a_full_disk(1000, "predict", photos, *flags)  # The vectors fit, and the list doesn't.
+    assert (done.returncode, "can't write" in done.stderr, contents(folder)) == (1, True, before)
+
+    with paused_after_two(photos, *flags) as done:
+        done.terminate()
+    assert before.items() < contents(folder).items()
+    assert (len(np.load(folder / "v.1.npy")), "v.1.npy" in done.out) == (2, True)
+
+    assert run("predict", photos / "red", *flags).returncode == 0
+    assert (len(np.load(output)), output.stat().st_mode & 0o777) == (40, 0o600)
+
+
+@pytest.mark.parametrize(("text", "rows"), [("a.png\n", 0), ("a.png\n", 2), ("cat\ndog\n", 2)])
+def test_the_users_own_list_is_never_replaced(live_repository, photos, text, rows):
+    (photos / "train.txt").write_text(text)
+    if rows:
+        np.save(photos / "train.npy", np.zeros((rows, 3), np.float32))
+    before = contents(photos)
+    flags = "--url", live_repository.predictor.url, "--model", "unused"
+    done = run("predict", photos / "red", *flags, "--output", photos / "train.npy")
+    assert (done.returncode, "would replace" in done.stderr, contents(photos)) == (1, True, before)
+
+
+def test_a_drawing_replaces_only_a_drawing_and_only_whole(live_repository, tmp_path):
+    (hook := tmp_path / "hook.py").write_text(
+        "class Preprocess:\n def postprocess(self, *_): return []  # No box is found."
+    )
+    name = live_repository.add("classification", f"preprocess: {hook}")
+    (tmp_path / "a.png").write_bytes(RED)
+    flags = "--url", live_repository.predictor.url, "--model", name, "--draw", tmp_path
+    command = "predict", tmp_path / "a.png", *flags
+    assert [run(*command).returncode for _ in range(2)] == [0, 0]
+    before = contents(tmp_path)
+    assert (on_a_full_disk(20, *command).returncode, contents(tmp_path)) == (1, before)
+    (mask := tmp_path / "a.png.png").write_bytes(RED)
+    assert ("would replace" in run(*command).stderr, mask.read_bytes()) == (True, RED)

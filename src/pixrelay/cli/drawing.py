@@ -3,21 +3,25 @@
 import io
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pybase64
 from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngImageFile, PngInfo
 
+from pixrelay.cli.files import write_atomically
 from pixrelay.cli.records import Record, name_of, printable
 from pixrelay.errors import BadInputError, StartupError
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.settings import ServerSettings
 
-_SIDE = 16384  # the most that a recipe makes
-_AS_IT_IS = Recipe(mode="fit", size=(_SIDE, _SIDE), enlarge=False)
+_SIDE = 16384  # The longest side that a recipe allows.
+_FULL_SIZE = Recipe(mode="fit", size=(_SIDE, _SIDE), enlarge=False)
 _BACKGROUNDS = (None, "background", "__background__")
 
 
@@ -27,29 +31,40 @@ class Drawings:
         if any(path.is_dir() and folder.resolve().is_relative_to(path.resolve()) for path in given):
             raise StartupError(f"--draw {folder} is among the photos; choose another folder")
         self._folder = folder
+        self._signature = PngInfo()
+        self._signature.add_text("Software", "pixrelay")
         self._root = os.path.commonpath([p if p.is_dir() else p.parent for p in given])
         self._preprocessor = Preprocessor(ServerSettings.max_pixels)
 
     def add(self, record: Record) -> None:
-        """Blocks."""
+        """This blocks, so call it in a thread."""
         if record.error:
             return
         if not (record.answer == [] or record.boxes or record.shares):
             raise BadInputError("--draw needs a server with --task detection or segmentation")
         file = self._folder / f"{os.path.relpath(record.path, self._root)}.png"
+        if file.exists() and not _is_drawing(file):
+            raise StartupError(f"--draw would replace {file}; move it, or choose another folder")
         try:
             pixels, placement = self._preprocessor.prepare(
-                Path(record.path).read_bytes(), _AS_IT_IS
+                Path(record.path).read_bytes(), _FULL_SIZE
             )
             picture = Image.fromarray(pixels.transpose(1, 2, 0))
             if record.shares:
                 _tint(picture, record.answer["mask"], record.shares)
             for entry in reversed(record.boxes):  # the best on top
                 _frame(picture, entry, picture.width / placement.size[0])
-            file.parent.mkdir(parents=True, exist_ok=True)
-            picture.save(file, compress_level=1)
         except OSError as error:
             raise StartupError(f"can't draw {printable(str(file))}: {error}") from None
+        save = partial(picture.save, format="PNG", compress_level=1, pnginfo=self._signature)
+        write_atomically({file: save})
+
+
+def _is_drawing(file: Path) -> bool:
+    """Whether an earlier run wrote it. A user's own mask or photo may have such a name."""
+    with suppress(OSError, SyntaxError, ValueError), PngImageFile(file) as picture:
+        return picture.info.get("Software") == "pixrelay"
+    return False
 
 
 def _colour(index: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -25,6 +26,7 @@ from pixrelay.settings import MIB
 T = TypeVar("T")
 File = TypeVar("File")
 
+PHOTO_NAME = re.compile(r"\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?)$", re.IGNORECASE)
 # These end a run, because every other file would get the same error.
 _SERVER_ERRORS = (
     errors.OverloadedError,

@@ -1,6 +1,7 @@
 """The command that labels files and folders."""
 
 import io
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -67,8 +68,8 @@ def predict(
     """
     import asyncio
 
-    if output and not (output.suffix == ".npy" and output.parent.is_dir()):
-        raise click.BadParameter("expected FILE.npy in a folder that exists", param_hint="--output")
+    if output and not (output.suffix == ".npy" and os.access(f"{output.parent}/", os.W_OK)):
+        raise click.BadParameter("expected FILE.npy in a writable folder", param_hint="--output")
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if form == "table" else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import click
 
 from pixrelay.cli.calling import progress_bar
-from pixrelay.cli.labelling import Labeller, Stopped, Walk, run_in_order
+from pixrelay.cli.labelling import PHOTO_NAME, Labeller, Stopped, Walk, run_in_order
 from pixrelay.cli.records import Record, printable
 from pixrelay.client.api import AsyncClient
 from pixrelay.errors import ModelError, StartupError
@@ -23,7 +23,6 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
 
 _ROUTE = re.compile(r"(.+)/v[12]/models/([^/:]+)(?:/versions/([^/:]+))?(?::predict|/infer|/)?")
-_PHOTO_NAME = re.compile(r"\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?)$", re.IGNORECASE)
 
 
 @dataclass
@@ -77,7 +76,7 @@ class _Comparison(Scorer):
 
 def _is_other_file(path: str) -> bool:
     """Whether to skip it. An unreadable file, or a broken one with a photo's name, is reported."""
-    if _PHOTO_NAME.search(path):
+    if PHOTO_NAME.search(path):
         return False
     with suppress(OSError):
         if Path(path).is_file():

@@ -1,10 +1,15 @@
 """Collects a folder's embeddings in a .npy file, with a list of their files beside it."""
 
+import os
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import click
 import numpy as np
 
+from pixrelay.cli.files import write_atomically
+from pixrelay.cli.labelling import PHOTO_NAME
 from pixrelay.cli.records import Record, printable
 from pixrelay.errors import BadInputError, StartupError
 from pixrelay.tensors import Array
@@ -12,6 +17,11 @@ from pixrelay.tensors import Array
 
 class Vectors:
     def __init__(self, output: Path) -> None:
+        if not _may_replace_listing(output):
+            raise StartupError(
+                f"--output would replace {output.with_suffix('.txt')}, which is not the list of "
+                f"an earlier {output.name}; move it, or choose another name"
+            )
         self._output = output
         self._paths: list[str] = []
         self._rows: list[Array] = []
@@ -33,13 +43,30 @@ class Vectors:
     def save(self, *, is_partial: bool) -> None:
         if not self._rows:
             return
-        listing = self._output.with_suffix(".txt")
-        try:
-            np.save(self._output, np.stack(self._rows))
-            listing.write_text("".join(f"{path}\n" for path in self._paths), "utf-8")
-        except OSError as error:
-            raise StartupError(f"can't write {error.filename}: {error.strerror}") from None
-        size = f"{len(self._rows)} x {len(self._rows[0])}"
-        size = f"a partial result of {size}" if is_partial else size
+        output = self._output
+        # A partial result never replaces an earlier one, and the user's list may have come since.
+        if (is_partial and output.exists()) or not _may_replace_listing(output):
+            names = (output.with_suffix(f".{number}.npy") for number in count(1))
+            output = next(n for n in names if not (n.exists() or n.with_suffix(".txt").exists()))
+        listing, vectors = output.with_suffix(".txt"), np.stack(self._rows)
+        lines = (f"{path}\n".encode() for path in self._paths)
+        write_atomically(
+            {output: lambda f: np.save(f, vectors), listing: lambda f: f.writelines(lines)}
+        )
+        what = "{} x {} numbers".format(*vectors.shape)
+        what = f"a partial result of {what}" if is_partial else what
         source = printable(f" from version {self._version}") if self._version else ""
-        click.echo(f"Wrote {size} numbers{source} to {self._output}, and their files to {listing}")
+        click.echo(f"Wrote {what}{source} to {output}, and their files to {listing}")
+
+
+def _may_replace_listing(output: Path) -> bool:
+    """The user names only FILE.npy, so FILE.txt must be absent, or list that file's photos."""
+    listing = output.with_suffix(".txt")
+    with suppress(OSError, ValueError, EOFError):
+        rows, paths = (
+            np.lib.format.open_memmap(output, "r"),
+            listing.read_text("utf-8").splitlines(),
+        )
+        is_file = (PHOTO_NAME.search(path) or os.path.isfile(path) for path in paths)  # noqa: PTH113
+        return rows.dtype == np.float32 and rows.shape[:-1] == (len(paths),) and any(is_file)
+    return not os.path.lexists(listing)
