@@ -11,6 +11,7 @@ permissions:
 
 env:
   TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
+  PIXRELAY_TEST_IMAGES: ${{ github.workspace }}/build/test-images
 
 jobs:
   test:
@@ -27,9 +28,14 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: ./.github/actions/test-tools
       # pip's default torch is built for CUDA, and would take half of the runner's disk.
-      - name: Lint and test, with the images' build of torch
-        run: make lint test TORCH_INDEX_URL="${TORCH_INDEX_URL:-$(sed -n 's/^ARG TORCH_INDEX_URL=//p' predictor/Dockerfile)}"
+      - name: Install, with the images' build of torch
+        run: make install TORCH_INDEX_URL="${TORCH_INDEX_URL:-$(sed -n 's/^ARG TORCH_INDEX_URL=//p' predictor/Dockerfile)}"
+      - run: make lint
+      # The runner has no GPU, so those tests are deselected. Any other test that can't run fails.
+      - run: make test ARGS="--no-skips -m 'not large and not gpu'"
+      - run: make test-large ARGS=--no-skips
 
   chart:
     runs-on: ubuntu-latest

@@ -27,10 +27,12 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # the tests upgrade from the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - uses: azure/setup-helm@v4
         with:
           version: ${{ matrix.helm }}
-      - run: make e2e CLUSTER=${{ matrix.cluster }}
+      - uses: ./.github/actions/test-tools
+      - run: make e2e CLUSTER=${{ matrix.cluster }} ARGS=--no-skips

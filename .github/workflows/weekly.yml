@@ -11,6 +11,7 @@ permissions:
 
 env:
   TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
+  PIXRELAY_TEST_IMAGES: ${{ github.workspace }}/build/test-images
 
 jobs:
   versions:
@@ -20,7 +21,10 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { target: test-oldest, python: "3.11" }
+          - target: test-oldest
+            python: "3.11"
+            # The oldest torch can't run a traced convolution on the meta device.
+            args: -k 'not (test_a_program_moves_whole_and_once and (traced or frozen))'
           - { target: test-newest, python: "3.11" }
           - { target: test-newest, python: "3.13" }
           - { target: check-wheels, python: "3.11" }
@@ -34,6 +38,9 @@ jobs:
           python-version: ${{ matrix.python }}
       # Both ends of the ranges come with CUDA builds of torch, which need the room.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make "$TARGET"
+      - uses: ./.github/actions/test-tools
+      # The runner has no GPU, so those tests are deselected. Any other test that can't run fails.
+      - run: make "$TARGET" ARGS="--no-skips -m 'not gpu' $MORE_ARGS"
         env:
           TARGET: ${{ matrix.target }}
+          MORE_ARGS: ${{ matrix.args }}
