@@ -77,6 +77,12 @@ def test_csv_cells_stay_text(folder, tiny_fronts):
     assert "\x1b" not in done.stdout
 
 
+def test_no_formula_follows_a_semicolon_in_csv(tmp_path, tiny_fronts):
+    (tmp_path / "a;=1+1").write_bytes(png("red"))
+    done = predict(tmp_path, tiny_fronts["predictor"], ".", "--format", "csv")
+    assert done.stdout.splitlines()[1].startswith("a;'=1+1,red,")
+
+
 def test_a_terminal_gets_a_bar_and_no_escape_from_a_name(folder, tiny_fronts):
     ours, theirs = pty.openpty()
     done = predict(folder, tiny_fronts["v2"], ESCAPE, stdout=theirs, stderr=theirs)

@@ -162,6 +162,14 @@ def test_a_bad_option_is_named(tiny, option, words):
         tiny.predict(png("red"), **option)
 
 
+def test_an_open_file_is_one_image(tiny, coffee):
+    with (ROOT / "examples/coffee.jpg").open("rb") as file:
+        assert tiny.predict(file) == tiny.predict(coffee)
+        assert tiny.predict([file, io.BytesIO(coffee)]) == tiny.predict([coffee] * 2)
+    with pytest.raises(pixrelay.BadInputError, match="binary mode"):
+        tiny.predict(io.StringIO("text"))
+
+
 def test_top_k_may_be_none_or_huge(tiny):
     assert [len(tiny.predict(png("red"), top_k=k)) for k in (None, sys.maxsize)] == [5, 8]
 

@@ -10,7 +10,9 @@ from typing import Any
 
 # What a terminal would obey or reorder, and the bytes of a name that is not UTF-8.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_FORMULA = re.compile("\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # and their full-width forms
+# Where a spreadsheet would see a formula begin, also by a full-width sign. Where the comma is the
+# decimal mark, it starts a new cell at each semicolon.
+_FORMULA = re.compile('(^|;)(?=[\\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 _CLASS = ("label", "index", "score")
 _EDGES = {"xmin", "ymin", "xmax", "ymax"}
 _WIDEST_PATH = 60
@@ -104,7 +106,7 @@ class Csv:
     def _cell(self, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return printable(f"'{value}" if _FORMULA.match(value) else value)
+        return printable(_FORMULA.sub(r"\1'", value))
 
 
 class Table:

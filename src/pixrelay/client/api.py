@@ -299,7 +299,8 @@ class Client:
         **options: Any,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
-        if isinstance(images, Iterator):  # a generator runs the caller's code: keep it off the loop
+        # A generator runs the caller's code, which must stay off the event loop.
+        if isinstance(images, Iterator) and is_batch(images):
             images = list(images)
         options.update(top_k=top_k, threshold=threshold, normalize=normalize)
         return _run(self._client.predict(images, **options))

@@ -3,8 +3,9 @@
 import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,7 +18,7 @@ from pixrelay.protocol.options import Options, from_parameters
 from pixrelay.tasks import TASKS
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
+ImageLike = str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | NDArray[np.uint8]
 
 _MAX_INTEGER = 10**9 - 1  # The largest that a server reads, and as good as no limit.
 _SCHEMAS = {each["name"]: each["schema"] for task in TASKS.values() for each in task.parameters}
@@ -29,7 +30,7 @@ _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
 def is_batch(images: object) -> bool:
     if isinstance(images, np.ndarray):
         return images.ndim == 4
-    is_one = isinstance(images, str | bytes | bytearray | Mapping | io.IOBase)
+    is_one = isinstance(images, str | bytes | bytearray | Mapping) or hasattr(images, "read")
     return isinstance(images, Iterable) and not is_one
 
 
@@ -61,6 +62,8 @@ def image_files(images: Sequence[ImageLike], start: int = 0) -> list[bytes]:
 
 
 def _image_file(image: object) -> bytes:
+    if hasattr(image, "read"):
+        return _whole_file(image)
     if isinstance(image, bytes | bytearray):
         return bytes(image)
     if isinstance(image, str | os.PathLike):
@@ -73,12 +76,22 @@ def _image_file(image: object) -> bytes:
         image = _picture(image)
     if not isinstance(image, Image.Image):
         raise BadInputError(
-            f"expected a path, bytes, a PIL image or a uint8 array, got {type(image).__name__}"
+            f"expected a path, bytes, a file, a PIL image or an array, got {type(image).__name__}"
         )
     try:
         return _lossless(image)
     except (OSError, ValueError, SystemError) as error:
         raise BadInputError(f"the PIL image can't be encoded: {error}") from error
+
+
+def _whole_file(file: Any) -> bytes:
+    """From its start, as Pillow reads it, so that a list can be sent again."""
+    with suppress(AttributeError, OSError, ValueError):  # A stream can't seek.
+        file.seek(0)
+    try:
+        return bytes(file.read())
+    except (OSError, TypeError, ValueError) as error:
+        raise BadInputError(f"expected a file that is open in binary mode: {error}") from error
 
 
 def _picture(array: Array) -> Image.Image:

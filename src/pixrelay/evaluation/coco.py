@@ -182,12 +182,11 @@ def _paths(images: list[_Image], root: Path, photos: Sequence[str]) -> dict[str,
     by_name = defaultdict(list)
     for photo in photos:
         by_name[Path(photo).name].append(photo)
+    by_path = {os.path.relpath(photo, root): [photo] for photo in photos}
     paths = {}
     for image in images:
         written = PureWindowsPath(image.file_name)  # it takes either kind of slash
-        namesakes = by_name[written.name]
-        exact = [p for p in namesakes if os.path.relpath(p, root) == written.as_posix()]
-        if len(found := exact or namesakes) > 1:
+        if len(found := by_path.get(written.as_posix(), by_name[written.name])) > 1:
             raise StartupError(f"{root} has several photos that could be {quoted(image.file_name)}")
         if found:
             paths[image.id] = found[0]
