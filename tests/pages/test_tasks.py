@@ -77,6 +77,28 @@ def test_an_embedder_compares_the_photos(page, front):
     assert ("pooler_output" in text, len(text) < 300) == (True, True)
 
 
+@pytest.mark.parametrize(("change", "version"), [("traffic", 1), ("weights", 1), ("unload", 2)])
+def test_one_model_answers_all_the_photos_of_a_drop(page, live_repository, change, version):
+    name, requests = live_repository.add(), []
+
+    def change_before_the_third(route):
+        requests.append(route)
+        if len(requests) == 3 and change == "weights":
+            live_repository.overwrite(name)
+        elif len(requests) == 3:
+            kept = "1: 0, " if change == "traffic" else ""
+            live_repository.configure(name, f"traffic: {{{kept}2: 100}}")
+        route.continue_()
+
+    page.route("**/*:predict*", change_before_the_third)
+    open_model(page, live_repository.predictor, name)
+    copy = {"name": "red.png", "mimeType": "image/png", "buffer": png("red")}
+    page.set_input_files("#file", [copy] * 6)
+    expect(page.locator("#cosines td")).to_have_count(36)
+    assert page.locator("#cosines td").all_inner_texts() == ["1.00"] * 36
+    expect(page.locator("#answer h2")).to_have_text(f"Answer of version {version}")
+
+
 def test_docs_show_a_large_reply(page, front):
     page.goto(f"{front.url}/docs")
     page.locator("[data-path='/v1/models/raw:predict']").click()

@@ -81,38 +81,52 @@ async function predict(signal) {
   if (!files.length) return say("");
   $("result").ariaBusy = "true";
   const about = await call(`v2/models/${encodeURIComponent($("model").value)}`, { signal });
+  const { task: newTask, traffic } = about.body.properties ?? {};
   const sent = [];
   for (const file of files.slice(0, MOST_PHOTOS)) {
     say(`Sending ${file.name}…`);
-    sent.push(await send(file, about.body.properties?.task, signal));
+    // The version that answers the first photo gets the others, so that they can be compared.
+    const first = sent.find((result) => !result.error);
+    const result = await send(file, newTask, traffic && first?.version, signal);
+    if (first && !result.error && (result.version !== first.version || result.digest !== first.digest)) throw replaced();
+    sent.push(result);
   }
   signal.throwIfAborted();
   for (const { url } of results) URL.revokeObjectURL(url);
   results = sent.map((result) => ({ ...result, url: URL.createObjectURL(result.file) }));
-  task = about.body.properties?.task;
+  task = newTask;
+  const version = traffic && results.find((result) => !result.error)?.version;
+  $("version").textContent = version ? `of version ${version}` : "";
   $("photos").replaceChildren(...results.map(tab));
   $("photos").hidden = results.length < 2;
   showLikeness(results, task);
   await show(results.find((result) => !result.error) ?? results[0]);
 }
 
-function route() {
-  return `v1/models/${encodeURIComponent($("model").value)}:predict`;
+/** With this status, `connect` sends all the photos again. */
+function replaced() {
+  return Object.assign(new Error("The model was replaced while the photos were being sent."), { status: 503 });
 }
 
-/** Throws only what is the server's trouble, and not this file's. */
-async function send(file, task, signal) {
+function route(version) {
+  return `v1/models/${encodeURIComponent($("model").value)}${version ? `/versions/${version}` : ""}:predict`;
+}
+
+/** Throws an error that is about the server. One about this file is returned. */
+async function send(file, task, version, signal) {
   const body = await file.arrayBuffer().catch(() => null);
   if (!body) return { file, error: "it can't be read. If it is a folder, drop the photos that are in it." };
   // Every box that the slider could show comes at once.
   const query = `crops=true${task === "detection" ? `&threshold=${$("threshold").min}` : ""}`;
   try {
     const started = performance.now();
-    const reply = await call(`${route()}?${query}`, { method: "POST", body, signal });
+    const reply = await call(`${route(version)}?${query}`, { method: "POST", body, signal });
     const [timing, roundTrip] = [reply.headers.get("Server-Timing") ?? "", performance.now() - started];
-    return { file, answer: reply.body.predictions[0], crop: reply.body.crops?.[0], timing, roundTrip };
+    const model = { version: reply.headers.get("X-Model-Version"), digest: reply.headers.get("X-Model-Digest") };
+    return { file, answer: reply.body.predictions[0], crop: reply.body.crops?.[0], timing, roundTrip, ...model };
   } catch (error) {
     if (signal.aborted || [401, 429, 503].includes(error.status)) throw error;
+    if (version && error.status === 404) throw replaced();
     const isJson = error.status === 400 && /^\s*[[{]/.test(await file.slice(0, 64).text());
     const forPeople = "this is JSON, not a photo. The API page shows how to send JSON.";
     return { file, error: isJson ? forPeople : error.message.replace(/^instances\[0\]: /, "") };
