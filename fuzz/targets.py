@@ -42,7 +42,7 @@ def _json(body):
 
 
 def v1_json(body, specs):
-    inputs = v1.decode_request(body, specs)
+    inputs, _ = v1.decode_request(body, specs)
     _json(body)  # the short cut too must take nothing but JSON
     return Request(inputs)
 
@@ -50,7 +50,7 @@ def v1_json(body, specs):
 def bare(body, specs):
     if jsontext.looks_like_json(body):
         _json(body)
-    return Request(v1.decode_bare(body, specs))
+    return Request(v1.decode_bare(body, specs)[0])
 
 
 def v2_json(body, specs):

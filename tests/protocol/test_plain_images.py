@@ -16,7 +16,7 @@ IMAGE = TensorSpec("FP32", [-1, 3, 8, 8], name="x")
 
 def outcome(read, body, specs):
     try:
-        return {name: array.tolist() for name, array in read(body, specs).items()}
+        return {name: array.tolist() for name, array in read(body, specs)[0].items()}
     except PixrelayError as error:
         return str(error)
 

@@ -104,7 +104,7 @@ def test_a_bracket_in_a_string_keeps_arrays_on_the_fast_path():
 
 def test_v1_rows_without_specs_are_fp32_if_any_has_a_fraction():
     document = b'{"instances": [{"data": [1]}, {"data": [0.5]}]}'
-    assert v1.decode_request(document, ())["input-0"].dtype == np.float32
+    assert v1.decode_request(document, ())[0]["input-0"].dtype == np.float32
 
 
 @pytest.mark.parametrize("specs", [(), [TensorSpec("FP32", [-1, 2], name="scores")]])

@@ -163,7 +163,7 @@ def test_v1_with_the_models_specs(datatype, data):
         specs = [TensorSpec(datatype, array.shape, name=name) for name, array in group.items()]
         reply = jsontext.dumps({"predictions": v1.rows_of(group)})
         assert_same(v1.decode_response(reply, specs), group)
-        sent = v1.decode_request(v1.encode_request(group), specs)
+        sent, _ = v1.decode_request(v1.encode_request(group), specs)
         (name, first), *others = group.items()
         if datatype == "BYTES" and not others and first.size and first.shape[1:] in ((), (1,)):
             group = {name: first.reshape(-1)}  # a list of payloads, which the pipeline fits

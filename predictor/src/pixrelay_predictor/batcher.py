@@ -20,9 +20,10 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process import metrics
 from pixrelay.process.threads import THREAD_PREFIX, in_daemon_thread
 from pixrelay.process.watchdog import Watched
+from pixrelay.serving.admission import OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import Runner
-from pixrelay.tensors import Tensors, joined, row_count, rows_between
+from pixrelay.tensors import Tensors, byte_total, joined, row_count, rows_between
 from pixrelay_predictor.engines import Engine
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ class Batcher(Runner):
                 if entry in self._queue:  # a lane may have taken it
                     self._remove(entry)
             raise
-        call.ticket.charge_outputs(outputs)
+        call.ticket.claim(OUTPUT_COPIES * byte_total(outputs))
         return outputs
 
     async def close(self) -> None:

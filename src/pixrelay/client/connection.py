@@ -15,7 +15,6 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT, Headers
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.repository import Action, Index
-from pixrelay.protocol.request import DEFAULT_TOP_K
 from pixrelay.tensors import Tensors
 
 
@@ -72,8 +71,8 @@ class Inference:
             headers[FINGERPRINT] = self.fingerprint
         if self.options:
             headers[OPTIONS] = urlencode(self.options)
-        if self.wants_answers:  # its top_k is all that 0.1.0 reads
-            headers[ANSWERS] = (self.options or {}).get("top_k", str(DEFAULT_TOP_K))
+        if self.wants_answers:
+            headers[ANSWERS] = "5"  # 0.2.0 would take any other value for a top_k
         if self.placement:
             headers[PLACEMENT] = json.dumps(self.placement)
         return headers

@@ -13,15 +13,21 @@ from pixrelay.fronts.grpc_call import Context, drop_connection, headers_of, refu
 from pixrelay.fronts.grpc_queries import Queries
 from pixrelay.fronts.grpc_read_limit import ReadLimit
 from pixrelay.fronts.outputs import encoded_v2
-from pixrelay.model.info import ModelInfo
 from pixrelay.process.ports import address
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, offload_if
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.account import largest_grpc_request
-from pixrelay.serving.admission import MAX_HEADER_BYTES, Ticket, body_too_large
+from pixrelay.serving.admission import (
+    BUFFER_COPIES,
+    MAX_HEADER_BYTES,
+    UNSENT_COPIES,
+    Ticket,
+    body_too_large,
+)
 from pixrelay.serving.call import Call
 from pixrelay.serving.data_plane import DataPlane
+from pixrelay.serving.servable import Servable
 from pixrelay.settings import MIB
 
 _WINDOWS_IN_A_SHARE = 2048
@@ -88,13 +94,13 @@ async def _infer(plane: DataPlane, reads: ReadLimit, _: object, context: Context
 
 def _wait_for_its_reader(plane: DataPlane, size: int, context: Context) -> None:
     unsent, settings = Ticket(plane.admission), plane.settings
-    unsent.hold_unsent(size)
+    unsent.keep(UNSENT_COPIES * size, buffered=size)
     timer = asyncio.get_running_loop().call_later(
         settings.request_timeout, drop_connection, context.peer(), settings.grpc_port
     )
 
     def sent(_: object) -> None:
-        unsent.release()
+        unsent.keep(0)
         timer.cancel()
 
     context.add_done_callback(sent)  # type: ignore[arg-type]
@@ -110,17 +116,17 @@ class _Exchange:
     async def receive(self) -> tuple[str, str, Request]:
         """The model's name is inside the message, so that is parsed here."""
         self.call.limit_to(self.context.time_remaining())
-        self.call.ticket.take_slot()  # first, since gRPC does not say how large a message will be
+        self.plane.admission.admit(self.call.ticket)  # first, as the message's size is unknown
         data = await self._read()
         with self.call.stage("parse"):
             split = grpc_v2.split_request(data)
             if heavy := len(split.fields) > LARGE_TEXT:
-                self.call.ticket.memory.grow(await offload_if(True, grpc_v2.parsed_size, split))
+                self.call.ticket.claim(await offload_if(True, grpc_v2.parsed_size, split))
             heavy |= len(data) > LARGE_BINARY
             return await offload_if(heavy, grpc_v2.decode_request, split)
 
-    async def decode(self, request: Request, info: ModelInfo) -> Request:
-        return request.with_private_headers(self.call.headers).with_named_answers(info)
+    async def decode(self, request: Request, model: Servable) -> Request:
+        return request.with_private_headers(self.call.headers).with_named_answers(model.info)
 
     async def encode(self, request: Request, reply: Reply) -> bytes:
         message = await encoded_v2(grpc_v2.encode_response, request, reply, self.call)
@@ -134,5 +140,5 @@ class _Exchange:
             raise BadInputError("the call ended without a request")
         if len(data) > (most := self.plane.settings.max_body_bytes):
             raise body_too_large(most)
-        self.call.ticket.hold(len(data))
+        self.call.ticket.claim(BUFFER_COPIES * len(data), buffered=len(data))
         return data

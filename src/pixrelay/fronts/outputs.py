@@ -48,7 +48,7 @@ async def encoded_v2(
     for name, wanted in request.outputs.items():
         if wanted.classes and (output := reply.outputs.get(name)) is not None:
             rows = len(output) if output.ndim > 1 else 1
-            call.ticket.charge(BYTES_A_CLASS * min(rows * wanted.classes, output.size))
+            call.ticket.claim(BYTES_A_CLASS * min(rows * wanted.classes, output.size))
     most = LARGE_BINARY if request.wants_only_bytes else MANY_NUMBERS
     heavy = element_total(reply.outputs) > most
     return await offload_if(heavy, lambda: encode(head, requested_outputs(request, reply), request))

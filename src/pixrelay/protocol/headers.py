@@ -13,6 +13,6 @@ MODEL_DIGEST = "x-model-digest"
 
 # From our transformer or client to a pixrelay server.
 FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for
-ANSWERS = "x-pixrelay-answers"  # a top_k: reply with what v1 would, as one BYTES output of JSON
-OPTIONS = "x-pixrelay-options"  # the request's, as a query. It replaces that top_k
+ANSWERS = "x-pixrelay-answers"  # reply with what v1 would, as one BYTES output of JSON
+OPTIONS = "x-pixrelay-options"  # the request's, as a query
 PLACEMENT = "x-pixrelay-placement"  # of the one tensor's photo, as JSON, so that answers fit it

@@ -14,7 +14,8 @@ _ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 def from_parameters(parameters: Mapping[str, Any]) -> Options:
     """Nothing is judged here: only an option's reader knows that it is ours."""
-    return {name: _as_text(value) for name, value in parameters.items() if value is not None}
+    given = ((k, v) for k, v in parameters.items() if k != "binary_data_output")  # that is v2's own
+    return {name: _as_text(value) for name, value in given if value is not None}
 
 
 def _as_text(value: Any) -> str:
@@ -27,22 +28,18 @@ def _as_text(value: Any) -> str:
     return text.removesuffix(".0")  # some writers of JSON give every number a point
 
 
-def from_envelope(document: Any) -> Options:
-    """Of v1's parsed JSON."""
-    parameters = document.get("parameters")
+def from_envelope(document: Any, key: str = "instances") -> Options:
+    """Of parsed JSON. Unless it has v1's `key`, it is no envelope and every key is the caller's."""
+    is_envelope = isinstance(document, dict) and key in document
+    parameters = document.get("parameters") if is_envelope else None
     return from_parameters(parameters) if isinstance(parameters, dict) else {}
-
-
-def from_bare(document: Any) -> Options:
-    """Of JSON that needs no envelope. Without `instances`, every key is the caller's own."""
-    return from_envelope(document) if isinstance(document, dict) and "instances" in document else {}
 
 
 def from_unread(body: bytes) -> Options:
     """The same, of a body that is only passed on. It is parsed only if it may have any."""
     if jsontext.looks_like_json(body) and b'"parameters"' in jsontext.as_utf8(body):
         with suppress(BadInputError):
-            return from_bare(jsontext.loads(body))
+            return from_envelope(jsontext.loads(body))
     return {}
 
 

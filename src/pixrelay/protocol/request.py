@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl
 
 from pydantic import TypeAdapter, ValidationError
 
-from pixrelay.errors import BadInputError, PixrelayError, StaleModelError, quoted
+from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.imaging.geometry import MAX_SIDE, Placement
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import HandlerReply
@@ -24,17 +25,16 @@ from pixrelay.tensors import Tensors
 
 DEFAULT_TOP_K = 5
 ANSWERS_OUTPUT = "answers"
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
-@dataclass(frozen=True, slots=True)
-class Instances:
+class Instances(NamedTuple):
     """v1's JSON. It states no datatypes, so only the model can say how to read it."""
 
-    text: bytes
+    payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(NamedTuple):
     """A body with no envelope. Whatever it holds, it gets exactly one answer."""
 
     data: bytes
@@ -57,8 +57,7 @@ class Wants(Enum):
     ANSWERS_AS_TENSOR = auto()  # one BYTES output of JSON, which every protocol can carry
 
 
-@dataclass(frozen=True, slots=True)
-class RequestedOutput:
+class RequestedOutput(NamedTuple):
     binary: bool | None = None  # None: as the request says
     classes: int = 0  # above 0: Triton's top-k strings in place of the tensor
 
@@ -67,39 +66,29 @@ class RequestedOutput:
         return cls(flag(parameters, "binary_data"), count(parameters, "classification") or 0)
 
 
-@dataclass(slots=True)
-class Request:
-    inputs: Tensors | Instances | Body
-    outputs: dict[str, RequestedOutput] = field(default_factory=dict)  # empty: all
+class Request(NamedTuple):
+    """Complete when a route has decoded it. It is a tuple because a frozen dataclass is slower."""
+
+    inputs: Tensors
+    outputs: Mapping[str, RequestedOutput] = _EMPTY  # empty: all
     id: str = ""
     binary: bool = False  # reply with raw bytes
     timeout: float | None = None  # seconds
     wants: Wants = Wants.TENSORS
-    options: Options = field(default_factory=dict)  # for the task; `read_inputs` adds v1's
-    hook_options: Options = field(default_factory=dict)  # given with tensors: only hooks read them
+    options: Options = _EMPTY
+    crops: bool = False  # the reply also shows what the model saw
+    unparsed: Instances | Body | None = None  # in place of `inputs`, for a hook or handler to read
     placement: Placement | None = None  # of the photo that a transformer made the tensor from
     fingerprint: str | None = None  # of the model that a transformer or Client prepared it for
     lone: bool = False  # its caller sent one body, and knows of no inputs or indexes
-    may_repeat: bool = False  # it may be served again, so its text must be kept
-
-    @classmethod
-    def for_body(cls, body: Body, options: Options) -> Self:
-        return cls(body, wants=Wants.ANSWERS, options=options, lone=True)
-
-    def add_options(self, of_body: Options) -> None:
-        """Those that it has already, from its query, win."""
-        self.options = {**of_body, **self.options}
 
     @property
-    def all_options(self) -> Options:
-        given = {**self.hook_options, **self.options}
-        return {name: text for name, text in given.items() if name != "binary_data_output"}
+    def task_options(self) -> Options:
+        """The options of a request for tensors are only for hooks."""
+        return _EMPTY if self.wants is Wants.TENSORS else self.options
 
-    def wants_answers(self, payloads: str | None) -> bool:
-        """`payloads` names the input that holds them, if any does."""
-        if self.wants is Wants.ANSWERS:
-            return payloads is not None
-        return self.wants is Wants.ANSWERS_AS_TENSOR
+    def wants_answers(self, *, has_payloads: bool) -> bool:
+        return has_payloads if self.wants is Wants.ANSWERS else self.wants is not Wants.TENSORS
 
     @property
     def names_a_tensor(self) -> bool:
@@ -119,35 +108,29 @@ class Request:
         return self.binary if own is None else own
 
     def with_private_headers(self, headers: Mapping[str, str]) -> Self:
-        """Takes in what our own transformer and client send beside the protocols."""
-        self.fingerprint = headers.get(FINGERPRINT)
+        """A copy with what our own transformer and client send beside the protocols."""
+        if not (FINGERPRINT in headers or ANSWERS in headers or OPTIONS in headers):
+            return self
+        options, wants, placement = self.options, self.wants, None
         if OPTIONS in headers:
-            self.options = {**self.options, **dict(parse_qsl(headers[OPTIONS], True))}
-        if top_k := headers.get(ANSWERS):
-            self.wants = Wants.ANSWERS_AS_TENSOR
-            # 0.1.0 sends its default as if it had been asked for, which would cut a list of boxes.
-            if OPTIONS not in headers and top_k != str(DEFAULT_TOP_K):
-                self.options = {**self.options, "top_k": top_k[:9]}
-            if PLACEMENT in headers:
-                self.placement = _placement_in(headers[PLACEMENT])
-        elif self.fingerprint:
-            self._want_tensors()  # a transformer makes the answers itself
-        return self
-
-    def _want_tensors(self) -> None:
-        self.wants, self.hook_options, self.options = Wants.TENSORS, self.all_options, {}
+            options = {**options, **dict(parse_qsl(headers[OPTIONS], True))}
+        fingerprint = headers.get(FINGERPRINT)
+        if headers.get(ANSWERS):
+            wants = Wants.ANSWERS_AS_TENSOR
+            placement = _placement_in(headers[PLACEMENT]) if PLACEMENT in headers else None
+        elif fingerprint:
+            wants = Wants.TENSORS  # a transformer makes the answers itself
+        return self._replace(
+            options=options, wants=wants, placement=placement, fingerprint=fingerprint
+        )
 
     def with_named_answers(self, info: ModelInfo) -> Self:
         """On v2, where a caller asks for answers as an output."""
         if ANSWERS_OUTPUT in self.outputs and all(s.name != ANSWERS_OUTPUT for s in info.outputs):
-            self.wants = Wants.ANSWERS_AS_TENSOR
-        elif self.wants is Wants.TENSORS:
-            self._want_tensors()
+            return self._replace(wants=Wants.ANSWERS_AS_TENSOR)
         return self
 
     def check_against(self, info: ModelInfo) -> None:
-        if self.fingerprint not in (None, info.fingerprint):
-            raise StaleModelError("the request was prepared for another model; read its metadata")
         if self.outputs and info.outputs:
             ours = [ANSWERS_OUTPUT] if self.wants is Wants.ANSWERS_AS_TENSOR else []
             self.check_output_names([spec.name for spec in info.outputs] + ours)

@@ -31,20 +31,14 @@ _FIRST_IMAGE, _AFTER_IMAGE = (
 _MOST_READ_IN_PLACE = 1024
 _WRAPPERS = ("data", "image", "image_bytes", "body")
 
-# Is given the options of a body that has any, so that one parse serves both.
-OnOptions = Callable[[options.Options], None]
+Decoded = tuple[Tensors, options.Options]
 
 
-def decode_request(
-    body: bytes,
-    specs: Sequence[TensorSpec],
-    on_options: OnOptions | None = None,
-    hooked: bool = False,
-) -> Tensors:
+def decode_request(body: bytes, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
     """If the model is `hooked`, an object with a key that we don't know is left to the hook."""
     if len(specs) < 2 and (images := _plain_images(body)):
-        return {specs[0].name if specs else "input-0": bytes_tensor(images)}
-    return _from_envelope(_loads(body, specs), specs, on_options, hooked)
+        return {specs[0].name if specs else "input-0": bytes_tensor(images)}, {}
+    return _from_envelope(_loads(body, specs), specs, hooked)
 
 
 def _plain_images(body: bytes) -> list[bytes] | None:
@@ -75,23 +69,16 @@ def _loads(body: bytes, specs: Sequence[TensorSpec]) -> Any:
         raise BadInputError(f"{error}; send the inputs {names} by name") from None
 
 
-def _from_envelope(
-    document: Any,
-    specs: Sequence[TensorSpec],
-    on_options: OnOptions | None = None,
-    hooked: bool = False,
-) -> Tensors:
+def _from_envelope(document: Any, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
     key = "inputs" if isinstance(document, dict) and "instances" not in document else "instances"
     if not isinstance(document, dict) or key not in document:
         raise BadInputError(f'expected {{"instances": [...]}}, got {shown(document)}')
-    if on_options and (given := options.from_envelope(document)):
-        on_options(given)
     instances = document[key]
     if isinstance(instances, dict) and len(instances) == len(specs) == 1:
         instances = {specs[0].name: next(iter(instances.values()))}  # it goes by any name
     elif isinstance(instances, list) and not hooked:
         instances = [_renamed(instance, specs) for instance in instances]
-    return decode_instances(instances, specs)
+    return decode_instances(instances, specs), options.from_envelope(document, key)
 
 
 def _renamed(instance: Any, specs: Sequence[TensorSpec]) -> Any:
@@ -105,22 +92,17 @@ def _renamed(instance: Any, specs: Sequence[TensorSpec]) -> Any:
     return instance
 
 
-def decode_bare(
-    body: bytes,
-    specs: Sequence[TensorSpec],
-    on_options: OnOptions | None = None,
-    hooked: bool = False,
-) -> Tensors:
+def decode_bare(body: bytes, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
     """A body that needs no envelope: one payload, a bare array, or one object."""
     if len(specs) < 2 and not jsontext.looks_like_json(body):
-        return {specs[0].name if specs else "input-0": bytes_tensor([body])}
+        return {specs[0].name if specs else "input-0": bytes_tensor([body])}, {}
     document = _loads(body, specs)
     if isinstance(document, dict) and "instances" in document:
-        return _from_envelope(document, specs, on_options, hooked)
+        return _from_envelope(document, specs, hooked)
     document = document if hooked else _renamed(document, specs)
     named = isinstance(document, dict) and set(document) == {spec.name for spec in specs}
     lone = isinstance(document, dict) and not named
-    return decode_instances([document] if lone else document, specs)
+    return decode_instances([document] if lone else document, specs), {}
 
 
 def decode_instances(instances: Any, specs: Sequence[TensorSpec]) -> Tensors:

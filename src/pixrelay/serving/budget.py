@@ -45,7 +45,7 @@ class Claim:
 
     def grow(self, more: int) -> None:
         budget, size = self._budget, self.size + more
-        if budget.size < math.inf:
+        if more and budget.size < math.inf:
             budget.check_size(size)
             growth = min(size, int(budget.largest)) - self.counted
             to_leave = min(budget.reserve, _LEFT_FREE * size)

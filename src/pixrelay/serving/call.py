@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
-from pixrelay.errors import BadInputError, OverloadedError, quoted
+from pixrelay.errors import BadInputError, OverloadedError, StaleModelError, quoted
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import headers as names
 from pixrelay.serving.admission import Ticket
@@ -47,9 +47,12 @@ class Call:
     def remaining(self) -> float:
         return self.deadline - monotonic()
 
-    def goes_to(self, info: ModelInfo) -> None:
+    def route_to(self, info: ModelInfo) -> None:
+        """Notes which model answers, and refuses a request that was prepared for another."""
         version = self.asked_version if self.asked_version in info.versions else info.version
         self.model, self.version, self.digest = info.name, version, info.digest
+        if self.headers.get(names.FINGERPRINT) not in (None, info.fingerprint):
+            raise StaleModelError("the request was prepared for another model; read its metadata")
 
     def limit_to(self, seconds: float | None) -> None:
         """A caller may shorten the deadline, never lengthen it."""
@@ -84,16 +87,16 @@ class Call:
             await asyncio.sleep(_PAUSE)
         return partly_in
 
-    async def when_there_is_room(self, claim: Callable[[int], None], size: int) -> None:
+    async def when_there_is_room(self, claim: Callable[..., None], *sizes: int) -> None:
         while True:
             try:
-                return claim(size)
+                return claim(*sizes)
             except OverloadedError:
                 if not await self.wait_for_room():
                     raise
 
     def end(self) -> None:
-        self.ticket.release()
+        self.ticket.admission.dismiss(self.ticket)
         while self.preprocessed:
             self.preprocessed.popitem()[1].cancel()
 

@@ -15,11 +15,13 @@ from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import READY, UNAVAILABLE, Index
 from pixrelay.protocol.request import Reply, Request
-from pixrelay.serving.admission import Admission, Ticket
+from pixrelay.serving.admission import BYTES_AS_TEXT, Admission, Ticket
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
 from pixrelay.serving.registry import Registry
+from pixrelay.serving.servable import Servable
 from pixrelay.settings import ServerSettings
+from pixrelay.tensors import element_total
 
 if TYPE_CHECKING:
     from pixrelay.serving.tracing import Tracing
@@ -33,10 +35,10 @@ class Exchange(Protocol[Message, Response]):
     """One request on one route."""
 
     async def receive(self) -> tuple[str, str, Message]:
-        """Reads it off the socket. With the model's name and version."""
+        """Reads and admits the request. Returns the model's name and version, and the message."""
 
     @abstractmethod
-    async def decode(self, message: Message, info: ModelInfo) -> Request: ...
+    async def decode(self, message: Message, model: Servable) -> Request: ...
 
     @abstractmethod
     async def encode(self, request: Request, reply: Reply) -> Response: ...
@@ -98,16 +100,16 @@ class DataPlane:
         call.limit_to_header()
         name, call.asked_version, message = await exchange.receive()
         with await self.registry.lease(name, call.asked_version, call.headers) as model:
-            call.goes_to(model.info)
-            call.ticket.assign(call.model)
+            call.route_to(model.info)
+            self.admission.assign(call.ticket, call.model)
             model.check_room()
-            request = await exchange.decode(message, model.info)
+            request = await exchange.decode(message, model)
             del message  # it may be a second copy of the inputs, kept while they wait in a queue
             request.check_against(model.info)
             call.limit_to(request.timeout)
             reply = await model.predict(call, request)
         if not request.wants_only_bytes:
-            call.ticket.charge_text(reply.outputs)
+            call.ticket.claim(BYTES_AS_TEXT * element_total(reply.outputs))
         response = await exchange.encode(request, reply)
         call.outcome = reply.outcome
         return response

@@ -17,7 +17,6 @@ from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import handler_rows, jsontext, v1
 from pixrelay.protocol.handler import Field, HandlerReply, HandlerRequest, is_packed
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
-from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
@@ -37,9 +36,13 @@ class HandlerModel(Servable):
         self._settings = settings
         self._keys = Keys(settings)
 
+    async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
+        return {}, {}
+
     async def predict(self, call: Call, request: Request) -> Reply:
         most = self._settings.max_images
-        match request.inputs:
+        inputs = request.inputs
+        match request.unparsed:
             case Body(data, query=bytes()) as body:
                 content_type = call.headers.get("content-type", "")
                 with call.stage("parse"):
@@ -55,12 +58,14 @@ class HandlerModel(Servable):
                     heavy = len(text) > LARGE_TEXT
                     rows = await offload_if(heavy, handler_rows.from_instances, text, most)
                 return await self._reply(call, rows, answers=False)
-        inputs, payloads = await self.read_inputs(call, request)
+            case Instances() as instances:
+                inputs, _ = await super().parse(call, instances)
         first = next(iter(inputs.values()))
         if request.fingerprint and is_packed(first):
             return Reply(self.info, {"output-0": await self._for_transformer(call, first)})
         heavy = element_total(inputs) > MANY_NUMBERS or first.size > 1
-        answers, failures = request.wants_answers(payloads), []
+        answers = request.wants_answers(has_payloads=self.payload_input(inputs) is not None)
+        failures = []
         # A hook's result is always a batch.
         for read in [handler_rows.from_tensors] if request.lone else handler_rows.readings(inputs):
             try:
@@ -97,11 +102,11 @@ class HandlerModel(Servable):
         most = self._runner.rows_per_part(math.ceil(size / len(rows)), images=False)
 
         async def run(start: int, stop: int) -> Tensors:
-            with Claim(call.ticket.admission.account) as decoding:
+            with call.ticket.borrow() as decoding:
                 if not isinstance(self._runner, RemoteRunner):
                     fields = (field for request in requests[start:stop] for field in request.fields)
                     parsed = sum(jsontext.parsed_size(field.data) for field in fields)
-                    await call.when_there_is_room(call.ticket.expect_parsing, parsed)
+                    await call.when_there_is_room(call.ticket.claim_for_parsing, parsed)
                     await call.when_there_is_room(decoding.grow, sum(pixel_bytes[start:stop]))
                 return await self._runner.run(call, {"input-0": rows[start:stop]})
 

@@ -7,19 +7,17 @@ Hooks see one payload at a time, as bytes or parsed JSON. Ready tensors skip `pr
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from pixrelay.errors import HookError, PixrelayError
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
-from pixrelay.protocol import jsontext
-from pixrelay.protocol.options import Options, from_bare
-from pixrelay.protocol.request import Body, Reply, Request, Wants
+from pixrelay.protocol import jsontext, v1
+from pixrelay.protocol.options import from_envelope
+from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving import hook_values
-from pixrelay.serving.admission import COPIES
-from pixrelay.serving.budget import Claim
+from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.hook_request import HookImage, HookRequest
 from pixrelay.serving.hooks import Hooks
@@ -47,29 +45,31 @@ class HookedModel(Servable):
         self._max_payloads = settings.max_images
         self._keys = Keys(settings)
 
+    async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
+        return ({}, {}) if isinstance(text, Body) else await super().parse(call, text)
+
     async def predict(self, call: Call, request: Request) -> Reply:
-        if isinstance(request.inputs, Body):
-            return await self._answer(call, request.options, 0, request.inputs.payload)
-        inputs, name = await self.read_inputs(call, request)
-        task, wants_answers = task_of(self.info)(request.options), request.wants_answers(name)
+        if request.unparsed:
+            return await self._answer(call, request, 0, request.unparsed.payload)
+        inputs, name = request.inputs, self.payload_input(request.inputs)
+        task = task_of(self.info)(request.task_options)
+        wants_answers = request.wants_answers(has_payloads=name is not None)
         if name is not None and wants_answers and len(inputs) == 1:
-            answer = partial(self._answer, call, request.options)
-            replies = await self._each(call, request, inputs, name, answer)
+            replies = await self._each(call, request, name, self._answer)
             crops = dict(enumerate(reply.crops[0] for reply in replies if len(reply.crops) == 1))
             reply = Reply(self.info, answers=[each.answers[0] for each in replies], crops=crops)
             if request.names_a_tensor:  # tensors take another way through the hooks
-                for_tensors = replace(request, inputs=inputs, wants=Wants.TENSORS)
+                for_tensors = request._replace(wants=Wants.TENSORS)
                 reply.outputs = (await self.predict(call, for_tensors)).outputs
             return reply
         if self._inner and not (name is not None and self._hooks.has("preprocess")):
-            return await self._inner.predict(call, replace(request, inputs=inputs))
+            return await self._inner.predict(call, request)
 
         if name is None:
             value, about = hook_values.from_tensors(inputs), self._about(call, request)
             result = await self._hooks.run("process", call, value, {}, about)
         else:
-            tensors = partial(self._tensors, call, request)
-            result = await self._each(call, request, inputs, name, tensors)
+            result = await self._each(call, request, name, self._tensors)
         reply = Reply(self.info)
         if self._inner:
             reply.outputs = await join([each.outputs for each in result])
@@ -77,32 +77,37 @@ class HookedModel(Servable):
             reply.placements = dict(enumerate(placements))
         else:
             reply.outputs = await offload_if(True, hook_values.to_outputs, result)
-            call.ticket.charge_outputs(reply.outputs)
+            call.ticket.claim(OUTPUT_COPIES * byte_total(reply.outputs))
         if wants_answers:
             reply.answers = await make_answers(call, task, reply)
         return reply
 
     async def _tensors(self, call: Call, request: Request, index: int, body: bytes) -> Any:
         """One payload, through every stage but the last."""
-        one = Request({}, hook_options=request.all_options, binary=request.wants_only_bytes)
+        one = Request({}, options=request.options, binary=request.wants_only_bytes, lone=True)
         result, _ = await self._run(call, one, index, await _hook_value(body))
         return result
 
-    async def _answer(self, call: Call, options: Options, index: int, body: bytes) -> Reply:
-        """One payload, through every stage."""
-        hooks, request = self._hooks, Request.for_body(Body(body), options)
+    async def _answer(self, call: Call, outer: Request, index: int, body: bytes) -> Reply:
+        """One payload, through every stage. A payload that is v1's JSON may hold options too."""
+        hooks = self._hooks
         if self._inner and not (hooks.has("preprocess") or hooks.has("postprocess")):
-            return await self._inner.predict(call, request)
-        state: State = {}
-        # No output becomes text if postprocess takes them as arrays, or if they become a mask.
-        request.binary = hooks.has("postprocess") or self.info.is_spatial
+            request = await self._inner.read(call, Body(body), outer.options)
+            return await self._inner.predict(call, request._replace(crops=outer.crops))
+        inputs: Tensors = {}
         if self._inner and not hooks.has("preprocess"):
-            inputs, _ = await self.read_inputs(call, request)
-            task = task_of(self.info)(request.options)
-            result = await self._inner.predict(call, _for_tensors(request, inputs))
+            inputs, options = await super().parse(call, Body(body))
         else:
-            request.add_options(from_bare(value := await _hook_value(body)))
-            task = task_of(self.info)(request.options)
+            options = from_envelope(value := await _hook_value(body))
+        # No output becomes text if postprocess takes them as arrays, or if they become a mask.
+        binary = hooks.has("postprocess") or self.info.is_spatial
+        options = {**options, **outer.options}
+        request = Request(inputs, binary=binary, options=options, crops=outer.crops, lone=True)
+        task = task_of(self.info)(options)
+        state: State = {}
+        if self._inner and inputs:
+            result = await self._inner.predict(call, request)
+        else:
             result, state = await self._run(call, request, index, value)
         reply: Reply = result if self._inner else Reply(self.info)
         if self._inner and not hooks.has("postprocess"):
@@ -116,8 +121,8 @@ class HookedModel(Servable):
         if value is None and hooks.has("postprocess"):
             raise HookError("postprocess returned nothing; it must return the answer")
         answer = await offload_if(True, hook_values.to_json, value)
-        call.ticket.free_outputs(reply.outputs)
-        call.ticket.charge(COPIES * len(answer))
+        call.ticket.release(OUTPUT_COPIES * byte_total(reply.outputs))
+        call.ticket.claim(BUFFER_COPIES * len(answer))
         return replace(reply, outputs={}, answers=[answer])
 
     async def _run(self, call: Call, request: Request, index: int, value: Any) -> tuple[Any, State]:
@@ -131,9 +136,9 @@ class HookedModel(Servable):
         if self._inner:
             heavy = hook_values.is_heavy(value)
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
-            with Claim(call.ticket.admission.account) as claim:
-                await call.when_there_is_room(claim.grow, COPIES * byte_total(inputs))
-                result = await self._inner.predict(call, _for_tensors(request, inputs))
+            with call.ticket.borrow() as claim:
+                await call.when_there_is_room(claim.grow, BUFFER_COPIES * byte_total(inputs))
+                result = await self._inner.predict(call, request._replace(inputs=inputs))
         else:
             result = await self._hooks.run("process", call, value, state, about)
         call.preprocessed.pop(key, None)
@@ -150,7 +155,7 @@ class HookedModel(Servable):
             images = (
                 tuple(HookImage(p) for _, p in sorted(reply.placements.items())) if reply else ()
             )
-            return HookRequest(self.info.name, version, headers, dict(request.all_options), images)
+            return HookRequest(self.info.name, version, headers, dict(request.options), images)
 
         return about
 
@@ -158,28 +163,22 @@ class HookedModel(Servable):
         self,
         call: Call,
         request: Request,
-        inputs: Tensors,
         name: str,
-        work: Callable[[int, bytes], Awaitable[T]],
+        work: Callable[[Call, Request, int, bytes], Awaitable[T]],
     ) -> list[T]:
-        payloads = listed_payloads(inputs[name], self._max_payloads)
+        payloads = listed_payloads(request.inputs[name], self._max_payloads)
         parsed = 0
 
         async def run(index: int, _: int) -> T:
             nonlocal parsed
             try:
                 parsed += jsontext.parsed_size(body := unwrap_base64(payloads[index]))
-                call.ticket.expect_parsing(parsed)
-                return await work(index, body)
+                call.ticket.claim_for_parsing(parsed)
+                return await work(call, request, index, body)
             except PixrelayError as error:
                 raise request.locate(error, name, index) from None
 
         return await in_parts(len(payloads), 1, run)
-
-
-def _for_tensors(outer: Request, inputs: Tensors) -> Request:
-    options, of_hooks = outer.options, outer.hook_options
-    return Request(inputs, options=options, hook_options=of_hooks, lone=True, binary=outer.binary)
 
 
 async def _hook_value(body: bytes) -> Any:

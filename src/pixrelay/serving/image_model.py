@@ -16,7 +16,8 @@ from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import v1
-from pixrelay.protocol.request import Body, Reply, Request
+from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.serving.admission import BUFFER_COPIES, BYTES_AS_TEXT, OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import Photos
@@ -30,6 +31,7 @@ from pixrelay.tensors import (
     Tensors,
     as_one_row,
     byte_total,
+    element_total,
     row_count,
     rows_between,
 )
@@ -55,7 +57,7 @@ class ImageModel(Servable):
         self._max_images = max_images
         self._first_input = next(iter(info.inputs), _UNSTATED_INPUT)
         self._image_input = runner.image_input or self._first_input
-        # Of one row's outputs. A free size counts as 1, and the rest is charged when it comes.
+        # Of one row's outputs. A free size counts as 1, and the rest is claimed when it comes.
         values = [abs(math.prod(spec.shape)) for spec in info.outputs]
         self._output_values = sum(values)
         self._output_bytes = sum(
@@ -64,37 +66,53 @@ class ImageModel(Servable):
         )
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        inputs, name = await self.read_inputs(call, request)
-        task, recipe = task_of(self.info)(request.options), self.info.recipe
-        wants_answers = request.wants_answers(name)
-        # Their outputs may be huge, and of a shape of their own, so each goes when it is answered.
-        is_one_by_one = self.info.is_spatial or bool(recipe and recipe.varies and name)
-        only_answers = is_one_by_one and wants_answers and not request.names_a_tensor
-        if name is not None and recipe:
-            files = listed_payloads(inputs[name], self._max_images)
-            others = self._companions(inputs, name, len(files))
-            photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders)
-            reply = Reply(self.info, placements=photos.placements, crops=photos.crops)
-            if only_answers:
-                answer = partial(self._answer_photo, call, task, photos, others)
-                reply.answers = await self._in_parts(call, photos, 1, answer)
-            else:
-                reply.outputs = await self._run_photos(call, request, photos, others)
+        task, name = task_of(self.info)(request.task_options), self.payload_input(request.inputs)
+        if name is not None and self.info.recipe:
+            reply = await self._predict_photos(call, request, task, name, self.info.recipe)
         else:
-            if recipe and PIXELS.name in inputs:
-                inputs = await self._from_pixels(call, inputs, recipe)
-            tensors = inputs if name is None else self._as_bytes_input(inputs)
-            outputs = await self._run_tensors(call, request, tensors, only_answers)
-            reply = Reply(self.info, outputs, placements=self._placements(request, tensors))
-        if wants_answers and reply.answers is None:
-            reply.answers = await make_answers(call, task, reply)
-        if isinstance(request.inputs, Body):
-            rows = len(reply.answers) if only_answers else row_count(reply.outputs)
+            reply = await self._predict_tensors(call, request, task, name)
+        if request.lone and request.wants is Wants.ANSWERS:  # a bare body gets exactly one answer
+            rows = row_count(reply.outputs) if reply.outputs else len(reply.answers)
             if name is None:
                 reply.answers = [v1.rows_of(reply.outputs)]
-            elif not inputs[name].size == rows == 1:
+            elif not request.inputs[name].size == rows == 1:
                 reply.answers = [reply.answers]  # the body was JSON with several images
-        if only_answers:
+        return reply
+
+    async def _predict_photos(
+        self, call: Call, request: Request, task: Task, name: str, recipe: Recipe
+    ) -> Reply:
+        files = listed_payloads(request.inputs[name], self._max_images)
+        others = self._companions(request.inputs, name, len(files))
+        photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders)
+        reply = Reply(self.info, placements=photos.placements, crops=photos.crops)
+        wants_answers = request.wants_answers(has_payloads=True)
+        if wants_answers and (self.info.is_spatial or recipe.varies) and not request.names_a_tensor:
+            # Each photo's outputs may be huge and have their own shape, so they are never joined.
+            answer = partial(self._answer_photo, call, task, photos, others)
+            reply.answers = await self._in_parts(call, photos, 1, answer)
+            return reply
+        reply.outputs = await self._run_photos(call, request, photos, others)
+        if wants_answers:
+            reply.answers = await make_answers(call, task, reply)
+        return reply
+
+    async def _predict_tensors(
+        self, call: Call, request: Request, task: Task, payloads: str | None
+    ) -> Reply:
+        """`payloads` names an input that goes to the model as BYTES, since it has no recipe."""
+        inputs = request.inputs
+        if payloads is not None:
+            inputs = self._as_bytes_input(inputs)
+        elif self.info.recipe and PIXELS.name in inputs:
+            inputs = await self._from_pixels(call, inputs, self.info.recipe)
+        wants_answers = request.wants_answers(has_payloads=payloads is not None)
+        drops_outputs = wants_answers and self.info.is_spatial and not request.names_a_tensor
+        outputs = await self._run_tensors(call, request, inputs, reserves=not drops_outputs)
+        reply = Reply(self.info, outputs, placements=self._placements(request, inputs))
+        if wants_answers:
+            reply.answers = await make_answers(call, task, reply)
+        if drops_outputs:
             reply.outputs = {}
         return reply
 
@@ -104,26 +122,23 @@ class ImageModel(Servable):
         joins = self.info.max_batch_size and not photos.recipe.varies
         most = self._rows_per_part(_row_bytes(photos.recipe), images=True) if joins else 1
         size = min(most or 1, math.ceil(photos.count / WIDTH))  # so that every core decodes
-
-        async def run(start: int, stop: int) -> Tensors:
-            return await self._run(call, await self._part(call, photos, others, start, stop))
-
-        self._expect_outputs(call, request, photos.count)
+        run = partial(self._run_part, call, photos, others)
+        self._reserve_outputs(call, request, photos.count)
         return await join(await self._in_parts(call, photos, size, run))
 
     async def _answer_photo(
         self, call: Call, task: Task, photos: Photos, others: Tensors, index: int, stop: int
     ) -> Any:
-        part = await self._part(call, photos, others, index, stop)
-        placement = photos.placements[index]
         if isinstance(self._runner, RemoteRunner) and self._runner.makes_masks:
-            return (await self._runner.answers(call, part, {}, placement))[0]
-        reply = Reply(self.info, await self._run(call, part), placements={0: placement})
+            part = await self._part(call, photos, others, index, stop)
+            return (await self._runner.answers(call, part, {}, photos.placements[index]))[0]
+        outputs = await self._run_part(call, photos, others, index, stop)
+        reply = Reply(self.info, outputs, placements={0: photos.placements[index]})
         answers = await make_answers(call, task, reply)
         if task.schema:
-            call.ticket.free_outputs(reply.outputs)
+            call.ticket.release(OUTPUT_COPIES * byte_total(outputs))
         else:  # they are the answer
-            call.ticket.charge_text(reply.outputs)
+            call.ticket.claim(BYTES_AS_TEXT * element_total(outputs))
         return answers[0]
 
     async def _in_parts(
@@ -131,13 +146,13 @@ class ImageModel(Servable):
     ) -> list[T]:
         row_bytes = _row_bytes(photos.recipe)
         if photos.wants_crops:
-            call.ticket.charge(row_bytes * photos.count)
+            call.ticket.claim(row_bytes * photos.count)
         held = row_bytes * min(photos.count, size * WINDOW)
-        await call.when_there_is_room(call.ticket.hold, held)
+        await call.when_there_is_room(call.ticket.claim, BUFFER_COPIES * held, held)
         try:
             return await in_parts(photos.count, size, run)
         finally:
-            call.ticket.free(held)
+            call.ticket.release(BUFFER_COPIES * held, held)
 
     async def _part(
         self, call: Call, photos: Photos, others: Tensors, start: int, stop: int
@@ -145,8 +160,10 @@ class ImageModel(Servable):
         tensor = await photos.tensor(call, start, stop, self._image_input)
         return {self._image_input.name: tensor} | rows_between(others, start, stop)
 
-    async def _run(self, call: Call, part: Tensors) -> Tensors:
-        outputs = await self._runner.run(call, part)
+    async def _run_part(
+        self, call: Call, photos: Photos, others: Tensors, start: int, stop: int
+    ) -> Tensors:
+        outputs = await self._runner.run(call, await self._part(call, photos, others, start, stop))
         return outputs if self.info.max_batch_size else as_one_row(outputs)
 
     def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
@@ -162,9 +179,9 @@ class ImageModel(Servable):
         rows = range(math.prod(images.shape[:-3]))
         return dict.fromkeys(rows, placement or Placement.of_tensor(width, height))
 
-    def _expect_outputs(self, call: Call, request: Request, rows: int) -> None:
-        size, values = rows * self._output_bytes, rows * self._output_values
-        call.ticket.expect_outputs(size, values, as_text=not request.wants_only_bytes)
+    def _reserve_outputs(self, call: Call, request: Request, rows: int) -> None:
+        as_text = 0 if request.wants_only_bytes else BYTES_AS_TEXT * self._output_values
+        call.ticket.reserve(rows * (OUTPUT_COPIES * self._output_bytes + as_text))
 
     def _rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
         return self._runner.rows_per_part(max(row_bytes, self._output_bytes), images=images)
@@ -183,7 +200,8 @@ class ImageModel(Servable):
     async def _from_pixels(self, call: Call, inputs: Tensors, recipe: Recipe) -> Tensors:
         spec, others = self._first_input, inputs.copy()
         photos = others.pop(PIXELS.name)
-        call.ticket.hold(size := DTYPES[spec.dtype].itemsize * photos.size)
+        size = DTYPES[spec.dtype].itemsize * photos.size
+        call.ticket.claim(BUFFER_COPIES * size, buffered=size)
         tensor = await offload_if(size > LARGE_BINARY, normalised, photos, recipe, spec)
         return {spec.name: tensor} | others
 
@@ -207,7 +225,7 @@ class ImageModel(Servable):
         return inputs
 
     async def _run_tensors(
-        self, call: Call, request: Request, inputs: Tensors, only_answers: bool
+        self, call: Call, request: Request, inputs: Tensors, *, reserves: bool
     ) -> Tensors:
         size, recipe = byte_total(inputs), self.info.recipe
         checked = await offload_if(size > LARGE_BINARY, conform_inputs, inputs, self.specs)
@@ -215,8 +233,8 @@ class ImageModel(Servable):
         if self.info.max_batch_size and not rows:
             shapes = {name: list(array.shape) for name, array in checked.items()}
             raise BadInputError(f"expected the same number of rows, at least one; got {shapes}")
-        if not only_answers:
-            self._expect_outputs(call, request, rows if rows and self.info.max_batch_size else 1)
+        if reserves:
+            self._reserve_outputs(call, request, rows if rows and self.info.max_batch_size else 1)
         if not rows or rows == 1:
             return await self._runner.run(call, checked)
         images = recipe is not None and next(iter(checked.values())).shape[1:] == recipe.shape

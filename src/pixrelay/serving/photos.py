@@ -7,7 +7,6 @@ from pixrelay.imaging.geometry import Placement
 from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
@@ -30,7 +29,7 @@ class Photos:
         self.recipe = recipe
         self.placements: dict[int, Placement] = {}
         self.crops: dict[int, bytes] = {}
-        self.wants_crops = bool(request.options) and switch_of(request.options, "crops")
+        self.wants_crops = request.crops
         self._files, self._request, self._name = files, request, name
         self._preprocessor, self._decoders = preprocessor, decoders
 

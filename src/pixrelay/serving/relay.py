@@ -1,16 +1,15 @@
 """The Servable before a predictor whose own hook reads payloads: they cross as they came."""
 
-from dataclasses import replace
 from itertools import accumulate
 from urllib.parse import urlencode
 
 import pybase64
 
-from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
+from pixrelay.errors import PixrelayError, about_lone_payload
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.process.threads import LARGE_TEXT, offload_if
-from pixrelay.protocol import options
-from pixrelay.protocol.request import Body, Reply, Request, Wants, top_k_of
+from pixrelay.protocol import options, v1
+from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.tasks import task_of
@@ -25,17 +24,20 @@ class Relay(Servable):
         self._for_tensors = for_tensors
         self._hop = hop
 
+    async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
+        if isinstance(text, Instances):
+            return await super().parse(call, text)
+        body = text.payload
+        return {}, await offload_if(len(body) > LARGE_TEXT, options.from_unread, body)
+
     async def predict(self, call: Call, request: Request) -> Reply:
-        if isinstance(request.inputs, Body):
-            body = request.inputs.payload
-            request.add_options(await offload_if(len(body) > LARGE_TEXT, options.from_unread, body))
+        if request.unparsed:
             try:
-                return await self._answers(call, _wrapped(body), request)
+                return await self._answers(call, _wrapped(request.unparsed.payload), request)
             except PixrelayError as error:
                 raise about_lone_payload(error) from None
-        inputs, payloads = await self.read_inputs(call, request)
-        if payloads is None:
-            return await self._for_tensors.predict(call, replace(request, inputs=inputs))
+        if self.payload_input(inputs := request.inputs) is None:
+            return await self._for_tensors.predict(call, request)
         if request.wants is Wants.TENSORS:
             return Reply(self.info, await self._hop.run(call, inputs, self._options(request)))
         reply = await self._answers(call, inputs, request)
@@ -50,11 +52,7 @@ class Relay(Servable):
 
     def _options(self, request: Request) -> options.Options:
         """They cross in a header. Beside the task's own, as many as fit, the shortest first."""
-        given = {name: text for name, text in request.all_options.items() if name != "crops"}
-        try:
-            top_k_of(given)
-        except BadInputError:  # our task has none, and 0.1.0 would refuse it
-            del given["top_k"]
+        given = {name: text for name, text in request.options.items() if name != "crops"}
         own = {parameter["name"] for parameter in task_of(self.info).parameters}
         items = sorted(given.items(), key=lambda item: (item[0] not in own, len(item[1])))
         sizes = accumulate(len(urlencode([item])) + 1 for item in items)

@@ -1,7 +1,6 @@
 """The two interfaces behind the data plane: a Servable takes requests, and a Runner tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 from pixrelay.errors import BadInputError, LimitError, ModelError
@@ -11,9 +10,8 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.options import Options
-from pixrelay.protocol.request import Body, Instances, Reply, Request
-from pixrelay.serving.admission import COPIES
-from pixrelay.serving.budget import Claim
+from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
+from pixrelay.serving.admission import BUFFER_COPIES, drop_json
 from pixrelay.serving.call import Call
 from pixrelay.tasks.raw import Task
 from pixrelay.tensors import Array, JsonText, Tensors, element_total
@@ -57,6 +55,8 @@ class RemoteRunner(Runner):
 class Servable(ABC):
     """A model as the data plane sees it. `compose.py` chooses its kind, once."""
 
+    keeps_text = False  # whether it may have to parse a request's text again
+
     def __init__(self, info: ModelInfo, behind: "Runner | Servable | None") -> None:
         self.info = info
         self.specs = info.inputs  # what a caller's tensors are read as
@@ -73,28 +73,31 @@ class Servable(ABC):
         if self._behind:
             await self._behind.close()
 
-    async def read_inputs(self, call: Call, request: Request) -> tuple[Tensors, str | None]:
-        """The request's tensors, and the name of the one that holds payloads, if any does.
+    async def read(self, call: Call, text: Instances | Body, query: Options) -> Request:
+        """The request that a body without datatypes is for this model. The query's options win."""
+        inputs, options = await self.parse(call, text)
+        is_body = isinstance(text, Body)
+        if inputs and not (is_body or self.keeps_text):
+            drop_json(call.ticket, text.payload, inputs)
+        return Request(
+            inputs,
+            wants=Wants.ANSWERS,
+            options={**options, **query},
+            unparsed=None if inputs else text,
+            lone=is_body,
+        )
 
-        The options in a JSON body join `request.options` here, so make the task afterwards.
-        """
-        match inputs := request.inputs:
-            case Instances(text):
-                inputs = await self._parsed(call, request, v1.decode_request, text)
-                if not request.may_repeat and call.ticket.replace_text(text, inputs):
-                    request.inputs = inputs
-            case Body(payload=text):
-                inputs = await self._parsed(call, request, v1.decode_bare, text)
-        # Payloads come as the lone input, or as the model's first.
-        name = self.specs[0].name if self.specs and len(inputs) > 1 else next(iter(inputs))
-        return inputs, name if name in inputs and inputs[name].dtype == object else None
-
-    async def _parsed(
-        self, call: Call, request: Request, decode: Callable[..., Tensors], text: bytes
-    ) -> Tensors:
+    async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
+        """The tensors and options in a body. No tensors if a hook or handler is to read it."""
+        decode, data = v1.decode_bare if isinstance(text, Body) else v1.decode_request, text.payload
+        hooked = self.info.hooked
         with call.stage("parse"):
-            heavy, hooked = len(text) > LARGE_TEXT, self.info.hooked
-            return await offload_if(heavy, decode, text, self.specs, request.add_options, hooked)
+            return await offload_if(len(data) > LARGE_TEXT, decode, data, self.specs, hooked)
+
+    def payload_input(self, inputs: Tensors) -> str | None:
+        """The name of the input that holds payloads: the only input, or the model's first."""
+        name = self.specs[0].name if self.specs and len(inputs) > 1 else next(iter(inputs))
+        return name if name in inputs and inputs[name].dtype == object else None
 
 
 def listed_payloads(tensor: Array, most: int) -> list[bytes]:
@@ -113,12 +116,12 @@ async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
             "boxes and masks need the photo's size, and another service's code read the photo; "
             "put hooks on one service only, or give this one a postprocess"
         )
-    call.ticket.charge(task.memory(reply))
+    call.ticket.claim(task.memory(reply))
     if scratch := task.scratch(reply):
-        with Claim(call.ticket.admission.account) as claim, call.stage("postprocess"):
+        with call.ticket.borrow() as claim, call.stage("postprocess"):
             await call.when_there_is_room(claim.grow, scratch)
             texts = await offload_if(True, _as_texts, task, reply)
-        call.ticket.charge(COPIES * sum(map(len, texts)))
+        call.ticket.claim(BUFFER_COPIES * sum(map(len, texts)))
         return texts
     with call.stage("postprocess"):
         return await offload_if(element_total(reply.outputs) > MANY_NUMBERS, task.answers, reply)

@@ -12,7 +12,6 @@ from pixrelay.client import connect
 from pixrelay.client.connection import Inference, Target
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.metadata import REPOSITORY
-from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
 from pixrelay.settings import TransformerSettings
@@ -68,7 +67,7 @@ class Endpoint:
         self.last_used = monotonic()
         call.parts_in += 1
         try:
-            with Claim(call.ticket.admission.account) as reply:
+            with call.ticket.borrow() as reply:
                 sent.claim = reply.grow
                 outputs = await self.connection.infer(sent, call.remaining)
         except errors.PixrelayError as error:

@@ -14,12 +14,14 @@ from pixrelay.client.connection import Inference
 from pixrelay.imaging.geometry import Placement
 from pixrelay.protocol.headers import REQUEST_ID, Headers
 from pixrelay.protocol.options import Options
-from pixrelay.protocol.request import Reply, Request
+from pixrelay.protocol.request import Body, Instances, Reply, Request
+from pixrelay.protocol.v1 import Decoded
+from pixrelay.serving.admission import OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.serving.split import WINDOW
-from pixrelay.tensors import JsonText, Tensors
+from pixrelay.tensors import JsonText, Tensors, byte_total
 from pixrelay_transformer.description import Description
 from pixrelay_transformer.endpoint import Endpoint
 from pixrelay_transformer.forwarding import Forwarding
@@ -38,7 +40,9 @@ class _SendAgainError(errors.PixrelayError):
 
 
 class RemoteModel(Servable):
-    """Follows the predictor's model when it is replaced under a request."""
+    """Serves one request, and starts it again if the predictor's model is replaced meanwhile."""
+
+    keeps_text = True
 
     def __init__(
         self, first: Servable, find: Callable[[str, str, Headers], Awaitable[Servable]]
@@ -46,17 +50,26 @@ class RemoteModel(Servable):
         super().__init__(first.info, first)
         self._first = first
         self._find = find
+        self._text: Instances | Body | None = None
+
+    async def parse(self, call: Call, text: Instances | Body) -> Decoded:
+        self._text = text
+        return await self._first.parse(call, text)
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        servable, request.may_repeat = self._first, True
+        servable = self._first
         while True:
             try:
                 return await servable.predict(call, request)
             except errors.StaleModelError:
                 _spend_attempt(call)
             servable = await self._find(self.info.name, call.asked_version, call.headers)
-            call.goes_to(servable.info)
+            call.route_to(servable.info)
             request.check_against(servable.info)
+            if self._text:  # the new model may read it with other datatypes, or with a hook
+                inputs, options = await servable.parse(call, self._text)
+                unparsed, options = None if inputs else self._text, {**options, **request.options}
+                request = request._replace(inputs=inputs, unparsed=unparsed, options=options)
 
 
 class Hop(RemoteRunner):
@@ -109,7 +122,7 @@ class Hop(RemoteRunner):
         with call.stage("predictor"):
             send = partial(self._send, call, sent, refused=[])
             result = await on_any(self._pool, call.model, send, call)
-        call.ticket.charge_outputs(result)
+        call.ticket.claim(OUTPUT_COPIES * byte_total(result))
         return result
 
     async def _send(

@@ -9,7 +9,7 @@ from starlette.types import Message, Receive
 
 from pixrelay.errors import BadInputError, LimitError, quoted
 from pixrelay.process.threads import offload_if
-from pixrelay.serving.admission import COPIES, body_too_large
+from pixrelay.serving.admission import BUFFER_COPIES, body_too_large
 from pixrelay.serving.call import Call
 from pixrelay.settings import MIB, ServerSettings
 
@@ -30,7 +30,7 @@ async def read_body(
     limit = settings.max_body_bytes
     if (declared := int(call.headers.get("content-length", 0))) > limit:
         raise body_too_large(limit)
-    call.ticket.admission.account.check_size(COPIES * declared)
+    call.ticket.admission.account.check_size(BUFFER_COPIES * declared)
     chunks, size, more = [], 0, True
     while more:
         message = await (receive() if sender.finished else _within(settings.read_timeout, receive))
@@ -40,9 +40,9 @@ async def read_body(
         chunk, more = message["body"], message["more_body"]
         if (size := size + len(chunk)) > limit:
             raise body_too_large(limit)
-        call.ticket.hold(len(chunk))
+        call.ticket.claim(BUFFER_COPIES * len(chunk), buffered=len(chunk))
         chunks.append(chunk)
-    call.ticket.take_slot()  # only now, so that slow senders can't use up the slots
+    call.ticket.admission.admit(call.ticket)  # only now, so that slow senders can't fill the server
     body = b"".join(chunks)
     match coding := call.headers.get("content-encoding", "").lower():
         case "" | "identity":
@@ -63,7 +63,7 @@ async def _within(seconds: float, receive: Receive) -> Message:
 async def _inflate(data: bytes, call: Call, limit: int) -> bytes:
     pending, chunks = inflated(data, limit), []
     while chunk := await offload_if(True, next, pending, b""):
-        call.ticket.hold(len(chunk))
+        call.ticket.claim(BUFFER_COPIES * len(chunk), buffered=len(chunk))
         chunks.append(chunk)
     return b"".join(chunks)
 

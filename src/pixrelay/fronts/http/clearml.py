@@ -5,8 +5,8 @@ from starlette.routing import Route
 
 from pixrelay.errors import HookError, HookInputError, PixrelayError
 from pixrelay.fronts.http.exchange import HttpExchange, error_response
-from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Body, Reply, Request
+from pixrelay.serving.servable import Servable
 
 
 class ClearMl(HttpExchange):
@@ -16,9 +16,9 @@ class ClearMl(HttpExchange):
         name, version, body = await super().receive()
         return name, version or self.query.get("version", ""), body
 
-    async def decode(self, body: bytes, info: ModelInfo) -> Request:
-        info.check_version(self.query.get("version", ""))
-        return Request.for_body(Body(body, await self.parts(body)), self.query)
+    async def decode(self, body: bytes, model: Servable) -> Request:
+        model.info.check_version(self.query.get("version", ""))
+        return await model.read(self.call, Body(body, await self.parts(body)), self.query)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         return await self.bare(reply)

@@ -1,5 +1,6 @@
 """What the HTTP routes share. An inference route is a subclass of `HttpExchange`."""
 
+import math
 from collections.abc import Generator, Mapping
 from typing import Any, ClassVar
 
@@ -10,12 +11,13 @@ from starlette.types import Receive, Scope, Send
 from pixrelay.errors import OverloadedError, PixrelayError, UnauthenticatedError
 from pixrelay.fronts.http.body import SENDER, Sender, read_body
 from pixrelay.model.info import ModelInfo
-from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
+from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import files, jsontext
 from pixrelay.protocol.multipart import Part, is_multipart, multipart_parts
 from pixrelay.protocol.request import Reply
 from pixrelay.serving.data_plane import DataPlane, Exchange
 
+_BYTES_A_JSON_VALUE = 24  # as --max-buffered-bytes counts it
 # A hook's file may hold a caller's text, which a browser must not run.
 _INERT = {"x-content-type-options": "nosniff", "content-security-policy": "sandbox"}
 
@@ -47,7 +49,11 @@ class HttpExchange(Exchange[bytes, Response]):
 
     async def receive(self) -> tuple[str, str, bytes]:
         body = await read_body(self._receive, self._sender, self.call, self.plane.settings)
-        self.call.ticket.hold_for_parsing(self.text_of(body))
+        # Two bytes of JSON can be a value, which costs far more once it is parsed.
+        if len(text := self.text_of(body)) > LARGE_BINARY and jsontext.looks_like_json(text):
+            self.call.ticket.claim(0, buffered=_BYTES_A_JSON_VALUE * jsontext.count(text, ","))
+        if self.plane.admission.account.size < math.inf:
+            self.call.ticket.claim_for_parsing(jsontext.parsed_size(text))
         self._sender.hung_up.add_done_callback(self.call.abandon)
         return *model_path(self.http), body
 
@@ -96,7 +102,7 @@ class HttpExchange(Exchange[bytes, Response]):
             return None
         most = self.plane.settings.max_images
         parts = await offload_if(len(body) > LARGE_TEXT, multipart_parts, body, content_type, most)
-        self.call.ticket.expect_parsing(sum(jsontext.parsed_size(part.data) for part in parts))
+        self.call.ticket.claim_for_parsing(sum(jsontext.parsed_size(part.data) for part in parts))
         return parts
 
 

@@ -12,7 +12,7 @@ from pixrelay.fronts.certificate import Certificate
 from pixrelay.fronts.http.app import create_app
 from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.protocol import jsontext
-from pixrelay.serving.admission import MAX_HEADER_BYTES, Ticket
+from pixrelay.serving.admission import MAX_HEADER_BYTES, UNSENT_COPIES, Ticket
 from pixrelay.serving.data_plane import DataPlane
 
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
@@ -123,7 +123,8 @@ class _Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._unsent.hold_unsent(self.transport.get_write_buffer_size())
+        size = self.transport.get_write_buffer_size()
+        self._unsent.keep(UNSENT_COPIES * size, buffered=size)
         timeout = self.plane.settings.request_timeout
         self._reply_timer = self.loop.call_later(timeout, self.transport.abort)
 
@@ -143,7 +144,7 @@ class _Connection(HttpToolsProtocol):
     def _reply_taken(self) -> None:
         if self._reply_timer:
             self._reply_timer.cancel()
-            self._unsent.release()
+            self._unsent.keep(0)
             self._reply_timer = None
 
     def _start_timer(self) -> None:

@@ -7,9 +7,9 @@ from starlette.routing import Route
 
 from pixrelay.errors import PixrelayError
 from pixrelay.fronts.http.exchange import HttpExchange, error_response, json_response
-from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.handler import JSON
 from pixrelay.protocol.request import Body, Reply, Request
+from pixrelay.serving.servable import Servable
 
 _MEDIA_TYPES = {"json": JSON, "text": "text/plain", "bytes": "application/octet-stream"}
 _ERROR_TYPES = {
@@ -22,9 +22,9 @@ _ERROR_TYPES = {
 class TorchServe(HttpExchange):
     protocol = "torchserve"
 
-    async def decode(self, body: bytes, info: ModelInfo) -> Request:
+    async def decode(self, body: bytes, model: Servable) -> Request:
         whole = Body(body, await self.parts(body), self.http.scope["query_string"])
-        return Request.for_body(whole, self.query)
+        return await model.read(self.call, whole, self.query)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         if (own := reply.response) is None:

@@ -6,26 +6,29 @@ from starlette.routing import Route
 
 from pixrelay.fronts.http.exchange import HttpExchange
 from pixrelay.fronts.outputs import requested_outputs
-from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.multipart import uploaded_files
 from pixrelay.protocol.options import switch_of
 from pixrelay.protocol.request import Instances, Reply, Request, Wants, top_k_of
-from pixrelay.tensors import JsonText, Tensors, bytes_tensor
+from pixrelay.serving.servable import Servable
+from pixrelay.tensors import JsonText, bytes_tensor
 
 
 class V1(HttpExchange):
     protocol = "v1"
 
-    async def decode(self, body: bytes, info: ModelInfo) -> Request:
+    async def decode(self, body: bytes, model: Servable) -> Request:
         top_k_of(self.query)  # a bad one is refused whatever the model
-        inputs: Instances | Tensors = Instances(body)
         # A file is one input, unless a hook makes several of it.
-        if not jsontext.looks_like_json(body) and (len(info.inputs) < 2 or info.hooked):
+        if jsontext.looks_like_json(body) or (len(model.info.inputs) > 1 and not model.info.hooked):
+            request = await model.read(self.call, Instances(body), self.query)
+        else:
             with self.call.stage("parse"):
                 parts = await self.parts(body)
                 inputs = {"input-0": bytes_tensor(uploaded_files(parts) if parts else [body])}
-        request = Request(inputs, wants=Wants.ANSWERS, options=self.query)
+            request = Request(inputs, wants=Wants.ANSWERS, options=self.query)
+        if request.options and switch_of(request.options, "crops"):
+            request = request._replace(crops=True)
         return request.with_private_headers(self.call.headers)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
@@ -36,7 +39,7 @@ class V1(HttpExchange):
             case [JsonText() as one] if file := await self.file(one, reply.info, unasked=False):
                 return file
         document = {"predictions": reply.answers}
-        if request.options and switch_of(request.options, "crops"):
+        if request.crops:
             # A hook may hand on only some of the images.
             crops = sorted(reply.crops.items()) if len(reply.crops) == len(reply.answers) else ()
             document["crops"] = [pybase64.b64encode_as_string(png) for _, png in crops]

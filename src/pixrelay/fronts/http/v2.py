@@ -16,6 +16,8 @@ from pixrelay.protocol import jsontext, v2
 from pixrelay.protocol.headers import JSON_LENGTH
 from pixrelay.protocol.multipart import uploaded_files
 from pixrelay.protocol.request import Reply, Request
+from pixrelay.serving.admission import drop_json
+from pixrelay.serving.servable import Servable
 from pixrelay.tensors import DTYPES, bytes_tensor
 
 _WINDOW_BITS = {"gzip": zlib.MAX_WBITS + 16, "deflate": zlib.MAX_WBITS}
@@ -29,11 +31,12 @@ class V2(HttpExchange):
             return body[: int(self.call.headers[JSON_LENGTH])]
         return body
 
-    async def decode(self, body: bytes, info: ModelInfo) -> Request:
+    async def decode(self, body: bytes, model: Servable) -> Request:
         with self.call.stage("parse"):
-            request = await self._decode(body, info)
-        request.options = {**request.options, **self.query}
-        return request.with_private_headers(self.call.headers).with_named_answers(info)
+            request = await self._decode(body, model.info)
+        if query := self.query:
+            request = request._replace(options={**request.options, **query})
+        return request.with_private_headers(self.call.headers).with_named_answers(model.info)
 
     async def _decode(self, body: bytes, info: ModelInfo) -> Request:
         json_length = self.call.headers.get(JSON_LENGTH)
@@ -49,8 +52,7 @@ class V2(HttpExchange):
         if body and not jsontext.looks_like_json(body) and (info.recipe or media_type(body)):
             return Request({"image": bytes_tensor([body])})
         request = await offload_if(len(body) > LARGE_TEXT, v2.decode_request, body, None)
-        assert isinstance(request.inputs, dict)
-        self.call.ticket.replace_text(body, request.inputs)
+        drop_json(self.call.ticket, body, request.inputs)
         return request
 
     async def encode(self, request: Request, reply: Reply) -> Response:
