@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import permutations
 
+import onnx.parser
+
 from tests.support.colours import PRIMARIES, write_colours
 from tests.support.requests import b64, ok
 from tests.support.theatre import pictures
@@ -22,6 +24,18 @@ def add_version(repository, version, name="colours"):
     """Its recipe and labels differ from those of the version before."""
     how = {"order": order_of(version), "channels": ("RGB", "BGR")[version % 2]}
     return write_colours(repository / name / str(version), **how, size=8 + version // 3 % 2)
+
+
+def write_onnx(file, graph="y = GlobalAveragePool(x)", constants="", **options):
+    """A model of 8 x 8 images, written without torch."""
+    text = f"g (float[n,3,8,8] x) => (float[n,3,1,1] y) {constants} {{ {graph} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
+    for tensor in model.graph.initializer:  # only raw data can be stored outside the file
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name)
+        )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, file, **options)
 
 
 def answering_version(front, model="colours", copies=1):

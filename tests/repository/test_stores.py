@@ -10,12 +10,13 @@ from xml.sax.saxutils import escape
 
 import pytest
 
-from tests.predictor.test_onnx import IMAGES as GRAPH
-from tests.predictor.test_onnx import written
-from tests.repository.support import add_version, answering_version, steady_load
+from tests.repository.support import add_version, answering_version, steady_load, write_onnx
 from tests.support.calls import metric
 from tests.support.seaweed import KEY, SECRET, Seaweed, needs_seaweed
 from tests.support.services import run, running, transformer_for, wait_until
+
+KEYS = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+ANY_PORTS = "--http-port", 0, "--grpc-port", 0
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def seaweed(tmp_path_factory):
     with Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
         files = tmp_path_factory.mktemp("files")
         add_version(files, 1)
-        written(files, GRAPH)
+        write_onnx(files / "net.onnx")
         server.upload(files, "plain")
         yield server
 
@@ -93,6 +94,7 @@ def test_a_changed_object_replaces_its_copy(seaweed, tmp_path):
             "SignatureDoesNotMatch",
         ),
         ("s3://models/plain/colours", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "refused"),
+        ("s3://models/plain/colours", {"AWS_SESSION_TOKEN": "two\nlines"}, "the credentials"),
     ],
 )
 def test_a_failure_names_its_cause_and_no_credential(seaweed, tmp_path, url, env, cause):
@@ -100,6 +102,31 @@ def test_a_failure_names_its_cause_and_no_credential(seaweed, tmp_path, url, env
     assert done.returncode == 1
     assert cause in done.stderr.splitlines()[-1]
     assert SECRET not in done.stderr and KEY not in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--model", "--model-repository"])
+def test_an_endpoint_without_a_scheme_stops_the_start_with_one_line(flag):
+    env = {"AWS_ENDPOINT_URL": "127.0.0.1:1", **KEYS}
+    done = run("predictor", *ANY_PORTS, flag, "s3://models/m", env=env, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.splitlines() == [
+        "pixrelay: AWS_ENDPOINT_URL: expected a URL that starts with http:// or https://"
+    ]
+
+
+@needs_seaweed
+def test_a_newline_after_a_key_or_an_endpoint_is_stripped(seaweed, tmp_path):
+    env = {name: f"{value}\n" for name, value in seaweed.variables.items()}
+    done = check("--model", "s3://models/plain/colours", cache=tmp_path, env=env)
+    assert done.stdout.startswith("colours\n"), done.stderr
+
+
+def test_a_base_exception_while_loading_stops_the_start(tmp_path):
+    (hook := tmp_path / "hook.py").write_text("raise BaseException('a panic')")
+    flags = "--model", add_version(tmp_path, 1), "--preprocess", hook
+    done = run("predictor", *ANY_PORTS, *flags, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.endswith("BaseException: a panic\n")
 
 
 @needs_seaweed
@@ -151,8 +178,7 @@ class OneObject(BaseHTTPRequestHandler):
 )
 def test_nothing_lands_outside_the_cache_or_in_part(tmp_path, key, sent):
     with serving(partial(OneObject, key.format(tmp_path), sent)) as host:
-        keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-        env = {"AWS_ENDPOINT_URL": f"http://{host}", **keys}
+        env = {"AWS_ENDPOINT_URL": f"http://{host}", **KEYS}
         done = check("--model", "s3://models/m", cache=tmp_path / "deep/cache", env=env)
     assert "can't read s3://models/m" in done.stderr.splitlines()[-1]
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
@@ -164,7 +190,7 @@ def test_one_file_comes_by_https_and_its_signature_is_never_shown(tmp_path):
     about = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
     subprocess.run([*command.split(), *about.split(), "-out", cert, "-keyout", key], check=True)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(cert, key)
-    written(tmp_path, GRAPH)
+    write_onnx(tmp_path / "net.onnx")
     asked = []
 
     class Files(SimpleHTTPRequestHandler):

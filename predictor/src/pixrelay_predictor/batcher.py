@@ -140,7 +140,7 @@ class Batcher(Runner):
         try:
             for inputs in self._lane_warm_up():
                 self._engine.run(inputs, alone=False)
-        except Exception as error:  # a GPU may have room for small batches only
+        except BaseException as error:  # a GPU may have room for small batches only
             log.warning("a batch failed in the warm-up: %s", errors.first_line(error))
         finally:
             self._warm_lanes.release()

@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import StartupError, first_line
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -56,8 +56,10 @@ async def in_daemon_thread(work: Callable[[*Ts], T], *args: *Ts) -> T:
             future.set_result(work(*args))
         except SystemExit as error:
             future.set_exception(StartupError(f"code that was loading called exit({error.code!r})"))
-        except Exception as error:
-            future.set_exception(error)
+        except BaseException as error:
+            # asyncio can't pass on StopIteration, and no caller expects a panic in Rust.
+            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if is_ordinary else StartupError(first_line(error)))
 
     threading.Thread(target=run, name=f"{THREAD_PREFIX}load", daemon=True).start()
     return await asyncio.wrap_future(future)

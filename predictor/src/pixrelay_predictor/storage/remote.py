@@ -20,11 +20,12 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ClientConfig, RetryConfig
 
-BUCKETS = ("s3", "gs", "az")
+_VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # by the URL's scheme
 # A large file may take hours, so only silence ends a download.
 _CLIENT: "ClientConfig" = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=30)}
 _RETRIES: "RetryConfig" = {"max_retries": 3}
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
+_ENDPOINT_VARIABLE = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT(_URL|_URL_S3)?")
 _PIECE = 2 * MIB
 
 
@@ -32,10 +33,11 @@ class Bucket(Store):
     """The objects under a prefix."""
 
     def __init__(self, url: str) -> None:
-        if urlsplit(url).scheme not in BUCKETS or shown(url) != url:
+        if (scheme := urlsplit(url).scheme) not in _VARIABLE_PREFIXES or shown(url) != url:
             raise StartupError(
                 f"{shown(url)}: expected s3://, gs:// or az://, then BUCKET/PATH alone"
             )
+        _clean_variables(_VARIABLE_PREFIXES[scheme])
         self.address = url.rstrip("/")
         with _explained(self.address):
             # The clouds' own endpoints are https, so this counts only for one that the user names.
@@ -89,6 +91,16 @@ def shown(url: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", url)
 
 
+def _clean_variables(prefix: str) -> None:
+    """obstore reads these from the environment, and panics on a value that it can't send."""
+    for name in [name for name in os.environ if name.startswith(prefix)]:
+        # A Kubernetes secret that was made with `echo` ends in a newline.
+        if (value := os.environ[name].strip()) != os.environ[name]:
+            os.environ[name] = value
+        if _ENDPOINT_VARIABLE.fullmatch(name) and not re.fullmatch(r"(?i)https?://\S+", value):
+            raise StartupError(f"{name}: expected a URL that starts with http:// or https://")
+
+
 def _entry(path: str, found: "ObjectMeta") -> Entry:
     seconds = int(found["last_modified"].timestamp())
     # Azure quotes a tag in a reply and not in a listing. With no tag or time, no copy is reused.
@@ -102,6 +114,11 @@ def _explained(address: str) -> Iterator[None]:
         yield
     except (exceptions.BaseError, OSError, ValueError) as error:
         raise StoreError(f"can't read {address}: {_cause(str(error))}") from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # the class can't be imported
+            raise
+        cause = f"no request can be made from the credentials and endpoint ({_cause(str(error))})"
+        raise StoreError(f"can't read {address}: {cause}") from None
 
 
 def _cause(text: str) -> str:
