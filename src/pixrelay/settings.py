@@ -262,6 +262,12 @@ class PredictorSettings(ServerSettings, ModelSettings):
         "With explicit control, a model to load at the start, or * for all; repeatable.",
         metavar="NAME",
     )
+    exit_on_error: bool = setting(
+        True,
+        bool,
+        "Exit if a model of the repository can't be served at the start. "
+        "If false, serve the other models.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,21 +1,21 @@
 """Models from object storage and the web. Every store here is on loopback, with explicit keys."""
 
+import math
 import ssl
 import subprocess
-import threading
-from contextlib import contextmanager
 from functools import partial
-from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from xml.sax.saxutils import escape
 
 import pytest
 
+from tests.repository.servers import KEYS, flaky_bucket, serving
 from tests.repository.support import add_version, answering_version, steady_load, write_onnx
 from tests.support.calls import metric
 from tests.support.seaweed import KEY, SECRET, Seaweed, needs_seaweed
 from tests.support.services import run, running, transformer_for, wait_until
 
-KEYS = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+FLAKY = "--model-repository", "s3://secret-bucket"
 ANY_PORTS = "--http-port", 0, "--grpc-port", 0
 
 
@@ -29,14 +29,20 @@ def seaweed(tmp_path_factory):
         yield server
 
 
-@contextmanager
-def serving(handler, tls=None):
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
+@pytest.fixture(scope="module", autouse=True)
+def pod_in_an_outage(tmp_path_factory):
+    """It retries for a minute, so it runs beside the other tests, and the last one looks at it."""
+    with flaky_bucket(canary(tmp_path_factory.mktemp("outage"))) as (env, outages):
+        outages["colours/1/"] = math.inf
+        with running("predictor", *FLAKY, env=env, wait_for=None) as predictor:
+            yield predictor
+
+
+def canary(models):
+    for version in (1, 2):
+        add_version(models, version)
+    (models / "colours/config.yaml").write_text("traffic: {1: 99, 2: 1}")
+    return models
 
 
 def check(*flags, cache, env):
@@ -211,3 +217,25 @@ def test_one_file_comes_by_https_and_its_signature_is_never_shown(tmp_path):
     assert "404" in absent.stderr
     assert "certificate" in untrusted.stderr.lower()
     assert all("hush" not in done.stdout + done.stderr for done in (found, absent, untrusted))
+
+
+def test_a_new_predictor_retries_a_store_that_gives_503(tmp_path):
+    with flaky_bucket(canary(tmp_path)) as (env, outages):
+        # obstore itself tries each request four times.
+        outages |= {"list-type": 4, "config.yaml": 4, "colours/1/": 4}
+        done = check(*FLAKY, cache=tmp_path / ".cache", env=env)
+    assert "version 1 (99% of the traffic)" in done.stdout, done.stderr
+    assert done.stderr.count("retrying in") == 3
+
+
+@needs_seaweed
+def test_a_refusal_by_the_store_is_not_retried(seaweed, tmp_path):
+    done = check("--model-repository", "s3://absent/m", cache=tmp_path, env=seaweed.variables)
+    assert "NoSuchBucket" in done.stderr.splitlines()[-1]
+    assert "retrying" not in done.stderr
+
+
+def test_a_new_predictor_exits_if_the_store_keeps_failing_for_the_largest_share(pod_in_an_outage):
+    assert pod_in_an_outage.process.wait(150) == 1
+    assert "retrying in" in pod_in_an_outage.log
+    assert "version 1 has the largest share" in pod_in_an_outage.log.splitlines()[-1]

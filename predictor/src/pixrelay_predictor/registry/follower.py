@@ -7,18 +7,20 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from pixrelay.errors import StartupError
+from pixrelay.model.labels import text_of
 from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
 from pixrelay_predictor.registry.version import ModelConfig, read_model_config
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
-from pixrelay_predictor.storage import Store, StoreError
-from pixrelay_predictor.storage.layout import TRITON_CONFIG, Listing
+from pixrelay_predictor.storage import Entry, StoreError
+from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 
 log = logging.getLogger(__name__)
 
 Builder = Callable[[str, str, Listing, ModelConfig], Awaitable[LoadedVersion]]
 _WHOLE_MODEL = ""  # in place of a version, for a fault in the model's config
+_LARGEST_CONFIG = 16 << 20
 _RETRY_AFTER = 600.0  # a lack of memory, or a hub that is down, passes by itself
 
 
@@ -32,7 +34,7 @@ class _Fault:
 @dataclass
 class Follower:
     name: str
-    store: Store
+    read: Callable[[Entry], Awaitable[bytes]]  # from the store
     build: Builder
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held through a change
     _faults: dict[str, _Fault] = field(default_factory=dict)
@@ -70,17 +72,25 @@ class Follower:
 
         try:
             config = await self._read_config(listing)
-            needed = [*config.triton.policy.specific, *(v for v, s in config.traffic.items() if s)]
+            wanted = [*config.triton.policy.specific, *(v for v, s in config.traffic.items() if s)]
+            required, problem = wanted, "nothing changes until version {} can be loaded"
+            if not (serving or strict):  # there is nothing to fall back on
+                largest = max(config.traffic.values(), default=0)
+                required = [v for v, share in config.traffic.items() if share == largest]
+                problem = "version {} has the largest share of the traffic, and can't be loaded"
 
             def may_load(version: str) -> bool:
                 is_there = version in listing.versions and version not in unsettled
                 return is_there and not self._has_failed(version, listing, config)
 
-            # The hopeless come first, so that no other is loaded in vain at every poll.
-            for version in sorted(needed, key=may_load):
+            # Check versions that are known to be broken first, so that we don't load the others
+            # and then roll back.
+            for version in sorted(required, key=may_load):
                 await add(version)
-                if version not in builds and (serving or strict):
-                    raise StartupError(f"nothing changes until version {version} can be loaded")
+                if version not in builds:
+                    raise StartupError(problem.format(version))
+            for version in config.triton.policy.specific:
+                await add(version)
             latest = 0
             for version in sorted({*listing.versions, *old}, key=int, reverse=True):
                 if (
@@ -107,7 +117,7 @@ class Follower:
     @property
     def reason(self) -> str:
         """Why it serves nothing."""
-        return next((fault.reason for fault in self._faults.values()), "")
+        return "; ".join(fault.reason for fault in self._faults.values())
 
     def index(self, listing: Listing, serving: Versions | None) -> Index:
         loaded, entries = serving.loaded if serving else {}, []
@@ -129,17 +139,32 @@ class Follower:
                 else "it has no version"
             )
         shares = config.traffic or {max(builds, key=int): 100}
-        if not (traffic := {v: share for v, share in shares.items() if share and v in builds}):
-            raise StartupError("no version that has a share of the traffic can be loaded")
+        traffic = {v: share for v, share in shares.items() if share and v in builds}
+        largest = max(traffic, key=traffic.__getitem__)
+        for version, share in shares.items():
+            if share and version not in builds:
+                log.warning(
+                    "%s: version %s's share goes to version %s", self.name, version, largest
+                )
+                traffic[largest] += share
         return Versions(builds, traffic)
 
     async def _read_config(self, listing: Listing) -> ModelConfig:
         if not self._config or self._config[0] != listing.shared:
-            config = await in_daemon_thread(read_model_config, self.store, self.name, listing)
+            pbtxt = await self._config_text(listing.shared_file(TRITON_CONFIG))
+            yaml = await self._config_text(listing.shared_file(CONFIG))
+            config = await in_daemon_thread(read_model_config, self.name, listing, pbtxt, yaml)
             self._config = listing.shared, config
             if ignored := ", ".join(config.triton.ignored):
                 log.info("%s/%s: these are ignored: %s", self.name, TRITON_CONFIG, ignored)
         return self._config[1]
+
+    async def _config_text(self, file: Entry | None) -> str:
+        if not file:
+            return ""
+        if file.size > _LARGEST_CONFIG:
+            raise StartupError(f"{file.path} is too large for a config")
+        return text_of(await self.read(file), file.path)
 
     async def _loaded(
         self, version: str, listing: Listing, config: ModelConfig, old: LoadedVersion | None

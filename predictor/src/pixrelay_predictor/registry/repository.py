@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Collection, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from pixrelay import errors
 from pixrelay.errors import StartupError
@@ -24,14 +25,17 @@ from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.version import ModelConfig, load_version, source_of
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
-from pixrelay_predictor.storage import StoreError
+from pixrelay_predictor.storage import Entry, StoreError, StoreUnavailableError
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.layout import Listing, sort_out
 from pixrelay_predictor.storage.urls import open_store
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _POLL_EVERY = 5.0
+_RETRY_BUDGET = 60  # seconds that the whole start may spend waiting for the store
 _WAIT_FOR_A_LISTING = 0.5  # a readiness probe may ask for the index
 
 
@@ -49,6 +53,7 @@ class RepositoryRegistry(LocalRegistry):
         self._relisting: asyncio.Task[None] | None = None
         self._builds_by_copy: Counter[Path] = Counter()
         self._has_started = False
+        self._retry_budget = _RETRY_BUDGET
         if settings.model_control != "none":
             malloc.share_one_arena()  # or each load's threads would leave tens of megabytes behind
 
@@ -64,12 +69,17 @@ class RepositoryRegistry(LocalRegistry):
             for name in {*settings.load_model} - {*names}:
                 raise StartupError(f"--load-model: {unknown_model(name, names)}")
             names = [*settings.load_model]
+        # A pod that went ready without a model would let a rollout replace pods that serve it.
         for name in names:
             await self._follow(name)
+            is_expected = self._listings[name].is_model or name in settings.load_model
+            if settings.exit_on_error and is_expected and name not in self._models:
+                hint = " (--exit-on-error false serves the other models)" * (len(names) > 1)
+                raise StartupError(f"can't serve {name}: {self._followers[name].reason}{hint}")
         if not self._models:
             reasons = [f"{name}: {self._followers[name].reason}" for name in names]
             what = "; ".join(reasons) or "it has no NAME/VERSION/model.*"
-            if names or settings.model_control == "none":  # or a rollout would replace good pods
+            if names or settings.model_control == "none":
                 raise StartupError(f"no model of {self._store.address} can be served: {what}")
             log.info("no model is loaded yet")
         await in_daemon_thread(self._copies.prune)
@@ -124,7 +134,7 @@ class RepositoryRegistry(LocalRegistry):
 
     def _follower(self, name: str) -> Follower:
         if name not in self._followers:
-            self._followers[name] = Follower(name, self._store, self._build_version)
+            self._followers[name] = Follower(name, self._read, self._build_version)
         return self._followers[name]
 
     def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -132,9 +142,27 @@ class RepositoryRegistry(LocalRegistry):
         task.add_done_callback(self._tasks.discard)
         return task
 
+    async def _from_store(self, read: Callable[[], T]) -> T:
+        """Retries only at the start. Later, the next poll or the caller of `load` does."""
+        delay = 1
+        while True:
+            try:
+                return await in_daemon_thread(read)
+            except StoreUnavailableError as error:
+                if self._has_started or not self._retry_budget:
+                    raise
+                delay = min(delay, self._retry_budget)
+                log.warning("%s; retrying in %d s", error, delay)
+            self._retry_budget -= delay
+            await asyncio.sleep(delay)
+            delay *= 2
+
+    async def _read(self, file: Entry) -> bytes:
+        return await self._from_store(lambda: b"".join(self._store.read(file)))
+
     async def _list(self) -> dict[str, Listing]:
         try:
-            entries = await in_daemon_thread(self._store.entries)
+            entries = await self._from_store(self._store.entries)
         except StoreError:
             metrics.STORE_ERRORS.inc()
             raise
@@ -210,7 +238,9 @@ class RepositoryRegistry(LocalRegistry):
             if self._has_started:  # before then, a copy that nobody holds may yet be needed
                 await in_daemon_thread(self._copies.prune)
             with ExitStack() as files:
-                copy = await in_daemon_thread(self._copies.hold, listing.files_of(version), files)
+                copy = await self._from_store(
+                    partial(self._copies.hold, listing.files_of(version), files)
+                )
                 files.enter_context(self._using_code_in(copy))
                 log.info("loading version %s of %s", version, name)
                 try:

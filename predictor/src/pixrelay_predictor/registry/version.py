@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from pixrelay.errors import StartupError
 from pixrelay.model.config_file import FileKeys, Section, parse_config
-from pixrelay.model.labels import read_text, text_of
+from pixrelay.model.labels import read_text
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import LoadedModel, load_model
 from pixrelay_predictor.registry.reshaping import reshaped
@@ -19,11 +19,9 @@ from pixrelay_predictor.sources import (
     kind_of_folder,
     model_sources,
 )
-from pixrelay_predictor.storage import Store
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 from pixrelay_predictor.storage.pbtxt import TritonConfig, read_pbtxt
 
-_LARGEST_CONFIG = 16 << 20
 _AS_PERCENT = BeforeValidator(lambda share: str(share).removesuffix("%").strip())
 
 
@@ -49,17 +47,11 @@ class ModelConfig:
         return self.triton, self.keys
 
 
-def read_model_config(store: Store, name: str, listing: Listing) -> ModelConfig:
-    def text(file: str) -> str:
-        if not (entry := listing.shared_file(file)):
-            return ""
-        if entry.size > _LARGEST_CONFIG:
-            raise StartupError(f"{entry.path} is too large for a config")
-        return text_of(b"".join(store.read(entry)), entry.path)
-
+def read_model_config(name: str, listing: Listing, pbtxt: str, yaml: str) -> ModelConfig:
+    """Parses the texts of the model's two config files."""
     _check_spelling([entry.path for entry in listing.shared])
-    triton = read_pbtxt(text(TRITON_CONFIG), f"{name}/{TRITON_CONFIG}")
-    keys = parse_config(text(CONFIG), _ModelKeys, f"{name}/{CONFIG}")
+    triton = read_pbtxt(pbtxt, f"{name}/{TRITON_CONFIG}")
+    keys = parse_config(yaml, _ModelKeys, f"{name}/{CONFIG}")
     if keys.traffic is not None and not any(keys.traffic.values()):
         raise StartupError(f"{name}/{CONFIG}: traffic: no version has a share")
     traffic = {str(version): share for version, share in (keys.traffic or {}).items()}

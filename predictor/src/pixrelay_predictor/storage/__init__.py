@@ -11,6 +11,10 @@ class StoreError(StartupError):
     """The store could not be read, or the copy written. It may work the next time."""
 
 
+class StoreUnavailableError(StoreError):
+    """The store is down or overloaded, so the same request is worth retrying."""
+
+
 class Entry(NamedTuple):
     """One file of a store."""
 

@@ -18,6 +18,11 @@ class Listing:
     shared: list[Entry] = field(default_factory=list)  # beside the versions' folders
     versions: dict[str, list[Entry]] = field(default_factory=dict)
 
+    @property
+    def is_model(self) -> bool:
+        """False for a folder of other files, such as notes."""
+        return bool(self.versions or self.shared_file(CONFIG) or self.shared_file(TRITON_CONFIG))
+
     def shared_file(self, name: str) -> Entry | None:
         return next((each for each in self.shared if each.path.endswith(f"/{name}")), None)
 

@@ -14,7 +14,7 @@ from obstore.store import HTTPStore, from_url
 
 from pixrelay.errors import StartupError, quoted
 from pixrelay.settings import MIB
-from pixrelay_predictor.storage import Entry, Store, StoreError, is_hidden
+from pixrelay_predictor.storage import Entry, Store, StoreError, StoreUnavailableError, is_hidden
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -113,7 +113,11 @@ def _explained(address: str) -> Iterator[None]:
     try:
         yield
     except (exceptions.BaseError, OSError, ValueError) as error:
-        raise StoreError(f"can't read {address}: {_cause(str(error))}") from None
+        # obstore has no field for the HTTP status. A wrong key or bucket doesn't pass by itself.
+        kind = (
+            StoreError if re.search(r"status code: 40[0-4]", str(error)) else StoreUnavailableError
+        )
+        raise kind(f"can't read {address}: {_cause(str(error))}") from None
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # the class can't be imported
             raise

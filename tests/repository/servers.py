@@ -1,0 +1,58 @@
+"""Small web servers on loopback, for the faults that a real store can't be made to show."""
+
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tests.support.seaweed import KEY, SECRET
+
+KEYS = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+
+
+@contextmanager
+def serving(handler, tls=None):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@contextmanager
+def flaky_bucket(folder):
+    """Serves the folder as an S3 bucket. Yields the variables that reach it, and its outages.
+
+    The outages are a dict: how many more requests get a 503, by a text that their URL has.
+    """
+    outages = {}
+
+    def listed(file):
+        about = f"<Size>{file.stat().st_size}</Size><ETag>{file.stat().st_mtime_ns}</ETag>"
+        about += "<LastModified>2020-01-01T00:00:00Z</LastModified>"
+        return f"<Contents><Key>{file.relative_to(folder)}</Key>{about}</Contents>"
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            for text, count in outages.copy().items():
+                if count and text in self.path:
+                    outages[text] -= 1
+                    return self.send_error(503)
+            self.send_response(200)
+            if "?" in self.path:
+                files = filter(Path.is_file, folder.rglob("*"))
+                body = f"<R>{''.join(map(listed, files))}</R>".encode()
+            else:
+                body = (file := folder / self.path.split("/", 2)[2]).read_bytes()
+                self.send_header("etag", file.stat().st_mtime_ns)
+                self.send_header("last-modified", "Wed, 01 Jan 2020 00:00:00 GMT")
+            self.send_header("content-length", len(body))
+            self.end_headers()
+            return self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with serving(Handler) as host:
+        yield {"AWS_ENDPOINT_URL": f"http://{host}", **KEYS}, outages
