@@ -52,3 +52,12 @@ def test_a_folder_that_is_no_model_does_not_stop_the_start(models):
     (models / "notes").mkdir()
     (models / "notes/a.txt").write_text("Version 3 is the best.")
     assert check(models).returncode == 0
+
+
+@pytest.mark.parametrize("file", ["config.yaml", "config.pbtxt"])
+def test_an_empty_config_beside_several_versions_stops_the_start(models, file):
+    (models / "colours" / file).touch()
+    (add_version(models, 1, "a_lone_version").parent / file).touch()  # this one loads first
+    done = check(models)
+    assert done.returncode == 1
+    assert f"can't serve colours: colours/{file} is empty" in done.stderr.splitlines()[-1]

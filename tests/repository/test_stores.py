@@ -5,12 +5,20 @@ import ssl
 import subprocess
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
+from itertools import product
 from xml.sax.saxutils import escape
 
 import pytest
 
 from tests.repository.servers import KEYS, flaky_bucket, serving
-from tests.repository.support import add_version, answering_version, steady_load, write_onnx
+from tests.repository.support import (
+    add_version,
+    answering_version,
+    control,
+    index,
+    steady_load,
+    write_onnx,
+)
 from tests.support.calls import metric
 from tests.support.seaweed import KEY, SECRET, Seaweed, needs_seaweed
 from tests.support.services import run, running, transformer_for, wait_until
@@ -150,6 +158,30 @@ def test_a_repository_outlasts_its_store(seaweed, tmp_path):
         seaweed.upload(add_version(tmp_path, 2), "repo/colours/2")
         wait_until(lambda: answering_version(front) == 2, "the new version", 40)
         assert predictor.log.count("what is loaded keeps serving") == 1
+
+
+@needs_seaweed
+def test_a_config_that_becomes_empty_changes_nothing_and_is_reported(seaweed, tmp_path):
+    configs = {
+        "colours/config.yaml": "traffic: {1: 100}",
+        "colours/config.pbtxt": "max_batch_size: 2",
+        "colours/1/config.yaml": "scores: softmax",
+    }
+    seaweed.upload(canary(tmp_path), "emptied")
+    for path, text in configs.items():
+        seaweed.bucket.put(f"emptied/{path}", text.encode())
+    flags = "--model-repository", "s3://models/emptied", "--model-control", "explicit"
+    with running("predictor", *flags, "--load-model", "*", env=seaweed.variables) as predictor:
+        for (path, text), blank in product(configs.items(), (b"", b" \n")):
+            seaweed.bucket.put(f"emptied/{path}", blank)
+            assert f"{path} has become empty" in control(predictor, "load").text
+            assert f"{path} has become empty" in index(predictor)["colours/1"]["reason"]
+            assert metric(predictor, "repository_faults", model="colours")
+            assert answering_version(predictor) == 1
+            seaweed.bucket.put(f"emptied/{path}", text.encode())
+        seaweed.bucket.put("emptied/colours/config.yaml", b"# traffic: {1: 100}")
+        assert control(predictor, "load").is_success
+        assert answering_version(predictor) == 2
 
 
 class OneObject(BaseHTTPRequestHandler):

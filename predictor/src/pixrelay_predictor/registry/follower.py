@@ -38,7 +38,8 @@ class Follower:
     build: Builder
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held through a change
     _faults: dict[str, _Fault] = field(default_factory=dict)
-    _config: tuple[object, ModelConfig] | None = None  # with the files that it was read from
+    _config: tuple[object, ModelConfig] | None = None  # with its cache key
+    _configs_with_content: set[str] = field(default_factory=set)
     _loading: str | None = None
 
     async def plan(
@@ -110,7 +111,10 @@ class Follower:
         finally:
             metrics.REPOSITORY_FAULTS.labels(self.name).set(len(self._faults))
 
-    def forget_faults(self) -> None:
+    def reset(self) -> None:
+        """After an unload, the model is loaded as it would be by a new predictor."""
+        self._config = None
+        self._configs_with_content.clear()
         self._faults.clear()
         metrics.REPOSITORY_FAULTS.labels(self.name).set(0)
 
@@ -150,21 +154,30 @@ class Follower:
         return Versions(builds, traffic)
 
     async def _read_config(self, listing: Listing) -> ModelConfig:
-        if not self._config or self._config[0] != listing.shared:
-            pbtxt = await self._config_text(listing.shared_file(TRITON_CONFIG))
-            yaml = await self._config_text(listing.shared_file(CONFIG))
+        # Whether an empty file is accepted depends on the number of versions.
+        key = listing.shared, len(listing.versions) > 1
+        if not self._config or self._config[0] != key:
+            pbtxt = await self._config_text(listing.shared, f"{self.name}/{TRITON_CONFIG}")
+            yaml = await self._config_text(listing.shared, f"{self.name}/{CONFIG}")
             config = await in_daemon_thread(read_model_config, self.name, listing, pbtxt, yaml)
-            self._config = listing.shared, config
+            self._config = key, config
             if ignored := ", ".join(config.triton.ignored):
                 log.info("%s/%s: these are ignored: %s", self.name, TRITON_CONFIG, ignored)
         return self._config[1]
 
-    async def _config_text(self, file: Entry | None) -> str:
-        if not file:
+    async def _config_text(self, files: list[Entry], path: str) -> str:
+        """Refuses a config that has lost its content, as a failed upload leaves it."""
+        if not (file := next((each for each in files if each.path == path), None)):
             return ""
         if file.size > _LARGEST_CONFIG:
-            raise StartupError(f"{file.path} is too large for a config")
-        return text_of(await self.read(file), file.path)
+            raise StartupError(f"{path} is too large for a config")
+        if (text := text_of(await self.read(file), path)).strip():
+            self._configs_with_content.add(path)
+        elif path in self._configs_with_content:
+            raise StartupError(
+                f"{path} has become empty; restore it, or delete it for the defaults"
+            )
+        return text
 
     async def _loaded(
         self, version: str, listing: Listing, config: ModelConfig, old: LoadedVersion | None
@@ -177,6 +190,7 @@ class Follower:
             return None
         self._loading = version
         try:
+            await self._config_text(listing.versions[version], f"{self.name}/{version}/{CONFIG}")
             build = await self.build(self.name, version, listing, config)
         except StartupError as error:
             self._report(version, str(error), None if isinstance(error, StoreError) else made_from)

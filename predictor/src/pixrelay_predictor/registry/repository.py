@@ -217,7 +217,7 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _unload(self, name: str) -> None:
         async with (follower := self._follower(name)).lock:
-            follower.forget_faults()
+            follower.reset()
             if name in self._models:
                 await self._replace(name, None)
                 log.info("unloaded %s", name)

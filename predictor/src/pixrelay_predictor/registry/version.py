@@ -55,19 +55,23 @@ def read_model_config(name: str, listing: Listing, pbtxt: str, yaml: str) -> Mod
     if keys.traffic is not None and not any(keys.traffic.values()):
         raise StartupError(f"{name}/{CONFIG}: traffic: no version has a share")
     traffic = {str(version): share for version, share in (keys.traffic or {}).items()}
+    for file, text in ((CONFIG, yaml), (TRITON_CONFIG, pbtxt)):
+        # The file may have kept the traffic on an older version, until an upload of it failed.
+        is_empty = listing.shared_file(file) and not text.strip()
+        if is_empty and len(listing.versions) > 1 and not traffic:
+            raise StartupError(
+                f"{name}/{file} is empty; restore it, or delete it to serve the newest version"
+            )
     others = _VersionKeys(**keys.model_dump(exclude={"traffic"}))
     return ModelConfig(triton, others, traffic)
 
 
 def _check_spelling(paths: list[str]) -> None:
-    """A config that went unread would leave the model with the wrong recipe."""
+    """A misnamed config would be ignored, and leave the model with the wrong recipe."""
+    names = CONFIG, TRITON_CONFIG
     for path in paths:
         file = path.rpartition("/")[2]
-        if file not in (CONFIG, TRITON_CONFIG) and file.lower() in (
-            CONFIG,
-            "config.yml",
-            TRITON_CONFIG,
-        ):
+        if file not in names and file.lower() in (*names, "config.yml"):
             raise StartupError(f"{path}: a config is called {CONFIG} or {TRITON_CONFIG}")
 
 

@@ -26,6 +26,7 @@ _CLIENT: "ClientConfig" = {"timeout": timedelta(days=1), "read_timeout": timedel
 _RETRIES: "RetryConfig" = {"max_retries": 3}
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
 _ENDPOINT_VARIABLE = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT(_URL|_URL_S3)?")
+_MAY_BE_EMPTY = ".py", ".yaml", ".pbtxt"
 _PIECE = 2 * MIB
 
 
@@ -47,8 +48,8 @@ class Bucket(Store):
     def entries(self) -> list[Entry]:
         with _explained(self.address):
             listed = [_entry(found["path"], found) for found in self._store.list().collect()]
-        # Some tools mark a folder with an empty object, which can't be told from an empty file.
-        files = (entry for entry in listed if entry.size or entry.path.endswith(".py"))
+        # Some tools mark a folder with an empty object. Only its name tells it from an empty file.
+        files = (entry for entry in listed if entry.size or entry.path.endswith(_MAY_BE_EMPTY))
         return sorted(entry for entry in files if not is_hidden(entry.path))
 
     def file(self, name: str) -> Entry | None:
