@@ -1,6 +1,7 @@
 """Models from object storage and the web. Every store here is on loopback, with explicit keys."""
 
 import math
+import re
 import ssl
 import subprocess
 from functools import partial
@@ -258,6 +259,29 @@ def test_a_new_predictor_retries_a_store_that_gives_503(tmp_path):
         done = check(*FLAKY, cache=tmp_path / ".cache", env=env)
     assert "version 1 (99% of the traffic)" in done.stdout, done.stderr
     assert done.stderr.count("retrying in") == 3
+
+
+def test_callers_are_never_told_where_the_files_are(tmp_path):
+    add_version(tmp_path, 1)
+    for name, text in [("path", "labels: /secret-labels"), ("url", "model: s3://secret-bucket/m")]:
+        (add_version(tmp_path, 1, name) / "config.yaml").write_text(text)
+    flags = "--model-control", "explicit", "--cache-dir", tmp_path / ".secret cache"
+    with (
+        flaky_bucket(tmp_path) as (env, outages),
+        running("predictor", *FLAKY, *flags, env=env) as predictor,
+        transformer_for(predictor, "grpc-v2") as front,
+    ):
+        outages["colours/1/"] = math.inf
+        replies = [control(front, "load", name) for name in ("colours", "path", "url")]
+        outages["list-type"] = math.inf
+        replies.append(control(predictor, "load"))
+        entries = [*index(predictor).values(), *index(front).values()]
+        told = [reply.text for reply in replies] + [entry["reason"] for entry in entries]
+        assert [text for text in told if re.search(r"secret|127\.0", text)] == []
+        assert [reply.status_code for reply in replies] == [503, 400, 400, 503]
+        for private in ("s3://secret-bucket/colours/1", "/secret-labels", env["AWS_ENDPOINT_URL"]):
+            assert private in predictor.log
+        assert "can't read s3://secret-bucket: " in predictor.log
 
 
 @needs_seaweed

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from time import monotonic
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import StartupError, redact
 from pixrelay.model.labels import text_of
 from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
@@ -20,13 +21,15 @@ log = logging.getLogger(__name__)
 
 Builder = Callable[[str, str, Listing, ModelConfig], Awaitable[LoadedVersion]]
 _WHOLE_MODEL = ""  # in place of a version, for a fault in the model's config
+_URL_OR_PATH = re.compile(r"\b\w+://\S+|(?<![\w.)\]])/[^\s'\",]+")
 _LARGEST_CONFIG = 16 << 20
 _RETRY_AFTER = 600.0  # a lack of memory, or a hub that is down, passes by itself
 
 
 @dataclass(frozen=True)
 class _Fault:
-    reason: str
+    reason: str  # for the log
+    public_reason: str  # for callers
     made_from: object  # it is tried again when this changes; None: the next time in any case
     since: float = field(default_factory=monotonic, compare=False)
 
@@ -64,10 +67,12 @@ class Follower:
 
         async def add(version: str) -> None:
             if version in listing.versions and version not in (*builds, *unsettled):
-                if build := await self._loaded(version, listing, config, old.get(version)):
-                    builds[version] = build
-                elif strict:
-                    raise StartupError(self._faults[version].reason)
+                try:
+                    if build := await self._loaded(version, listing, config, old.get(version)):
+                        builds[version] = build
+                except StartupError:
+                    if strict:
+                        raise
             if version in old and (version in listing.versions or version in unsettled):
                 builds.setdefault(version, old[version])
 
@@ -103,7 +108,7 @@ class Follower:
         except BaseException as error:
             await asyncio.gather(*(b.close() for b in builds.values() if b not in old.values()))
             if isinstance(error, StartupError):
-                self._report(_WHOLE_MODEL, str(error), None)
+                self._report(_WHOLE_MODEL, error, None)
             raise
         else:
             self._faults.pop(_WHOLE_MODEL, None)
@@ -130,7 +135,7 @@ class Follower:
             if version == self._loading and state != READY:
                 state = LOADING
             fault = self._faults.get(version) or self._faults.get(_WHOLE_MODEL)
-            reason = fault.reason if fault else "unloaded" * (state == UNAVAILABLE)
+            reason = fault.public_reason if fault else "unloaded" * (state == UNAVAILABLE)
             entry = {"name": self.name, "version": version, "state": state, "reason": reason}
             entries.append({key: text for key, text in entry.items() if text})
         return entries
@@ -193,8 +198,8 @@ class Follower:
             await self._config_text(listing.versions[version], f"{self.name}/{version}/{CONFIG}")
             build = await self.build(self.name, version, listing, config)
         except StartupError as error:
-            self._report(version, str(error), None if isinstance(error, StoreError) else made_from)
-            return None
+            self._report(version, error, None if isinstance(error, StoreError) else made_from)
+            raise
         finally:
             self._loading = None
         self._faults.pop(version, None)
@@ -208,10 +213,18 @@ class Follower:
             return False
         return fault.made_from == _made_from(version, listing, config)
 
-    def _report(self, version: str, reason: str, made_from: object) -> None:
-        if self._faults.get(version) != (fault := _Fault(reason, made_from)):
-            log.error("%s: %s", f"{self.name}/{version}".rstrip("/"), reason)
+    def _report(self, version: str, error: StartupError, made_from: object) -> None:
+        fault = _Fault(str(error), public_reason(error), made_from)
+        if self._faults.get(version) != fault:
+            log.error("%s: %s", f"{self.name}/{version}".rstrip("/"), error)
         self._faults[version] = fault
+
+
+def public_reason(error: StartupError) -> str:
+    """The error as callers may see it: without addresses, buckets or absolute paths."""
+    if isinstance(error, StoreError):
+        return "the repository could not be read or copied; the predictor's log has the cause"
+    return redact(_URL_OR_PATH.sub("<hidden>", str(error)))
 
 
 def _made_from(version: str, listing: Listing, config: ModelConfig) -> object:

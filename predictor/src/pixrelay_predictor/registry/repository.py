@@ -21,7 +21,7 @@ from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.conversion.cache import cache_folder
-from pixrelay_predictor.registry.follower import Follower
+from pixrelay_predictor.registry.follower import Follower, public_reason
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.version import ModelConfig, load_version, source_of
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
@@ -53,6 +53,7 @@ class RepositoryRegistry(LocalRegistry):
         self._relisting: asyncio.Task[None] | None = None
         self._builds_by_copy: Counter[Path] = Counter()
         self._has_started = False
+        self._is_reachable = True
         self._retry_budget = _RETRY_BUDGET
         if settings.model_control != "none":
             malloc.share_one_arena()  # or each load's threads would leave tens of megabytes behind
@@ -121,9 +122,9 @@ class RepositoryRegistry(LocalRegistry):
             work = self._change(name, (), strict=True) if action == "load" else self._unload(name)
             await asyncio.shield(self._in_background(work))  # a caller may hang up
         except StoreError as error:
-            raise errors.UnavailableError(errors.redact(str(error))) from None
+            raise errors.UnavailableError(public_reason(error)) from None
         except StartupError as error:
-            raise errors.BadInputError(errors.redact(str(error))) from None
+            raise errors.BadInputError(public_reason(error)) from None
 
     def _absent(self, name: str) -> errors.PixrelayError:
         if not self._has_started:
@@ -163,9 +164,15 @@ class RepositoryRegistry(LocalRegistry):
     async def _list(self) -> dict[str, Listing]:
         try:
             entries = await self._from_store(self._store.entries)
-        except StoreError:
+        except StoreError as error:
             metrics.STORE_ERRORS.inc()
+            if self._has_started and self._is_reachable:
+                log.warning("%s; what is loaded keeps serving", error)
+            self._is_reachable = False
             raise
+        if not self._is_reachable:
+            log.info("%s can be read again", self._store.address)
+        self._is_reachable = True
         self._listings, remarks = sort_out(entries)
         for remark in sorted(remarks - self._said):
             log.warning("%s", remark)
@@ -178,22 +185,13 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _poll(self) -> None:
         """Files count once two looks in a row have found them the same."""
-        before, is_reachable = self._listings, True
         while True:
             await asyncio.sleep(_POLL_EVERY)
-            try:
-                now = await self._list()
-            except StoreError as error:
-                if is_reachable:
-                    log.warning("%s; what is loaded keeps serving", error)
-                is_reachable = False
-                continue
-            if not is_reachable:
-                log.info("%s can be read again", self._store.address)
-            for name in {*now, *self._followers}:
-                if not self._follower(name).lock.locked():
-                    self._consider(name, before.get(name), now.get(name))
-            before, is_reachable = now, True
+            with suppress(StoreError):
+                before, now = self._listings, await self._list()
+                for name in {*now, *self._followers}:
+                    if not self._follower(name).lock.locked():
+                        self._consider(name, before.get(name), now.get(name))
 
     def _consider(self, name: str, before: Listing | None, now: Listing | None) -> None:
         if before is now is None:
