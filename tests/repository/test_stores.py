@@ -1,5 +1,6 @@
 """Models from object storage and the web. Every store here is on loopback, with explicit keys."""
 
+import json
 import math
 import re
 import ssl
@@ -7,6 +8,7 @@ import subprocess
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from itertools import product
+from pathlib import Path
 from xml.sax.saxutils import escape
 
 import pytest
@@ -83,6 +85,26 @@ def test_a_file_or_folder_is_downloaded_once(seaweed, tmp_path, flags, env, name
     assert "error" not in first.stdout
     assert first.stdout == second.stdout
     assert ("copying" in first.stderr, "copying" in second.stderr) == (True, False)
+
+
+@needs_seaweed
+@pytest.mark.parametrize(
+    ("file", "spec"),
+    [("model.onnx", "model.onnx"), ("onnx/model.onnx", "onnx/model.onnx"), ("onnx/m.onnx", "onnx")],
+)
+def test_an_onnx_file_in_a_bucket_loads_as_it_does_from_a_disk(seaweed, tmp_path, file, spec):
+    graph, constants = "z = Mul(x, c) y = GlobalAveragePool(z)", "<float[3,1,1] c = {1, 2, 3}>"
+    external = {"location": f"{Path(file).name}.data", "size_threshold": 0}
+    write_onnx(tmp_path / "vit" / file, graph, constants, save_as_external_data=True, **external)
+    recipe = {"size": {"height": 8, "width": 8}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (tmp_path / "vit/preprocessor_config.json").write_text(json.dumps(recipe))
+    seaweed.upload(tmp_path / "vit", tmp_path.name)
+    local, remote = (
+        check("--model", f"{root}/{spec}", cache=tmp_path / "cache", env=seaweed.variables)
+        for root in (tmp_path / "vit", f"s3://models/{tmp_path.name}")
+    )
+    assert (remote.returncode, remote.stdout) == (local.returncode, local.stdout), remote.stderr
+    assert "preprocessor_config.json" in remote.stdout + remote.stderr.splitlines()[-1]
 
 
 @needs_seaweed

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from pixrelay.errors import StartupError
 
+# The files in which a model's author states its preprocessing.
+RECIPE_FILES = ("preprocessor_config.json", "processor_config.json", "config.json")
+
 
 class StoreError(StartupError):
     """The store could not be read, or the copy written. It may work the next time."""

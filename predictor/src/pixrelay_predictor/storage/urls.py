@@ -4,13 +4,13 @@ import os
 import re
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.conversion.cache import cache_folder
-from pixrelay_predictor.storage import Entry, Store, StoreError
+from pixrelay_predictor.storage import RECIPE_FILES, Entry, Store, StoreError
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.folder import Folder
 
@@ -51,24 +51,44 @@ def _specs(settings: ModelSettings) -> tuple[str, ...]:
 
 
 def _download(url: str, cache: Path, holder: ExitStack) -> Path:
-    """It keeps the URL's last name, which the model's name follows from."""
-    store, entries, path = _locate(url)
-    copies = Copies(store, cache, url.partition("?")[0])
-    folder = copies.hold(entries, holder, path)
-    copies.prune()
-    return folder / (path or entries[0].path)
-
-
-def _locate(url: str) -> tuple[Store, list[Entry], str]:
-    """With the name for a folder's copy. A file has none."""
+    """The local path ends in the URL's last name, which gives the model its default name."""
     from pixrelay_predictor.storage.remote import Bucket, WebFile
 
+    def copy(store: Store, entries: list[Entry], inside: str = "") -> Path:
+        copies = Copies(store, cache, url.partition("?")[0])
+        folder = copies.hold(entries, holder, inside)
+        copies.prune()
+        return folder / inside
+
     if url.startswith("https://"):
-        return (file := WebFile(url)), file.entries(), ""
+        entries = (file := WebFile(url)).entries()
+        return copy(file, entries) / entries[0].path
     folder = Bucket(url)
     parent, _, name = folder.address.rpartition("/")
-    if not parent.endswith(":/") and (entry := (above := Bucket(parent)).file(name)):
-        return above, [entry], ""
+    if parent.endswith(":/"):  # a whole bucket
+        return copy(folder, _files_in(folder), name)
+    # The hub keeps ONNX files in onnx/ and their recipe above it, so such a copy starts there.
+    if name.lower().endswith(".onnx") and parent.endswith("/onnx") and parent.count("/") > 2:
+        parent, name = parent.removesuffix("/onnx"), f"onnx/{name}"
+    above = Bucket(parent)
+    if entry := above.file(name):
+        entries = [entry]
+    elif name == "onnx":
+        entries = [each._replace(path=f"onnx/{each.path}") for each in _files_in(folder)]
+    else:
+        return copy(folder, _files_in(folder), name.rpartition("/")[2])
+    return copy(above, [*entries, *filter(None, map(above.file, _companions(name)))]) / name
+
+
+def _files_in(folder: Store) -> list[Entry]:
     if not (entries := folder.entries()):
         raise StoreError(f"there is no file or folder at {folder.address}")
-    return folder, entries, name
+    return entries
+
+
+def _companions(name: str) -> list[str]:
+    """The files outside a file or folder that loading it from a disk would look at."""
+    if (path := PurePosixPath(name)).suffix.lower() != ".onnx":
+        return [*RECIPE_FILES] if name == "onnx" else []
+    recipes = [str(folder / file) for folder in path.parents for file in RECIPE_FILES]
+    return [*recipes, f"{name}.data", f"{name}_data"]  # as torch and Optimum name external data
