@@ -151,6 +151,7 @@ def test_check_shows_each_version(tmp_path):
         ("--model-repository {} --load-model a", "needs --model-control explicit"),
         ("--model-repository {} --model-control explicit --load-model a", "no model named 'a'"),
         ("--model-repository {}", "it has no NAME/VERSION"),
+        ("--model-repository {} --model-control poll", "it has no NAME/VERSION"),
         ("--model-repository {}/absent --model-control poll", "No such file"),
         ("--model-repository ftp://127.0.0.1/models?hush", "ftp://127.0.0.1/models: expected"),
         ("--model-repository ftp://user:hush@127.0.0.1/models", "ftp://127.0.0.1/models: expected"),

@@ -104,6 +104,15 @@ def test_polling_follows_the_repository_and_passes_over_what_is_broken(tmp_path)
         assert [entry["state"] for entry in index(front).values()][:2] == ["UNAVAILABLE", "READY"]
 
 
+def test_an_empty_repository_is_a_fault_of_the_store(tmp_path):
+    add_version(tmp_path, 1)
+    with predictor_for(tmp_path, "poll") as predictor:
+        (tmp_path / "colours").rename(tmp_path / ".away")
+        wait_until(lambda: metric(predictor, "store_errors_total") >= 2, "two listings", 30)
+        assert answering_version(predictor) == 1
+        assert predictor.log.count("is empty; what is loaded keeps serving") == 1
+
+
 def test_a_new_predictor_serves_the_newest_version_that_loads(tmp_path):
     add_version(tmp_path, 9)
     add_version(tmp_path, 10)

@@ -80,7 +80,8 @@ class RepositoryRegistry(LocalRegistry):
         if not self._models:
             reasons = [f"{name}: {self._followers[name].reason}" for name in names]
             what = "; ".join(reasons) or "it has no NAME/VERSION/model.*"
-            if names or settings.model_control == "none":
+            expects_models = settings.exit_on_error and settings.model_control == "poll"
+            if names or expects_models or settings.model_control == "none":
                 raise StartupError(f"no model of {self._store.address} can be served: {what}")
             log.info("no model is loaded yet")
         await in_daemon_thread(self._copies.prune)
@@ -163,7 +164,11 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _list(self) -> dict[str, Listing]:
         try:
-            entries = await self._from_store(self._store.entries)
+            listings, remarks = sort_out(await self._from_store(self._store.entries))
+            # A volume that was unmounted looks like this, and must not unload every model.
+            is_polling = self._settings.model_control == "poll" and self._models
+            if is_polling and not any(listing.versions for listing in listings.values()):
+                raise StoreError(f"{self._store.address} is empty")
         except StoreError as error:
             metrics.STORE_ERRORS.inc()
             if self._has_started and self._is_reachable:
@@ -173,11 +178,10 @@ class RepositoryRegistry(LocalRegistry):
         if not self._is_reachable:
             log.info("%s can be read again", self._store.address)
         self._is_reachable = True
-        self._listings, remarks = sort_out(entries)
         for remark in sorted(remarks - self._said):
             log.warning("%s", remark)
-        self._said = remarks
-        return self._listings
+        self._listings, self._said = listings, remarks
+        return listings
 
     async def _list_if_reachable(self) -> None:
         with suppress(StoreError):
