@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -19,18 +20,17 @@ from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 
 log = logging.getLogger(__name__)
 
-Builder = Callable[[str, str, Listing, ModelConfig], Awaitable[LoadedVersion]]
 _WHOLE_MODEL = ""  # in place of a version, for a fault in the model's config
 _URL_OR_PATH = re.compile(r"\b\w+://\S+|(?<![\w.)\]])/[^\s'\",]+")
 _LARGEST_CONFIG = 16 << 20
-_RETRY_AFTER = 600.0  # a lack of memory, or a hub that is down, passes by itself
+_RETRY_AFTER = 600.0  # some faults, such as a lack of memory, end without a change of files
 
 
 @dataclass(frozen=True)
 class _Fault:
     reason: str  # for the log
     public_reason: str  # for callers
-    made_from: object  # it is tried again when this changes; None: the next time in any case
+    made_from: object  # the load is retried when this changes, or at once if it is None
     since: float = field(default_factory=monotonic, compare=False)
 
 
@@ -38,8 +38,8 @@ class _Fault:
 class Follower:
     name: str
     read: Callable[[Entry], Awaitable[bytes]]  # from the store
-    build: Builder
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held through a change
+    load: Callable[[str, str, Listing, ModelConfig], Awaitable[LoadedVersion]]
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # one change at a time
     _faults: dict[str, _Fault] = field(default_factory=dict)
     _config: tuple[object, ModelConfig] | None = None  # with its cache key
     _configs_with_content: set[str] = field(default_factory=set)
@@ -49,13 +49,13 @@ class Follower:
         self,
         listing: Listing,
         serving: Versions | None,
-        unsettled: Collection[str],
+        changing: Collection[str],
         *,
         strict: bool,
     ) -> Versions:
-        """What should serve, all of it loaded and warm. Raises StartupError if nothing may change.
+        """Loads and returns what should serve. Raises StartupError if nothing may change.
 
-        `unsettled` versions are still being written or deleted. With `strict`, any fault raises.
+        `changing` versions are still being written or deleted. With `strict`, every fault raises.
         """
         self._faults = {
             version: fault
@@ -63,50 +63,49 @@ class Follower:
             if version in (_WHOLE_MODEL, *listing.versions) and not strict
         }
         old = serving.loaded if serving else {}
-        builds: dict[str, LoadedVersion] = {}
+        loaded: dict[str, LoadedVersion] = {}
 
         async def add(version: str) -> None:
-            if version in listing.versions and version not in (*builds, *unsettled):
-                try:
-                    if build := await self._loaded(version, listing, config, old.get(version)):
-                        builds[version] = build
-                except StartupError:
-                    if strict:
-                        raise
-            if version in old and (version in listing.versions or version in unsettled):
-                builds.setdefault(version, old[version])
+            """Loads the version if it must and can. Otherwise, keeps the one that is serving."""
+            if version in listing.versions and version not in (*loaded, *changing):
+                with nullcontext() if strict else suppress(StartupError):
+                    if new := await self._load(version, listing, config, old.get(version)):
+                        loaded[version] = new
+            if version in old and (version in listing.versions or version in changing):
+                loaded.setdefault(version, old[version])
 
         try:
             config = await self._read_config(listing)
-            wanted = [*config.triton.policy.specific, *(v for v, s in config.traffic.items() if s)]
-            required, problem = wanted, "nothing changes until version {} can be loaded"
-            if not (serving or strict):  # there is nothing to fall back on
+            policy = config.triton.policy
+            if serving or strict:
+                required = [*policy.specific, *(v for v, share in config.traffic.items() if share)]
+                problem = "nothing changes until version {} can be loaded"
+            else:  # there are no old shares to keep, so a broken canary is left out
                 largest = max(config.traffic.values(), default=0)
                 required = [v for v, share in config.traffic.items() if share == largest]
                 problem = "version {} has the largest share of the traffic, and can't be loaded"
 
             def may_load(version: str) -> bool:
-                is_there = version in listing.versions and version not in unsettled
+                is_there = version in listing.versions and version not in changing
                 return is_there and not self._has_failed(version, listing, config)
 
             # Check versions that are known to be broken first, so that we don't load the others
             # and then roll back.
             for version in sorted(required, key=may_load):
                 await add(version)
-                if version not in builds:
+                if version not in loaded:
                     raise StartupError(problem.format(version))
-            for version in config.triton.policy.specific:
+            for version in policy.specific:
                 await add(version)
             latest = 0
             for version in sorted({*listing.versions, *old}, key=int, reverse=True):
-                if (
-                    is_latest := latest != config.triton.policy.latest
-                ) or version in config.traffic:
+                is_latest = latest != policy.latest
+                if is_latest or version in config.traffic:
                     await add(version)
-                    latest += is_latest and version in builds
-            versions = self._with_traffic(builds, config)
+                    latest += is_latest and version in loaded
+            versions = self._with_traffic(loaded, config)
         except BaseException as error:
-            await asyncio.gather(*(b.close() for b in builds.values() if b not in old.values()))
+            await asyncio.gather(*(b.close() for b in loaded.values() if b not in old.values()))
             if isinstance(error, StartupError):
                 self._report(_WHOLE_MODEL, error, None)
             raise
@@ -125,7 +124,7 @@ class Follower:
 
     @property
     def reason(self) -> str:
-        """Why it serves nothing."""
+        """Why the model isn't being served, for the log."""
         return "; ".join(fault.reason for fault in self._faults.values())
 
     def index(self, listing: Listing, serving: Versions | None) -> Index:
@@ -140,23 +139,18 @@ class Follower:
             entries.append({key: text for key, text in entry.items() if text})
         return entries
 
-    def _with_traffic(self, builds: dict[str, LoadedVersion], config: ModelConfig) -> Versions:
-        if not builds:
-            raise StartupError(
-                "no version can be loaded"
-                if self._faults.keys() - {_WHOLE_MODEL}
-                else "it has no version"
-            )
-        shares = config.traffic or {max(builds, key=int): 100}
-        traffic = {v: share for v, share in shares.items() if share and v in builds}
+    def _with_traffic(self, loaded: dict[str, LoadedVersion], config: ModelConfig) -> Versions:
+        if not loaded:
+            has_failed = self._faults.keys() - {_WHOLE_MODEL}
+            raise StartupError("no version can be loaded" if has_failed else "it has no version")
+        shares = config.traffic or {max(loaded, key=int): 100}
+        traffic = {v: share for v, share in shares.items() if share and v in loaded}
         largest = max(traffic, key=traffic.__getitem__)
         for version, share in shares.items():
-            if share and version not in builds:
-                log.warning(
-                    "%s: version %s's share goes to version %s", self.name, version, largest
-                )
+            if share and version not in loaded:
+                log.warning("%s/%s: its share goes to version %s", self.name, version, largest)
                 traffic[largest] += share
-        return Versions(builds, traffic)
+        return Versions(loaded, traffic)
 
     async def _read_config(self, listing: Listing) -> ModelConfig:
         # Whether an empty file is accepted depends on the number of versions.
@@ -179,12 +173,10 @@ class Follower:
         if (text := text_of(await self.read(file), path)).strip():
             self._configs_with_content.add(path)
         elif path in self._configs_with_content:
-            raise StartupError(
-                f"{path} has become empty; restore it, or delete it for the defaults"
-            )
+            raise StartupError(f"{path} has become empty; restore it or delete it")
         return text
 
-    async def _loaded(
+    async def _load(
         self, version: str, listing: Listing, config: ModelConfig, old: LoadedVersion | None
     ) -> LoadedVersion | None:
         made_from = _made_from(version, listing, config)
@@ -196,18 +188,18 @@ class Follower:
         self._loading = version
         try:
             await self._config_text(listing.versions[version], f"{self.name}/{version}/{CONFIG}")
-            build = await self.build(self.name, version, listing, config)
+            loaded = await self.load(self.name, version, listing, config)
         except StartupError as error:
             self._report(version, error, None if isinstance(error, StoreError) else made_from)
             raise
         finally:
             self._loading = None
         self._faults.pop(version, None)
-        build.made_from = made_from
-        return build
+        loaded.made_from = made_from
+        return loaded
 
     def _has_failed(self, version: str, listing: Listing, config: ModelConfig) -> bool:
-        """Lately, and from the same files."""
+        """Whether loading it from the same files failed recently."""
         fault = self._faults.get(version)
         if not fault or monotonic() > fault.since + _RETRY_AFTER:
             return False

@@ -27,7 +27,7 @@ from pixrelay_predictor.registry.version import ModelConfig, load_version, sourc
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.storage import Entry, StoreError, StoreUnavailableError
 from pixrelay_predictor.storage.copies import Copies
-from pixrelay_predictor.storage.layout import Listing, sort_out
+from pixrelay_predictor.storage.layout import Listing, group_by_model
 from pixrelay_predictor.storage.urls import open_store
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 _POLL_EVERY = 5.0
 _RETRY_BUDGET = 60  # seconds that the whole start may spend waiting for the store
-_WAIT_FOR_A_LISTING = 0.5  # a readiness probe may ask for the index
+_WAIT_FOR_A_LISTING = 0.5  # short, since a readiness probe may ask for the index
 
 
 class RepositoryRegistry(LocalRegistry):
@@ -47,11 +47,11 @@ class RepositoryRegistry(LocalRegistry):
         self._copies = Copies(self._store, cache_folder(settings), self._store.address)
         self._listings: dict[str, Listing] = {}
         self._followers: dict[str, Follower] = {}
-        self._said: set[str] = set()
+        self._warnings: set[str] = set()
         self._one_load = asyncio.Lock()  # two at once would need the memory of both
         self._tasks: set[asyncio.Task[None]] = set()
         self._relisting: asyncio.Task[None] | None = None
-        self._builds_by_copy: Counter[Path] = Counter()
+        self._versions_by_copy: Counter[Path] = Counter()
         self._has_started = False
         self._is_reachable = True
         self._retry_budget = _RETRY_BUDGET
@@ -164,7 +164,7 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _list(self) -> dict[str, Listing]:
         try:
-            listings, remarks = sort_out(await self._from_store(self._store.entries))
+            listings, warnings = group_by_model(await self._from_store(self._store.entries))
             # A volume that was unmounted looks like this, and must not unload every model.
             is_polling = self._settings.model_control == "poll" and self._models
             if is_polling and not any(listing.versions for listing in listings.values()):
@@ -178,9 +178,9 @@ class RepositoryRegistry(LocalRegistry):
         if not self._is_reachable:
             log.info("%s can be read again", self._store.address)
         self._is_reachable = True
-        for remark in sorted(remarks - self._said):
-            log.warning("%s", remark)
-        self._listings, self._said = listings, remarks
+        for warning in sorted(warnings - self._warnings):
+            log.warning("%s", warning)
+        self._listings, self._warnings = listings, warnings
         return listings
 
     async def _list_if_reachable(self) -> None:
@@ -188,16 +188,16 @@ class RepositoryRegistry(LocalRegistry):
             await self._list()
 
     async def _poll(self) -> None:
-        """Files count once two looks in a row have found them the same."""
+        """Acts on files once two listings in a row agree, so that no upload is read half done."""
         while True:
             await asyncio.sleep(_POLL_EVERY)
             with suppress(StoreError):
                 before, now = self._listings, await self._list()
                 for name in {*now, *self._followers}:
                     if not self._follower(name).lock.locked():
-                        self._consider(name, before.get(name), now.get(name))
+                        self._react_to(name, before.get(name), now.get(name))
 
-    def _consider(self, name: str, before: Listing | None, now: Listing | None) -> None:
+    def _react_to(self, name: str, before: Listing | None, now: Listing | None) -> None:
         if before is now is None:
             self._in_background(self._unload(name))
         elif before and now and before.shared == now.shared:
@@ -205,14 +205,14 @@ class RepositoryRegistry(LocalRegistry):
             changing = [v for v in versions if before.versions.get(v) != now.versions.get(v)]
             self._in_background(self._follow(name, changing))
 
-    async def _follow(self, name: str, unsettled: Collection[str] = ()) -> None:
+    async def _follow(self, name: str, changing: Collection[str] = ()) -> None:
         with suppress(StartupError):  # the follower has reported it
-            await self._change(name, unsettled, strict=False)
+            await self._change(name, changing, strict=False)
 
-    async def _change(self, name: str, unsettled: Collection[str], *, strict: bool) -> None:
+    async def _change(self, name: str, changing: Collection[str], *, strict: bool) -> None:
         listing, follower = self._listings[name], self._follower(name)
         async with follower.lock:
-            new = await follower.plan(listing, self._models.get(name), unsettled, strict=strict)
+            new = await follower.plan(listing, self._models.get(name), changing, strict=strict)
             if new != self._models.get(name):
                 log.info("%s: %s", name, new)
                 await self._replace(name, new)
@@ -226,10 +226,10 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _replace(self, name: str, new: Versions | None) -> None:
         old = self._models.get(name)
-        has_same_builds = bool(new and old and old.loaded == new.loaded)
+        has_same_versions = bool(new and old and old.loaded == new.loaded)
         del old  # or its weights would outlive the collection below
         await self._serve(name, new)
-        if self._has_started and not has_same_builds:
+        if self._has_started and not has_same_versions:
             await in_daemon_thread(self._copies.prune)
             self.after_change()
 
@@ -261,11 +261,11 @@ class RepositoryRegistry(LocalRegistry):
 
     @contextmanager
     def _using_code_in(self, copy: Path) -> Iterator[None]:
-        """After a change of the config alone, the old build and the new share a copy."""
-        self._builds_by_copy[copy] += 1
+        """After a change of the config alone, the old and new LoadedVersion share a copy."""
+        self._versions_by_copy[copy] += 1
         try:
             yield
         finally:
-            self._builds_by_copy -= Counter([copy])
-            if copy not in self._builds_by_copy:
+            self._versions_by_copy -= Counter([copy])
+            if copy not in self._versions_by_copy:
                 forget_code_in(copy)

@@ -15,7 +15,7 @@ class LoadedVersion:
 
     servable: Servable
     held: AsyncExitStack = field(default_factory=AsyncExitStack)  # its hooks and its files
-    made_from: object = None  # in a repository, what tells whether it is up to date
+    made_from: object = None  # in a repository, its files and config, to detect a change
     leases: int = 0
 
     def __enter__(self) -> Servable:
@@ -26,7 +26,7 @@ class LoadedVersion:
         self.leases -= 1
 
     async def close(self) -> None:
-        while self.leases:  # noqa: ASYNC110  each ends by its request's deadline
+        while self.leases:  # noqa: ASYNC110  a lease ends by its request's deadline
             await asyncio.sleep(0.05)
         async with self.held:
             await self.servable.close()
@@ -34,7 +34,7 @@ class LoadedVersion:
 
 @dataclass(frozen=True)
 class Versions:
-    """It never changes: a new one takes its place, so that no request sees half of a change."""
+    """Immutable. A reload replaces it whole, so that no request sees half of a change."""
 
     loaded: dict[str, LoadedVersion]
     traffic: dict[str, float] = field(default_factory=dict)  # empty outside a repository
@@ -48,7 +48,7 @@ class Versions:
 
     @cached_property
     def _main(self) -> ModelInfo:
-        """Of the version with the largest share. It comes last, where 0.1.0 looks for it."""
+        """Describes the version with the largest share, which metadata lists last."""
         main = max(self.traffic, key=lambda v: (self.traffic[v], int(v)), default=min(self.loaded))
         others = sorted(self.loaded.keys() - {main}, key=int)
         info = self.loaded[main].servable.info
@@ -61,7 +61,7 @@ class Versions:
         return replace(self.loaded[version].servable.info, traffic=self.traffic)
 
     def choose(self, version: str, fingerprint: str | None) -> LoadedVersion:
-        """A caller that has prepared for one version has drawn it already."""
+        """A caller that sends a fingerprint has already picked a version by the shares."""
         if version:
             self._main.check_version(version)
             return self.loaded[version]

@@ -31,13 +31,13 @@ class Store(ABC):
 
     @abstractmethod
     def entries(self) -> list[Entry]:
-        """Every file, but for hidden ones. Raises StoreError."""
+        """Lists every file that isn't hidden. Raises StoreError."""
 
     @abstractmethod
     def read(self, entry: Entry) -> Iterator[bytes]:
-        """The content, in pieces. Raises StoreError, also if it is no longer what was listed."""
+        """Yields the content in chunks. Raises StoreError, also if it changed since the listing."""
 
 
 def is_hidden(path: str) -> bool:
-    """As git's folder, rsync's unfinished files and the insides of a Kubernetes volume are."""
+    """Examples are .git, rsync's unfinished files, and ..data in a Kubernetes volume."""
     return any(part.startswith(".") for part in path.split("/"))

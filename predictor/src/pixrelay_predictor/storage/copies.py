@@ -53,18 +53,18 @@ class Copies:
         self, entries: Sequence[Entry], copy: Path, inside: str, holder: ExitStack
     ) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(".partial", dir=self._root))
+        staging = Path(tempfile.mkdtemp(".partial", dir=self._root))
         try:
-            holder.enter_context(_locked(draft, fcntl.LOCK_SH))
-            self._fill(draft / inside, entries)
-            draft.chmod(0o755)
+            holder.enter_context(_locked(staging, fcntl.LOCK_SH))
+            self._fill(staging / inside, entries)
+            staging.chmod(0o755)
             try:
-                draft.rename(copy)
+                staging.rename(copy)
             except OSError:
                 if not copy.is_dir():  # else another process was quicker
                     raise
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _fill(self, folder: Path, entries: Sequence[Entry]) -> None:
         total, done, reported = sum(entry.size for entry in entries), 0, monotonic()
@@ -75,8 +75,8 @@ class Copies:
                 raise StartupError(f"the name {quoted(entry.path)} points outside the store")
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
-                for piece in self._store.read(entry):
-                    done += file.write(piece)
+                for chunk in self._store.read(entry):
+                    done += file.write(chunk)
                     if monotonic() - reported > _REPORT_EVERY:
                         reported = monotonic()
                         log.info("copied %d%% of %.1f MiB", 100 * done / total, total / MIB)

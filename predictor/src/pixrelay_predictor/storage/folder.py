@@ -15,11 +15,11 @@ class Folder(Store):
         self.address = str(self._root)
 
     def entries(self) -> list[Entry]:
-        with self._explained():
+        with self._as_store_error():
             return sorted(self._walk(self._root))
 
     def read(self, entry: Entry) -> Iterator[bytes]:
-        with self._explained(), (self._root / entry.path).open("rb") as file:
+        with self._as_store_error(), (self._root / entry.path).open("rb") as file:
             yield from iter(lambda: file.read(8 * MIB), b"")
             if _entry(entry.path, os.fstat(file.fileno())) != entry:
                 raise StoreError(f"{entry.path} changed while it was being read")
@@ -35,7 +35,7 @@ class Folder(Store):
                     yield _entry(path.relative_to(self._root).as_posix(), path.stat())
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_store_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -45,5 +45,5 @@ class Folder(Store):
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
-    # `cp -p`, rsync and tar keep a file's time of modification, and can't keep the other.
+    # `cp -p`, rsync and tar preserve a file's mtime, but they can't preserve its ctime.
     return Entry(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")

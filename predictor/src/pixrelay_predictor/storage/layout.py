@@ -27,26 +27,26 @@ class Listing:
         return next((each for each in self.shared if each.path.endswith(f"/{name}")), None)
 
     def files_of(self, version: str) -> list[Entry]:
-        """All that it may need, but for the model's config, which changes with the traffic."""
+        """The version's files and the shared ones, except config.yaml, which holds `traffic`."""
         config = self.shared_file(CONFIG)
         return [each for each in self.shared if each != config] + self.versions[version]
 
 
-def sort_out(entries: Iterable[Entry]) -> tuple[dict[str, Listing], set[str]]:
-    """By the model's name. With a line about each folder that is passed over."""
+def group_by_model(entries: Iterable[Entry]) -> tuple[dict[str, Listing], set[str]]:
+    """Returns each model's files by its name, and a warning for each folder that is ignored."""
     models: dict[str, Listing] = {}
-    passed_over = set()
+    warnings = set()
     for entry in entries:
         match entry.path.split("/"):
             case [file] if file in (CONFIG, TRITON_CONFIG):
-                passed_over.add(f"{file} is ignored: it belongs in a model's folder")
+                warnings.add(f"{file} is ignored: it belongs in a model's folder")
             case [name, _, *_] if not MODEL_NAME.fullmatch(name):
-                passed_over.add(f"{name}/ is ignored: a name has letters, digits, '_', '.' and '-'")
+                warnings.add(f"{name}/ is ignored: a name has letters, digits, '_', '.' and '-'")
             case [name, _]:
                 models.setdefault(name, Listing()).shared.append(entry)
             case [name, version, _, *_] if _VERSION.fullmatch(version):
                 models.setdefault(name, Listing()).versions.setdefault(version, []).append(entry)
             case [name, folder, _, *_]:
                 models.setdefault(name, Listing())
-                passed_over.add(f"{name}/{folder}/ is ignored: a version is a number, as 1 or 20")
-    return models, passed_over
+                warnings.add(f"{name}/{folder}/ is ignored: a version is a number, as 1 or 20")
+    return models, warnings

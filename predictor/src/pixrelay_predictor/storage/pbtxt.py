@@ -12,7 +12,7 @@ from pixrelay_predictor.spec import Reshape
 
 Message = dict[str, list[Any]]  # any field may be repeated; a value is a text or a Message
 
-_BACK_ENDS = {  # with the suffix of their files
+_BACKENDS = {  # with the suffix of their files
     **dict.fromkeys(("pytorch", "pytorch_libtorch"), ".pt"),
     **dict.fromkeys(("onnxruntime", "onnxruntime_onnx"), ".onnx"),
     "pixrelay": "",
@@ -21,7 +21,7 @@ _READ = {
     *("name", "platform", "backend", "runtime", "default_model_filename", "version_policy"),
     *("max_batch_size", "input", "output", "model_transaction_policy"),
 }
-# These decide how fast the answers come.
+# These affect only speed, and never an answer.
 _IGNORED = {
     *("dynamic_batching", "instance_group", "optimization", "parameters", "model_warmup"),
     *("response_cache", "cc_model_filenames", "metric_tags", "model_metrics"),
@@ -34,8 +34,8 @@ _REFUSED = {
     "model_repository_agents": "no agent is run on the model's files",
     "model_operations": "no library of operators is loaded",
 }
-_TENSOR_SWITCHES = {"is_shape_tensor", "is_non_linear_format_io", "allow_ragged_batch", "optional"}
-_OF_A_TENSOR = {"name", "data_type", "dims", "reshape", "format", "label_filename"}
+_TENSOR_FLAGS = {"is_shape_tensor", "is_non_linear_format_io", "allow_ragged_batch", "optional"}
+_TENSOR_KEYS = {"name", "data_type", "dims", "reshape", "format", "label_filename"}
 _POSITION = re.compile(r"__(\d+)$")
 
 
@@ -66,92 +66,92 @@ def read_pbtxt(text: str, file: str) -> TritonConfig:
         raise StartupError(f"{file}: {cause}") from None
 
 
-def _config(said: Message) -> TritonConfig:
-    for key in said.keys() & _REFUSED:
+def _config(message: Message) -> TritonConfig:
+    for key in message.keys() & _REFUSED:
         raise ValueError(f"{key}: {_REFUSED[key]}")
-    back_ends = {_one(said, key) for key in ("platform", "backend")} - {"", None}
-    for other in back_ends - _BACK_ENDS.keys():
+    backends = {_one(message, key) for key in ("platform", "backend")} - {"", None}
+    for other in backends - _BACKENDS.keys():
         advice = "; a Preprocess class can take its code" * (other == "python")
         raise ValueError(f"the back end {other} is not supported, only PyTorch and ONNX{advice}")
-    if _one(said, "runtime", "").endswith(".py"):
+    if _one(message, "runtime", "").endswith(".py"):
         raise ValueError("runtime: a Python back end is not supported")
-    if _is_on(_one(said, "model_transaction_policy", {}), "decoupled"):
+    if _is_on(_one(message, "model_transaction_policy", {}), "decoupled"):
         raise ValueError("model_transaction_policy: a request gets exactly one reply")
-    _check_known(said, _READ | _IGNORED)
+    _check_known(message, _READ | _IGNORED)
 
-    rows = _number(_one(said, "max_batch_size", "0"), "max_batch_size", least=0)
-    inputs, outputs = (_in_order(said.get(role, [])) for role in ("input", "output"))
+    rows = _number(_one(message, "max_batch_size", "0"), "max_batch_size", least=0)
+    inputs, outputs = (_in_order(message.get(role, [])) for role in ("input", "output"))
     reshapes: list[Reshape] = []
     keys = ModelKeys(
         inputs=[_tensor(each, rows, reshapes, is_input=True) for each in inputs] or None,
         outputs=[_tensor(each, rows, reshapes, is_input=False) for each in outputs] or None,
         labels=(_one(outputs[0], "label_filename") or None) if outputs else None,
     )
-    ignored = sorted(said.keys() & _IGNORED)
+    ignored = sorted(message.keys() & _IGNORED)
     ignored += [f"{_one(o, 'name')}'s label_filename" for o in outputs[1:] if "label_filename" in o]
-    file_name, policy = _one(said, "default_model_filename"), _one(said, "version_policy", {})
-    suffix = max((_BACK_ENDS[each] for each in back_ends), default="")
+    file_name, policy = _one(message, "default_model_filename"), _one(message, "version_policy", {})
+    suffix = max((_BACKENDS[each] for each in backends), default="")
     return TritonConfig(
         keys, tuple(reshapes), rows, file_name, _policy(policy), tuple(ignored), suffix
     )
 
 
 def _in_order(tensors: list[Message]) -> list[Message]:
-    """A name such as INPUT__1 gives the tensor's place in a PyTorch model's call."""
-    places = [_POSITION.search(_one(tensor, "name", "")) for tensor in tensors]
-    numbers = [int(place[1]) for place in places if place]
+    """A name such as INPUT__1 gives the tensor's position in a PyTorch model's call."""
+    matches = [_POSITION.search(_one(tensor, "name", "")) for tensor in tensors]
+    numbers = [int(found[1]) for found in matches if found]
     if len(numbers) < len(tensors):
         return tensors
     return [tensors[index] for index in sorted(range(len(tensors)), key=numbers.__getitem__)]
 
 
-def _tensor(said: Message, rows: int, reshapes: list[Reshape], *, is_input: bool) -> TensorKeys:
-    _check_known(said, _OF_A_TENSOR | _TENSOR_SWITCHES)
-    if not ((name := _one(said, "name")) and said.get("dims") and "data_type" in said):
+def _tensor(message: Message, rows: int, reshapes: list[Reshape], *, is_input: bool) -> TensorKeys:
+    _check_known(message, _TENSOR_KEYS | _TENSOR_FLAGS)
+    if not ((name := _one(message, "name")) and message.get("dims") and "data_type" in message):
         raise ValueError("every input and output needs a name, a data_type and dims")
-    for switch in _TENSOR_SWITCHES:
-        if _is_on(said, switch):
-            raise ValueError(f"{name}: {switch} is not supported")
+    for flag in _TENSOR_FLAGS:
+        if _is_on(message, flag):
+            raise ValueError(f"{name}: {flag} is not supported")
 
     def shape(sizes: list[str]) -> tuple[int, ...]:
         return (*[-1][:rows], *(_number(size, f"{name}: a size", least=-1) for size in sizes))
 
-    own = seen = shape(said["dims"])
-    if "reshape" in said:
-        _check_known(reshape := _one(said, "reshape"), {"shape"})
+    own = seen = shape(message["dims"])
+    if "reshape" in message:
+        _check_known(reshape := _one(message, "reshape"), {"shape"})
         own = shape(reshape.get("shape", []))
     if own != seen:
         reshapes.append(Reshape(name, is_input, seen, own))
-    return TensorKeys(name=name, dtype=_one(said, "data_type"), shape=[*own])
+    return TensorKeys(name=name, dtype=_one(message, "data_type"), shape=[*own])
 
 
-def _policy(said: Message) -> VersionPolicy:
-    match said:
+def _policy(message: Message) -> VersionPolicy:
+    match message:
         case {"all": _}:
             return VersionPolicy(latest=None)
         case {"latest": [latest]}:
             return VersionPolicy(_number(_one(latest, "num_versions", ""), "num_versions", least=1))
         case {"specific": [{"versions": [_, *_] as versions}]}:
             return VersionPolicy(0, tuple(str(_number(v, "versions", least=0)) for v in versions))
-    if said:
+    if message:
         raise ValueError("version_policy: expected all, latest, or specific with its versions")
     return VersionPolicy()
 
 
-def _check_known(said: Message, known: set[str]) -> None:
-    for key in said.keys() - known:
+def _check_known(message: Message, known: set[str]) -> None:
+    for key in message.keys() - known:
         raise ValueError(f"unknown setting {quoted(key)}")
 
 
-def _one(said: Message, key: str, default: Any = None) -> Any:
-    first, *others = said.get(key) or [default]
+def _one(message: Message, key: str, default: Any = None) -> Any:
+    first, *others = message.get(key) or [default]
     if others:
         raise ValueError(f"{key} is set twice")
     return first
 
 
-def _is_on(said: Message, key: str) -> bool:
-    return _one(said, key, "false").lower() not in ("false", "f", "0")
+def _is_on(message: Message, key: str) -> bool:
+    return _one(message, key, "false").lower() not in ("false", "f", "0")
 
 
 def _number(text: str, what: str, *, least: int) -> int:
@@ -161,7 +161,7 @@ def _number(text: str, what: str, *, least: int) -> int:
 
 
 def _message(tokens: Tokenizer, end: str) -> Message:
-    """protobuf's parser needs Triton's whole schema, or else skips a misspelt key in silence."""
+    """protobuf's parser needs Triton's whole schema, or else it silently skips a misspelt key."""
     fields: Message = {}
     while not (tokens.TryConsume(end) if end else tokens.AtEnd()):
         values = fields.setdefault(tokens.ConsumeIdentifier(), [])

@@ -21,59 +21,61 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig, RetryConfig
 
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # by the URL's scheme
-# A large file may take hours, so only silence ends a download.
+# A large file may take hours, so a download times out only when it stalls.
 _CLIENT: "ClientConfig" = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=30)}
 _RETRIES: "RetryConfig" = {"max_retries": 3}
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
 _ENDPOINT_VARIABLE = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT(_URL|_URL_S3)?")
 _MAY_BE_EMPTY = ".py", ".yaml", ".pbtxt"
-_PIECE = 2 * MIB
+_CHUNK_SIZE = 2 * MIB
 
 
 class Bucket(Store):
     """The objects under a prefix."""
 
     def __init__(self, url: str) -> None:
-        if (scheme := urlsplit(url).scheme) not in _VARIABLE_PREFIXES or shown(url) != url:
+        if (scheme := urlsplit(url).scheme) not in _VARIABLE_PREFIXES or _without_secrets(
+            url
+        ) != url:
             raise StartupError(
-                f"{shown(url)}: expected s3://, gs:// or az://, then BUCKET/PATH alone"
+                f"{_without_secrets(url)}: expected s3://, gs:// or az://, then BUCKET/PATH alone"
             )
         _clean_variables(_VARIABLE_PREFIXES[scheme])
         self.address = url.rstrip("/")
-        with _explained(self.address):
+        with _as_store_error(self.address):
             # The clouds' own endpoints are https, so this counts only for one that the user names.
             client = _CLIENT | {"allow_http": True}
             self._store = from_url(self.address, client_options=client, retry_config=_RETRIES)
 
     def entries(self) -> list[Entry]:
-        with _explained(self.address):
+        with _as_store_error(self.address):
             listed = [_entry(found["path"], found) for found in self._store.list().collect()]
         # Some tools mark a folder with an empty object. Only its name tells it from an empty file.
         files = (entry for entry in listed if entry.size or entry.path.endswith(_MAY_BE_EMPTY))
         return sorted(entry for entry in files if not is_hidden(entry.path))
 
     def file(self, name: str) -> Entry | None:
-        """None if it may be a folder."""
+        """Returns None if there is no such object, as for a folder."""
         missing = FileNotFoundError, exceptions.NotFoundError, exceptions.PermissionDeniedError
-        with _explained(f"{self.address}/{name}"), suppress(*missing):
+        with _as_store_error(f"{self.address}/{name}"), suppress(*missing):
             return entry if (entry := _entry(name, self._store.head(name))).size else None
         return None
 
     def read(self, entry: Entry) -> Iterator[bytes]:
-        with _explained(f"{self.address}/{entry.path}"):
+        with _as_store_error(f"{self.address}/{entry.path}"):
             result = self._store.get(entry.path)
             if _entry(entry.path, result.meta) != entry:
                 raise StoreError(f"{entry.path} changed while it was being read")
-            yield from result.stream(_PIECE)
+            yield from result.stream(_CHUNK_SIZE)
 
 
 class WebFile(Store):
     def __init__(self, url: str) -> None:
-        self.address = shown(url)
+        self.address = _without_secrets(url)
         self._name = unquote(urlsplit(url).path).rpartition("/")[2]
         if not self._name or is_hidden(self._name):
             raise StartupError(f"{self.address}: an https:// URL must name one file")
-        with _explained(self.address):
+        with _as_store_error(self.address):
             store = HTTPStore.from_url(url, client_options=_CLIENT, retry_config=_RETRIES)
             self._result = store.get("")  # a signed URL may allow no HEAD
         self._query = urlsplit(url).query
@@ -83,12 +85,12 @@ class WebFile(Store):
         return [entry._replace(stamp=entry.stamp + self._query)]  # the query may choose the file
 
     def read(self, entry: Entry) -> Iterator[bytes]:
-        with _explained(self.address):
-            yield from self._result.stream(_PIECE)
+        with _as_store_error(self.address):
+            yield from self._result.stream(_CHUNK_SIZE)
 
 
-def shown(url: str) -> str:
-    """Without a password or a signature."""
+def _without_secrets(url: str) -> str:
+    """Removes a password, and a query, which may be a signature."""
     return re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", url)
 
 
@@ -110,7 +112,7 @@ def _entry(path: str, found: "ObjectMeta") -> Entry:
 
 
 @contextmanager
-def _explained(address: str) -> Iterator[None]:
+def _as_store_error(address: str) -> Iterator[None]:
     try:
         yield
     except (exceptions.BaseError, OSError, ValueError) as error:
@@ -129,10 +131,10 @@ def _explained(address: str) -> Iterator[None]:
 def _cause(text: str) -> str:
     """A store's refusal may quote the key and the signature, so only its code is kept."""
     summary, _, details = text.partition("\n\nDebug source")
-    summary = shown(re.split(r"[<{\n]", summary)[0]).strip(": ")
+    summary = _without_secrets(re.split(r"[<{\n]", summary)[0]).strip(": ")
     causes = re.findall(r'(?<=message: ").*(?=")|InvalidCertificate', details)
     codes = re.findall(r"<Code>(\w+)</Code>", text) or causes
-    cause = f"{summary} ({shown(codes[-1])})" if codes else summary
+    cause = f"{summary} ({_without_secrets(codes[-1])})" if codes else summary
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.fullmatch(name) and len(value) > 7:
             cause = cause.replace(value, "<hidden>")

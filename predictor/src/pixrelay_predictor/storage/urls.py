@@ -20,12 +20,12 @@ _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]*://")
 _CALLABLE = re.compile(r"(?<=\.py)(:\w+)$")
 
 
-def open_store(place: str) -> Store:
-    if not _URL.match(place):
-        return Folder(Path(place.removeprefix("file://")))
+def open_store(location: str) -> Store:
+    if not _URL.match(location):
+        return Folder(Path(location.removeprefix("file://")))
     from pixrelay_predictor.storage.remote import Bucket
 
-    return Bucket(place)
+    return Bucket(location)
 
 
 def has_urls(settings: ModelSettings) -> bool:
