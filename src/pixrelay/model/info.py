@@ -116,8 +116,10 @@ class ModelInfo:
             inputs, outputs = (_foreign_specs(metadata.get(key)) for key in ("inputs", "outputs"))
             return replace(info, inputs=inputs, outputs=outputs)
         properties = metadata["properties"]
+        # Where 0.2.0 publishes new_recipe or has_hook, its recipe or hooked is a placeholder.
+        recipe_key = "new_recipe" if "new_recipe" in properties else "recipe"
         contract, recipe, labels = (
-            orjson.loads(properties[key]) for key in ("contract", "recipe", "labels")
+            orjson.loads(properties[key]) for key in ("contract", recipe_key, "labels")
         )
         # We can't make a newer predictor's answers, so it gets the photos, as if it had a hook.
         is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
@@ -129,7 +131,7 @@ class ModelInfo:
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),
-            hooked=is_newer or properties["hooked"] == "true",
+            hooked=is_newer or properties.get("has_hook", properties["hooked"]) == "true",
             scores=properties.get("scores", "softmax"),
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
