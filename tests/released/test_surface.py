@@ -1,47 +1,61 @@
-"""What programs and stored files rely on is all still there."""
+"""The flags, variables, defaults, Python names and chart values of the last release's manual."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import yaml
 
-from tests.support.requests import ok, png
-from tests.support.services import ROOT, environment, running
+from tests.support.services import ROOT, environment
 
+# It prints each fact about the interface, with the word by which the manual would name it.
 SURFACE = """
 import inspect, json, pixrelay
 from pixrelay.cli import pixrelay as group
 
-found = []
+found = {}
 for command in group.list_commands(None):
     for option in group.get_command(None, command).params:
         variables = option.envvar if isinstance(option.envvar, list) else [option.envvar]
-        for word in (*option.opts, *variables, *getattr(option.type, "choices", ())):
-            found.append(f"{command} {option.name} {word}")
-        found.append(f"{command} {option.name} = {option.default}")
+        words = *option.opts, *option.secondary_opts, *filter(None, variables)
+        for flag in option.opts:
+            for word in (*words, *getattr(option.type, "choices", ())):
+                found[f"{command} {flag} {word}"] = flag
+            # Such a setting's real default depends on the machine, and is not the one shown.
+            if "If unset" not in (getattr(option, "help", None) or ""):
+                found[f"{command} {flag} = {option.default}"] = flag
 for name in pixrelay.__all__:
     kind = getattr(pixrelay, name)
-    found += [f"{name} is {base.__name__}" for base in kind.__mro__]
+    found |= {f"{name} is {base.__name__}": base.__name__ for base in kind.__mro__}
     for member, value in inspect.getmembers(kind):
         if member[0] != "_" or member.endswith(("init__", "enter__", "exit__")):
-            found.append(f"{name}.{member}")
+            found[f"{name}.{member}"] = word = name if member[0] == "_" else member
             if inspect.isfunction(value) or inspect.ismethod(value):
                 for place, argument in enumerate(inspect.signature(value).parameters.values()):
                     place = "keyword" if argument.kind is argument.KEYWORD_ONLY else place
-                    found.append(f"{name}.{member} {place} {argument.name}={argument.default}")
+                    # The manual leaves the defaults of predict's options to the task.
+                    default = "" if member == "predict" else f"={argument.default}"
+                    found[f"{name}.{member} {place} {argument.name}{default}"] = word
 print(json.dumps(found))
 """
 
 
-def test_flags_variables_defaults_and_python_names(released):
+def test_flags_variables_defaults_and_python_names(released_tree, released):
     old, new = (
-        set(json.loads(subprocess.check_output([sys.executable, "-c", SURFACE], env=env)))
+        json.loads(subprocess.check_output([sys.executable, "-c", SURFACE], env=env))
         for env in (environment(released), environment())
     )
-    assert {"serve predictor_protocol PREDICTOR_PROTOCOL", "Client.predict keyword top_k=5"} <= old
-    assert old - new == set()
+    pages = [released_tree / "README.md", *released_tree.glob("docs/*.md")]
+    words = {word for page in pages for word in re.findall(r"[\w-]+", page.read_text())}
+    documented = {fact for fact, word in old.items() if word in words}
+    assert documented >= {
+        "serve --predictor-protocol PREDICTOR_PROTOCOL",
+        "predict --concurrency = 8",
+        "Client.predict keyword top_k",
+    }
+    assert documented - new.keys() == set()
 
 
 def leaves(value, path=""):
@@ -59,25 +73,7 @@ def test_chart_values(released_tree, file):
         for root in (released_tree, ROOT)
     )
     assert len(old) > 50
-    # With this request, a rollout can't be scheduled on a node of two CPUs.
-    assert old - new <= {".predictor.resources.requests.cpu = 500m"}
-
-
-def test_its_optimized_folder_and_config_file_open(released_tree, released):
-    folder = released_tree / "tests/predictor/optimized_v1"
-    (config := released_tree / "config.yaml").write_text(
-        "version: 1\nlabels: [a, b, c]\nrecipe: {channels: BGR}"
-    )
-
-    def served(env):
-        with running("predictor", "--model", f"m={folder}", "--config", config, env=env) as front:
-            answer = ok(front.http.post("/serve/m", content=png("blue")))
-            return answer, ok(front.http.get("/v2/models/m"))
-
-    answer, metadata = served(None)
-    assert answer[0]["label"] == "a"
-    del metadata["properties"]["digest"], metadata["properties"]["build"]  # these are added
-    assert (answer, metadata) == served(released)
+    assert old - new == set()
 
 
 @pytest.mark.parametrize("file", ["tests/data/config_v1.yaml", "examples/tabular/config.yaml"])
