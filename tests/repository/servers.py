@@ -37,7 +37,7 @@ def flaky_bucket(folder):
         def do_GET(self):
             for text, count in outages.copy().items():
                 if count and text in self.path:
-                    outages[text] -= 1
+                    outages[text] = outages.get(text, 1) - 1
                     return self.send_error(503)
             self.send_response(200)
             if "?" in self.path:

@@ -48,11 +48,18 @@ def test_twenty_swaps_on_each_hop_fail_nothing_and_keep_no_memory(tmp_path):
     assert len([*cache.rglob("model.xml")]) == 1
 
 
+@pytest.fixture(scope="module")
+def two_pods(tmp_path_factory):
+    add_version(models := tmp_path_factory.mktemp("two_pods"), 1)
+    with predictor_for(models, "explicit") as first, predictor_for(models, "explicit") as second:
+        yield models, (first, second)
+
+
 @pytest.mark.parametrize("hop", HOPS)
-def test_predictors_that_reload_at_different_times(tmp_path, hop):
-    add_version(tmp_path, 1)
+def test_predictors_that_reload_at_different_times(two_pods, hop):
+    models, pods = two_pods
+    newest = answering_version(pods[0])
     with ExitStack() as stack:
-        pods = [stack.enter_context(predictor_for(tmp_path, "explicit")) for _ in range(2)]
         ports = [pod.grpc_port if hop == "grpc-v2" else pod.http_port for pod in pods]
         together = stack.enter_context(Balancer(*ports)).host
         fronts = [
@@ -60,13 +67,13 @@ def test_predictors_that_reload_at_different_times(tmp_path, hop):
             for at in (together, ",".join(f"127.0.0.1:{port}" for port in ports))
         ]
         with steady_load(fronts) as seen:
-            for version in (2, 3, 4):
-                add_version(tmp_path, version)
+            for version in range(newest + 1, newest + 4):
+                add_version(models, version)
                 for pod in pods:
                     ok(control(pod, "load"))
                     enough = seen.total() + 15
                     wait_until(lambda n=enough: seen.total() > n, "more answers", 30)
-        assert [*map(answering_version, fronts)] == [4, 4]
+        assert [*map(answering_version, fronts)] == [newest + 3] * 2
 
 
 def test_polling_follows_the_repository_and_passes_over_what_is_broken(tmp_path):

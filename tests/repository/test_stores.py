@@ -166,19 +166,18 @@ def test_a_base_exception_while_loading_stops_the_start(tmp_path):
     assert done.stderr.endswith("BaseException: a panic\n")
 
 
-@needs_seaweed
-def test_a_repository_outlasts_its_store(seaweed, tmp_path):
-    seaweed.upload(add_version(tmp_path, 1), "repo/colours/1")
-    flags = "--model-repository", "s3://models/repo", "--model-control", "poll"
+def test_a_repository_outlasts_its_store(tmp_path):
+    add_version(tmp_path, 1)
     with (
-        running("predictor", *flags, env=seaweed.variables) as predictor,
+        flaky_bucket(tmp_path) as (env, outages),
+        running("predictor", *FLAKY, "--model-control", "poll", env=env) as predictor,
         transformer_for(predictor, "grpc-v2") as front,
     ):
         with steady_load([front]):
-            seaweed.stop()
-            wait_until(lambda: metric(predictor, "store_errors_total"), "a failed look", 30)
-        seaweed.start()
-        seaweed.upload(add_version(tmp_path, 2), "repo/colours/2")
+            outages["/"] = math.inf
+            wait_until(lambda: metric(predictor, "store_errors_total"), "a failed listing", 30)
+        add_version(tmp_path, 2)
+        outages.clear()
         wait_until(lambda: answering_version(front) == 2, "the new version", 40)
         assert predictor.log.count("what is loaded keeps serving") == 1
 

@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 import tritonclient.http
@@ -15,13 +16,13 @@ from torchvision import transforms
 from pixrelay.errors import StartupError
 from pixrelay_predictor.storage.pbtxt import VersionPolicy, read_pbtxt
 from pixrelay_predictor.torchscript import restore_jit
-from tests.predictor.test_onnx import IMAGENET, export
 from tests.repository.support import IMAGES, add_version, control, index
 from tests.support.calls import send
 from tests.support.requests import ok
 from tests.support.services import ROOT, every_front, running
 from tests.torchserve.archives import by_hand
 
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 LABELS = "ant", "bee", "cat", "dog"
 CONFIGS = {
     "one_photo": """name: "one_photo" platform: "pytorch_libtorch" max_batch_size : 0
@@ -67,6 +68,16 @@ def classifier():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
 
 
+def as_onnx(classifier):
+    """Written by hand, since torch's exporter takes seconds to import."""
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
+        g (float[1,3,32,32] photos) => (float[1,4] scores) {
+            x = Conv(photos, weight, bias) y = GlobalAveragePool(x) scores = Flatten(y) }""")
+    for name, tensor in classifier[0].state_dict().items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(tensor.numpy(), name))
+    return model
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, classifier):
     root = tmp_path_factory.mktemp("triton")
@@ -79,7 +90,7 @@ def models(tmp_path_factory, classifier):
         jit.trace(classifier, torch.rand(1, 3, 32, 32)).save(root / "one_photo/1/model.pt")
         for name in ("by_name", "by_place"):
             jit.trace(Pair(), (torch.rand(1, 2),) * 2).save(root / name / "1/model.pt")
-    export(root / "flat/1", classifier, (1, 3, 32, 32), external_data=False)
+    onnx.save(as_onnx(classifier), root / "flat/1/net.onnx")
     shutil.copy(root / "flat/1/net.onnx", root / "batched/1/model.onnx")
 
     for name in ("python", "code", "archive"):
