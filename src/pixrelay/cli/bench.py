@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pixrelay.client.api import AsyncClient
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-_PAUSE = 0.05  # after a failure, which comes so fast that the loop would spin
+_PAUSE = 0.05  # Seconds to wait after a failure, so that quick refusals don't spin the loop.
 
 
 @dataclass
@@ -87,7 +87,7 @@ async def _measure(
     async with AsyncClient(**server) as client:
         model = (await client.metadata())["name"]
         with suppress(OverloadedError):
-            await client.predict(image)  # a bad image or key gets one line, and no load
+            await client.predict(image)  # A bad image or key ends the command before any load.
         await _load(client, image, concurrency, duration / 10)
         return model, await _load(client, image, concurrency, duration)
 

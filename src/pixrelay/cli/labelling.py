@@ -17,8 +17,6 @@ import click
 from pixrelay import errors
 from pixrelay.cli.records import Record, printable
 from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
-from pixrelay.client.arguments import options_of
-from pixrelay.client.connection import reading_reply
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import MIB
@@ -127,23 +125,20 @@ class Labeller:
     """Sends files to a server. One version, with one set of weights, answers them all."""
 
     def __init__(self, client: AsyncClient, concurrency: int, timeout: float) -> None:
-        self._client, self._concurrency, self._timeout = client, concurrency, timeout
+        self._pin, self._concurrency, self._timeout = Pin(client), concurrency, timeout
         self._slots = asyncio.Semaphore(concurrency)
         self._large = asyncio.Lock()
-        self._pin = Pin()
         self._images_only = False
         self._last_answer = monotonic()
         self._timeouts_in_a_row = 0
 
     async def connect(self) -> ModelInfo:
         try:
-            await self._client.metadata()
+            info = await self._pin.describe()
         except errors.UnreachableError:
             raise  # most likely the wrong URL: waiting would not help
         except errors.UnavailableError:
-            await self._with_retries(self._client.metadata)
-        assert self._client._model
-        info = self._client._model.info
+            info = await self._with_retries(self._pin.describe)
         self._images_only = bool(info.recipe and not info.hooked)
         return info
 
@@ -154,8 +149,7 @@ class Labeller:
         """
         await self.record(photo, {})
         self._timeouts_in_a_row = 0
-        self._pin.model = self._pin.model or self._client._model or await self._client._describe()
-        return self._pin.model.info
+        return await self._pin.describe(fix=True)
 
     async def record(self, path: str | Record, options: dict[str, Any]) -> Record:
         if isinstance(path, Record):
@@ -163,7 +157,7 @@ class Labeller:
         try:
             async with self._slots, self._large if _is_large(path) else nullcontext():
                 data = await asyncio.to_thread(self._read, path)
-                answer = await self._with_retries(lambda: self._predict(data, options))
+                answer = await self._with_retries(lambda: self._pin.predict(data, options))
         except _SERVER_ERRORS:
             raise
         except errors.PixrelayError as error:
@@ -174,15 +168,7 @@ class Labeller:
             return Record(path, error=str(errors.about_lone_payload(error)))
         except OSError as error:
             return Record(path, error=error.strerror)
-        assert self._pin.model
-        # Another server's metadata doesn't say which of its versions answers.
-        version = self._pin.model.fingerprint and self._pin.model.info.version
-        return Record(path, answer, version=version or self._client._version or None)
-
-    async def _predict(self, file: bytes, options: dict[str, Any]) -> Any:
-        answers = await self._client._predict_list([file], 0, options_of(options), self._pin)
-        with reading_reply():
-            return answers[0]
+        return Record(path, answer, version=self._pin.version)
 
     def _read(self, path: str) -> bytes:
         with Path(path).open("rb") as file:

@@ -1,9 +1,10 @@
 """Sends a folder of photos to one server or two, and scores the answers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,7 +18,7 @@ from pixrelay.client.api import AsyncClient
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.evaluation.agreement import agreement_for
 from pixrelay.evaluation.class_folders import ClassFolders
-from pixrelay.evaluation.figures import Figure, Scorer
+from pixrelay.evaluation.figures import Accuracy, Figure
 from pixrelay.imaging.payload import media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
@@ -52,26 +53,18 @@ async def score(
     async with AsyncExitStack() as stack:
         sides = [await _connect(stack, url, server, photos[0])]
         info = sides[0].info
-        scorer: Scorer
-        if against:
-            sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
-            _check_comparable(info, sides[1].info)
-            scorer = _Comparison(photos, info)
-        else:
-            scorer = _accuracy(folder, photos, annotations, paths, info)
-        return await _run(scorer, sides, server["concurrency"])
-
-
-class _Comparison(Scorer):
-    def __init__(self, photos: list[str], info: ModelInfo) -> None:
-        self._agreement = agreement_for(info)
-        self.photos, self.options, self.notes = photos, self._agreement.options, []
-
-    def add(self, photo: str, answers: Sequence[Any]) -> None:
-        self._agreement.add(*answers)
-
-    def figures(self) -> list[Figure]:
-        return [self._agreement.figure()]
+        run = partial(_run, sides, server["concurrency"])
+        if not against:
+            accuracy = _accuracy(folder, photos, annotations, paths, info)
+            found, stopped = await run(accuracy.photos, accuracy.options, accuracy.add)
+            found.figures, found.notes = accuracy.figures(), accuracy.notes + found.notes
+            return found, stopped
+        sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
+        _check_comparable(info, sides[1].info)
+        agreement = agreement_for(info)
+        found, stopped = await run(photos, agreement.options, lambda _, *two: agreement.add(*two))
+        found.figures = [agreement.figure()]
+        return found, stopped
 
 
 def _is_other_file(path: str) -> bool:
@@ -101,7 +94,7 @@ async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any], photo
 
 def _accuracy(
     folder: Path, photos: list[str], annotations: Path | None, files: list[str], info: ModelInfo
-) -> Scorer:
+) -> Accuracy:
     if info.task == "classification" and not annotations:
         return ClassFolders(folder, photos, info)
     if info.task != "detection":
@@ -110,7 +103,7 @@ def _accuracy(
     found = [annotations] if annotations else [f for f in files if f.lower().endswith(".json")]
     if len(found) != 1:
         raise StartupError(f"{folder} has {len(found)} JSON files; give --annotations or --against")
-    coco: Scorer = require("pixrelay.evaluation.coco").Coco(Path(found[0]), folder, photos, info)
+    coco: Accuracy = require("pixrelay.evaluation.coco").Coco(Path(found[0]), folder, photos, info)
     return coco
 
 
@@ -123,12 +116,17 @@ def _check_comparable(first: ModelInfo, second: ModelInfo) -> None:
 
 
 async def _run(
-    scorer: Scorer, sides: list[_Side], concurrency: int
+    sides: list[_Side],
+    concurrency: int,
+    photos: list[str],
+    options: dict[str, Any],
+    add: Callable[..., None],
 ) -> tuple[Findings, Stopped | None]:
-    found = Findings([side.title for side in sides], notes=scorer.notes)
+    """`add` gets each photo with its answer from every side."""
+    found = Findings([side.title for side in sides])
 
     async def send(photo: str) -> list[Record]:
-        return [await side.labeller.record(photo, scorer.options) for side in sides]
+        return [await side.labeller.record(photo, options) for side in sides]
 
     async def keep(records: list[Record]) -> None:
         photo = records[0].path
@@ -138,7 +136,7 @@ async def _run(
             found.failed += 1
             return
         try:
-            scorer.add(photo, [record.answer for record in records])
+            add(photo, *(record.answer for record in records))
         except (LookupError, TypeError, ValueError):
             raise ModelError(
                 f"an answer for {photo} is not that of the task {sides[0].info.task}; "
@@ -147,16 +145,12 @@ async def _run(
         found.answered += 1
 
     with progress_bar(counts=True) as progress:
-        task = progress.add_task("", total=len(scorer.photos))
-        stopped = await run_in_order(scorer.photos, send, keep, concurrency)
+        task = progress.add_task("", total=len(photos))
+        stopped = await run_in_order(photos, send, keep, concurrency)
     if stopped:
-        stopped, found.partial = (
-            stopped.after(found.answered + found.failed, len(scorer.photos)),
-            True,
-        )
+        found.partial, stopped = True, stopped.after(found.answered + found.failed, len(photos))
         if not found.answered:
             raise stopped
     if found.failed:
         found.notes.append(f"Left out {found.failed} photos that got no answer.")
-    found.figures = scorer.figures()
     return found, stopped

@@ -42,13 +42,6 @@ class _Model:
     fingerprint: str | None  # None: the server is not pixrelay
 
 
-@dataclass
-class Pin:
-    """Keeps a series of requests on the version and weights that answered the first of them."""
-
-    model: _Model | None = None
-
-
 class ModelReplacedError(errors.PixrelayError):
     """The server no longer has the model that a series of requests is pinned to."""
 
@@ -123,12 +116,9 @@ class AsyncClient:
 
     async def metadata(self) -> dict[str, Any]:
         """The model's name, inputs and outputs, as the Open Inference Protocol states them."""
-
-        async def read(model: _Model) -> dict[str, Any]:
-            return {k: v for k, v in model.info.to_metadata().items() if k != "properties"}
-
         self._model = None
-        return await self._with_model(read)
+        metadata = (await self._current_model()).info.to_metadata()
+        return {key: value for key, value in metadata.items() if key != "properties"}
 
     async def close(self) -> None:
         if connection := self._connections.pop(asyncio.get_running_loop(), None):
@@ -169,6 +159,9 @@ class AsyncClient:
             raise errors.UnreachableError(self._why_unreachable(str(error))) from None
         raise errors.UnavailableError(_BEING_REPLACED)
 
+    async def _current_model(self) -> _Model:
+        return await self._with_model(lambda model: asyncio.sleep(0, result=model))
+
     def _why_unreachable(self, reason: str) -> str:
         port = "gRPC" if self._protocol == "grpc-v2" else "HTTP"
         if "Connect call failed" in reason or "Connection refused" in reason:
@@ -199,7 +192,7 @@ class AsyncClient:
         return names[0]
 
     async def _predict_list(
-        self, images: list[Any], start: int, options: Options, pin: Pin | None
+        self, images: list[Any], start: int, options: Options, pin: "Pin | None"
     ) -> Any:
         """Splits a list that is too large for one request. `start` is its offset, for errors."""
         if 0 < len(images) <= _PART_IMAGES:
@@ -207,12 +200,17 @@ class AsyncClient:
             images = await offload_if(is_slow, image_files, images, start)
             if len(images) == 1 or sum(map(len, images)) <= _PART_BYTES:
                 try:
-                    return await self._with_model(partial(self._pinned, pin, images, options))
+                    # Without a pin, the server draws a version by the model's traffic.
+                    send = pin.answers if pin else self._answers
+                    return await self._with_model(partial(send, images, options))
                 except errors.PixrelayError as error:
                     if len(images) == 1 or not isinstance(error, errors.LimitError):
                         raise errors.counted_from(start, error) from error.__cause__
         if not pin:
-            pin, self._model = Pin(), None  # The cached version may have lost its traffic since.
+            pin, self._model = (
+                Pin(self),
+                None,
+            )  # The cached version may have lost its traffic since.
         answers, size = [], min(_PART_IMAGES, (len(images) + 1) // 2 or 1)
         for at in range(0, len(images), size):
             part = await self._predict_list(images[at : at + size], start + at, options, pin)
@@ -220,30 +218,8 @@ class AsyncClient:
                 answers.extend(part)
         return answers
 
-    async def _pinned(
-        self, pin: Pin | None, files: list[bytes], options: Options, model: _Model
-    ) -> Any:
-        """Without a pin, the server draws a version by the model's traffic."""
-        if not pin:
-            return await self._answers(model, files, options)
-        held, model = pin.model, pin.model or model
-        # Naming a repository's version keeps it reachable when its share of the traffic changes.
-        version = model.info.version if held and model.info.traffic else self._version
-        try:
-            answers = await self._answers(
-                model, files, options, version=version, fingerprint=model.fingerprint
-            )
-        except (errors.StaleModelError, errors.NotFoundError):
-            if held:
-                raise ModelReplacedError from None
-            raise
-        pin.model = pin.model or model
-        if pin.model.fingerprint != model.fingerprint:  # A concurrent request set the pin.
-            raise ModelReplacedError
-        return answers
-
     async def _answers(
-        self, model: _Model, files: list[bytes], options: Options, **asked: Any
+        self, files: list[bytes], options: Options, model: _Model, **asked: Any
     ) -> Any:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
@@ -262,6 +238,48 @@ class AsyncClient:
     async def _send(self, model: _Model, inputs: Tensors, **asked: Any) -> Tensors:
         sent = Inference(model.name, inputs, self._headers, **{"version": self._version, **asked})
         return await self._connection.infer(sent, self._timeout)
+
+
+class Pin:
+    """Keeps a series of requests on the version and weights that answered the first of them."""
+
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
+        self._model: _Model | None = None
+
+    @property
+    def version(self) -> str | None:
+        """Another server's metadata doesn't say which of its versions answers."""
+        ours = self._model.info.version if self._model and self._model.fingerprint else None
+        return self._client._version or ours or None
+
+    async def describe(self, *, fix: bool = False) -> ModelInfo:
+        """With `fix`, that model becomes the pinned one, if none has answered yet."""
+        model = self._model or await self._client._current_model()
+        self._model = model if fix else self._model
+        return model.info
+
+    async def predict(self, file: bytes, options: Mapping[str, Any]) -> Any:
+        answers = await self._client._predict_list([file], 0, options_of(options), self)
+        with reading_reply():
+            return answers[0]
+
+    async def answers(self, files: list[bytes], options: Options, current: _Model) -> Any:
+        was_pinned, model = bool(self._model), self._model or current
+        # Naming a repository's version keeps it reachable when its share of the traffic changes.
+        version = self.version if was_pinned and model.info.traffic else self._client._version
+        try:
+            answers = await self._client._answers(
+                files, options, model, version=version, fingerprint=model.fingerprint
+            )
+        except (errors.StaleModelError, errors.NotFoundError):
+            if was_pinned:
+                raise ModelReplacedError from None
+            raise
+        self._model = self._model or model
+        if self._model.fingerprint != model.fingerprint:  # A concurrent request set the pin.
+            raise ModelReplacedError
+        return answers
 
 
 class Client:

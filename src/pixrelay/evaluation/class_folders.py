@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.evaluation.figures import Figure, Scorer, share
+from pixrelay.evaluation.figures import Accuracy, Figure, share
 from pixrelay.evaluation.names import classes_named
 from pixrelay.model.info import ModelInfo
 
@@ -17,7 +17,7 @@ _TOPS = (1, 5)
 _ID = re.compile(r"n\d{8}")  # WordNet's, by which ImageNet's classes are sorted
 
 
-class ClassFolders(Scorer):
+class ClassFolders(Accuracy):
     def __init__(self, root: Path, photos: Sequence[str], info: ModelInfo) -> None:
         self.options, self.notes = {"top_k": max(_TOPS)}, []
         by_folder = defaultdict(list)
@@ -37,8 +37,7 @@ class ClassFolders(Scorer):
         self.photos = [*self._right]
         self._ranks: list[float] = []
 
-    def add(self, photo: str, answers: Sequence[Any]) -> None:
-        (answer,) = answers
+    def add(self, photo: str, answer: Any) -> None:
         ranked = [entry["index"] for entry in answer]
         if self._classes == 1:  # its score is the chance of class 1
             ranked = [int(answer[0]["score"] > 0.5)]

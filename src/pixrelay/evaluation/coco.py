@@ -13,7 +13,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.evaluation.figures import Figure, Scorer
+from pixrelay.evaluation.figures import Accuracy, Figure
 from pixrelay.evaluation.names import classes_named
 from pixrelay.imaging.formats import header_of
 from pixrelay.model.config_file import explain
@@ -56,7 +56,7 @@ class _Annotations(_Record):
     annotations: list[_Annotation]
 
 
-class Coco(Scorer):
+class Coco(Accuracy):
     def __init__(self, file: Path, root: Path, photos: Sequence[str], info: ModelInfo) -> None:
         self.options, self.notes = {"threshold": 0.001, "top_k": 100}, []
         try:
@@ -90,9 +90,9 @@ class Coco(Scorer):
                 self._truth[paths[each.image_id]].append(box)
         self._found: dict[str, list[dict[str, Any]]] = {}
 
-    def add(self, photo: str, answers: Sequence[Any]) -> None:
+    def add(self, photo: str, answer: Any) -> None:
         found = []
-        for entry in answers[0]:
+        for entry in answer:
             if entry["index"] in self._categories:
                 left, top, right, bottom = (entry["box"][edge] for edge in EDGES)
                 sides = left, top, right - left, bottom - top
@@ -109,7 +109,7 @@ class Coco(Scorer):
                 for group in range(_GROUPS)
             ]
             spread = math.sqrt(_GROUPS - 1) * np.std(without, axis=0)
-            # A sample without a fault has no spread, and yet allows 3 faults in its number.
+            # A sample with no errors has no spread, so the rule of three gives its margin.
             margins = np.nan_to_num(_STUDENTS_T * spread, nan=1)
             margins[margins == 0] = 3 / len(photos)
             # Few boxes of a category flatter its AP. A jackknife sees half of a bias that falls

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Count = tuple[float, float]  # of one photo: how much was right, of how much
+Count = tuple[float, float]  # For one photo: how many items were right, and how many there were.
 _Z = 1.96  # for 95%
 
 
@@ -29,8 +29,8 @@ class Figure:
 def share(measure: str, counts: Sequence[Count]) -> Figure:
     """With Wilson's interval.
 
-    What one photo holds is not independent, so a photo counts once at most, and less where a few
-    photos hold most of the whole (Kish's effective size). That errs on the wide side.
+    The boxes or pixels of one photo are not independent, so the interval uses Kish's effective
+    sample size, which is at most the number of photos. That errs on the wide side.
     """
     if not (whole := sum(of for _, of in counts)):
         return Figure(measure, math.nan)
@@ -42,16 +42,15 @@ def share(measure: str, counts: Sequence[Count]) -> Figure:
     return Figure(measure, value, low, high)
 
 
-class Scorer(ABC):
-    """Scores answers against their photos' labels, or against another server's answers."""
+class Accuracy(ABC):
+    """Scores answers against their photos' labels."""
 
     photos: list[str]
     options: dict[str, Any]  # for each request
     notes: list[str]  # what the user should know of how the labels were read
 
     @abstractmethod
-    def add(self, photo: str, answers: Sequence[Any]) -> None:
-        """Takes the photo's answer from each server."""
+    def add(self, photo: str, answer: Any) -> None: ...
 
     @abstractmethod
     def figures(self) -> list[Figure]: ...
