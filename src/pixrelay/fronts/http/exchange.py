@@ -111,7 +111,7 @@ def _media_type(header: str) -> str:
 
 
 def plane_of(http: HTTPConnection) -> DataPlane:
-    plane: DataPlane = http.app.state.plane
+    plane: DataPlane = http.scope["plane"]
     return plane
 
 
