@@ -159,7 +159,7 @@ def test_bad_compression_is_named(zoo):
         return zoo.http.post(CORNER, content=body, headers={"content-encoding": coding})
 
     body = wire.json_request(PIXELS)
-    ok(send(zlib.compress(body, wbits=-15), "deflate"))
+    assert "does not match" in refusal(send(zlib.compress(body, wbits=-15), "deflate"))
     assert "cut short" in refusal(send(gzip.compress(body)[:-9], "gzip"))
     assert "does not match its Content-Encoding" in refusal(send(body[1:], "gzip"))
     assert "expected gzip or deflate, got 'br'" in refusal(send(body, "br"))

@@ -70,10 +70,7 @@ async def _inflate(data: bytes, call: Call, limit: int) -> bytes:
 
 def inflated(data: bytes, limit: int) -> Iterator[bytes]:
     """A gzip or deflate body in pieces, none empty, so that a bomb is stopped early."""
-    # Some clients send deflate without zlib's header. 32 more bits accept gzip's and zlib's alike.
-    header = int.from_bytes(data[:2])
-    has_header = header == 0x1F8B or (header & 0x8F00 == 0x0800 and header % 31 == 0)
-    inflater = zlib.decompressobj(zlib.MAX_WBITS + 32 if has_header else -zlib.MAX_WBITS)
+    inflater = zlib.decompressobj(zlib.MAX_WBITS + 32)  # 32 accepts gzip's header and zlib's
     size = 0
     while not inflater.eof:
         try:
