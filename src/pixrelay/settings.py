@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MIB = 1 << 20
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
-REQUESTS_A_MODEL = 128
+REQUESTS_PER_MODEL = 128
 BUFFERED_BYTES = 192 * MIB
 DECODE_BYTES = 512 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
@@ -45,14 +45,10 @@ def setting(
     flags: tuple[str, ...] = (),
     variables: tuple[str, ...] = (),
     metavar: str | None = None,
-    adapts: bool = False,
 ) -> T:
-    """`flags` and `variables` are accepted beside the names that the field's own name gives.
-
-    A setting that `adapts` is None when the user left it unset, and its default may then give way.
-    """
+    """`flags` and `variables` are accepted beside the names that the field's own name gives."""
     about = {"type": kind, "help": text, "flags": flags, "variables": variables, "metavar": metavar}
-    return field(default=default, metadata=about | {"adapts": adapts})
+    return field(default=default, metadata=about)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,23 +103,22 @@ class ServerSettings(DescriptionSettings):
         metavar="BYTES",
     )
     max_concurrent_requests: int | None = setting(
-        REQUESTS_A_MODEL,
+        None,
         _COUNT,
-        "Requests in progress; more get 429. If unset, each model may have this many.",
-        adapts=True,
+        "In-flight requests of all models together; more get 429. "
+        f"Default: {REQUESTS_PER_MODEL} for each model.",
     )
     max_buffered_bytes: int | None = setting(
-        BUFFERED_BYTES,
+        None,
         _COUNT,
-        "Bodies and tensors held by requests in progress; more get 429. "
-        "If unset, a memory limit takes its place.",
-        adapts=True,
+        "Bodies and tensors held by in-flight requests; more get 429. "
+        f"Default: {BUFFERED_BYTES // MIB} MiB, or no bound of its own under a memory limit.",
     )
     max_decode_bytes: int | None = setting(
-        DECODE_BYTES,
+        None,
         _COUNT,
-        "Pixels held by concurrent decodes; more wait. If unset, a memory limit takes its place.",
-        adapts=True,
+        "Pixels held by concurrent decodes; more wait. "
+        f"Default: {DECODE_BYTES // MIB} MiB, or no bound of its own under a memory limit.",
     )
     hang_timeout: float = setting(
         120.0, _SECONDS, "Seconds that one batch or hook may run before liveness fails."

@@ -5,7 +5,6 @@ from dataclasses import Field
 from typing import Any, TypeVar
 
 import click
-from click.core import ParameterSource
 
 from pixrelay.settings import DescriptionSettings, settings_of
 
@@ -55,12 +54,4 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
 
 
 def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:
-    given = {f.name: values[f.name] for f in settings_of(kind) if f.name in values}
-    source_of = click.get_current_context().get_parameter_source
-    for setting in settings_of(kind):
-        if setting.metadata["adapts"] and source_of(setting.name) in (
-            None,
-            ParameterSource.DEFAULT,
-        ):
-            given[setting.name] = None
-    return kind(**given)
+    return kind(**{f.name: values[f.name] for f in settings_of(kind) if f.name in values})

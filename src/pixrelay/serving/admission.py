@@ -13,7 +13,7 @@ from pixrelay.process import metrics
 from pixrelay.process.threads import LARGE_TEXT
 from pixrelay.serving.account import Account
 from pixrelay.serving.budget import Budget, Claim
-from pixrelay.settings import BUFFERED_BYTES, DECODE_BYTES, MIB, REQUESTS_A_MODEL, ServerSettings
+from pixrelay.settings import BUFFERED_BYTES, DECODE_BYTES, MIB, REQUESTS_PER_MODEL, ServerSettings
 from pixrelay.tensors import Tensors, byte_total
 
 MAX_HEADER_BYTES = 64 << 10
@@ -33,7 +33,7 @@ _ACCOUNT_A_LATE_REFUSAL = 4 * MIB
 class Admission:
     def __init__(self, settings: ServerSettings) -> None:
         self.requests = 0
-        self.most_requests = settings.max_concurrent_requests or REQUESTS_A_MODEL
+        self.most_requests = settings.max_concurrent_requests or REQUESTS_PER_MODEL
         self.account = Account(settings)
         self.buffered = self._budget(
             settings.max_buffered_bytes, BUFFERED_BYTES, "--max-buffered-bytes"
