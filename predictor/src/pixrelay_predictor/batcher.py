@@ -29,7 +29,7 @@ from pixrelay_predictor.engines import Engine
 log = logging.getLogger(__name__)
 
 # After lanes have overlapped, this many batches must run singly before one takes every core.
-_CALM_BATCHES = 2
+_SERIAL_BATCHES = 2
 _OPEN: dict[str, set["Batcher"]] = {}  # by model, for the metric of rows that wait
 
 
@@ -37,7 +37,7 @@ _OPEN: dict[str, set["Batcher"]] = {}  # by model, for the metric of rows that w
 class _Entry:
     inputs: Tensors
     rows: int
-    kind: object  # equal for entries that may share a batch
+    batch_key: object  # equal for entries that may share a batch
     call: Call
     result: asyncio.Future[Tensors]
     queued: float
@@ -55,14 +55,14 @@ class Batcher(Runner):
         self._warm_lanes = threading.Semaphore(0)
         self._engine = engine
         self._info = info
-        self._as_logged = f"the model {info.name}"
+        self._log_name = f"the model {info.name}"
         self._max_queue_rows = max_queue_rows
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()  # guards everything below
         self._queue: deque[_Entry] = deque()
         self._queued_rows = 0
         self._busy_lanes = 0
-        self._calm = _CALM_BATCHES
+        self._serial_batches = _SERIAL_BATCHES
         self._closed = False
         self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
         self._wait_metric = metrics.WAITED.labels(info.name)
@@ -93,14 +93,14 @@ class Batcher(Runner):
     async def run(self, call: Call, inputs: Tensors) -> Tensors:
         if self._info.max_batch_size:
             rows = row_count(inputs) or 1
-            kind: object = [(array.dtype, array.shape[1:]) for array in inputs.values()]
+            key: object = [(array.dtype, array.shape[1:]) for array in inputs.values()]
         else:
-            rows, kind = 1, object()
+            rows, key = 1, object()
         while not self._has_room(rows) and await call.wait_for_room():
             pass
         self.check_room(rows)
-        call.parts_in += 1
-        entry = _Entry(inputs, rows, kind, call, self._loop.create_future(), monotonic())
+        call.parts_admitted += 1
+        entry = _Entry(inputs, rows, key, call, self._loop.create_future(), monotonic())
         # Only this thread adds to the queue, so lanes that are idle now stay so.
         if rows == 1 and self._engine.is_instant() and not (self._queue or self._busy_lanes):
             _deliver(self._run([entry], alone=False))
@@ -153,8 +153,9 @@ class Batcher(Runner):
                 if self._closed:
                     return
                 batch = self._take()
-                self._calm = 0 if self._busy_lanes or self._queue else self._calm + 1
-                alone = self._calm > _CALM_BATCHES
+                overlaps = self._busy_lanes or self._queue
+                self._serial_batches = 0 if overlaps else self._serial_batches + 1
+                alone = self._serial_batches > _SERIAL_BATCHES
                 self._busy_lanes += 1
             outcomes = self._run(batch, alone)
             with self._changed:  # before callers hear, or their next request would find us busy
@@ -172,7 +173,7 @@ class Batcher(Runner):
         for entry in others:
             if rows >= share:
                 break
-            if entry.kind == first.kind and rows + entry.rows <= share:
+            if entry.batch_key == first.batch_key and rows + entry.rows <= share:
                 batch.append(entry)
                 rows += entry.rows
         for entry in batch:
@@ -206,7 +207,7 @@ class Batcher(Runner):
     def _infer(self, batch: list[_Entry], alone: bool) -> list[Tensors]:
         rows = sum(entry.rows for entry in batch)
         self._batch_metric.observe(rows)
-        with Watched(self._as_logged):
+        with Watched(self._log_name):
             outputs = self._engine.run(joined([entry.inputs for entry in batch]), alone=alone)
         outputs = conform_outputs(outputs, self._info.outputs)
         if not self._info.max_batch_size:

@@ -1,8 +1,8 @@
 """Bounds the gRPC messages being read, since their size is known only afterwards.
 
-Calls that wait for a place are held back by HTTP/2's flow control. A read that is slow moves to one
-of the places for slow reads, or is refused if those are full and others wait. The newest waiter
-goes first, so that stalled senders delay a healthy one by under a second. Each place but
+Calls that wait for a slot are held back by HTTP/2's flow control. A read that is slow moves to one
+of the slots for slow reads, or is refused if those are full and others wait. The newest waiter
+goes first, so that stalled senders delay a healthy one by under a second. Each slot but
 the first claims the memory of the largest message.
 """
 
@@ -15,34 +15,34 @@ from pixrelay.serving.account import largest_grpc_request
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.data_plane import DataPlane
 
-_AT_ONCE = 4
-_MOST_SLOW = 4  # beside those
+_MAX_FAST = 4
+_MAX_SLOW = 4
 _SLOW_AFTER = 0.9
-_MOST_WAITING = 128
+_MAX_WAITING = 128
 
-_Place = asyncio.Future[None]
+_Slot = asyncio.Future[None]
 
 
 class ReadLimit:
     def __init__(self, plane: DataPlane, *, for_queries: bool = False) -> None:
-        """Calls `for_queries` have no slot that bounds them, and hold up no shutdown."""
+        """Queries skip admission control, so they are bounded here, and refused at shutdown."""
         self._plane = plane
         self._for_queries = for_queries
         self._timeout = plane.settings.read_timeout
         self._largest = largest_grpc_request(plane.settings)
         self._memory = Claim(plane.admission.account)
-        self._waiting: dict[_Place, None] = {}
-        self._fresh: set[_Place] = set()
-        self._slow: set[_Place] = set()
+        self._waiting: dict[_Slot, None] = {}
+        self._fast: set[_Slot] = set()
+        self._slow: set[_Slot] = set()
 
     async def read(self, read: Callable[[], Awaitable[object]]) -> object:
-        if self._for_queries and len(self._waiting) >= _MOST_WAITING:
+        if self._for_queries and len(self._waiting) >= _MAX_WAITING:
             raise OverloadedError("too many messages wait to be read; retry soon")
-        place = asyncio.get_running_loop().create_future()
-        self._waiting[place] = None
+        slot = asyncio.get_running_loop().create_future()
+        self._waiting[slot] = None
         try:
-            self._hand_out()
-            await place
+            self._grant_slots()
+            await slot
             # grpc.aio leaks a read that is cancelled, so this task runs on when we give up.
             reading, deadline = asyncio.ensure_future(read()), monotonic() + self._timeout
             reading.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -51,36 +51,36 @@ class ReadLimit:
                     return reading.result()
                 if self._for_queries and self._plane.is_closing:
                     raise UnavailableError("the server is stopping")
-                self._make_way(place)
+                self._mark_slow(slot)
             raise LimitError(
                 f"the message took over {self._timeout:g} s to arrive (--read-timeout)"
             )
         finally:
-            self._waiting.pop(place, None)
-            self._fresh.discard(place)
-            self._slow.discard(place)
-            self._hand_out()
+            self._waiting.pop(slot, None)
+            self._fast.discard(slot)
+            self._slow.discard(slot)
+            self._grant_slots()
 
-    def _make_way(self, place: _Place) -> None:
-        if place in self._fresh and len(self._slow) < _MOST_SLOW:
-            self._fresh.remove(place)
-            self._slow.add(place)
-            self._hand_out()
-        if self._waiting and (place in self._fresh or not self._fresh):
+    def _mark_slow(self, slot: _Slot) -> None:
+        if slot in self._fast and len(self._slow) < _MAX_SLOW:
+            self._fast.remove(slot)
+            self._slow.add(slot)
+            self._grant_slots()
+        if self._waiting and (slot in self._fast or not self._fast):
             raise OverloadedError("too many messages are arriving slowly; retry soon")
 
-    def _hand_out(self) -> None:
-        while self._waiting and len(self._fresh) < _AT_ONCE and self._claim_another():
-            place, _ = self._waiting.popitem()
-            if not place.cancelled():
-                self._fresh.add(place)
-                place.set_result(None)
-        self._memory.set(self._largest * max(0, len(self._fresh) + len(self._slow) - 1))
+    def _grant_slots(self) -> None:
+        while self._waiting and len(self._fast) < _MAX_FAST and self._claim_another():
+            slot, _ = self._waiting.popitem()
+            if not slot.cancelled():
+                self._fast.add(slot)
+                slot.set_result(None)
+        self._memory.set(self._largest * max(0, len(self._fast) + len(self._slow) - 1))
 
     def _claim_another(self) -> bool:
         try:
             self._memory.grow(
-                self._largest * (len(self._fresh) + len(self._slow)) - self._memory.size
+                self._largest * (len(self._fast) + len(self._slow)) - self._memory.size
             )
         except PixrelayError:
             return False

@@ -1,6 +1,5 @@
 """The gRPC front, and its inference method."""
 
-import asyncio
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +20,6 @@ from pixrelay.serving.account import largest_grpc_request
 from pixrelay.serving.admission import (
     BUFFER_COPIES,
     MAX_HEADER_BYTES,
-    UNSENT_COPIES,
-    Ticket,
     body_too_large,
 )
 from pixrelay.serving.call import Call
@@ -88,22 +85,10 @@ async def _infer(plane: DataPlane, reads: ReadLimit, _: object, context: Context
     except PixrelayError as error:
         await refuse(context, error, *call.reply_headers())
     if len(reply) > LARGE_TEXT:
-        _wait_for_its_reader(plane, len(reply), context)
+        drop = partial(drop_connection, context.peer(), plane.settings.grpc_port)
+        release = plane.hold_unsent(len(reply), drop)
+        context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
     return reply
-
-
-def _wait_for_its_reader(plane: DataPlane, size: int, context: Context) -> None:
-    unsent, settings = Ticket(plane.admission), plane.settings
-    unsent.keep(UNSENT_COPIES * size, buffered=size)
-    timer = asyncio.get_running_loop().call_later(
-        settings.request_timeout, drop_connection, context.peer(), settings.grpc_port
-    )
-
-    def sent(_: object) -> None:
-        unsent.keep(0)
-        timer.cancel()
-
-    context.add_done_callback(sent)  # type: ignore[arg-type]
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summ
 from prometheus_client.registry import Collector
 
 from pixrelay.errors import quoted
-from pixrelay.process import family
+from pixrelay.process import shared_state
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class _Processes(Collector):
     def collect(self) -> Iterable[prometheus_client.Metric]:
         each = [
             prometheus_client.ProcessCollector(pid=lambda pid=worker.pid: pid, registry=None)  # type: ignore[misc]
-            for worker in family.workers
+            for worker in shared_state.workers
         ]
         for first, *others in zip(*filter(None, (one.collect() for one in each)), strict=False):
             combine = min if first.name == "process_start_time_seconds" else sum

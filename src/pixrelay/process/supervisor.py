@@ -7,10 +7,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
+from multiprocessing.sharedctypes import RawArray
 
 from pixrelay.errors import StartupError
-from pixrelay.process import family
+from pixrelay.process import shared_state
 
 Job = Callable[[], None]
 _YES = 10  # an exit status
@@ -25,41 +26,44 @@ def supervise(tiers: Sequence[Sequence[Job]]) -> None:
     context = multiprocessing.get_context("fork")
     failures, report = context.Pipe(duplex=False)  # workers fail alike, and one message is enough
     with tempfile.TemporaryDirectory(prefix="pixrelay-metrics-") as metrics:
-        services = [family.shared_members(len(tier)) for tier in tiers]
-        command = [member for service in services for member in service]
+        states = [list(RawArray(shared_state.ProcessState, len(tier))) for tier in tiers]
 
-        def start(job: Job, member: family.Member, service: list[family.Member]) -> None:
-            family.join(member, service, command)
-            _child(job, metrics if service[1:] else "", report)
+        def work(tier: int, worker_index: int) -> None:
+            shared_state.attach(states, tier, worker_index)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us in order on Ctrl-C
+            if len(tiers[tier]) > 1:
+                os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
+            try:
+                tiers[tier][worker_index]()
+            except StartupError as error:
+                report.send(str(error)[:4000])  # few enough bytes to be written in one piece
+                sys.exit(1)
 
         children = [
-            [
-                context.Process(target=start, args=(job, member, service))
-                for job, member in zip(tier, service, strict=True)
-            ]
-            for tier, service in zip(tiers, services, strict=True)
+            [context.Process(target=work, args=(tier, index)) for index in range(len(jobs))]
+            for tier, jobs in enumerate(tiers)
         ]
-        everyone = [child for tier in children for child in tier]
-        for child in everyone:
+        processes = [child for workers in children for child in workers]
+        for child in processes:
             child.start()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            wait([child.sentinel for child in everyone])
+            wait([child.sentinel for child in processes])
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         try:
-            for tier in reversed(children):
-                for child in tier:
+            for workers in reversed(children):
+                for child in workers:
                     child.terminate()
-                for child in tier:
+                for child in workers:
                     child.join()
         finally:  # a second Ctrl-C does not wait for the drain
-            for child in everyone:
+            for child in processes:
                 child.kill()
     if failures.poll():
         raise StartupError(failures.recv())
     # A child that had not set up its handlers yet was ended by our own SIGTERM.
-    failed = [code for child in everyone if (code := child.exitcode) not in (0, -signal.SIGTERM)]
+    failed = [code for child in processes if (code := child.exitcode) not in (0, -signal.SIGTERM)]
     if failed and failed[0] and failed[0] < 0:
         raise StartupError(f"a service was killed by {signal.Signals(-failed[0]).name}")
     sys.exit(1 if failed else 0)
@@ -76,14 +80,3 @@ def true_in_child(question: Callable[[], bool]) -> bool:
     child.start()
     child.join()
     return child.exitcode == _YES
-
-
-def _child(job: Job, shared_metrics: str, report: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us all; the parent sets the order
-    if shared_metrics:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared_metrics
-    try:
-        job()
-    except StartupError as error:
-        report.send(str(error)[:4000])  # few enough bytes to be written in one piece
-        sys.exit(1)

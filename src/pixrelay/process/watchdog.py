@@ -11,11 +11,11 @@ from types import CoroutineType
 from typing import Any
 
 from pixrelay.errors import is_out_of_files
-from pixrelay.process import family
+from pixrelay.process import shared_state
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY = 0.5
+_CHECK_EVERY = 0.5
 _WARN_EVERY = 60.0
 _running: set["Watched"] = set()
 
@@ -48,7 +48,7 @@ class Watched:
 
 def has_hung() -> bool:
     """In any process of this command: a probe reaches only one of them."""
-    return any(member.has_hung for member in family.everyone)
+    return any(state.has_hung for state in shared_state.all_processes)
 
 
 def start(hang_timeout: float) -> None:
@@ -59,24 +59,24 @@ def start(hang_timeout: float) -> None:
 def _watch(hang_timeout: float) -> None:
     warned = -_WARN_EVERY
     while True:
-        time.sleep(_LOOK_EVERY)
-        _look_for_hangs(hang_timeout)
+        time.sleep(_CHECK_EVERY)
+        _check_for_hangs(hang_timeout)
         if time.monotonic() - warned > _WARN_EVERY and _has_no_file_left():
             warned = time.monotonic()
             most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             log.error("all %d file descriptors are in use, so connections fail (ulimit -n)", most)
 
 
-def _look_for_hangs(timeout: float) -> None:
+def _check_for_hangs(timeout: float) -> None:
     oldest = min(_running.copy(), key=lambda watched: watched.since, default=None)
     hung = oldest if oldest and time.monotonic() - oldest.since >= timeout else None
-    if hung and not family.me.has_hung:
+    if hung and not shared_state.this_process.has_hung:
         where = " < ".join(f"{at.name} ({at.filename}:{at.lineno})" for at in hung.stack())
         log.error(
             "%s has run for over %g s (--hang-timeout), so liveness fails; it is in %s",
             *(hung.what, timeout, where),
         )
-    family.me.has_hung = bool(hung)
+    shared_state.this_process.has_hung = bool(hung)
 
 
 def _has_no_file_left() -> bool:

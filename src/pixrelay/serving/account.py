@@ -6,7 +6,7 @@ import math
 from time import monotonic
 
 from pixrelay.errors import LimitError
-from pixrelay.process import cgroups, family, malloc
+from pixrelay.process import cgroups, malloc, shared_state
 from pixrelay.serving.budget import Budget, in_mib
 from pixrelay.settings import MIB, ServerSettings
 
@@ -16,16 +16,16 @@ _USABLE = 7 / 8  # the rest is for connections, small decodes and the allocator'
 # gRPC tells a message's size only once it has it. Two may be arriving that nobody has claimed,
 # and one of them is copied twice.
 _UNCLAIMED_MESSAGES = 4
-_LEAST = 64 * MIB
-_LOOK_EVERY = 1.0
-_LOOK_AFTER = 16 * MIB  # of claims
-_MOST_HOARDED = 256 * MIB
+_MIN_SIZE = 64 * MIB
+_MEASURE_EVERY = 1.0
+_MEASURE_AFTER = 16 * MIB  # RSS is also measured whenever this much has been claimed
+_TRIM_ABOVE = 256 * MIB
 
 
 def share_of_limit(settings: ServerSettings) -> float:
-    """For each process of this command. Infinite if there is no limit."""
+    """The bytes that each process of this command may use. Infinite if there is no limit."""
     limit = settings.memory_limit or cgroups.memory_limit() or math.inf
-    return limit / len(family.everyone)
+    return limit / len(shared_state.all_processes)
 
 
 def largest_grpc_reply(settings: ServerSettings) -> int:
@@ -33,7 +33,7 @@ def largest_grpc_reply(settings: ServerSettings) -> int:
 
 
 def largest_grpc_request(settings: ServerSettings) -> int:
-    """A little over --max-body-bytes, the refusal is ours, with our code and the setting's name."""
+    """Above --max-body-bytes, so that a message just past it gets our error and not gRPC's."""
     most = settings.max_body_bytes
     if share_of_limit(settings) < math.inf:
         return min(most + max(most // 8, MIB), largest_grpc_reply(settings))
@@ -41,18 +41,19 @@ def largest_grpc_request(settings: ServerSettings) -> int:
 
 
 class Account(Budget):
-    """Claims are estimates, and users' code makes none, so the real memory is watched too."""
+    """Claims are estimates, and users' code makes none, so the process's RSS is watched too."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.share = share_of_limit(settings)
         self._set_aside = _UNCLAIMED_MESSAGES * largest_grpc_request(settings)
         self._is_loading = True
-        self._claimed_since_look = 0.0
+        self._newly_claimed = 0.0
         self._next_trim = 0.0
-        self._unclaimed = 0.0  # in use beside the claims
-        self._unclaimed_when_quiet = 0.0
-        family.me.resting_bytes = malloc.resident()
-        super().__init__(max(self._left(), _LEAST), "--memory-limit")
+        self._unclaimed = 0.0  # the part of the RSS that no claim explains
+        self._unclaimed_when_idle = 0.0
+        self._state = shared_state.this_process
+        self._state.idle_rss = malloc.resident()
+        super().__init__(max(self._for_requests(), _MIN_SIZE), "--memory-limit")
 
     def check_size(self, claim: float) -> None:
         if claim > self.largest:
@@ -62,26 +63,26 @@ class Account(Budget):
             )
 
     def free_before(self, growth: float) -> float:
-        self._claimed_since_look += growth
-        if self._claimed_since_look > _LOOK_AFTER:
-            is_tight = self._in_use() + self.held + growth + self.reserve > self.size
+        self._newly_claimed += growth
+        if self._newly_claimed > _MEASURE_AFTER:
+            is_tight = self._rss_above_idle() + self.held + growth + self.reserve > self.size
             if is_tight and (start := monotonic()) > self._next_trim:
                 malloc.trim()
-                self._next_trim = start + 10 * (monotonic() - start)  # the loop has other work
-            self._look()
+                self._next_trim = start + 10 * (monotonic() - start)  # trimming blocks the loop
+            self._measure()
         return self.size - self.held - self._unclaimed
 
     def settle(self) -> None:
-        """Call it once models have come or gone: what the service holds now, it keeps."""
+        """Takes the current RSS as the idle baseline. Call it once models have come or gone."""
         self._is_loading = True
         malloc.trim()
-        self._look()
+        self._measure()
         self._is_loading = False
-        if self._left() < _LEAST:
+        if self._for_requests() < _MIN_SIZE:
             log.warning(
                 "the memory limit leaves requests less than the %s that they are given, "
                 "so the service may be killed; raise --memory-limit or the container's limit",
-                in_mib(_LEAST),
+                in_mib(_MIN_SIZE),
             )
         elif self.size < math.inf:
             sizes = map(in_mib, (self.size, self.largest))
@@ -89,27 +90,28 @@ class Account(Budget):
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_MEASURE_EVERY)
             # Each thread's arena keeps its own peak.
-            if self._in_use() > min(self.held + (self.reserve or math.inf), _MOST_HOARDED):
+            if self._rss_above_idle() > min(self.held + (self.reserve or math.inf), _TRIM_ABOVE):
                 await asyncio.to_thread(malloc.trim)
-            self._look()
+            self._measure()
 
-    def _left(self) -> float:
-        resting = sum(member.resting_bytes for member in family.everyone) / len(family.everyone)
-        return self.share * _USABLE - resting - self._set_aside
+    def _for_requests(self) -> float:
+        processes = shared_state.all_processes
+        idle = sum(state.idle_rss for state in processes) / len(processes)
+        return self.share * _USABLE - idle - self._set_aside
 
-    def _in_use(self) -> int:
-        return max(0, malloc.resident() - int(family.me.resting_bytes))
+    def _rss_above_idle(self) -> int:
+        return max(0, malloc.resident() - int(self._state.idle_rss))
 
-    def _look(self) -> None:
-        # Requests may have been in progress when the loading ended, so it can still fall.
-        if (resident := malloc.resident()) < family.me.resting_bytes or self._is_loading:
-            family.me.resting_bytes = resident
-        self.resize(max(self._left(), _LEAST))
-        self._claimed_since_look, in_use = 0, self._in_use()
+    def _measure(self) -> None:
+        # Requests may have been in flight when the baseline was taken, so it can still fall.
+        if (rss := malloc.resident()) < self._state.idle_rss or self._is_loading:
+            self._state.idle_rss = rss
+        self.resize(max(self._for_requests(), _MIN_SIZE))
+        self._newly_claimed, in_use = 0, self._rss_above_idle()
         # Claims are generous, so large ones would hide what a model or hook has kept.
         if self.held < self.reserve:
-            self._unclaimed_when_quiet = in_use - self.held
-        unclaimed = max(0, in_use - self.held, min(self._unclaimed_when_quiet, in_use))
+            self._unclaimed_when_idle = in_use - self.held
+        unclaimed = max(0, in_use - self.held, min(self._unclaimed_when_idle, in_use))
         self._unclaimed = min(unclaimed, self.largest)  # small requests are served whatever it is

@@ -20,20 +20,20 @@ MAX_HEADER_BYTES = 64 << 10
 # The memory to claim for each byte or value.
 BUFFER_COPIES = 3  # of a body or tensor: as it came, as it is parsed, and as it is sent on
 OUTPUT_COPIES = 4  # the parts, the whole, the reply, and the transport's
-UNSENT_COPIES = 2  # of a reply that waits for a slow reader: ours and the transport's
 BYTES_AS_TEXT = 32  # for a value, in JSON or in gRPC's typed contents
-# Callers that retry the moment they are refused would take the cores from the model.
-_PROMPT_REFUSALS = 256  # in a burst
-_PROMPT_REFUSALS_A_SECOND = 150
-_LATE_REFUSAL = 0.7
-_MOST_LATE_REFUSALS = 512  # each keeps a connection's buffers
-_ACCOUNT_A_LATE_REFUSAL = 4 * MIB
+# Callers that retry the moment they are refused would take the cores from the model, so refusals
+# draw on a token bucket, and are delayed when it is empty.
+_REFUSAL_BURST = 256
+_REFUSALS_PER_SECOND = 150
+_REFUSAL_DELAY = 0.7
+_MAX_DELAYED_REFUSALS = 512  # each keeps a connection's buffers
+_BYTES_PER_DELAYED_REFUSAL = 4 * MIB
 
 
 class Admission:
     def __init__(self, settings: ServerSettings) -> None:
         self.requests = 0
-        self.most_requests = settings.max_concurrent_requests or REQUESTS_PER_MODEL
+        self.max_requests = settings.max_concurrent_requests or REQUESTS_PER_MODEL
         self.account = Account(settings)
         self.buffered = self._budget(
             settings.max_buffered_bytes, BUFFERED_BYTES, "--max-buffered-bytes"
@@ -43,9 +43,9 @@ class Admission:
         self._in_flight: dict[str, set[Ticket]] = {}  # by model
         self._first_model = ""
         self._has_several_models = False
-        self._prompt_refusals = float(_PROMPT_REFUSALS)
+        self._refusal_tokens = float(_REFUSAL_BURST)
         self._last_refusal = 0.0
-        self._late_refusals = 0
+        self._delayed_refusals = 0
 
     def _budget(self, stated: int | None, default: int, flag: str) -> Budget:
         if stated:
@@ -54,7 +54,7 @@ class Admission:
 
     def check_room(self, model: str = "") -> None:
         requests = len(self._in_flight.get(model, ())) if self._is_per_model else self.requests
-        if requests >= self.most_requests:
+        if requests >= self.max_requests:
             raise OverloadedError(
                 f"{requests} requests are in progress (--max-concurrent-requests); retry soon"
             )
@@ -98,17 +98,17 @@ class Admission:
     async def pace_refusal(self) -> None:
         """Returns at once, unless refusals have been too frequent."""
         now = monotonic()
-        earned = (now - self._last_refusal) * _PROMPT_REFUSALS_A_SECOND
-        # Late refusals count too, so that none is prompt until the overload has ended.
-        left = min(self._prompt_refusals + earned, _PROMPT_REFUSALS) - 1
-        self._prompt_refusals, self._last_refusal = max(left, -_PROMPT_REFUSALS), now
-        most = min(_MOST_LATE_REFUSALS, self.account.size / _ACCOUNT_A_LATE_REFUSAL)
-        if left < 0 and self._late_refusals < most:
-            self._late_refusals += 1
+        earned = (now - self._last_refusal) * _REFUSALS_PER_SECOND
+        # Delayed refusals take tokens too, so that all are delayed until the overload has ended.
+        left = min(self._refusal_tokens + earned, _REFUSAL_BURST) - 1
+        self._refusal_tokens, self._last_refusal = max(left, -_REFUSAL_BURST), now
+        most = min(_MAX_DELAYED_REFUSALS, self.account.size / _BYTES_PER_DELAYED_REFUSAL)
+        if left < 0 and self._delayed_refusals < most:
+            self._delayed_refusals += 1
             try:
-                await asyncio.sleep(_LATE_REFUSAL)
+                await asyncio.sleep(_REFUSAL_DELAY)
             finally:
-                self._late_refusals -= 1
+                self._delayed_refusals -= 1
 
 
 def _check_half(budget: Budget, of_one_model: Iterable[Claim]) -> None:

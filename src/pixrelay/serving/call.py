@@ -37,7 +37,7 @@ class Call:
         self.deadline = self.started + timeout
         self.timer = asyncio.timeout(timeout)
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
-        self.parts_in = 0  # of the request, that a Runner has taken
+        self.parts_admitted = 0  # parts of the request that a Runner has taken
         self.attempts = 0  # on the hop, since the predictor last answered
         self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # by a hook, for each payload
         self.abandoned = False
@@ -81,11 +81,11 @@ class Call:
     async def wait_for_room(self) -> bool:
         """False if a full queue should refuse the request.
 
-        Once one part is in, the others wait: that part may be what fills the queue.
+        Once one part is admitted, the others wait: that part may be what fills the queue.
         """
-        if partly_in := self.parts_in > 0:
+        if is_partly_admitted := self.parts_admitted > 0:
             await asyncio.sleep(_PAUSE)
-        return partly_in
+        return is_partly_admitted
 
     async def when_there_is_room(self, claim: Callable[..., None], *sizes: int) -> None:
         while True:

@@ -1,8 +1,10 @@
 """The one way in. Every inference, by any route and on either service, runs through `_answer`."""
 
+import asyncio
 import gc
 import logging
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -59,7 +61,7 @@ class DataPlane:
             self._tracing = require("pixrelay.serving.tracing").Tracing(service, endpoint)
 
     def settle(self) -> None:
-        """What is loaded now stays, so collections need not walk it, nor requests count on it."""
+        """Leaves what is loaded now out of garbage collection and of the memory for requests."""
         gc.freeze()
         self.admission.account.settle()
 
@@ -70,6 +72,20 @@ class DataPlane:
 
     def open_call(self, protocol: str, headers: dict[str, str]) -> Call:
         return Call(protocol, headers, self.settings.request_timeout, Ticket(self.admission))
+
+    def hold_unsent(self, size: int, drop: Callable[[], object]) -> Callable[[], None]:
+        """Claims memory for a reply that waits for a slow reader, and calls `drop` at the timeout.
+
+        Returns what to call once the reply has been sent or its connection has closed.
+        """
+        (ticket := Ticket(self.admission)).keep(2 * size, buffered=size)  # the transport has a copy
+        timer = asyncio.get_running_loop().call_later(self.settings.request_timeout, drop)
+
+        def release() -> None:
+            ticket.keep(0)
+            timer.cancel()
+
+        return release
 
     async def infer(self, call: Call, exchange: Exchange[Message, Response]) -> Response:
         """Answers within the deadline, and records the outcome. Raises only PixrelayError."""
@@ -187,6 +203,6 @@ def _failed(call: Call, error: Exception) -> errors.PixrelayError:
 
 
 def _drop_frames(error: BaseException | None) -> None:
-    """They hold the request's tensors, in cycles that would last until the next collection."""
+    """A traceback's frames keep the request's tensors alive until the next garbage collection."""
     while error:
         error.__traceback__, error = None, error.__context__

@@ -17,11 +17,11 @@ Decode = Callable[[float], None]  # is given the bytes that it may use, and may 
 
 _SMALL = 16 * MIB
 _SMALL_SHARE = 1 / 16  # of a budget, that all small decodes together may use without a claim
-_WAITING_SHARE = 3 / 4  # of the requests in progress
+_WAITING_SHARE = 3 / 4  # of the in-flight requests, that may wait for a large decode
 
 
 @dataclass(eq=False)
-class _Turn:
+class _LargeDecode:
     ticket: Ticket
     size: int
     claims: list[Claim]
@@ -33,68 +33,69 @@ class Decoders:
         self._count = max(2, cpu_count())
         self._for_small = Workers(self._count, "decode")
         self._for_large = Workers(self._count, "decode-large")
-        self._waiting: list[_Turn] = []
-        self._running: set[_Turn] = set()
+        self._waiting: list[_LargeDecode] = []
+        self._running: set[_LargeDecode] = set()
 
     async def run(self, ticket: Ticket, decodes: Sequence[Decode]) -> None:
-        """Only its header tells a large image, so each is first tried as a small one."""
+        """An image's size is known only from its header, so each is first tried as a small one."""
         small = min(_SMALL, _tightest(ticket.admission).size * _SMALL_SHARE / self._count)
-        with Job(partial(_those_left, decodes, small)) as job:
+        with Job(partial(_decode_small, decodes, small)) as job:
             left = await self._for_small.run(job)
         for decode, size in left:
             await self._run_large(ticket, size, partial(decode, size))
 
     async def _run_large(self, ticket: Ticket, size: int, work: Callable[[], None]) -> None:
-        """Waits its turn for a thread and `size` bytes."""
+        """Waits for a thread and for `size` bytes of memory."""
         admission = ticket.admission
         admission.account.check_size(ticket.memory.size + size)
-        others = {turn.ticket for turn in self._waiting}
-        if ticket not in others and len(others) >= _WAITING_SHARE * admission.most_requests:
+        others = {large.ticket for large in self._waiting}
+        if ticket not in others and len(others) >= _WAITING_SHARE * admission.max_requests:
             raise OverloadedError("too many large images wait to be decoded; retry soon")
         claims = [Claim(admission.decoding), Claim(admission.account)]
-        turn = _Turn(ticket, size, claims, asyncio.get_running_loop().create_future())
-        self._waiting.append(turn)
+        large = _LargeDecode(ticket, size, claims, asyncio.get_running_loop().create_future())
+        self._waiting.append(large)
         self._grant()
         try:
-            await turn.granted
+            await large.granted
         except asyncio.CancelledError:
-            self._end(turn)
+            self._end(large)
             raise
         # A decode can't be stopped, so its claim outlasts a caller who leaves.
         decoding = self._for_large.run(work)
-        decoding.add_done_callback(lambda _: self._end(turn))
+        decoding.add_done_callback(lambda _: self._end(large))
         decoding.add_done_callback(asyncio.Future.exception)  # or one that nobody awaits is logged
         await asyncio.shield(decoding)
 
-    def _end(self, turn: _Turn) -> None:
-        for claim in turn.claims:
+    def _end(self, large: _LargeDecode) -> None:
+        for claim in large.claims:
             claim.set(0)
-        self._running.discard(turn)
+        self._running.discard(large)
         self._grant()
 
     def _grant(self) -> None:
         """In order of arrival, but one that fits a reserve may pass those that wait for room."""
         is_blocked = False
-        for turn in self._waiting:
-            if turn.granted.done() or len(self._running) == self._count:
+        for large in self._waiting:
+            if large.granted.done() or len(self._running) == self._count:
                 continue
-            if is_blocked and turn.size > _tightest(turn.ticket.admission).reserve:
+            if is_blocked and large.size > _tightest(large.ticket.admission).reserve:
                 continue
             try:
-                for claim in turn.claims:
-                    claim.grow(turn.size)
+                for claim in large.claims:
+                    claim.grow(large.size)
             except PixrelayError as error:
-                turn.claims[0].set(0)
+                large.claims[0].set(0)
                 is_blocked = bool(self._running)
                 if not is_blocked:  # nothing that ends soon would make room
-                    turn.granted.set_exception(error)
+                    large.granted.set_exception(error)
             else:
-                self._running.add(turn)
-                turn.granted.set_result(None)
-        self._waiting = [turn for turn in self._waiting if not turn.granted.done()]
+                self._running.add(large)
+                large.granted.set_result(None)
+        self._waiting = [large for large in self._waiting if not large.granted.done()]
 
 
-def _those_left(decodes: Sequence[Decode], memory: float) -> list[tuple[Decode, int]]:
+def _decode_small(decodes: Sequence[Decode], memory: float) -> list[tuple[Decode, int]]:
+    """Returns the decodes that need more than `memory`, with the bytes that each needs."""
     left = []
     for decode in decodes:
         try:

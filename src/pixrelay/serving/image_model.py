@@ -84,15 +84,15 @@ class ImageModel(Servable):
     ) -> Reply:
         files = listed_payloads(request.inputs[name], self._max_images)
         others = self._companions(request.inputs, name, len(files))
-        photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders)
-        reply = Reply(self.info, placements=photos.placements, crops=photos.crops)
+        reply = Reply(self.info)
+        photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
         wants_answers = request.wants_answers(has_payloads=True)
         if wants_answers and (self.info.is_spatial or recipe.varies) and not request.names_a_tensor:
             # Each photo's outputs may be huge and have their own shape, so they are never joined.
             answer = partial(self._answer_photo, call, task, photos, others)
             reply.answers = await self._in_parts(call, photos, 1, answer)
             return reply
-        reply.outputs = await self._run_photos(call, request, photos, others)
+        reply.outputs = await self._run_photos(call, photos, others)
         if wants_answers:
             reply.answers = await make_answers(call, task, reply)
         return reply
@@ -116,14 +116,12 @@ class ImageModel(Servable):
             reply.outputs = {}
         return reply
 
-    async def _run_photos(
-        self, call: Call, request: Request, photos: Photos, others: Tensors
-    ) -> Tensors:
+    async def _run_photos(self, call: Call, photos: Photos, others: Tensors) -> Tensors:
         joins = self.info.max_batch_size and not photos.recipe.varies
         most = self._rows_per_part(_row_bytes(photos.recipe), images=True) if joins else 1
-        size = min(most or 1, math.ceil(photos.count / WIDTH))  # so that every core decodes
+        size = min(most or 1, math.ceil(len(photos.files) / WIDTH))  # so that every core decodes
         run = partial(self._run_part, call, photos, others)
-        self._reserve_outputs(call, request, photos.count)
+        self._reserve_outputs(call, photos.request, len(photos.files))
         return await join(await self._in_parts(call, photos, size, run))
 
     async def _answer_photo(
@@ -131,9 +129,9 @@ class ImageModel(Servable):
     ) -> Any:
         if isinstance(self._runner, RemoteRunner) and self._runner.makes_masks:
             part = await self._part(call, photos, others, index, stop)
-            return (await self._runner.answers(call, part, {}, photos.placements[index]))[0]
+            return (await self._runner.answers(call, part, {}, photos.reply.placements[index]))[0]
         outputs = await self._run_part(call, photos, others, index, stop)
-        reply = Reply(self.info, outputs, placements={0: photos.placements[index]})
+        reply = Reply(self.info, outputs, placements={0: photos.reply.placements[index]})
         answers = await make_answers(call, task, reply)
         if task.schema:
             call.ticket.release(OUTPUT_COPIES * byte_total(outputs))
@@ -145,12 +143,12 @@ class ImageModel(Servable):
         self, call: Call, photos: Photos, size: int, run: Callable[[int, int], Awaitable[T]]
     ) -> list[T]:
         row_bytes = _row_bytes(photos.recipe)
-        if photos.wants_crops:
-            call.ticket.claim(row_bytes * photos.count)
-        held = row_bytes * min(photos.count, size * WINDOW)
+        if photos.request.crops:
+            call.ticket.claim(row_bytes * len(photos.files))
+        held = row_bytes * min(len(photos.files), size * WINDOW)
         await call.when_there_is_room(call.ticket.claim, BUFFER_COPIES * held, held)
         try:
-            return await in_parts(photos.count, size, run)
+            return await in_parts(len(photos.files), size, run)
         finally:
             call.ticket.release(BUFFER_COPIES * held, held)
 
@@ -167,7 +165,7 @@ class ImageModel(Servable):
         return outputs if self.info.max_batch_size else as_one_row(outputs)
 
     def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
-        """Of ready tensors."""
+        """Where ready tensors lie in their photos: as a transformer says, or else covering them."""
         if not self.info.is_spatial:
             return {}
         if (images := tensors.get(self._first_input.name, next(iter(tensors.values())))).ndim < 3:

@@ -25,9 +25,9 @@ _PROBE_WHILE_READY = 0.5
 _PROBE_WHILE_UNREADY = 0.05
 _SLOW_PROBE = 1.0
 _SLOW_PROBES_TO_GIVE_UP = 2  # in a row, while another address is ready
-_REREAD_METADATA = 5.0
-_BACK_OFF = 0.05  # how long a predictor that said 429 is believed, unless it answers first
-MOST_MODELS = 256  # someone else's predictor may answer to any name
+_REFRESH_EVERY = 5.0
+_BACK_OFF = 0.05  # how long a predictor counts as full after a 429, unless it answers first
+MAX_MODELS = 256  # someone else's predictor may answer to any name
 
 
 class Endpoint:
@@ -46,13 +46,13 @@ class Endpoint:
         self._settings = settings
         self._any_is_ready = any_is_ready
         self._own_headers = Keys(settings).as_header
-        self._refuses_our_key = False
+        self._has_logged_key = False
         self._descriptions: dict[tuple[str, str], Description] = {}  # by name and asked version
-        # A description is for callers whom the predictor would tell. These it has told lately.
-        self._told: set[tuple[str, object]] = set()
-        self._told_us: set[str] = set()  # the models for which our own headers are enough
+        # Credentials that the predictor accepted recently. Only they get the cached metadata.
+        self._authorised: set[tuple[str, object]] = set()
+        self._open_to_us: set[str] = set()  # models whose metadata our own headers get
         self._describing = asyncio.Lock()
-        self._tasks = [asyncio.create_task(job()) for job in (self._watch, self._reread)]
+        self._tasks = [asyncio.create_task(job()) for job in (self._watch, self._refresh_metadata)]
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -65,13 +65,13 @@ class Endpoint:
     async def infer(self, call: Call, sent: Inference) -> Tensors:
         self.in_flight += 1
         self.last_used = monotonic()
-        call.parts_in += 1
+        call.parts_admitted += 1
         try:
             with call.ticket.borrow() as reply:
                 sent.claim = reply.grow
                 outputs = await self.connection.infer(sent, call.remaining)
         except errors.PixrelayError as error:
-            call.parts_in -= 1
+            call.parts_admitted -= 1
             if type(error) is errors.OverloadedError:  # after a NoRoomError, a smaller one may fit
                 self._full_until[call.model] = monotonic() + _BACK_OFF
             raise
@@ -80,32 +80,32 @@ class Endpoint:
         self._full_until.pop(call.model, None)
         return outputs
 
-    def is_about_our_key(self, refusal: errors.PixrelayError) -> bool:
-        """If so, no caller is to blame, and this address is unready until it takes the key."""
+    def refuses_our_key(self, refusal: errors.PixrelayError) -> bool:
+        """If so, the caller is not to blame, and this address is unready until it takes our key."""
         if not (self._own_headers() and isinstance(refusal, errors.WrongKeyError)):
             return False
-        if not self._refuses_our_key:
+        if not self._has_logged_key:
             log.error(
                 "the predictor at %s refuses this transformer's key; "
                 "give both services the same --api-key",
                 self.target.address,
             )
-        self._refuses_our_key, self.ready = True, False
+        self._has_logged_key, self.ready = True, False
         return True
 
     async def description(self, name: str, version: str, headers: Headers) -> Description:
-        if not self._may_give(name, version, headers):
+        if not self._is_cached_for(name, version, headers):
             async with self._describing:  # callers that arrive together share one answer
-                if not self.answering:  # the one before has found that out
+                if not self.answering:  # it went away while we waited for the lock
                     raise errors.UnreachableError(self.failure)
-                if not self._may_give(name, version, headers):
+                if not self._is_cached_for(name, version, headers):
                     await self._describe(name, version, headers)
         return self._descriptions[name, version]
 
     async def choose(
         self, name: str, version: str, headers: Headers, *, draws: bool
     ) -> Description:
-        """Of the version that is asked for. Else of one that it `draws` by the model's traffic."""
+        """Describes the given version; else one drawn by traffic if `draws`, or the main one."""
         main = await self.description(name, "", headers)
         if not main.info.traffic:  # it is in no repository of ours, so one description must do
             main.info.check_version(version)
@@ -122,7 +122,7 @@ class Endpoint:
             return await self.description(name, "", headers)
 
     async def has_repository_calls(self, headers: Headers) -> bool:
-        """Another server's are never offered: its owner may count on our hiding them."""
+        """Only pixrelay's are passed on. Another server's owner may rely on us to hide them."""
         with suppress(errors.NotFoundError, errors.BadInputError, errors.ModelError):
             server = await self.connection.server_metadata(headers)
             return server.get("name") == "pixrelay" and REPOSITORY in server["extensions"]
@@ -131,28 +131,28 @@ class Endpoint:
     def forget(self, name: str) -> None:
         self._descriptions = {key: d for key, d in self._descriptions.items() if key[0] != name}
         self._full_until.pop(name, None)
-        self._told_us.discard(name)
+        self._open_to_us.discard(name)
 
-    def _may_give(self, name: str, version: str, headers: Headers) -> bool:
+    def _is_cached_for(self, name: str, version: str, headers: Headers) -> bool:
         return (name, version) in self._descriptions and (
-            name in self._told_us or (name, credentials_in(headers)) in self._told
+            name in self._open_to_us or (name, credentials_in(headers)) in self._authorised
         )
 
     async def _describe(self, name: str, version: str, headers: Headers) -> None:
         known = self._descriptions.get((name, version)) or self._descriptions.get((name, ""))
         found = await describe_model(self.connection, name, version, headers, self._settings, known)
         self._descriptions[name, version] = found
-        self._told.add((name, credentials := credentials_in(headers)))
+        self._authorised.add((name, credentials := credentials_in(headers)))
         if credentials == credentials_in(self._own_headers()):
-            self._told_us.add(name)
-        if len(self._descriptions) > MOST_MODELS:
+            self._open_to_us.add(name)
+        if len(self._descriptions) > MAX_MODELS:
             self.forget(next((other for other, _ in self._descriptions if other != name), ""))
 
-    async def _reread(self) -> None:
-        """Our own predictor refuses stale work at once. Others' changes show up only here."""
+    async def _refresh_metadata(self) -> None:
+        """Another server checks no fingerprint, so only this notices that its model changed."""
         while True:
-            await asyncio.sleep(_REREAD_METADATA)
-            self._told.clear()
+            await asyncio.sleep(_REFRESH_EVERY)
+            self._authorised.clear()
             for (name, version), known in list(self._descriptions.items()):
                 with suppress(errors.PixrelayError):
                     try:
@@ -163,7 +163,7 @@ class Endpoint:
                         if known.info.traffic:  # it has been unloaded
                             self.forget(name)
                     except errors.UnauthenticatedError:
-                        self._told_us.discard(name)
+                        self._open_to_us.discard(name)
 
     async def _watch(self) -> None:
         changed = monotonic()
@@ -180,7 +180,7 @@ class Endpoint:
 
     async def _probe(self) -> None:
         try:
-            self.ready, self.answering, self.failure = await self._unless_silent(), True, ""
+            self.ready, self.answering, self.failure = await self._ready_or_time_out(), True, ""
         except (errors.UnreachableError, errors.DeadlineError) as error:
             # One failure may be one pod's, of several behind this address.
             self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
@@ -194,7 +194,7 @@ class Endpoint:
         except errors.PixrelayError:
             self.ready, self.answering, self.failure = False, True, ""
 
-    async def _unless_silent(self) -> bool:
+    async def _ready_or_time_out(self) -> bool:
         asking = asyncio.create_task(self._is_ready())
         try:
             for slow in itertools.count(1):
@@ -214,7 +214,7 @@ class Endpoint:
             try:
                 await self.connection.names(self._own_headers())
             except errors.PixrelayError as error:
-                if self.is_about_our_key(error):
+                if self.refuses_our_key(error):
                     return False
-        self._refuses_our_key = False
+        self._has_logged_key = False
         return True

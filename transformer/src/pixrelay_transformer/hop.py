@@ -29,9 +29,9 @@ from pixrelay_transformer.pool import Pool
 
 T = TypeVar("T")
 
-_BUDGET = 34 * WINDOW  # attempts that a request's parts may make without one answer
-_MOST_LOST = 3  # connections that one call may lose: it may be the call that crashes predictors
-_MOST_STALE = 8  # refusals from one address, behind which old and new pods may alternate
+_MAX_ATTEMPTS = 34 * WINDOW  # attempts that a request's parts may make without one answer
+_MAX_LOST = 3  # connections that one call may lose: it may be the call that crashes predictors
+_MAX_STALE = 8  # refusals from one address, behind which old and new pods may alternate
 _PART_BYTES = 4_000_000  # under gRPC's default limit of 4 MiB, which other predictors keep
 
 
@@ -138,7 +138,7 @@ class Hop(RemoteRunner):
             if not sent.fingerprint:  # another server means something else by its 412
                 raise errors.ModelError(str(error)) from None
             refused.append(endpoint)
-            if refused.count(endpoint) < _MOST_STALE:
+            if refused.count(endpoint) < _MAX_STALE:
                 raise _SendAgainError from None
             endpoint.forget(name)
             raise
@@ -179,7 +179,7 @@ async def on_any(
         except errors.UnreachableError as error:
             # Worth a second try even at one address: the pooled connection may have been stale.
             endpoint.ready, lost = False, lost + 1
-            if lost >= _MOST_LOST or not pool.may_retry():
+            if lost >= _MAX_LOST or not pool.may_retry():
                 raise pool.unreachable(error) from None
         except errors.OverloadedError:
             if all(e is endpoint or e in tried or e.is_full(model) for e in candidates if e.ready):
@@ -188,7 +188,7 @@ async def on_any(
                 tried, call.attempts = set(), 0
                 continue
         except errors.UnauthenticatedError as error:
-            if not endpoint.is_about_our_key(error):
+            if not endpoint.refuses_our_key(error):
                 raise
             if all(e in tried for e in candidates if e.ready):
                 raise errors.UnavailableError(
@@ -206,5 +206,5 @@ async def on_any(
 
 def _spend_attempt(call: Call) -> None:
     call.attempts += 1
-    if call.attempts > _BUDGET:
+    if call.attempts > _MAX_ATTEMPTS:
         raise errors.UnavailableError("the predictor's model is being replaced; retry soon")

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 _RESOLVE_EVERY = 1.0
 _WARN_AFTER = 5.0  # a predictor that starts beside us needs a moment to open its ports
 _WARN_EVERY = 30.0
-# Retries may be a fifth of the successes, with a reserve for all that was on a pod when it died.
-_RETRY_RESERVE = 512.0
+# The retry budget covers all that was in flight on a pod that died. Five successes add one retry.
+_RETRY_BUDGET = 512.0
 _RETRIES_PER_SUCCESS = 0.2
 
 
@@ -44,8 +44,8 @@ class Pool:
         self._ca_version = Renewed("--predictor-ca", partial(_version_of, settings.predictor_ca))
         self._resolved: dict[Target, set[Target]] = {}
         self._endpoints: dict[Target, Endpoint] = {}
-        self._leaving: set[Endpoint] = set()
-        self._retries = _RETRY_RESERVE
+        self._draining: set[Endpoint] = set()
+        self._retry_budget = _RETRY_BUDGET
         self._warned = -_WARN_EVERY
 
     def _parse(self, text: str) -> Target:
@@ -86,12 +86,12 @@ class Pool:
         return UnavailableError(f"the predictor can't be reached by {protocol}; {advice}")
 
     def credit_success(self) -> None:
-        self._retries = min(self._retries + _RETRIES_PER_SUCCESS, _RETRY_RESERVE)
+        self._retry_budget = min(self._retry_budget + _RETRIES_PER_SUCCESS, _RETRY_BUDGET)
 
     def may_retry(self) -> bool:
-        if self._retries < 1:
+        if self._retry_budget < 1:
             return False
-        self._retries -= 1
+        self._retry_budget -= 1
         metrics.RETRIES.inc()
         return True
 
@@ -120,17 +120,17 @@ class Pool:
         listed = set().union(*self._resolved.values())
         for target in listed - self._endpoints.keys():
             self._endpoints[target] = Endpoint(target, self._settings, self.ready)
-        for endpoint in [endpoint for endpoint in self._leaving if not endpoint.in_flight]:
-            self._leaving.remove(endpoint)
+        for endpoint in [endpoint for endpoint in self._draining if not endpoint.in_flight]:
+            self._draining.remove(endpoint)
             await endpoint.close()
         # DNS may fail or lag, so an address that has left it is kept while nothing replaces it.
         replaced = any(self._endpoints[target].ready for target in listed)
         for target in self._endpoints.keys() - listed:
             if replaced or not self._endpoints[target].answering:
-                self._leaving.add(self._endpoints.pop(target))
+                self._draining.add(self._endpoints.pop(target))
 
     async def close(self) -> None:
-        await asyncio.gather(*(e.close() for e in (*self._endpoints.values(), *self._leaving)))
+        await asyncio.gather(*(e.close() for e in (*self._endpoints.values(), *self._draining)))
 
 
 def _version_of(authorities: Path | None) -> int:

@@ -15,7 +15,7 @@ from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import TransformerSettings
 from pixrelay_transformer.description import Description
-from pixrelay_transformer.endpoint import MOST_MODELS, Endpoint
+from pixrelay_transformer.endpoint import MAX_MODELS, Endpoint
 from pixrelay_transformer.forwarding import Forwarding
 from pixrelay_transformer.hop import Hop, RemoteModel, on_any
 from pixrelay_transformer.pool import Pool
@@ -29,7 +29,7 @@ class RemoteRegistry(Registry):
         self._pool = Pool(settings)
         self._forwarding = Forwarding(settings)
         self._composer = Composer(settings)
-        self._composed = lru_cache(MOST_MODELS)(self._compose)
+        self._composed = lru_cache(MAX_MODELS)(self._compose)
         self._maintenance: asyncio.Task[None] | None = None
         # A bad file stops start-up, and not the first request.
         overlay(ModelInfo(settings.model_name or ""), settings)

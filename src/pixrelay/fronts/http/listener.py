@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
@@ -12,16 +13,16 @@ from pixrelay.fronts.certificate import Certificate
 from pixrelay.fronts.http.app import create_app
 from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.protocol import jsontext
-from pixrelay.serving.admission import MAX_HEADER_BYTES, UNSENT_COPIES, Ticket
+from pixrelay.serving.admission import MAX_HEADER_BYTES
 from pixrelay.serving.data_plane import DataPlane
 
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
 _H2C = b"\r\nUpgrade: h2c"
 _HEAD_END = b"\r\n\r\n"
-_MOST_PIPELINED = 32  # requests that wait behind another on their connection
+_MAX_PIPELINED = 32  # requests that wait behind another on their connection
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
 _SHORTEST_DRAIN = 0.1  # lets a busy connection be told to close, where a bare close would race
-_LAST_CALL = 1.0  # for a request that is on its way when the ports close
+_CLOSE_GRACE = 1.0  # for a request that is on its way when the ports close
 
 
 class _Connection(HttpToolsProtocol):
@@ -29,15 +30,14 @@ class _Connection(HttpToolsProtocol):
 
     plane: DataPlane
     _timer: asyncio.TimerHandle | None = None
-    _reply_timer: asyncio.TimerHandle | None = None
+    _release_reply: Callable[[], None] | None = None
     _in_head = _in_body = False
-    _has_had_its_last = False  # request: all that follows is ignored
+    _ignores_input = False  # no further request on this connection is read
     _framing = 0  # bytes of headers, or of chunk sizes and trailers, since the last of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._hung_up = self.loop.create_future()
-        self._unsent = Ticket(self.plane.admission)
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -53,7 +53,7 @@ class _Connection(HttpToolsProtocol):
         if not self._in_body and data.find(_H2C, 0, head_end) >= 0:
             data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
         rest = memoryview(data)
-        while rest and not (self._has_had_its_last or self.transport.is_closing()):
+        while rest and not (self._ignores_input or self.transport.is_closing()):
             # Headers are fed up to their limit: only the parser knows where they end.
             size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
             if head_end >= 0:  # so that the body stays in one piece
@@ -75,17 +75,17 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_head, self._in_body, self._framing = False, True, 0
         self._stop_timer()
-        if len(self.pipeline) >= _MOST_PIPELINED:  # HTTP has the caller send the others again
-            self._has_had_its_last, self.cycle.keep_alive = True, False
+        if len(self.pipeline) >= _MAX_PIPELINED:  # HTTP has the caller send the others again
+            self._ignores_input, self.cycle.keep_alive = True, False
             return
         super().on_headers_complete()
         self.cycle.transport = _ReplyTransport(self)  # type: ignore[assignment]
         if self.parser.should_upgrade():  # the parser would take its body for another request
-            self._has_had_its_last, self.cycle.keep_alive = True, False
+            self._ignores_input, self.cycle.keep_alive = True, False
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
-        if self._is_past_its_pipeline():
+        if self._is_request_dropped():
             return
         cycle = self.cycle
         if not (cycle.body or cycle.response_complete):  # uvicorn would copy the first piece twice
@@ -95,7 +95,7 @@ class _Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._is_past_its_pipeline():
+        if self._is_request_dropped():
             return
         self._in_body, self._framing, self._sender.finished = False, 0, True
         self._stop_timer()
@@ -114,7 +114,7 @@ class _Connection(HttpToolsProtocol):
         if self.is_discarding():
             self._start_timer()
 
-    def _is_past_its_pipeline(self) -> bool:
+    def _is_request_dropped(self) -> bool:
         return self.scope is not self.cycle.scope
 
     def is_discarding(self) -> bool:
@@ -124,9 +124,7 @@ class _Connection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         size = self.transport.get_write_buffer_size()
-        self._unsent.keep(UNSENT_COPIES * size, buffered=size)
-        timeout = self.plane.settings.request_timeout
-        self._reply_timer = self.loop.call_later(timeout, self.transport.abort)
+        self._release_reply = self.plane.hold_unsent(size, self.transport.abort)
 
     def resume_writing(self) -> None:
         self._reply_taken()
@@ -134,7 +132,7 @@ class _Connection(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         if self.cycle is None or self._framing or self.is_discarding():
-            self.loop.call_later(_LAST_CALL, super().shutdown)
+            self.loop.call_later(_CLOSE_GRACE, super().shutdown)
         else:
             super().shutdown()
 
@@ -142,10 +140,9 @@ class _Connection(HttpToolsProtocol):
         self._refuse(BadInputError("not a valid HTTP/1.1 request; gRPC has a port of its own"))
 
     def _reply_taken(self) -> None:
-        if self._reply_timer:
-            self._reply_timer.cancel()
-            self._unsent.keep(0)
-            self._reply_timer = None
+        if self._release_reply:
+            self._release_reply()
+            self._release_reply = None
 
     def _start_timer(self) -> None:
         timeout = self.plane.settings.read_timeout
