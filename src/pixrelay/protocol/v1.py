@@ -42,7 +42,7 @@ def decode_request(body: bytes, specs: Sequence[TensorSpec], hooked: bool = Fals
 
 
 def _plain_images(body: bytes) -> list[bytes] | None:
-    """The commonest request, read in place: 4% quicker for one image, in half the memory for 80."""
+    """Reads the commonest request in place, in 1.7 times its size. The JSON parser takes 4."""
     images: list[bytes] = []
     start = _FIRST_IMAGE.match(body)
     while start and len(images) < _MOST_READ_IN_PLACE:
