@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pixrelay.serving.admission import Admission
-from pixrelay.settings import ServerSettings
+from pixrelay.settings import BUFFERED_BYTES, ServerSettings
 from tests.support.calls import PROTOCOLS, metric, rest_request, send
 from tests.support.requests import v2_grpc
 from tests.support.services import running, transformer_for, wait_until
@@ -95,7 +95,7 @@ def test_a_queued_request_holds_its_tensors_and_not_their_json(theatre, protocol
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3, 8, 8], "data": row}
     path, _ = rest_request(protocol, "puppet", ONE)
     document = {"instances": row} if protocol == "v1" else {"inputs": [tensor]}
-    body = json.dumps(document).encode().ljust(ServerSettings.max_buffered_bytes // 3 - 1)
+    body = json.dumps(document).encode().ljust(BUFFERED_BYTES // 3 - 1)
     with theatre.held() as pool:
         futures = []
         for queued in range(1, 5):

@@ -21,8 +21,8 @@ class Scripted(torch.nn.Module):
     recipe: ClassVar = {"size": 8, "mode": "squash", "scale": 1, "mean": 0, "std": 1}
 
     def forward(self, images):
-        colours = images.mean((2, 3)).round()
-        rows = colours.int().tolist()
+        colours = images.mean((2, 3))  # not rounded, or the rows of a trial batch would be equal
+        rows = colours.round().int().tolist()
         with (FOLDER / "journal").open("a") as journal:
             journal.write(json.dumps(rows) + "\n")
         while (FOLDER / "cold").exists():
