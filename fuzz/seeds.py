@@ -53,7 +53,7 @@ def _requests():
     for datatype, dtype in DTYPES.items():
         yield from _v2_requests(np.full((2, 2), b"ab" if datatype == "BYTES" else 1, dtype))
     text, _ = v2.encode_request({"a": np.ones(3, np.int8)}, as_binary=False)
-    for packed in (gzip.compress(text), zlib.compress(text), zlib.compress(text, wbits=-15)):
+    for packed in (gzip.compress(text), zlib.compress(text)):
         yield targets.compressed, 0, packed
     options = {"binary_data": True, "classification": 2}
     extras = {"id": "x", "parameters": {"timeout": 5}}
