@@ -11,8 +11,8 @@ from bench.contestants import PIXRELAY
 from bench.run import Plan
 from bench.workloads import CACHE, INPUTS, LARGE_PHOTO, PHOTO, Model, Workload
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor import loading
+from pixrelay_predictor.loading.specs import model_specs
 
 
 def prepare(plan: Plan, calibration: Path | None) -> None:
@@ -31,7 +31,7 @@ def prepare(plan: Plan, calibration: Path | None) -> None:
         for model in dict.fromkeys(workload.model for workload in plan.workloads):
             # This fetches it, and fills the conversion cache.
             settings = PredictorSettings(model=(model.spec,), task=model.task, cache_dir=CACHE)
-            load_model(model_sources(settings)[0], settings)
+            loading.load(*model_specs(settings))
 
 
 def large_photo(size: tuple[int, int] = (4032, 3024)) -> Image.Image:

@@ -1,5 +1,6 @@
 """Writes settings.md from the settings' definitions: `make docs`."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import click
@@ -10,7 +11,6 @@ from pixrelay.settings import (
     PredictorSettings,
     ServerSettings,
     TransformerSettings,
-    settings_of,
 )
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -49,7 +49,7 @@ def render():
         ("Transformer", TransformerSettings),
         ("Predictor", PredictorSettings),
     ):
-        own = [setting for setting in settings_of(kind) if setting.name not in listed]
+        own = [setting for setting in fields(kind) if setting.name not in listed]
         listed.update(setting.name for setting in own)
         page += f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
         page += "".join(map(row, own))

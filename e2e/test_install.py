@@ -70,7 +70,7 @@ def test_the_default_image_runs_an_archive_and_has_transformers(release, namespa
 
 def test_detr_from_the_default_images(release, namespace):
     """With the chart's own resources. An init container holds the pod until the files are in."""
-    detr = {"model": "detr=/mnt/models/detr", "task": "detection"}
+    detr = {"model": "detr=/mnt/models/detr"}
     detr |= {"modelVolume": {"emptyDir": {}}, "initContainers": [yaml.safe_load(WAIT_FOR_FILES)]}
     release.install(predictor_tag="e2e", values={"predictor": detr}, wait=False)
 

@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.formats.hub import locate
-from pixrelay_predictor.sources import Kind, model_sources
+from pixrelay_predictor.formats import format_of
+from pixrelay_predictor.formats.hub import Hub
+from pixrelay_predictor.formats.hub.files import locate
+from pixrelay_predictor.loading.specs import model_specs
 
-spec, parent = sys.argv[1:]
-[source] = model_sources(ModelSettings(model=(spec,)))
-if source.kind is not Kind.HUB:
-    sys.exit(f"MODEL={spec} is not a hub model; COPY other models into an image built on this one")
-repository = locate(source)
-shutil.copytree(repository.folder, Path(parent) / source.name)
+text, parent = sys.argv[1:]
+[spec] = model_specs(ModelSettings(model=(text,)))
+if Path(spec.location).is_absolute() or not isinstance(format_of(spec.location), Hub):
+    sys.exit(f"MODEL={text} is not a hub model; COPY other models into an image built on this one")
+shutil.copytree(locate(spec).folder, Path(parent) / spec.name)

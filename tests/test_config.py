@@ -6,9 +6,11 @@ import pytest
 from pixrelay import TensorSpec
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.model.config import describe
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.config_file import sections_for
+from pixrelay.model.facts import Facts
+from pixrelay.model.overrides import read_overrides
 from pixrelay.process.ports import free_ports
+from pixrelay.resolver import resolve
 from pixrelay.settings import DescriptionSettings
 from tests.support.services import run
 
@@ -17,11 +19,16 @@ IDS = TensorSpec("INT64", [-1, -1], name="ids")
 MASK = TensorSpec("BOOL", [-1, -1], name="mask")
 
 
+def describe(name, settings, inputs=()):
+    overrides = read_overrides(sections_for(name, settings), settings)
+    return resolve(name, Facts(inputs=inputs), overrides)
+
+
 @pytest.fixture
 def described(tmp_path):
     def with_config(text, *inputs, **settings):
         (path := tmp_path / f"{hash(text)}.yaml").write_text(text)  # a file is read once
-        return describe(ModelInfo("m", inputs), DescriptionSettings(config=path, **settings))
+        return describe("m", DescriptionSettings(config=path, **settings), inputs)
 
     return with_config
 
@@ -33,7 +40,7 @@ def test_other_inputs_change_a_stated_recipes_size_and_keep_its_levels(described
 
 def test_version_1_is_still_read():
     settings = DescriptionSettings(config=VERSION_1)
-    photos, table = (describe(ModelInfo(name), settings) for name in ("photos", "table"))
+    photos, table = (describe(name, settings) for name in ("photos", "table"))
     assert (photos.task, photos.labels) == ("classification", ("no", "007", "1.50"))
     assert photos.inputs == (TensorSpec("FP32", [-1, 32, 48, 3], name="input-0"),)
     assert photos.recipe == Recipe(
@@ -109,7 +116,7 @@ def test_flags_win_over_a_section_and_a_section_over_the_top(described, tmp_path
         ("version: 2\nnew: 1", "version 2 is unknown; this release reads 1"),
         ("lables: [a]", "lables: unknown key"),
         ("recipe: {sise: 3}", "sise: unknown key"),
-        ("task: raw\ntask: raw", "task is set twice"),
+        ("task: raw\ntask: raw", "'task' is set twice"),
         ("- a", "top level: expected keys and values"),
         ("a: [1", "line 1"),
         ("labels: absent.txt", "absent.txt: No such file"),

@@ -15,7 +15,7 @@ from tests.support.services import ROOT, environment, wait_until
 
 README = (ROOT / "README.md").read_text()
 PAGES = [
-    ROOT / "README.md",
+    *ROOT.glob("*.md"),
     *(p for d in ("docs", "examples", "charts") for p in (ROOT / d).rglob("*.md")),
 ]
 

@@ -19,8 +19,8 @@ from uvicorn.server import ServerState
 
 from pixrelay.fronts.http import listener
 from pixrelay.imaging import formats, pillow
-from pixrelay_predictor import torchscript
-from pixrelay_predictor.watching import operations
+from pixrelay_predictor.analysis import torch_operations
+from pixrelay_predictor.pytorch import jit
 from tests.support.services import ROOT
 
 OVERRIDDEN = [
@@ -95,7 +95,7 @@ def test_pi_heifs_extension_takes_our_arguments():
     assert source.decode(1).size == source.size
 
 
-@pytest.mark.parametrize(("home", "names"), torchscript.HOMES.items())
+@pytest.mark.parametrize(("home", "names"), jit.HOMES.items())
 def test_torch_still_has_torchscript(home, names):
     module = importlib.import_module(f"torch.jit.{home}")
     assert [name for name in names if not callable(getattr(module, name, None))] == []
@@ -103,5 +103,5 @@ def test_torch_still_has_torchscript(home, names):
 
 def test_torch_reports_each_operation_with_its_arguments():
     seen = []
-    operations.watch(torch.nn.Softmax(1), [torch.ones(1, 2)], seen.append)
+    torch_operations.watch(torch.nn.Softmax(1), [torch.ones(1, 2)], seen.append)
     assert [(each.name, each.arguments["dim"]) for each in seen] == [("_softmax", 1)]

@@ -53,7 +53,6 @@ def save_swin2sr(folder):
 
 CONFIG = """
 models:
-  detr: {task: detection}
   mean: {task: raw, recipe: {mean: 0.5}}
   swin2sr: {recipe: {mode: fit, size: [128, 128]}}
   fingers: {labels: fingers.txt}

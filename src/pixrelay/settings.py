@@ -2,16 +2,13 @@
 
 import math
 import re
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import click
 
 from pixrelay.errors import StartupError
-
-if TYPE_CHECKING:
-    from pixrelay.model.config_file import Section
 
 T = TypeVar("T")
 MIB = 1 << 20
@@ -20,7 +17,7 @@ REQUESTS_PER_MODEL = 128
 BUFFERED_BYTES = 192 * MIB
 DECODE_BYTES = 512 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
-# Each has a file in tasks/.
+# The list of tasks. Each has a file in tasks/. A model gets the first that recognises it.
 TaskName = Literal["classification", "detection", "segmentation", "embedding", "raw"]
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
 BoxLayout = Literal["detr", "detr_sigmoid", "torchvision", "yolov5", "yolov8", "yolov10"]
@@ -61,8 +58,7 @@ class DescriptionSettings:
     task: TaskName | None = setting(
         None,
         choice(*TASKS),
-        "The kind of answer for images. Default: what the model states, else classification when "
-        "labels are known.",
+        "The kind of answer for images. Default: what the model states or shows, else raw.",
     )
     scores: Scores | None = setting(
         None,
@@ -72,12 +68,6 @@ class DescriptionSettings:
     )
     labels: Path | None = setting(None, FILE, "Class names: one a line, JSON, YAML or CSV.")
     config: Path | None = setting(None, FILE, "YAML with the recipe, labels and tensor contract.")
-    # No setting: the config files that lie with a version in a repository. They win over `config`.
-    own_sections: tuple["Section", ...] = ()
-
-
-def settings_of(kind: type[DescriptionSettings]) -> list[Field[Any]]:
-    return [each for each in fields(kind) if each.metadata]
 
 
 @dataclass(frozen=True, kw_only=True)

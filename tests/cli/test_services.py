@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from dataclasses import fields
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ import yaml
 from pixrelay.cli import pixrelay as group
 from pixrelay.cli import services
 from pixrelay.process import cgroups
-from pixrelay.settings import PredictorSettings, TransformerSettings, settings_of
+from pixrelay.settings import PredictorSettings, TransformerSettings
 from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.services import ROOT, environment, run, running, transformer_for, wait_until
 from tests.support.theatre import pictures
@@ -39,7 +40,7 @@ def parse(monkeypatch):
     ("command", "kind"), [("predictor", PredictorSettings), ("transformer", TransformerSettings)]
 )
 def test_every_setting_is_a_flag_its_underscore_spelling_and_a_variable(parse, command, kind):
-    for setting in settings_of(kind):
+    for setting in fields(kind):
         name, accepts = setting.name, setting.metadata["type"]
         if accepts is bool:
             text = str(not setting.default)
@@ -187,6 +188,7 @@ def in_cgroup(tmp_path, monkeypatch):
 
 ON_A_LARGE_NODE = """
 import os, signal, threading
+from dataclasses import fields
 from pathlib import Path
 from pixrelay.process import cgroups
 

@@ -11,13 +11,14 @@ from sklearn.metrics import jaccard_score, r2_score
 from sklearn.neighbors import NearestNeighbors
 
 from pixrelay import TensorSpec
-from pixrelay.evaluation.agreement import agreement_for
 from pixrelay.evaluation.figures import share
 from pixrelay.model.info import ModelInfo
+from pixrelay.tasks import task_of
 
 
 def agreement(task, first, second, **stated):
-    comparison = agreement_for(ModelInfo("m", task=task, **stated))
+    info = ModelInfo("m", task=task, **stated)
+    comparison = task_of(info).agreement(info)
     for pair in zip(first, second, strict=True):
         comparison.add(*pair)
     return comparison.figure()

@@ -11,7 +11,7 @@ from torchvision.models import AlexNet_Weights
 
 from examples.torchserve.build import HUES, archive, build
 from examples.torchserve.model import Colours
-from pixrelay_predictor.torchscript import restore_jit
+from pixrelay_predictor.pytorch.jit import restore_jit
 from tests.support.requests import b64, ok, png, v1_base64, v2_grpc
 from tests.support.services import HOPS, every_front, running
 

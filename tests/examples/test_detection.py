@@ -22,7 +22,7 @@ SIZE = {"shortest_edge": 320, "longest_edge": 480}  # a sixth of the work of its
 def fronts(tmp_path_factory):
     (config := tmp_path_factory.mktemp("detr") / "c.yaml").write_text("recipe: {size: [320, 480]}")
     with (
-        running("predictor", "--model", MODEL, "--task", "detection", "--config", config) as back,
+        running("predictor", "--model", MODEL, "--config", config) as back,
         every_front(back) as each,
     ):
         yield each

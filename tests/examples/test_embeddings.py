@@ -16,7 +16,7 @@ V1 = "/v1/models/dinov2-small:predict"
 @pytest.fixture(scope="module")
 def fronts():
     with (
-        running("predictor", "--model", MODEL, "--task", "embedding") as predictor,
+        running("predictor", "--model", MODEL) as predictor,
         every_front(predictor) as each,
     ):
         yield each

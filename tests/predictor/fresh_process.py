@@ -13,11 +13,11 @@ sys.modules.update(dict.fromkeys(absent))
 import numpy as np
 from pixrelay.errors import StartupError
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor import loading
+from pixrelay_predictor.loading.specs import model_specs
 settings = ModelSettings(model=(spec,), cache_dir=Path(cache), device="cpu")
 try:
-    model = load_model(model_sources(settings)[0], settings)
+    model = loading.load(*model_specs(settings))
 except StartupError as error:
     print(json.dumps({"error": str(error)}))
     sys.exit()

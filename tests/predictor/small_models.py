@@ -14,9 +14,9 @@ from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.call import Call
 from pixrelay.settings import ModelSettings, ServerSettings
-from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import model_sources
-from pixrelay_predictor.torchscript import restore_jit
+from pixrelay_predictor import loading
+from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.pytorch.jit import restore_jit
 
 PHOTO = Path(__file__).parents[2] / "examples" / "coffee.jpg"
 ROWS_OF_4 = [TensorSpec("FP32", [-1, 4])]
@@ -25,7 +25,7 @@ ANY_LENGTH = [TensorSpec("FP32", [-1, -1])]
 
 def load(spec, **settings):
     settings = ModelSettings(model=(str(spec),), device="cpu", **settings)
-    return load_model(model_sources(settings)[0], settings)
+    return loading.load(*model_specs(settings))
 
 
 def here(name):

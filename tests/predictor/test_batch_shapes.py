@@ -7,21 +7,21 @@ from openvino import Model
 from openvino import opset13 as ops
 
 from pixrelay import TensorSpec
-from pixrelay.model.info import ModelInfo
-from pixrelay_predictor.batch_shapes import checked_batches
-from pixrelay_predictor.conversion import folder
-from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay.model.facts import Facts, Observed
+from pixrelay_predictor.openvino import folder
+from pixrelay_predictor.openvino.batch_shapes import checked_batches
+from pixrelay_predictor.openvino.conversion import Conversion
 from tests.predictor import small_models
 from tests.support.services import run
 
 
 def batches_of(conversion):
-    return checked_batches(conversion, "FP32", conversion.for_any_rows(conversion.compile()))
+    return checked_batches(conversion, "FP32", conversion.for_any_rows(conversion.engine()))
 
 
 def test_a_graph_for_one_row_answers_any_number_as_torch_does(tmp_path):
     run("optimize", "--model", small_models.here("convnet"), "--output", tmp_path)
-    conversion = folder.read(tmp_path)
+    conversion = folder.read(tmp_path).conversion
     assert conversion.fixed_rows == 1
     engine, random = batches_of(conversion), np.random.default_rng(0)
     for rows in range(1, 10):
@@ -49,8 +49,6 @@ def leak(x):
 )
 def test_a_graph_with_its_one_row_built_in_stays_row_by_row(step, takes_batches, quantization):
     x, specs = ops.parameter([1, 8], np.float32), (TensorSpec("FP32", [-1, 8], name="x"),)
-    stated = ModelInfo("m")
-    conversion = Conversion(
-        Model([step(x)], [x]), stated, specs, specs, ((1, 8),), True, quantization
-    )
+    facts = Facts(observed=Observed(specs, batches=True))
+    conversion = Conversion(Model([step(x)], [x]), facts, specs, ((1, 8),), quantization)
     assert bool(batches_of(conversion)) == takes_batches

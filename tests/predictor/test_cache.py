@@ -62,7 +62,7 @@ def test_an_entry_does_not_outlive_the_code_that_made_it(serve, tmp_path, monkey
     clone = shutil.copytree(pixrelay_predictor.__path__[0], tmp_path / "clone")
     monkeypatch.setattr(pixrelay_predictor, "__path__", [str(clone)])
     assert serve()
-    with (clone / "loading.py").open("a") as source:
+    with (clone / "spec.py").open("a") as source:
         source.write("# changed\n")
     assert [serve(), serve()] == [False, True]
 

@@ -16,10 +16,10 @@ import torchvision
 from safetensors.torch import save_file
 
 from pixrelay.errors import StartupError
-from pixrelay.model.decisions import decisions
+from pixrelay.resolver.decisions import decisions
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor import loading
+from pixrelay_predictor.loading.specs import model_specs
 from tests.predictor.small_models import convnet, here, load, run
 
 TRAINED, OTHER = convnet(seed=1), convnet(seed=2)
@@ -191,8 +191,8 @@ def test_each_model_has_its_own_weights(tmp_path):
     )
     specs = tuple(f"{name}={here('convnet')}" for name in "xy")
     settings = ModelSettings(model=specs, config=config, engine="torch", device="cpu")
-    for source, module in zip(model_sources(settings), (TRAINED, OTHER), strict=True):
-        agrees(load_model(source, settings), module)
+    for source, module in zip(model_specs(settings), (TRAINED, OTHER), strict=True):
+        agrees(loading.load(source), module)
 
 
 @pytest.mark.parametrize("keep_versions", [True, False])

@@ -7,10 +7,10 @@ import torch
 import transformers
 from torch import nn
 
-from pixrelay_predictor.conversion.capture import capture
-from pixrelay_predictor.engines.class_token import with_class_token_only
 from pixrelay_predictor.engines.openvino_engine import core
-from pixrelay_predictor.formats.transformers_models import Vision
+from pixrelay_predictor.formats.hub.transformers_models import Vision
+from pixrelay_predictor.openvino.capture import capture
+from pixrelay_predictor.openvino.class_token import with_class_token_only
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 SMALL |= {"image_size": 32, "patch_size": 8}

@@ -17,10 +17,10 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.cuda_engine import CudaEngine, forbid_tf32
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.engines.torch_engine import autocast
-from pixrelay_predictor.formats import load_module
+from pixrelay_predictor.formats import format_of
+from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.pytorch.jit import restore_jit
 from pixrelay_predictor.registry.fixed import FixedRegistry
-from pixrelay_predictor.sources import model_sources
-from pixrelay_predictor.torchscript import restore_jit
 from tests.predictor.small_models import exported, here, new_call, traced
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
@@ -47,8 +47,8 @@ def frozen(folder, module):
 def test_a_program_moves_whole_and_once(tmp_path, save):
     if save is not exported and torch.__version__ < (2, 10):
         pytest.skip("this torch can't run a traced convolution on the meta device")
-    (source,) = model_sources(ModelSettings(model=(str(save(tmp_path, MakesTensors().eval())),)))
-    module = load_module(source, "meta").module
+    (spec,) = model_specs(ModelSettings(model=(str(save(tmp_path, MakesTensors().eval())),)))
+    module = format_of(spec.location).load_module(spec, "meta").module
     before = list(map(id, module.parameters()))
     assert module.to("meta")(torch.empty(2, 3, 32, 32, device="meta")).is_meta
     assert list(map(id, module.parameters())) == before
@@ -76,7 +76,7 @@ def test_tf32_goes_off_however_it_was_allowed():
 @pytest.mark.parametrize(("status", "warns"), [(0, True), (803, True), (100, False)])
 def test_a_gpu_that_goes_unused_is_reported(monkeypatch, caplog, status, warns):
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(cuInit=lambda _: status))
-    assert choose_device(ModelSettings()) == "cpu"
+    assert choose_device(model_specs(ModelSettings())[0].run) == "cpu"
     assert ("there is a GPU, but it can't be used" in caplog.text) == warns
 
 

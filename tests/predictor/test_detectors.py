@@ -1,4 +1,4 @@
-"""What `--task detection` answers, against each detector's own library."""
+"""What a detector answers, against each detector's own library."""
 
 import json
 import warnings
@@ -13,10 +13,10 @@ from torchvision.ops import batched_nms, box_convert
 from torchvision.transforms.functional import to_tensor
 
 from pixrelay.errors import ModelError, StartupError
-from pixrelay_predictor.torchscript import restore_jit
+from pixrelay_predictor.pytorch.jit import restore_jit
 from tests.imaging.pictures import encode
 from tests.predictor import detectors
-from tests.predictor.small_models import exported, load, scripted
+from tests.predictor.small_models import convnet, exported, load, scripted
 from tests.predictor.test_onnx import export
 from tests.support import services
 from tests.support.requests import ok, png
@@ -56,7 +56,7 @@ def test_a_trained_torchvision_detector(fcos, form):
     library, folder = fcos
     spec, weights = (f"{CODE}:fcos", folder / "weights.pth")
     spec, weights = (spec, weights) if form == "code" else (folder / "script.pt", None)
-    model = load(spec, weights=weights, task="detection", labels=folder / "labels.txt")
+    model = load(spec, weights=weights, labels=folder / "labels.txt")
     assert "chooses among boxes" in model.info.origins["engine"]
     # The last loses a pixel to torchvision's rounding.
     for size in ((100, 80), (640, 480), (700, 400), (211, 161))[: None if weights else 3]:
@@ -151,7 +151,7 @@ def yolo_reference(layout, picture, threshold, iou):
 @pytest.mark.parametrize("form", ["onnx", "torchscript"])
 @pytest.mark.parametrize(("layout", "iou"), [("yolov8", 0.7), ("yolov5", 0.45), ("yolov10", 1)])
 def test_yolo_by_its_metadata(tmp_path, form, layout, iou):
-    model = load(yolo_file(tmp_path, form, layout, METADATA[layout]), task="detection")
+    model = load(yolo_file(tmp_path, form, layout, METADATA[layout]))
     assert (model.info.platform, model.info.labels) == ("openvino", (*NAMES.values(),))
     for file, picture in photos((640, 300), (400, 350), (120, 100)):
         theirs = yolo_reference(layout, picture, 0.1, iou)
@@ -176,13 +176,16 @@ def test_yolo_by_the_config_and_from_its_optimized_folder(tmp_path):
         assert_same_boxes(answer(model, photo, threshold=0.1), theirs, picture.size)
 
 
-def test_a_yolo_script_keeps_its_task_and_names_the_flag(tmp_path):
-    file = yolo_file(tmp_path, "torchscript", "yolov8", V8)
-    with pytest.raises(StartupError, match="For boxes, give --task detection"):
-        load(file, engine="torch")
-    info = load(file, engine="torch", config=config(tmp_path, "recipe: {size: [192, 256]}")).info
-    assert (info.recipe.mode, info.recipe.antialias) == ("crop", True)
-    assert (info.task, "--task detection" in info.origins["task"]) == ("raw", True)
+def test_a_yolo_script_gives_tensors_on_request(tmp_path):
+    file, stated = yolo_file(tmp_path, "torchscript", "yolov8", V8), "recipe: {size: [192, 256]}"
+    info = load(file, engine="torch", task="raw", config=config(tmp_path, stated)).info
+    assert (info.task, info.recipe.mode, info.recipe.antialias) == ("raw", "crop", True)
+
+
+def test_a_classifier_with_yolov5s_metadata_is_no_detector(tmp_path):
+    about = {"config.txt": json.dumps(METADATA["yolov5"])}
+    scripted(convnet()).save(file := tmp_path / "net.torchscript", _extra_files=about)
+    assert load(file, engine="torch").info.task == "raw"
 
 
 @pytest.mark.parametrize("other", [{"task": "pose"}, {"head": "RTDETRDecoder"}])
@@ -240,7 +243,7 @@ def test_the_detr_family_answers_as_its_processor(tmp_path, family, layout):
     )
     processor = getattr(transformers, f"{family}ImageProcessor")(size=sides)
     processor.save_pretrained(tmp_path)
-    model = load(tmp_path, task="detection", engine="torch")
+    model = load(tmp_path, engine="torch")
     assert (model.info.box_layout, len(model.info.labels)) == (layout, 4)
     for file, picture in photos((500, 375), (700, 300)):
         outputs = library(**processor(picture, return_tensors="pt"))
@@ -257,14 +260,13 @@ def test_the_detr_family_answers_as_its_processor(tmp_path, family, layout):
         ("{size: 64}", "fit", (64, 64)),
     ],
 )
-def test_without_the_task_a_detr_stays_raw_and_names_the_flag(tmp_path, recipe, mode, size):
+def test_a_detr_gives_tensors_on_request(tmp_path, recipe, mode, size):
     small_detr("Yolos").save_pretrained(tmp_path)
     sides = {"shortest_edge": 512, "longest_edge": 864}
     transformers.YolosImageProcessor(size=sides).save_pretrained(tmp_path)
     stated = recipe and config(tmp_path, f"recipe: {recipe}")
-    info = load(tmp_path, engine="torch", config=stated).info
+    info = load(tmp_path, engine="torch", task="raw", config=stated).info
     assert (info.task, info.recipe.mode, info.recipe.size) == ("raw", mode, size)
-    assert "--task detection" in info.origins["task"]
 
 
 def test_a_transformer_makes_boxes_of_a_raw_predictors_tensors(tmp_path):

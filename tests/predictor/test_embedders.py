@@ -41,6 +41,12 @@ def test_timm_and_the_cache_of_its_classifier(tmp_path):
     assert_embeds(load(spec, cache_dir=tmp_path, task="embedding"), library)
 
 
+def test_a_timm_model_without_a_head_is_an_embedder(tmp_path):
+    library = timm.create_model("test_resnet", num_classes=0).eval()
+    timm.models.save_for_hf(library, tmp_path, safe_serialization=True)
+    assert_embeds(load(tmp_path), library)
+
+
 def test_torchvision(tmp_path):
     library = torchvision.models.resnet18(num_classes=3).eval()
     torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
@@ -60,10 +66,9 @@ def test_the_tokens_that_an_embedder_does_not_serve_are_not_computed(tmp_path):
     transformers.Dinov2Model(transformers.Dinov2Config(**VISION)).save_pretrained(tmp_path / "m")
     transformers.BitImageProcessor().save_pretrained(tmp_path / "m")
     library = transformers.AutoModel.from_pretrained(tmp_path / "m")
-    # The second reads what the first stored, which must still be whole.
     embedder, raw = (
         load(tmp_path / "m", task=task, cache_dir=tmp_path, max_batch_size=1)
-        for task in ("embedding", "raw")
+        for task in (None, "raw")
     )
     assert_embeds(embedder, lambda images: library(images).pooler_output)
     assert [len(model.engine.engine._graph.outputs) for model in (embedder, raw)] == [1, 2]
@@ -139,7 +144,7 @@ def test_two_towers_classify_as_their_pipeline_does(towers, tmp_path):
 
 def test_two_towers_embed(towers):
     library = transformers.AutoModel.from_pretrained(towers)
-    model = load(towers, task="embedding")
+    model = load(towers)
     images, text = torch.from_numpy(our_tensor(model.info.recipe)), torch.ones(1, 1).long()
     expected = library(pixel_values=images, input_ids=text).image_embeds[0].detach()
     np.testing.assert_allclose(answer(model), expected, atol=1e-4)

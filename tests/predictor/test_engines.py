@@ -9,10 +9,10 @@ import torch
 from pixrelay.errors import StartupError
 from pixrelay.process.cpus import cpu_count
 from pixrelay.settings import ModelSettings
+from pixrelay_predictor import loading
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines.devices import choose_device
-from pixrelay_predictor.loading import load_model
-from pixrelay_predictor.sources import model_sources
+from pixrelay_predictor.loading.specs import model_specs
 from tests.predictor import small_models
 from tests.predictor.small_models import here, load, new_call, run
 
@@ -89,14 +89,15 @@ def test_another_precision_is_timed_and_a_loss_is_a_warning(engine, caplog):
 )
 def test_a_device_that_cannot_be_used_is_explained(settings, message):
     with pytest.raises(StartupError, match=message):
-        choose_device(ModelSettings(**settings))
+        choose_device(model_specs(ModelSettings(**settings))[0].run)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize(("precision", "allowed"), [("FP32", 1e-5), ("FP16", 1e-2), ("BF16", 5e-2)])
 def test_cuda_lanes_agree_with_the_cpu(precision, allowed):
     settings = ModelSettings(model=(here("convnet"),), precision=precision)
-    model = load_model(model_sources(settings)[0], settings)
+    model = loading.load(*model_specs(settings))
     assert model.info.platform == "torch"
     images = torch.randn(16, 3, 224, 224) * torch.linspace(0.5, 2, 16).view(16, 1, 1, 1)
     with ThreadPoolExecutor(model.engine.lanes) as lanes:
@@ -131,6 +132,7 @@ def test_a_graph_of_free_shape_never_runs_on_the_event_loop():
 
 def tuned(name, engine):
     model = load(here(name), engine=engine)
+    model.start_tuning()
     for thread in threading.enumerate():
         if thread.name == "tune":
             thread.join()

@@ -94,11 +94,12 @@ def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
     (tmp_path / "preprocessor_config.json").touch()
     (tmp_path / "model.safetensors").touch()
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "pixrelay_predictor.formats.transformers_models", False)
+    monkeypatch.delitem(sys.modules, "pixrelay_predictor.formats.hub.transformers_models", False)
     with pytest.raises(StartupError, match=r"pip install './predictor\[transformers\]'"):
         load(tmp_path, engine="torch")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("repo", "builder", "outputs"),
     [
@@ -116,7 +117,7 @@ def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
     ],
 )
 def test_transformers_models_agree_with_transformers(repo, builder, outputs, cache):
-    model = load(repo, cache_dir=cache)
+    model = load(repo, cache_dir=cache, task=None if "output-0" in outputs else "raw")
     info, folder = model.info, snapshot(repo)
     assert (info.platform, contract(info.outputs)) == ("openvino", outputs)
     processor = transformers.AutoImageProcessor.from_pretrained(folder)

@@ -91,7 +91,7 @@ def test_int8_needs_an_image_model_and_its_extra(tmp_path, photos, monkeypatch):
     with pytest.raises(StartupError, match="one image input"):
         pixrelay_optimize("tabular", tmp_path, "--int8", "--calibration", photos)
     monkeypatch.setitem(sys.modules, "nncf", None)
-    monkeypatch.delitem(sys.modules, "pixrelay_predictor.conversion.int8")
+    monkeypatch.delitem(sys.modules, "pixrelay_predictor.openvino.int8")
     with pytest.raises(StartupError, match=r"pip install './predictor\[int8\]'"):
         pixrelay_optimize("colour", tmp_path, "--int8", "--calibration", photos)
 

@@ -109,13 +109,13 @@ def test_the_config_has_the_last_word(tmp_path):
     assert load(file, engine="torch", config=config).info.recipe.std == (0.25,) * 3
 
 
-def test_a_detector_needs_a_recipe_or_tensors(tmp_path):
+def test_a_raw_detector_needs_a_recipe_or_tensors(tmp_path):
     with pytest.raises(StartupError, match=r"resizes each photo itself.*state a recipe"):
-        load(here("faster_rcnn"), engine="torch")
+        load(here("faster_rcnn"), engine="torch", task="raw")
     (tensors := tmp_path / "tensors.yaml").write_text("inputs: [{shape: [1, 3, -1, -1]}]")
-    assert load(here("faster_rcnn"), engine="torch", config=tensors).info.recipe is None
+    assert load(here("faster_rcnn"), engine="torch", task="raw", config=tensors).info.recipe is None
     (sized := tmp_path / "sized.yaml").write_text("recipe: {size: [96, 128], mode: squash}")
-    recipe = load(here("faster_rcnn"), engine="torch", config=sized).info.recipe
+    recipe = load(here("faster_rcnn"), engine="torch", task="raw", config=sized).info.recipe
     assert (recipe.mean, recipe.std) == ((0, 0, 0), (1, 1, 1))
 
 

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 from pixrelay.errors import StartupError
-from pixrelay_predictor.formats import processors, timm_models
+from pixrelay_predictor.formats.hub import processors, timm_models
 from tests.predictor.small_models import PHOTO, levels_apart, load, our_tensor
 
 

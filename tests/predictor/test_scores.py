@@ -134,10 +134,10 @@ def test_logits_whose_sigmoids_round_alike_keep_their_order():
     assert [(entry["index"], entry["score"]) for entry in classes] == [(2, 1), (0, 1), (1, 0)]
 
 
-def test_a_segmenter_with_labels_answers_with_its_map(tmp_path):
+def test_a_segmenter_with_labels_answers_with_a_mask(tmp_path):
     file = exported(tmp_path, nn.Conv2d(3, 3, 1))
     (labels := tmp_path / "labels.txt").write_text("\n".join(LABELS))
-    assert load(file, engine="torch", labels=labels).info.task == "raw"
+    assert load(file, engine="torch", labels=labels).info.task == "segmentation"
     with pytest.raises(StartupError, match=r"\[3, 32, 32\] for each image.*--task raw"):
         load(file, engine="torch", labels=labels, task="classification")
 

@@ -61,9 +61,8 @@ def test_transformers(tmp_path):
     library.save_pretrained(tmp_path)
     processor = transformers.SegformerImageProcessor(size={"height": 128, "width": 160})
     processor.save_pretrained(tmp_path)
-    plain = load(tmp_path, engine="torch").info
-    assert (plain.task, "--task segmentation" in plain.origins["task"]) == ("raw", True)
-    model = load(tmp_path, task="segmentation")
+    assert load(tmp_path, engine="torch", task="raw").info.task == "raw"
+    model = load(tmp_path)
     assert model.info.platform == "openvino"
     for file, picture in photos((500, 375), (700, 300)):
         outputs = library(**processor(picture, return_tensors="pt"))

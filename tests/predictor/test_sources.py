@@ -4,7 +4,8 @@ import pytest
 
 from pixrelay.errors import StartupError
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.sources import Kind, model_sources
+from pixrelay_predictor.formats import format_of
+from pixrelay_predictor.loading.specs import model_specs
 
 
 @pytest.fixture(autouse=True)
@@ -33,38 +34,38 @@ def folder(tmp_path, monkeypatch):
 
 
 def sources(*specs, **settings):
-    return model_sources(ModelSettings(model=specs, **settings))
+    return model_specs(ModelSettings(model=specs, **settings))
 
 
 @pytest.mark.parametrize(
     ("spec", "name", "kind"),
     [
-        ("timm/resnet50.a1_in1k@v1.0", "resnet50", Kind.HUB),
-        ("microsoft/resnet-50", "resnet-50", Kind.HUB),
-        ("owner/vision-v1.5", "vision-v1.5", Kind.HUB),
-        ("torchvision:alexnet", "alexnet", Kind.TORCHVISION),
-        ("net.py:build", "net", Kind.PYTHON),
-        ("other=net.py:build", "other", Kind.PYTHON),
-        ("digits.mar", "digits", Kind.ARCHIVE),
-        ("a=b/digits.mar", "digits", Kind.ARCHIVE),
-        ("unpacked", "mnist", Kind.ARCHIVE),
-        ("my model", "my-model", Kind.HUB_FOLDER),
-        ("fast/", "resnet18", Kind.OPTIMIZED),
+        ("timm/resnet50.a1_in1k@v1.0", "resnet50", "Hub"),
+        ("microsoft/resnet-50", "resnet-50", "Hub"),
+        ("owner/vision-v1.5", "vision-v1.5", "Hub"),
+        ("torchvision:alexnet", "alexnet", "Torchvision"),
+        ("net.py:build", "net", "PythonFile"),
+        ("other=net.py:build", "other", "PythonFile"),
+        ("digits.mar", "digits", "TorchServe"),
+        ("a=b/digits.mar", "digits", "TorchServe"),
+        ("unpacked", "mnist", "TorchServe"),
+        ("my model", "my-model", "Hub"),
+        ("fast/", "resnet18", "Optimized"),
     ],
 )
 def test_a_spec_gives_a_name_and_a_kind(spec, name, kind):
     (source,) = sources(spec)
-    assert (source.name, source.kind) == (name, kind)
+    assert (source.name, type(format_of(source.location)).__name__) == (name, kind)
 
 
 def test_the_flag_wins_over_storage_uri_which_wins_over_the_default(folder, monkeypatch):
-    assert sources()[0].spec == "timm/resnet18.a1_in1k"
+    assert sources()[0].location == "timm/resnet18.a1_in1k"
     monkeypatch.setenv("STORAGE_URI", f"{folder}/gone")
     with pytest.raises(StartupError, match="no such file or folder"):
         sources()
     monkeypatch.setenv("STORAGE_URI", f"file://{folder}/mount")
     (source,) = sources(model_name="given")
-    assert (source.name, source.spec) == ("given", str(folder / "mount/digits.mar"))
+    assert (source.name, source.location) == ("given", str(folder / "mount/digits.mar"))
     assert sources("net.py:build")[0].name == "net"
 
 
@@ -76,7 +77,7 @@ def test_the_flag_wins_over_storage_uri_which_wins_over_the_default(folder, monk
         (["y=fast"], {"model_name": "x"}, "contradicts"),
         (["fast"], {"model_name": "a/b"}, "can't name a model"),
         (["models/gone.pt2"], {}, "no such file or folder"),
-        (["resnet18"], {}, "one of: owner/name"),
+        (["resnet18"], {}, "one of: .*owner/name"),
         (["net.py"], {}, "FILE.py:CALLABLE"),
         (["gone.py:build"], {}, "there is no file gone.py"),
         (["state.pth"], {}, "pass it as --weights"),
@@ -99,7 +100,7 @@ def test_kserves_layout_for_torchserve_stands_for_its_archives(folder):
     escaped = snapshot.replace(":", "\\:").replace("\n", "\\\n")
     (folder / "kserve/config/config.properties").write_text(f"a=b\nmodel_snapshot={escaped}\nc=d")
     (source,) = sources("kserve")
-    assert (source.name, source.spec) == ("pets", f"{folder}/kserve/model-store/pets-v2.mar")
+    assert (source.name, source.location) == ("pets", f"{folder}/kserve/model-store/pets-v2.mar")
     assert sources("kserve", model_name="given")[0].name == "given"
     (folder / "kserve/model-store/pets-v2.mar").unlink()
     with pytest.raises(StartupError, match=r"lists pets-v2\.mar, which is not in"):

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from pixrelay import TensorSpec
-from pixrelay_predictor.conversion.capture import capture
-from pixrelay_predictor.conversion.folder import Conversion
+from pixrelay.model.facts import Facts, Observed
 from pixrelay_predictor.engines.openvino_engine import core
-from pixrelay_predictor.engines.winograd import with_winograd
+from pixrelay_predictor.openvino.capture import capture
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.winograd import with_winograd
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it is for x86 alone")
 
@@ -108,6 +109,8 @@ def test_only_fp32_without_maps_is_rewritten(precision, quantization, pooled, le
     module = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), *head)
     graph, example = converted(module, shape := [1, 64, 28, 28])
     inputs, outputs = ((TensorSpec("FP32", x.shape, name="x"),) for x in (example, module(example)))
-    conversion = Conversion(graph, None, inputs, outputs, (shape,), False, quantization)
-    assert convolutions(conversion.compile(precision)._graph) == left
+    conversion = Conversion(
+        graph, Facts(observed=Observed(outputs)), inputs, (shape,), quantization
+    )
+    assert convolutions(conversion.engine(precision)._graph) == left
     assert convolutions(conversion.graph) == 1  # what is stored stays as it was

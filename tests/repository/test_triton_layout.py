@@ -14,8 +14,8 @@ from torch import nn
 from torchvision import transforms
 
 from pixrelay.errors import StartupError
+from pixrelay_predictor.pytorch.jit import restore_jit
 from pixrelay_predictor.storage.pbtxt import VersionPolicy, read_pbtxt
-from pixrelay_predictor.torchscript import restore_jit
 from tests.repository.support import IMAGES, add_version, control, index
 from tests.support.calls import send
 from tests.support.requests import ok

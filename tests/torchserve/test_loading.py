@@ -9,7 +9,7 @@ import pytest
 
 from pixrelay.errors import StartupError
 from pixrelay.process.ports import free_ports
-from pixrelay_predictor.torchserve.archive import read_manifest, unpack
+from pixrelay_predictor.formats.torchserve.archive import read_manifest, unpack
 from tests.support.services import run
 from tests.torchserve.archives import by_hand
 

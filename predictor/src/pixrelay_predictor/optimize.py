@@ -10,22 +10,15 @@ from rich.console import Console
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.evaluation.figures import Figure
+from pixrelay.model.text_files import read_json
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.conversion import folder
-from pixrelay_predictor.conversion.folder import Conversion
-from pixrelay_predictor.conversion.onnx_file import read_onnx
-from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
-from pixrelay_predictor.loading import explained
-from pixrelay_predictor.outputs import complete, hold_to
-from pixrelay_predictor.probing import attempt
-from pixrelay_predictor.scores import with_scores
-from pixrelay_predictor.sources import (
-    OPTIMIZED_MANIFEST,
-    Kind,
-    ModelSource,
-    model_sources,
-    read_json,
-)
+from pixrelay_predictor.artifact import LoadedModel
+from pixrelay_predictor.loading import explained, load
+from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.openvino import folder
+from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.spec import ModelSpec
 from pixrelay_predictor.storage.urls import with_downloads
 
 
@@ -34,31 +27,43 @@ def optimize(
 ) -> None:
     """With `calibration`, a folder of photos, the model is quantized to INT8."""
     with ExitStack() as downloads:
-        _optimize(with_downloads(settings, downloads), output, calibration, min_agreement)
+        spec, *others = model_specs(with_downloads(settings, downloads))
+        if others:
+            raise StartupError("optimize takes one --model at a time")
+        spec = replace(spec, run=replace(spec.run, engine="openvino", cache_dir=None))
+        _optimize(spec, output, calibration, min_agreement)
 
 
-def _optimize(
-    settings: ModelSettings, output: Path, calibration: Path | None, min_agreement: float
-) -> None:
-    source, *others = model_sources(settings)
-    if others:
-        raise StartupError("optimize takes one --model at a time")
+def _optimize(spec: ModelSpec, output: Path, calibration: Path | None, least: float) -> None:
     _check_output(output)
     if calibration:
-        with explained(source):  # a missing extra is reported before any work is done
-            from pixrelay_predictor.conversion.int8 import find_photos, quantize
+        with explained(spec):  # a missing extra is reported before any work is done
+            from pixrelay_predictor.openvino.int8 import find_photos, quantize
         photos = find_photos(calibration)
 
     console = Console(stderr=True)
-    with console.status("Converting"), explained(source):
-        conversion = _convert(source, settings)
+    with console.status("Converting"):
+        model = load(spec)
+    conversion = _with_settings(model, spec)
     if calibration:
-        conversion, report = quantize(conversion, photos, console)
+        conversion, report = quantize(conversion, model.info, photos, console)
         print(report)
-        _judge(report.agreement, min_agreement)
-    _write(conversion, output)
-    print(f"Wrote {source.name} in {conversion.quantization or 'FP32'}. Serve it with:")
+        _judge(report.agreement, least)
+    _write(conversion, spec.name, output)
+    print(f"Wrote {spec.name} in {conversion.quantization or 'FP32'}. Serve it with:")
     print(f"  pixrelay serve --model {output}")
+
+
+def _with_settings(model: LoadedModel, spec: ModelSpec) -> Conversion:
+    """The folder states what was decided, so that serving it needs none of the settings."""
+    if not isinstance(artifact := model.artifact, OpenVinoArtifact):
+        raise StartupError(f"{spec.location} holds no PyTorch module; optimize the original model")
+    facts, info = artifact.facts, model.info
+    # Scores that nobody stated stay open, as they depend on the output that is served.
+    scores = spec.overrides.values.get("scores", facts.scores)
+    problem = "" if info.recipe else facts.recipe_problem
+    facts = replace(facts, **info.traits(), task=info.task, recipe_problem=problem)
+    return replace(artifact.conversion, facts=replace(facts, scores=scores))
 
 
 def _judge(agreement: Figure, least: float) -> None:
@@ -76,49 +81,24 @@ def _judge(agreement: Figure, least: float) -> None:
         )
 
 
-def _convert(source: ModelSource, settings: ModelSettings) -> Conversion:
-    read = read_onnx if source.kind is Kind.ONNX else _of_module
-    conversion, engine = read(source, replace(settings, engine="openvino"))
-    info = complete(conversion.stated, conversion.outputs, settings)
-    trial = attempt(engine, conversion.sample())
-    served = hold_to(info, conversion.for_any_rows(engine), [trial.outputs])
-    scored = with_scores(info, served, trial, conversion.is_squashed)
-    # The folder carries what the settings said, so that serving it needs none of them.
-    return replace(conversion, stated=scored if info.task != "raw" else info)
-
-
-def _of_module(source: ModelSource, settings: ModelSettings) -> tuple[Conversion, OpenVinoEngine]:
-    from pixrelay_predictor.conversion.capture import NotConvertibleError
-    from pixrelay_predictor.conversion.convert import convert
-    from pixrelay_predictor.eager import load_eager
-
-    eager = load_eager(source, settings, "cpu")
-    info = complete(eager.model.stated, eager.behaviour.outputs, settings)
-    hold_to(info, eager.engine(), [trial.outputs for trial in eager.behaviour.trials])
-    try:
-        return convert(eager, asked=True)
-    except NotConvertibleError as reason:
-        raise StartupError(f"OpenVINO can't serve it, as {reason}") from None
-
-
 def _check_output(output: Path) -> None:
     try:
         if not output.exists() or not any(output.iterdir()):
             return
     except OSError as error:
         raise StartupError(f"can't write to {output}: {first_line(error)}") from None
-    manifest = output / OPTIMIZED_MANIFEST
+    manifest = output / folder.MANIFEST
     if not (manifest.is_file() and {"version", "crc32"} <= read_json(manifest).keys()):
         raise StartupError(f"{output} is not empty, and pixrelay optimize did not write it")
 
 
-def _write(conversion: Conversion, output: Path) -> None:
+def _write(conversion: Conversion, name: str, output: Path) -> None:
     # File by file: the folder may be a mount, and a server may have the old weights mapped.
     try:
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output, prefix=".partial-") as draft:
-            folder.write(conversion, Path(draft))
-            for name in folder.FILES:
-                Path(draft, name).replace(output / name)
+            folder.write(conversion, name, Path(draft))
+            for file in folder.FILES:
+                Path(draft, file).replace(output / file)
     except (OSError, RuntimeError) as error:
         raise StartupError(f"can't write to {output}: {first_line(error)}") from None

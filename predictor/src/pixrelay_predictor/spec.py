@@ -1,15 +1,25 @@
-"""What to load and how to run it."""
+"""What to load and how to run it. Nothing below `loading/specs.py` sees the settings."""
 
 import math
+import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
+from pixrelay.errors import StartupError
+from pixrelay.model.overrides import Overrides
+from pixrelay.settings import ModelSettings
+from pixrelay.tasks import TASK_CLASSES
 from pixrelay.tensors import Array
 
+MODEL_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Reshape:
+    """Triton's `reshape`: callers see one shape, and the model another."""
+
     name: str
     is_input: bool
     seen: Shape  # by callers
@@ -24,3 +34,57 @@ class Reshape:
         before, after = (self.seen, self.own) if self.is_input else (self.own, self.seen)
         free = (size for size, stated in zip(array.shape, before, strict=True) if stated == -1)
         return array.reshape([next(free) if size == -1 else size for size in after])
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A user's file of weights for one model, and how to load it."""
+
+    file: Path
+    key: str | None = None
+    transform_input: bool | None = None  # an argument of two of torchvision's models
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    engine: str
+    device: str
+    precision: str
+    max_batch_size: int
+    cache_dir: Path | None  # None: no conversion is kept or reused
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    location: str  # as --model gives it, with an absolute path
+    overrides: Overrides
+    run: RunOptions
+    weights: Weights | None = None  # in place of its own
+    hook: Path | None = None  # from a config file
+    is_only_model: bool = False  # of its process, for good
+    # These come from a repository.
+    version: str | None = None
+    reshapes: tuple[Reshape, ...] = ()
+    triton_inputs: tuple[str, ...] = ()  # the names in config.pbtxt
+
+    @property
+    def joins_other_models(self) -> bool:
+        """A repository's version is loaded while others serve."""
+        return self.version is not None
+
+    @property
+    def wants_features(self) -> bool:
+        """Whether a classifier is to be built without its head."""
+        return TASK_CLASSES[self.overrides.task or "raw"].wants_features
+
+    def check_openvino_is_allowed(self, what: str) -> None:
+        if self.run.engine == "torch" or self.run.device.lower() not in ("auto", "cpu"):
+            raise StartupError(f"{self.location} is {what}: it runs on OpenVINO, on the CPU")
+
+
+def cache_folder(settings: ModelSettings) -> Path:
+    if settings.cache_dir:
+        return settings.cache_dir
+    home = os.path.expanduser("~").removeprefix("~")  # noqa: PTH111  a container may have none
+    return Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", "pixrelay").absolute()

@@ -43,7 +43,7 @@ def check(photos: tuple[Path, ...], **values: Any) -> None:
 
 async def _report(plane: "DataPlane", files: list[tuple[str, bytes]]) -> None:
     from pixrelay.fronts.direct import answer
-    from pixrelay.model.decisions import decisions
+    from pixrelay.resolver.decisions import decisions
 
     for name in await plane.registry.names({}):
         model = await plane.model_info(name, "", {})

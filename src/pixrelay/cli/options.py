@@ -1,12 +1,12 @@
 """Turns the settings' definitions into flags and variables, and parsed values into settings."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import Field
+from dataclasses import Field, fields
 from typing import Any, TypeVar
 
 import click
 
-from pixrelay.settings import DescriptionSettings, settings_of
+from pixrelay.settings import DescriptionSettings
 
 S = TypeVar("S", bound=DescriptionSettings)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,7 +24,7 @@ def options_for(
     *kinds: type[DescriptionSettings], without: Collection[str] = ()
 ) -> Callable[[F], F]:
     """A decorator that gives a command one option for each setting."""
-    settings = {setting.name: setting for kind in kinds for setting in settings_of(kind)}
+    settings = {setting.name: setting for kind in kinds for setting in fields(kind)}
 
     def decorate(command: F) -> F:
         for name, setting in reversed(settings.items()):
@@ -54,4 +54,4 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
 
 
 def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:
-    return kind(**{f.name: values[f.name] for f in settings_of(kind) if f.name in values})
+    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})

@@ -16,12 +16,12 @@ from pixrelay.cli.labelling import PHOTO_NAME, Labeller, Stopped, Walk, run_in_o
 from pixrelay.cli.records import Record, printable
 from pixrelay.client.api import AsyncClient
 from pixrelay.errors import ModelError, StartupError
-from pixrelay.evaluation.agreement import agreement_for
 from pixrelay.evaluation.class_folders import ClassFolders
 from pixrelay.evaluation.figures import Accuracy, Figure
 from pixrelay.imaging.payload import media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
+from pixrelay.tasks import task_of
 
 _ROUTE = re.compile(r"(.+)/v[12]/models/([^/:]+)(?:/versions/([^/:]+))?(?::predict|/infer|/)?")
 
@@ -61,7 +61,7 @@ async def score(
             return found, stopped
         sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
         _check_comparable(info, sides[1].info)
-        agreement = agreement_for(info)
+        agreement = task_of(info).agreement(info)
         found, stopped = await run(photos, agreement.options, lambda _, *two: agreement.add(*two))
         found.figures = [agreement.figure()]
         return found, stopped

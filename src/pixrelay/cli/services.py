@@ -122,7 +122,7 @@ def serve(**values: Any) -> None:
 
 def _config_has_hooks(settings: ServerSettings) -> bool:
     """For a child: the services must be the first to import numpy."""
-    return bool(import_module("pixrelay.model.config").has_hooks(settings))
+    return bool(import_module("pixrelay.model.config_file").has_hooks(settings))
 
 
 def _replaces_model(hook: Path) -> bool:

@@ -15,13 +15,15 @@ from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.options import Options, from_parameters
-from pixrelay.tasks import TASKS
+from pixrelay.tasks import TASK_CLASSES
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | NDArray[np.uint8]
 
 _MAX_INTEGER = 10**9 - 1  # The largest that a server reads, and as good as no limit.
-_SCHEMAS = {each["name"]: each["schema"] for task in TASKS.values() for each in task.parameters}
+_SCHEMAS = {
+    each["name"]: each["schema"] for task in TASK_CLASSES.values() for each in task.parameters
+}
 _EXACT_TYPES = {"integer": (int, "a whole number"), "boolean": (bool, "True or False")}
 _PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
@@ -45,7 +47,7 @@ def options_of(given: Mapping[str, Any]) -> Options:
             raise BadInputError(f"{name}: expected {expected}, got {quoted(value)}")
         values[name] = min(value, _MAX_INTEGER) if type(value) is int else value
     options = from_parameters(values)
-    for task in TASKS.values():
+    for task in TASK_CLASSES.values():
         if any(each["name"] in options for each in task.parameters):
             task(options)  # It refuses a value that is out of range.
     return options

@@ -16,10 +16,10 @@ from pixrelay.errors import StartupError, quoted
 from pixrelay.evaluation.figures import Accuracy, Figure
 from pixrelay.evaluation.names import classes_named
 from pixrelay.imaging.formats import header_of
+from pixrelay.imaging.geometry import EDGES
 from pixrelay.model.config_file import explain
 from pixrelay.model.info import ModelInfo
-from pixrelay.model.labels import read_text
-from pixrelay.tasks.detection import EDGES
+from pixrelay.model.text_files import read_text
 from pixrelay.tensors import Array
 
 _MEASURES = ("mAP at IoU 0.50 to 0.95", "mAP at IoU 0.50")

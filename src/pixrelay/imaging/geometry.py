@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pixrelay.imaging.recipe import CROP_RATIO, Recipe
 from pixrelay.tensors import Array
 
+EDGES = ("xmin", "ymin", "xmax", "ymax")  # of a box
 # libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
 MAX_SIDE = 1_000_000
 # The EXIF orientations in which the upright x, or y, runs against the stored axis that it lies on.

@@ -1,6 +1,6 @@
-"""The form of a config file. config.py lays what it says over a model."""
+"""The form of a config file, and which of its sections apply to a model."""
 
-from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.model.labels import read_text
-from pixrelay.settings import BoxLayout, Scores, TaskName
+from pixrelay.model.text_files import parse_yaml, read_text
+from pixrelay.settings import BoxLayout, DescriptionSettings, Scores, TaskName
 
 FORMAT_VERSION = 1
 _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -53,7 +53,7 @@ class _Config(FileKeys):
 
 
 class Section(NamedTuple):
-    """What one place says about a model."""
+    """What one config file, or one section of it, says about a model."""
 
     keys: ModelKeys
     file: Path  # paths in it start from this file's folder
@@ -72,22 +72,49 @@ def read_config(path: Path) -> _Config:
     return parse_config(read_text(path), _Config, path)
 
 
+def sections_for(name: str, settings: DescriptionSettings) -> list[Section]:
+    """The top level of --config, and then this model's own section."""
+    if not (file := settings.config):
+        return []
+    config = read_config(file)
+    return [Section(keys, file) for keys in (config, config.models.get(name)) if keys]
+
+
+def section_names(settings: DescriptionSettings) -> list[str]:
+    return list(read_config(settings.config).models) if settings.config else []
+
+
+def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
+    """A section under a misspelt name would otherwise be ignored."""
+    for name in section_names(settings):
+        if name not in names:
+            raise StartupError(
+                f"{settings.config}: models.{name}: no such model; there is {', '.join(names)}"
+            )
+
+
+def file_for(key: Literal["preprocess", "weights"], sections: Sequence[Section]) -> Path | None:
+    """The file that the last section with this key names."""
+    for section in reversed(sections):
+        if written := getattr(section.keys, key):
+            if not (file := section.path(written)).is_file():
+                raise StartupError(f"{section.file}: {key}: there is no file {file}")
+            return file
+    return None
+
+
+def hook_for(name: str, settings: DescriptionSettings) -> Path | None:
+    """The file of the Preprocess class that --config gives this model."""
+    return file_for("preprocess", sections_for(name, settings))
+
+
+def has_hooks(settings: DescriptionSettings) -> bool:
+    return any(hook_for(name, settings) for name in ("", *section_names(settings)))
+
+
 def parse_config(text: str, kind: type[Keys], file: object) -> Keys:
-    import yaml  # most starts have no config file
-
-    class Loader(yaml.SafeLoader):
-        """Reads every scalar but null as text: the label `no` or `007` stays as it was written."""
-
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            keys = Counter(str(key.value) for key, _ in node.value)
-            if twice := [key for key, count in keys.items() if count > 1]:
-                raise yaml.MarkedYAMLError(None, None, f"{twice[0]} is set twice", node.start_mark)
-            return super().construct_mapping(node, deep)
-
-    for tag in ("bool", "int", "float", "timestamp"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
     try:
-        document = yaml.load(text, Loader) or {}
+        document = parse_yaml(text) or {}
         version = document.get("version", "1") if isinstance(document, dict) else "1"
         if version != str(FORMAT_VERSION):
             raise ValueError(
@@ -95,7 +122,7 @@ def parse_config(text: str, kind: type[Keys], file: object) -> Keys:
                 "(it is the version of the file's format, and not of the model)"
             )
         return kind.model_validate(document)
-    except (yaml.YAMLError, ValueError) as error:
+    except ValueError as error:
         raise StartupError(f"{file}: {explain(error)}") from None
 
 
@@ -107,4 +134,4 @@ def explain(error: Exception) -> str:
         )
         plainer = {"extra_forbidden": "unknown key", "model_type": "expected keys and values"}
         return f"{where}: {plainer.get(first['type'], first['msg'])}"
-    return " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+    return " ".join(str(error).split())

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -59,6 +59,20 @@ def _datatype_named(dtype: Any) -> str:
         return "BYTES" if sample.dtype.kind in "SU" else datatype_of(sample)
     except (TypeError, BadInputError):
         raise ValueError(f"unknown dtype {dtype!r}; use one of {', '.join(DTYPES)}") from None
+
+
+def with_names(specs: Sequence[TensorSpec], role: str) -> tuple[TensorSpec, ...]:
+    return tuple(replace(s, name=s.name or f"{role}-{index}") for index, s in enumerate(specs))
+
+
+def own_output_names(served: Sequence[TensorSpec], own: Sequence[str]) -> dict[str, str]:
+    """For each output that is served, the model's own name for it."""
+    wanted = [spec.name for spec in served] or own
+    numbered = [f"output-{name.rpartition('__')[2]}" for name in wanted if "__" in name]
+    if len({*numbered} & {*own}) == len(wanted):  # Triton names a position, as in OUTPUT__1
+        return dict(zip(wanted, numbered, strict=True))
+    by_position = len(own) == len(wanted) and not set(wanted) <= set(own)
+    return dict(zip(wanted, own if by_position else wanted, strict=True))
 
 
 def conform(array: Array, spec: TensorSpec) -> Array:

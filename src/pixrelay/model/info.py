@@ -12,18 +12,17 @@ import orjson
 from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.settings import TASKS, BoxLayout, Scores, TaskName
+from pixrelay.model.facts import Traits
+from pixrelay.settings import TASKS, TaskName
 
 _SCHEMA = 2  # the version of the published properties
 
 
 @dataclass(frozen=True)
-class ModelInfo:
+class ModelInfo(Traits):
+    """A model as it is served. Without a recipe, it takes no images."""
+
     name: str
-    inputs: tuple[TensorSpec, ...] = ()  # empty: unknown
-    outputs: tuple[TensorSpec, ...] = ()
-    recipe: Recipe | None = None  # None: the model takes no images
-    labels: tuple[str, ...] | None = None
     task: TaskName = "raw"
     max_batch_size: int = 0  # 0: the first dimension is no batch, so never join or split requests
     hooked: bool = False  # the server's own code reads payloads, so a transformer sends them on
@@ -32,18 +31,6 @@ class ModelInfo:
     digest: str = ""  # of its weights; empty where the predictor gives none
     # A repository's shares by version, for requests that name none. Empty for any other model.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
-    scores: Scores | None = None  # None: nobody has said, and the model has not been seen
-    box_layout: BoxLayout | None = None  # None: the outputs' names must tell
-    nms_iou: float | None = None  # None: as is usual for the layout
-    recipe_problem: str = ""  # why images can't be prepared until the user states a recipe
-    origins: Mapping[str, str] = field(default_factory=dict, compare=False)  # see decisions.py
-
-    def decided(self, origin: str, **values: Any) -> Self:
-        """With new values, and a note of where they came from."""
-        return replace(self, **values).noting(**dict.fromkeys(values, origin))
-
-    def noting(self, **origins: str) -> Self:
-        return replace(self, origins={**self.origins, **origins})
 
     @property
     def version(self) -> str:
@@ -54,11 +41,6 @@ class ModelInfo:
         if len(self.traffic) < 2:
             return self.version
         return random.choices([*self.traffic], [*self.traffic.values()])[0]
-
-    @property
-    def is_spatial(self) -> bool:
-        """Whether its answers say where things are in the photo."""
-        return self.task in ("detection", "segmentation")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -20,6 +20,7 @@ from pixrelay.model.label_text import (
     from_table,
     is_index,
 )
+from pixrelay.model.text_files import check_unique, parse_yaml, read_text
 
 _LITERAL = re.compile(r"""\s*(?:\w+\s*=\s*)?(?=\[\s*["'{\[]|\{\s*["'\d]|\(\s*["'])""")
 # Where Hugging Face, YOLO and others keep the names in a larger document.
@@ -30,21 +31,6 @@ _YAML = re.compile(
     rf"\A---\n|\A\[.*,.*\]\s*\Z|^({'|'.join(_KEYS)}):\s+(\[|\{{|- |\d+:)", re.MULTILINE
 )
 _LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
-
-
-def read_text(path: Path) -> str:
-    try:
-        return text_of(path.read_bytes(), path)
-    except OSError as error:
-        raise StartupError(f"{path}: {error.strerror}") from None
-
-
-def text_of(data: bytes, file: object) -> str:
-    """A file's text, whichever Unicode encoding an editor saved it in."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{file}: byte {error.start} is not UTF-8; save it as UTF-8") from None
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
@@ -65,29 +51,12 @@ def _parse(text: str, suffix: str) -> Any:
         )
     literal = _LITERAL.match(content)
     if suffix in (".yaml", ".yml") or (not literal and suffix != ".json" and _YAML.search(content)):
-        document = _parse_yaml(text)
+        document = parse_yaml(text, nulls=False)
         # To YAML, plain lines are one long text.
         return from_lines(text) if isinstance(document, str) else document
     if literal or suffix == ".json":
         return _parse_literal(content[literal.end() :] if literal else content)
     return from_table(text) if suffix in (".csv", ".tsv") else from_lines(text)
-
-
-def _parse_yaml(text: str) -> Any:
-    import yaml  # most starts read no YAML
-
-    class Loader(yaml.BaseLoader):
-        """Reads every scalar as text: the name `no` or `007` stays as it was written."""
-
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            _once_each([(str(key.value), None) for key, _ in node.value])
-            return super().construct_mapping(node, deep)
-
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise ValueError(f"not valid YAML: {cause}") from None
 
 
 def _parse_literal(text: str) -> Any:
@@ -102,12 +71,8 @@ def _parse_literal(text: str) -> Any:
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"{quoted(key)} is there twice")
-        mapping[key] = value
-    return mapping
+    check_unique(key for key, _ in pairs)
+    return dict(pairs)
 
 
 def labels_from(value: Any) -> tuple[str, ...]:

@@ -1,11 +1,12 @@
 """Chooses each model's kind of Servable, once. No other file asks which kind it has."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from pixrelay.errors import TWO_HOOKS, StartupError, UnavailableError
 from pixrelay.imaging.formats import import_decoders
 from pixrelay.imaging.preprocess import Preprocessor
-from pixrelay.model.config import has_hooks, hook_for
+from pixrelay.model.config_file import has_hooks, hook_for
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol import handler
@@ -38,7 +39,7 @@ class Composer:
         if path := self._settings.preprocess:
             self.hooks = await in_daemon_thread(Hooks, path, model_path)
         for name in models:
-            if hooks := await config_hooks(name, self._settings, None):
+            if hooks := await config_hooks(hook_for(name, self._settings), self._settings, None):
                 self._model_hooks[name] = hooks
         self._is_loaded = True
 
@@ -73,9 +74,11 @@ class Composer:
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
 
 
-async def config_hooks(name: str, settings: ServerSettings, model_path: str | None) -> Hooks | None:
-    """The class that the config gives this model. The caller closes it."""
-    if not (path := hook_for(name, settings)):
+async def config_hooks(
+    path: Path | None, settings: ServerSettings, model_path: str | None
+) -> Hooks | None:
+    """The class that a config file names. The caller closes it."""
+    if not path:
         return None
     if settings.preprocess:
         raise StartupError(TWO_HOOKS)

@@ -100,7 +100,7 @@ class HookedModel(Servable):
         else:
             options = from_envelope(value := await _hook_value(body))
         # No output becomes text if postprocess takes them as arrays, or if they become a mask.
-        binary = hooks.has("postprocess") or self.info.is_spatial
+        binary = hooks.has("postprocess") or task_of(self.info).is_spatial
         options = {**options, **outer.options}
         request = Request(inputs, binary=binary, options=options, crops=outer.crops, lone=True)
         task = task_of(self.info)(options)
@@ -112,7 +112,7 @@ class HookedModel(Servable):
         reply: Reply = result if self._inner else Reply(self.info)
         if self._inner and not hooks.has("postprocess"):
             answers = await make_answers(call, task, reply)
-            rows = len(answers) if self.info.is_spatial else row_count(reply.outputs)
+            rows = len(answers) if task_of(self.info).is_spatial else row_count(reply.outputs)
             return replace(reply, answers=answers if rows == 1 else [answers])
         value = hook_values.from_tensors(reply.outputs) if self._inner else result
         value = await hooks.run(

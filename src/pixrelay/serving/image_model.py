@@ -25,7 +25,7 @@ from pixrelay.serving.pixels import PIXELS, normalised
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
-from pixrelay.tasks.raw import Task
+from pixrelay.tasks.base import Task
 from pixrelay.tensors import (
     DTYPES,
     Tensors,
@@ -51,6 +51,7 @@ class ImageModel(Servable):
         max_images: int,
     ) -> None:
         super().__init__(info, runner)
+        self._task = task_of(info)
         self._runner = runner
         self._preprocessor = preprocessor
         self._decoders = decoders
@@ -66,7 +67,7 @@ class ImageModel(Servable):
         )
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        task, name = task_of(self.info)(request.task_options), self.payload_input(request.inputs)
+        task, name = self._task(request.task_options), self.payload_input(request.inputs)
         if name is not None and self.info.recipe:
             reply = await self._predict_photos(call, request, task, name, self.info.recipe)
         else:
@@ -87,7 +88,7 @@ class ImageModel(Servable):
         reply = Reply(self.info)
         photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
         wants_answers = request.wants_answers(has_payloads=True)
-        if wants_answers and (self.info.is_spatial or recipe.varies) and not request.names_a_tensor:
+        if wants_answers and (task.is_spatial or recipe.varies) and not request.names_a_tensor:
             # Each photo's outputs may be huge and have their own shape, so they are never joined.
             answer = partial(self._answer_photo, call, task, photos, others)
             reply.answers = await self._in_parts(call, photos, 1, answer)
@@ -107,7 +108,7 @@ class ImageModel(Servable):
         elif self.info.recipe and PIXELS.name in inputs:
             inputs = await self._from_pixels(call, inputs, self.info.recipe)
         wants_answers = request.wants_answers(has_payloads=payloads is not None)
-        drops_outputs = wants_answers and self.info.is_spatial and not request.names_a_tensor
+        drops_outputs = wants_answers and self._task.is_spatial and not request.names_a_tensor
         outputs = await self._run_tensors(call, request, inputs, reserves=not drops_outputs)
         reply = Reply(self.info, outputs, placements=self._placements(request, inputs))
         if wants_answers:
@@ -166,7 +167,7 @@ class ImageModel(Servable):
 
     def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
         """Where ready tensors lie in their photos: as a transformer says, or else covering them."""
-        if not self.info.is_spatial:
+        if not self._task.is_spatial:
             return {}
         if (images := tensors.get(self._first_input.name, next(iter(tensors.values())))).ndim < 3:
             return {}

@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from pixrelay.errors import StartupError, UnauthenticatedError, WrongKeyError
-from pixrelay.model.labels import read_text
+from pixrelay.model.text_files import read_text
 from pixrelay.process.renewed import Renewed
 from pixrelay.protocol.headers import API_KEY, Headers
 from pixrelay.settings import KEY, ServerSettings

@@ -13,7 +13,7 @@ from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving.admission import BUFFER_COPIES, drop_json
 from pixrelay.serving.call import Call
-from pixrelay.tasks.raw import Task
+from pixrelay.tasks.base import Task
 from pixrelay.tensors import Array, JsonText, Tensors, element_total
 
 
@@ -111,7 +111,7 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
 async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
     if task.schema is None:  # rows need no work
         return task.answers(reply)
-    if reply.info.is_spatial and not reply.placements:
+    if task.is_spatial and not reply.placements:
         raise ModelError(
             "boxes and masks need the photo's size, and another service's code read the photo; "
             "put hooks on one service only, or give this one a postprocess"

@@ -1,21 +1,20 @@
-"""A task makes a person's answer out of a model's outputs. Each has a file of its own."""
+"""A task makes a person's answer out of a model's outputs.
 
+Each name in `settings.TaskName` has a file here, with a class of the same name.
+"""
+
+from importlib import import_module
+
+from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo
-from pixrelay.settings import TaskName
-from pixrelay.tasks.classification import Classification
-from pixrelay.tasks.detection import Detection
-from pixrelay.tasks.embedding import Embedding
-from pixrelay.tasks.raw import Task
-from pixrelay.tasks.segmentation import Segmentation
+from pixrelay.settings import TASKS, TaskName
+from pixrelay.tasks.base import Task
 
-TASKS: dict[TaskName, type[Task]] = {
-    "raw": Task,
-    "classification": Classification,
-    "detection": Detection,
-    "segmentation": Segmentation,
-    "embedding": Embedding,
+TASK_CLASSES: dict[TaskName, type[Task]] = {
+    name: getattr(import_module(f"{__name__}.{name}"), name.title().replace("_", ""))
+    for name in TASKS
 }
 
 
-def task_of(info: ModelInfo) -> type[Task]:
-    return TASKS.get(info.task, Task)  # a newer predictor may publish one that we lack
+def task_of(model: ModelInfo | Facts) -> type[Task]:
+    return TASK_CLASSES.get(model.task or "raw", Task)  # a newer predictor may have other tasks

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pixrelay.errors import ModelError
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.facts import Traits
 from pixrelay.settings import BoxLayout
-from pixrelay.tasks.raw import Shapes, listed
+from pixrelay.tasks.base import Shapes, listed
 from pixrelay.tensors import Array
 
 
@@ -28,7 +28,7 @@ class Layout:
     nms_iou: float | None = None  # None: the model leaves no duplicates
 
 
-def layout_of(info: ModelInfo, shapes: Shapes) -> tuple[BoxLayout, Sequence[str]]:
+def layout_of(info: Traits, shapes: Shapes) -> tuple[BoxLayout, Sequence[str]]:
     """With the outputs that it reads."""
     labels = len(info.labels or ())
     # YOLO's outputs have no names, and its photos a recipe of their own, so it is never guessed.

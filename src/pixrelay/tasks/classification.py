@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from pixrelay.errors import ModelError
+from pixrelay.evaluation.agreement import LIKELY, Agreement, Entry, Numbers, class_of
+from pixrelay.model.facts import Traits
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import DEFAULT_TOP_K, Reply, top_k_of
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
 from pixrelay.settings import Scores
-from pixrelay.tasks.raw import Task
+from pixrelay.tasks.base import Specs, Task, first_shape, is_map
 from pixrelay.tensors import Array, ranked
 
 BYTES_A_CLASS = 500  # in an answer
@@ -19,9 +22,30 @@ BYTES_A_CLASS = 500  # in an answer
 class Classification(Task):
     schema = array_of(record(label=LABEL, index=INTEGER, score=NUMBER))
     parameters = (query_parameter("top_k", "Classes for each image.", DEFAULT_TOP_K, minimum=1),)
+    evidence = "it has labels"
+    uses_scores = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._top_k = top_k_of(options)
+
+    @classmethod
+    def recognises(cls, model: Traits, observed: Specs) -> bool:
+        return bool(model.labels) and not is_map(model, observed)
+
+    @classmethod
+    def fit(cls, info: ModelInfo, observed: Specs) -> ModelInfo:
+        if is_map(info, observed):
+            raise ModelError(
+                f"its output is {list(first_shape(info, observed)[1:])} for each image, and not a "
+                "row of classes; use --task raw, segmentation or detection"
+            )
+        return super().fit(info, observed)
+
+    @staticmethod
+    def agreement(info: ModelInfo) -> Agreement:
+        is_one_number = bool(info.outputs) and math.prod(info.outputs[0].shape[1:]) == 1
+        is_quantity = info.scores == "none" and is_one_number  # such as an age or a price
+        return Numbers(info) if is_quantity else _SameClass(info)
 
     def answers(self, reply: Reply) -> Any:
         logits, labels = next(iter(reply.outputs.values())), reply.info.labels
@@ -78,3 +102,16 @@ def _heaviest(weights: Array, k: int) -> Iterator[tuple[int, float]]:
             return
         yield index, weight
         weights[index] = -math.inf
+
+
+class _SameClass(Agreement):
+    measure = "share with the same top class"
+
+    def add(self, first: list[Entry], second: list[Entry]) -> None:
+        self._counts.append((self._verdict(first) == self._verdict(second), 1))
+
+    def _verdict(self, classes: list[Entry]) -> object:
+        """A sigmoid says yes or no to each class, and a lone class is always the top one."""
+        says_yes_or_no = self._info.scores == "sigmoid" or len(classes) == 1
+        likely = {class_of(each) for each in classes if says_yes_or_no and each["score"] > LIKELY}
+        return class_of(classes[0]), likely

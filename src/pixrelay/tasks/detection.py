@@ -1,24 +1,27 @@
 """Each image's answer is the boxes that were found in it, the best first."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from pixrelay.errors import ModelError
-from pixrelay.imaging.geometry import Placement
+from pixrelay.evaluation.agreement import LIKELY, Agreement, Entry, class_of
+from pixrelay.imaging.geometry import EDGES, Placement
+from pixrelay.model.facts import Traits
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.options import share_of
 from pixrelay.protocol.request import Reply, top_k_of
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
+from pixrelay.tasks.base import Shapes, Specs, Task, shapes_of
 from pixrelay.tasks.box_layouts import LAYOUTS, Candidates, Layout, layout_of
-from pixrelay.tasks.raw import Shapes, Task, shapes_of
 from pixrelay.tensors import Array, element_total
 
-EDGES = ("xmin", "ymin", "xmax", "ymax")
 _THRESHOLD, _TOP_K = 0.5, 100
 _MOST_KEPT = 1000  # by suppression, whose work is this many times the candidates
 _BYTES_A_BOX = 1000  # in an answer
+_NEAR_SCORES = 0.1  # a box with 0.53 in one build and 0.48 in the other was found by both
+_SAME_PLACE = 0.5  # of intersection over union
 
 
 class Detection(Task):
@@ -29,14 +32,25 @@ class Detection(Task):
         query_parameter("threshold", "Boxes must score more.", _THRESHOLD, minimum=0, maximum=1),
         query_parameter("top_k", "Most boxes for each image.", _TOP_K, minimum=1),
     )
+    is_spatial = drops_outputs = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._threshold = share_of(options, "threshold", default=_THRESHOLD)
         self._top_k = top_k_of(options, _TOP_K)
 
+    @classmethod
+    def fit(cls, info: ModelInfo, observed: Specs) -> ModelInfo:
+        info = super().fit(info, observed)
+        layout, _ = layout_of(info, shapes_of(info.outputs))
+        return info if info.box_layout else info.decided("its outputs' names", box_layout=layout)
+
     @staticmethod
-    def outputs_used(info: ModelInfo, shapes: Shapes) -> list[str]:
-        return list(layout_of(info, shapes)[1])
+    def outputs_used(model: Traits, shapes: Shapes) -> list[str]:
+        return list(layout_of(model, shapes)[1])
+
+    @staticmethod
+    def agreement(info: ModelInfo) -> Agreement:
+        return _SameBoxes(info)
 
     def answers(self, reply: Reply) -> Any:
         name, used = layout_of(reply.info, shapes_of(reply.outputs))
@@ -100,15 +114,38 @@ def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, m
         kept.append(best := left[0])
         left = left[1:]
         repeats = classes[left] == classes[best]
-        repeats[repeats] = overlaps(boxes[best], boxes[left[repeats]]) > iou
+        repeats[repeats] = _overlaps(boxes[best], boxes[left[repeats]]) > iou
         left = left[~repeats]
     return np.array(kept, int)
 
 
-def overlaps(box: Array, others: Array) -> Array:
+def _overlaps(box: Array, others: Array) -> Array:
     """The intersection over the union with each."""
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
     shared = sides.clip(0).prod(1)
     areas = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1)
     shares: Array = shared / (areas - shared)
     return shares
+
+
+class _SameBoxes(Agreement):
+    measure = "share of boxes that both find"
+    options: ClassVar[dict[str, Any]] = {"threshold": LIKELY - _NEAR_SCORES}
+
+    def add(self, first: list[Entry], second: list[Entry]) -> None:
+        unmatched, both, either = [*second], 0, 0
+        for entry in first:
+            if match := _best_match(entry, unmatched):
+                unmatched.remove(match)
+            low, high = sorted((entry["score"], match["score"] if match else 0))
+            if high > LIKELY:
+                both, either = both + (low > min(LIKELY, high - _NEAR_SCORES)), either + 1
+        self._counts.append((both, either + sum(each["score"] > LIKELY for each in unmatched)))
+
+
+def _best_match(entry: Entry, others: list[Entry]) -> Entry | None:
+    if not (alike := [other for other in others if class_of(other) == class_of(entry)]):
+        return None
+    boxes = np.array([[each["box"][edge] for edge in EDGES] for each in (entry, *alike)])
+    shared = _overlaps(boxes[0], boxes[1:])
+    return alike[int(shared.argmax())] if shared.max() >= _SAME_PLACE else None

@@ -9,16 +9,19 @@ import pybase64
 from PIL import Image
 
 from pixrelay.errors import ModelError
+from pixrelay.evaluation.agreement import Agreement, Entry, class_of
 from pixrelay.imaging.masks import classes_in_photo
+from pixrelay.model.facts import Traits
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Reply
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, record
-from pixrelay.tasks.raw import Shapes, Task, listed, shapes_of
+from pixrelay.tasks.base import Shapes, Specs, Task, listed, shapes_of
 from pixrelay.tensors import FLOATS, Array, byte_total, datatype_of
 
 _MAP_NAMES = ("out", "logits")  # torchvision's and transformers'
 _MASK_COPIES = 3  # as it is made, as it is turned, and as a PNG of noise
 _COUNTED_AT_ONCE = 1 << 18  # pixels; numpy widens each to eight bytes
+_SPECK = 0.001  # of a photo: a class with less comes and goes with any rounding
 
 
 class Segmentation(Task):
@@ -26,9 +29,31 @@ class Segmentation(Task):
         mask={"type": "string", "description": "A PNG of class indexes, in base64."},
         classes=array_of(record(label=LABEL, index=INTEGER, share=NUMBER)),
     )
+    evidence = "it gives a map with a label for each channel"
+    is_spatial = answers_on_predictor = drops_outputs = True
+
+    @classmethod
+    def recognises(cls, model: Traits, observed: Specs) -> bool:
+        """A map alone may be a picture or depths, and one of several may be any feature map."""
+        maps = observed if len(observed) == 1 else [s for s in observed if s.name in _MAP_NAMES]
+        has_a_label_each = model.labels and any(
+            len(spec.shape) == 4 and spec.shape[1] == len(model.labels) and spec.dtype in FLOATS
+            for spec in maps[:1]
+        )
+        return bool(has_a_label_each and model.recipe and not model.outputs)
+
+    @classmethod
+    def fit(cls, info: ModelInfo, observed: Specs) -> ModelInfo:
+        specs = {spec.name: spec for spec in info.outputs or observed}
+        (name,) = cls.outputs_used(info, shapes_of([*specs.values()]))
+        if specs[name].dtype not in FLOATS:
+            raise ModelError(
+                f"a segmenter gives [N, C, H, W] as floats, and this one {specs[name]}"
+            )
+        return super().fit(info, observed)
 
     @staticmethod
-    def outputs_used(info: ModelInfo, shapes: Shapes) -> list[str]:
+    def outputs_used(model: Traits, shapes: Shapes) -> list[str]:
         maps = [name for name, shape in shapes.items() if len(shape) == 4]
         name, *others = [name for name in _MAP_NAMES if name in maps][:1] or maps or [""]
         if others:
@@ -36,7 +61,7 @@ class Segmentation(Task):
                 f"several outputs could be the map ({listed(shapes)}); list one under outputs in "
                 "--config"
             )
-        labels = len(info.labels or ())
+        labels = len(model.labels or ())
         match shapes.get(name):
             case [_, 1, _, _] if labels <= 2:
                 return [name]
@@ -44,13 +69,17 @@ class Segmentation(Task):
                 return [name]
             # Without labels, only its sizes can show that a map has its classes last.
             case [_, classes, height, width] if not labels and classes > 0:
-                is_free = any(s.name == name and -1 in s.shape[2:] for s in info.outputs)
+                is_free = any(s.name == name and -1 in s.shape[2:] for s in model.outputs)
                 if is_free or classes != height or classes == width:
                     return [name]
         counted = f", where C is {labels} labels" if labels else ""
         raise ModelError(
             f"a segmenter gives [N, C, H, W]{counted}, and the model gives {listed(shapes)}"
         )
+
+    @staticmethod
+    def agreement(info: ModelInfo) -> Agreement:
+        return _SameMasks(info)
 
     def answers(self, reply: Reply) -> Any:
         maps = reply.outputs[self.outputs_used(reply.info, shapes_of(reply.outputs))[0]]
@@ -96,3 +125,27 @@ def _answer(mask: Array, labels: tuple[str, ...] | None) -> dict[str, Any]:
         for i in largest_first
     ]
     return {"mask": pybase64.b64encode_as_string(file.getbuffer()), "classes": classes}
+
+
+class _SameMasks(Agreement):
+    measure = "mean overlap of the masks, without each photo's largest class"
+
+    def add(self, first: Entry, second: Entry) -> None:
+        numbers: dict[object, int] = {}  # the first's largest class gets 0
+        one, other = _pixels(first, numbers), _pixels(second, numbers)
+        in_one, in_other, in_both = (
+            np.bincount(pixels.ravel(), minlength=len(numbers))[1:]
+            for pixels in (one, other, one[one == other])
+        )
+        # Each class counts alike, or the large ones would hide the loss of a small object.
+        counted = np.maximum(in_one, in_other) >= _SPECK * one.size
+        overlap = in_both[counted] / (in_one + in_other - in_both)[counted]
+        self._counts.append((float(overlap.sum()), len(overlap)))
+
+
+def _pixels(answer: Entry, numbers: dict[object, int]) -> Array:
+    """Its mask, with the classes numbered as they are first met."""
+    renumbered = np.zeros(1 << 16, np.uint16)
+    for entry in answer["classes"]:
+        renumbered[entry["index"]] = numbers.setdefault(class_of(entry), len(numbers))
+    return renumbered.take(np.asarray(Image.open(io.BytesIO(pybase64.b64decode(answer["mask"])))))

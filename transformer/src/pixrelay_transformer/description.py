@@ -6,13 +6,17 @@ from typing import Any
 
 from pixrelay.client.connection import Connection, reading_reply
 from pixrelay.errors import NotFoundError, StartupError, UnavailableError, first_line
-from pixrelay.model.config import describe, hook_for, overlay
+from pixrelay.model.config_file import hook_for, sections_for
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.decisions import scores_of
+from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo, published_fingerprint
+from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.protocol.headers import Headers
+from pixrelay.resolver import overridden, resolve_inputs
+from pixrelay.resolver.decisions import scores_of
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.settings import TransformerSettings
+from pixrelay.tasks import task_of
 from pixrelay.tensors import FLOATS
 
 log = logging.getLogger(__name__)
@@ -69,13 +73,13 @@ async def describe_model(
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
     try:
-        info = overlay(stated, settings) if fingerprint else _foreign(stated, settings)
+        info = _with_overrides(stated, overrides_for(name, settings), is_ours=bool(fingerprint))
     except StartupError as error:
         log.error("%s", error)
         raise UnavailableError("--config does not fit the predictor's model; see the log") from None
     if stated.recipe and info.recipe != stated.recipe:
         log.warning("%s: --config overrides the recipe that the predictor publishes", name)
-    if info.task == "classification" and not fingerprint:
+    if task_of(info).uses_scores and not fingerprint:
         log.info("%s: %s", name, scores_of(info))
     image_input = info.inputs[0] if info.inputs else TensorSpec("FP32", (), name="input-0")
     if info.recipe and (dtype := settings.wire_dtype) not in ("FP32", image_input.dtype):
@@ -94,7 +98,8 @@ async def describe_model(
         version,
         remote_outputs=stated.outputs,
         reads_payloads=stated.hooked,
-        makes_masks=stated.task == "segmentation" and replace(info, recipe=stated.recipe) == stated,
+        makes_masks=task_of(stated).answers_on_predictor
+        and replace(info, recipe=stated.recipe) == stated,
         image_input=image_input,
     )
 
@@ -131,11 +136,22 @@ def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
     return outputs if len(outputs) == 1 and outputs[0].dtype != "BYTES" else ()
 
 
-def _foreign(stated: ModelInfo, settings: TransformerSettings) -> ModelInfo:
-    """Images get the default recipe. With no inputs stated, any tensor passes through."""
-    match stated.inputs:
-        case [TensorSpec(_, [rows, -1, height, width]) as spec] if width not in (1, 3):
+def overrides_for(name: str, settings: TransformerSettings) -> Overrides:
+    return read_overrides(sections_for(name, settings), settings)
+
+
+def _with_overrides(stated: ModelInfo, overrides: Overrides, *, is_ours: bool) -> ModelInfo:
+    """Our own predictor has applied the defaults already. Another server's model gets them here."""
+    facts = Facts(**stated.traits(), task=stated.task if is_ours else None)
+    match facts.inputs:
+        case [TensorSpec(_, [rows, -1, height, width]) as spec] if not is_ours and width not in (
+            1,
+            3,
+        ):
             # Its channels are left free, and its shape is not enforced here.
-            stated = replace(stated, inputs=(replace(spec, shape=(rows, 3, height, width)),))
-    info = describe(stated, settings)
-    return info if overlay(stated, settings).inputs else replace(info, inputs=())
+            facts = replace(facts, inputs=(replace(spec, shape=(rows, 3, height, width)),))
+    model = overridden(facts, overrides)
+    if not is_ours:  # with no inputs stated, any tensor passes through
+        resolved = resolve_inputs(facts, overrides)
+        model = resolved if model.inputs else replace(resolved, inputs=())
+    return replace(stated, **model.traits(), task=model.task or "raw")

@@ -6,15 +6,17 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 
 from pixrelay.errors import BadInputError, ModelError, NotFoundError, UnavailableError
-from pixrelay.model.config import overlay, section_names
+from pixrelay.model.config_file import section_names
+from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import FINGERPRINT, Headers
 from pixrelay.protocol.repository import Action, Index
+from pixrelay.resolver import overridden
 from pixrelay.serving.compose import Composer
 from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import TransformerSettings
-from pixrelay_transformer.description import Description
+from pixrelay_transformer.description import Description, overrides_for
 from pixrelay_transformer.endpoint import MAX_MODELS, Endpoint
 from pixrelay_transformer.forwarding import Forwarding
 from pixrelay_transformer.hop import Hop, RemoteModel, on_any
@@ -32,7 +34,7 @@ class RemoteRegistry(Registry):
         self._composed = lru_cache(MAX_MODELS)(self._compose)
         self._maintenance: asyncio.Task[None] | None = None
         # A bad file stops start-up, and not the first request.
-        overlay(ModelInfo(settings.model_name or ""), settings)
+        overridden(Facts(), overrides_for(settings.model_name or "", settings))
 
     async def start(self) -> None:
         await self._composer.load_hooks(self._model_path, ["", *section_names(self._settings)])

@@ -7,22 +7,22 @@ import sys
 from importlib.util import find_spec
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.settings import ModelSettings
+from pixrelay_predictor.spec import RunOptions
 
 log = logging.getLogger(__name__)
 
 _NO_DEVICE = 100  # cuInit's status
 
 
-def choose_device(settings: ModelSettings) -> str:
-    device = settings.device.lower()
+def choose_device(run: RunOptions) -> str:
+    device = run.device.lower()
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise StartupError(f"--device {settings.device}: use auto, cpu, cuda or cuda:N")
+        raise StartupError(f"--device {run.device}: use auto, cpu, cuda or cuda:N")
     if device == "cpu":
         return device
     if device == "auto":
-        return "cuda:0" if settings.engine != "openvino" and _gpu_count() else "cpu"
-    if settings.engine == "openvino":
+        return "cuda:0" if run.engine != "openvino" and _gpu_count() else "cpu"
+    if run.engine == "openvino":
         raise StartupError(f"--engine openvino runs on the CPU, not on --device {device}")
     index, count = int(device.partition(":")[2] or 0), _gpu_count()
     if index >= count:

@@ -1,11 +1,14 @@
 """Compares two engines on this processor, which no list of its instructions can do."""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
 
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
+
+log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 5
 _ENOUGH_SECONDS = 2
@@ -27,3 +30,14 @@ def speed_up(engine: Engine, over: Engine, batches: Sequence[Tensors]) -> float:
         if done and (ratio < _CLEARLY_SLOWER or time.perf_counter() > deadline):
             break
     return ratio
+
+
+def log_precision_gain(
+    name: str, precision: str, engine: Engine, in_fp32: Engine, inputs: Tensors
+) -> None:
+    """Processors that list the same instructions gain 40% or lose half."""
+    if (gain := speed_up(engine, in_fp32, [inputs])) > 1:
+        log.info("%s: %s runs at %.2fx the speed of FP32 here", name, precision, gain)
+    else:
+        slower = "%s: %s is slower here, at %.2fx the speed of FP32; leave --precision out"
+        log.warning(slower, name, precision, gain)

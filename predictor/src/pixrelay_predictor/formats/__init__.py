@@ -1,71 +1,51 @@
-"""From a model spec to a torch module. Importing this package imports no framework."""
+"""The kinds of model that can be loaded. Importing this package imports no torch."""
 
-from dataclasses import dataclass
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pixrelay.errors import StartupError
-from pixrelay.model.info import ModelInfo
-from pixrelay_predictor.formats import hub
-from pixrelay_predictor.sources import Kind, ModelSource
+from pixrelay_predictor.formats.base import ReadyFormat, TorchFormat
+from pixrelay_predictor.formats.exported import Exported
+from pixrelay_predictor.formats.hub import Hub
+from pixrelay_predictor.formats.onnx_file import OnnxFile
+from pixrelay_predictor.formats.optimized import Optimized
+from pixrelay_predictor.formats.python_file import PythonFile
+from pixrelay_predictor.formats.torchscript import TorchScript
+from pixrelay_predictor.formats.torchserve import TorchServe
+from pixrelay_predictor.formats.torchvision import Torchvision
 
-if TYPE_CHECKING:
-    import torch
-
-
-@dataclass(frozen=True)
-class TorchModel:
-    module: "torch.nn.Module"  # in evaluation mode; takes its inputs by position
-    stated: ModelInfo  # only what the model says about itself
-    # An exported program knows the shapes that it was made with, and the rows that it admits.
-    example_shapes: tuple[tuple[int, ...], ...] = ()
-    max_rows: int | None = None
-    fixed_rows: int | None = None
-    # transformers looks at a mask to skip work, and leaves that out when it is exported.
-    reads_only_to_skip: bool = False
-
-
-def model_files(source: ModelSource) -> list[Path] | None:
-    """The files that decide what the model computes, fetched if need be. None: they are unknown."""
-    weights = [source.weights.file] if source.weights else []
-    match source.kind:
-        case Kind.HUB | Kind.HUB_FOLDER:
-            return [*hub.locate(source).files, *weights]
-        case Kind.TORCHVISION:
-            return weights
-        case Kind.EXPORTED | Kind.TORCHSCRIPT:
-            return [Path(source.spec), *weights]
-    return None  # Python code can read and import anything
+# The first that recognises a location opens it.
+FORMATS: tuple[TorchFormat | ReadyFormat, ...] = (
+    Torchvision(),
+    PythonFile(),
+    Optimized(),
+    TorchServe(),
+    Hub(),
+    OnnxFile(),
+    Exported(),
+    TorchScript(),
+)
 
 
-def model_texts(source: ModelSource) -> tuple[str, ...]:
-    """The labels that are built into the model, as a zero-shot classifier's are."""
-    may_have_any = source.labels and source.kind in (Kind.HUB, Kind.HUB_FOLDER)
-    return hub.locate(source).texts if may_have_any else ()
+def format_of(location: str) -> TorchFormat | ReadyFormat:
+    for each in FORMATS:
+        if each.recognises(location):
+            return each
+    if not Path(location).is_file():
+        examples = ", ".join(each.example for each in FORMATS)
+        raise StartupError(
+            f"--model {location!r}: no such file or folder. A model is one of: {examples}, a URL"
+        )
+    if not os.access(location, os.R_OK):
+        raise StartupError(f"can't read {location}: this user has no permission")
+    raise StartupError(
+        f"{location} is neither a torch.export program nor TorchScript. If it holds weights, pass "
+        "it as --weights, with --model torchvision:NAME or FILE.py:CALLABLE for the architecture"
+    )
 
 
-def load_module(source: ModelSource, device: str) -> TorchModel:
-    """A program names devices in its graph, so it is loaded onto `device`. A module moves later."""
-    match source.kind:
-        case Kind.HUB | Kind.HUB_FOLDER:
-            if (repository := hub.locate(source)).is_timm:
-                from pixrelay_predictor.formats.timm_models import load_timm
-
-                return load_timm(source, repository)
-            from pixrelay_predictor.formats.transformers_models import load_transformers
-
-            return load_transformers(source, repository)
-        case Kind.TORCHVISION:
-            from pixrelay_predictor.formats.torchvision_models import load_torchvision
-
-            return load_torchvision(source)
-        case Kind.EXPORTED | Kind.TORCHSCRIPT:
-            from pixrelay_predictor.formats.programs import load_exported, load_torchscript
-
-            load = load_exported if source.kind is Kind.EXPORTED else load_torchscript
-            return load(source, device)
-        case Kind.PYTHON:
-            from pixrelay_predictor.formats.python_file import load_python
-
-            return load_python(source)
-    raise StartupError(f"{source.spec} holds no PyTorch module; optimize the original model")
+def likely_formats(path: Path) -> list[TorchFormat | ReadyFormat]:
+    """Of something in a folder, by its suffix or its marker alone."""
+    if path.is_dir():
+        return [each for each in FORMATS if os.access(path, os.X_OK) and each.recognises(str(path))]
+    return [each for each in FORMATS if path.suffix.lower() in each.suffixes]

@@ -4,48 +4,70 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast, get_args
 
-import torch
-
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.facts import Facts
 from pixrelay.model.labels import labels_from
 from pixrelay.process.user_code import user_file
 from pixrelay.settings import Scores
-from pixrelay_predictor.formats import TorchModel
-from pixrelay_predictor.formats.weights import load_into
-from pixrelay_predictor.sources import ModelSource
-from pixrelay_predictor.torchscript import restore_jit
+from pixrelay_predictor.formats.base import Files, TorchFormat
+from pixrelay_predictor.pytorch import TorchModel
+from pixrelay_predictor.spec import ModelSpec
 
 
-def load_python(source: ModelSource) -> TorchModel:
-    file, _, function = source.spec.rpartition(":")
-    restore_jit()
-    with user_file(Path(file)) as code:
-        if not callable(build := getattr(code, function, None)):
-            raise StartupError(f"{file} defines no function or class {function!r}")
-        module = build()
-    if not isinstance(module, torch.nn.Module):
-        raise StartupError(f"{source.spec} returned {type(module).__name__}, not a torch.nn.Module")
-    origins = load_into(module, source.weights)
+class PythonFile(TorchFormat):
+    example = "FILE.py:CALLABLE"
+    takes_weights = True
+    is_cached = False  # its code can read and import anything
+
+    def recognises(self, location: str) -> bool:
+        file, _, function = location.rpartition(":")
+        if location.endswith(".py") or (file.endswith(".py") and not function):
+            raise StartupError(
+                f"--model {location}: name the function that builds it, as {self.example}"
+            )
+        if file.endswith(".py") and not Path(file).is_file():
+            raise StartupError(f"--model {location}: there is no file {file}")
+        return file.endswith(".py")
+
+    def files(self, spec: ModelSpec) -> Files:
+        return Files([Path(spec.location.rpartition(":")[0])])
+
+    def load_module(self, spec: ModelSpec, device: str) -> TorchModel:
+        import torch
+
+        from pixrelay_predictor.pytorch.jit import restore_jit
+        from pixrelay_predictor.pytorch.weights import load_into
+
+        file, _, function = spec.location.rpartition(":")
+        restore_jit()
+        with user_file(Path(file)) as code:
+            if not callable(build := getattr(code, function, None)):
+                raise StartupError(f"{file} defines no function or class {function!r}")
+            module = build()
+        if not isinstance(module, torch.nn.Module):
+            kind = type(module).__name__
+            raise StartupError(f"{spec.location} returned {kind}, not a torch.nn.Module")
+        origins = load_into(module, spec.weights)
+        module.eval()  # it returns None where `train` is overridden without a return
+        return TorchModel(module, _facts_of(module).noting(**origins))
+
+
+def _facts_of(module: object) -> Facts:
     labels, recipe = getattr(module, "labels", None), getattr(module, "recipe", None)
     scores = getattr(module, "scores", None)
     if not isinstance(scores, str):  # a layer may have this name
         scores = None
     elif scores not in get_args(Scores):
         raise StartupError(f"the module's scores must be one of {', '.join(get_args(Scores))}")
-    stated = ModelInfo(
-        source.name,
+    return Facts(
         inputs=_specs(module, "input_specs"),
         outputs=_specs(module, "output_specs"),
         recipe=None if recipe is None else Recipe.model_validate(recipe),
         labels=None if labels is None else _labels(labels),
         scores=cast(Scores | None, scores),
-        origins=origins,
     )
-    module.eval()  # it returns None where `train` is overridden without a return
-    return TorchModel(module, stated)
 
 
 def _labels(labels: Any) -> tuple[str, ...]:
@@ -59,7 +81,7 @@ def _labels(labels: Any) -> tuple[str, ...]:
         raise StartupError(f"the module's labels: {error}") from None
 
 
-def _specs(module: torch.nn.Module, attribute: str) -> tuple[TensorSpec, ...]:
+def _specs(module: object, attribute: str) -> tuple[TensorSpec, ...]:
     specs = getattr(module, attribute, ())
     if not isinstance(specs, list | tuple) or not all(isinstance(s, TensorSpec) for s in specs):
         raise StartupError(f"the module's {attribute} must be a list of pixrelay.TensorSpec")

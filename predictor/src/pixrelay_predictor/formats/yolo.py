@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model.config import default_recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.facts import Facts
 from pixrelay.model.labels import labels_from
+from pixrelay.resolver.recipes import default_recipe
 from pixrelay.settings import BoxLayout
 
 _ORIGIN = "its metadata"
@@ -22,20 +22,20 @@ def is_yolo_detector(metadata: Mapping[str, Any]) -> bool:
     return is_detector and {"names", "stride"} <= metadata.keys()
 
 
-def with_metadata(stated: ModelInfo, metadata: Mapping[str, Any]) -> ModelInfo:
+def with_metadata(facts: Facts, metadata: Mapping[str, Any]) -> Facts:
     """With the task, the layout, the labels and the recipe."""
     try:
         labels = labels_from(_value(metadata["names"]))
         size = _value(metadata.get("imgsz") or metadata.get("shape") or [])[-2:]
         layout = _layout(metadata)
         depth = int(metadata.get("channels", 3))
-        inputs = stated.inputs or (TensorSpec("FP32", (-1, depth, *(size or (-1, -1)))),)
-        recipe = default_recipe(replace(stated, inputs=inputs, box_layout=layout))
+        inputs = facts.inputs or (TensorSpec("FP32", (-1, depth, *(size or (-1, -1)))),)
+        recipe = default_recipe(replace(facts, inputs=inputs, box_layout=layout))
         recipe = recipe.updated({"size": size}) if recipe and size else recipe
     except (ValueError, SyntaxError, TypeError, AttributeError) as error:
         raise StartupError(f"its YOLO metadata can't be read: {first_line(error)}") from None
-    stated = replace(stated, inputs=inputs).decided(_ORIGIN, recipe=recipe)
-    return stated.decided(_ORIGIN, task="detection", box_layout=layout, labels=labels)
+    facts = replace(facts, inputs=inputs).decided(_ORIGIN, recipe=recipe)
+    return facts.decided(_ORIGIN, task="detection", box_layout=layout, labels=labels)
 
 
 def _layout(metadata: Mapping[str, Any]) -> BoxLayout:

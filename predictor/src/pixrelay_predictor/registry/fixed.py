@@ -2,20 +2,18 @@
 
 import logging
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from pixrelay.errors import PixrelayError, StartupError, UnavailableError
-from pixrelay.model.config import check_sections
+from pixrelay.model.config_file import check_sections
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.digests import digest_of_files
-from pixrelay_predictor.loading import load_model
+from pixrelay_predictor.loading.digests import digest_of_files
+from pixrelay_predictor.loading.specs import model_specs, storage_path
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
-from pixrelay_predictor.sources import model_sources, storage_path
 from pixrelay_predictor.storage.urls import has_urls, with_downloads
 
 log = logging.getLogger(__name__)
@@ -28,7 +26,7 @@ class FixedRegistry(LocalRegistry):
         self._is_downloading = has_urls(settings)
         # With a hook, --model may be any file, and only the loaded class can tell.
         if not (settings.preprocess or self._is_downloading):
-            self._models = dict.fromkeys(source.name for source in model_sources(settings))
+            self._models = dict.fromkeys(spec.name for spec in model_specs(settings))
 
     async def start(self) -> None:
         settings = self._settings
@@ -39,18 +37,16 @@ class FixedRegistry(LocalRegistry):
         if self._composer.is_a_model:
             await self._serve_hook(given_name, model_path)
             return
-        sources = model_sources(settings)
+        specs = model_specs(settings)
         if not (settings.model or storage_path()):
             log.info("neither --model nor STORAGE_URI is set, so the default model is served")
-        for source in sources:
-            self._check_hooks(source, settings)
-        self._models, self._is_downloading = dict.fromkeys(s.name for s in sources), False
+        for spec in specs:
+            self._check_hooks(spec)
+        self._models, self._is_downloading = dict.fromkeys(s.name for s in specs), False
         check_sections(settings, list(self._models))
-        for source in sources:
-            log.info("loading %s from %s", source.name, source.spec)
-            await self._add(
-                await self._build(source, settings, partial(load_model, source, settings))
-            )
+        for spec in specs:
+            log.info("loading %s from %s", spec.name, spec.location)
+            await self._add(await self._load(spec))
 
     async def close(self) -> None:
         await super().close()
@@ -78,6 +74,6 @@ class FixedRegistry(LocalRegistry):
         self._is_downloading = False
         await self._add(LoadedVersion(self._composer.hook_as_model(info)))
 
-    async def _add(self, build: LoadedVersion) -> None:
-        info = build.servable.info
-        await self._serve(info.name, Versions({info.version: build}))
+    async def _add(self, loaded: LoadedVersion) -> None:
+        info = loaded.servable.info
+        await self._serve(info.name, Versions({info.version: loaded}))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from pixrelay.errors import StartupError, redact
-from pixrelay.model.labels import text_of
+from pixrelay.model.text_files import text_of
 from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
@@ -220,4 +220,4 @@ def public_reason(error: StartupError) -> str:
 
 
 def _made_from(version: str, listing: Listing, config: ModelConfig) -> object:
-    return listing.files_of(version), config.of_builds
+    return listing.files_of(version), config.load_settings

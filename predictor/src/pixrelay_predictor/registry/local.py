@@ -1,28 +1,27 @@
-"""What the predictor's registries share: models are built, leased, drained and closed."""
+"""What the predictor's registries share: models are loaded, leased, drained and closed."""
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import replace
 from time import monotonic
 
 from pixrelay.errors import PixrelayError, StartupError, UnavailableError
-from pixrelay.model.config import hook_for
-from pixrelay.model.decisions import decisions
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.protocol.headers import FINGERPRINT, Headers
+from pixrelay.resolver.decisions import decisions
 from pixrelay.serving.compose import Composer, config_hooks
 from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines.devices import gpu_fault
-from pixrelay_predictor.loading import LoadedModel
+from pixrelay_predictor.formats import format_of
+from pixrelay_predictor.loading import load
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
-from pixrelay_predictor.sources import Kind, ModelSource
+from pixrelay_predictor.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -71,40 +70,39 @@ class LocalRegistry(Registry):
             return UnavailableError(f"{name} is still loading; retry soon")
         return unknown_model(name, list(self._models))
 
-    def _check_hooks(self, source: ModelSource, settings: PredictorSettings) -> None:
-        has_hook = (settings.preprocess and not self.is_front) or hook_for(source.name, settings)
-        if source.kind is Kind.ARCHIVE and has_hook:
+    def _check_hooks(self, spec: ModelSpec) -> None:
+        has_hook = spec.hook or (self._settings.preprocess and not self.is_front)
+        if has_hook and format_of(spec.location).is_handler:
             raise StartupError("with an archive, --preprocess belongs on the transformer")
 
-    async def _build(
-        self, source: ModelSource, settings: PredictorSettings, load: Callable[[], LoadedModel]
-    ) -> LoadedVersion:
+    async def _load(self, spec: ModelSpec) -> LoadedVersion:
         """Loads and warms a model, which nothing serves yet."""
-        started = monotonic()
-        self._check_hooks(source, settings)
-        _, path = hook_model([f"{source.name}={source.spec}"])
+        started, settings = monotonic(), self._settings
+        self._check_hooks(spec)
+        _, path = hook_model([f"{spec.name}={spec.location}"])
         async with AsyncExitStack() as held:
-            if hooks := await config_hooks(source.name, settings, path):
+            if hooks := await config_hooks(spec.hook, settings, path):
                 held.push_async_callback(in_daemon_thread, hooks.close)
-            loaded = await in_daemon_thread(load)
+            loaded = await in_daemon_thread(load, spec)
+            loaded.start_tuning()
             info = (
                 replace(loaded.info, hooked=True) if hooks or self._composer.hooks else loaded.info
             )
             batcher = Batcher(loaded.engine, info, settings.max_queue_size, loaded.lane_warm_up)
             await in_daemon_thread(batcher.wait_until_warm)
-            self._devices.add(info.origins["device"])
+            self._devices.add(loaded.device)
             for decision in decisions(info):
                 log.info("%s: %s", info.name, decision)
             log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
             return LoadedVersion(self._composer.compose(info, batcher, hooks), held.pop_all())
 
     async def _serve(self, name: str, new: Versions | None) -> None:
-        """Puts `new` in place, then waits for the builds that it leaves out to drain."""
+        """Puts `new` in place, then waits for the versions that it leaves out to drain."""
         old = self._models.get(name)
         if new:
             self._models[name] = new
         else:
             self._models.pop(name, None)
         kept = [*new.loaded.values()] if new else []
-        leaving = [build for build in old.loaded.values() if build not in kept] if old else []
-        await asyncio.gather(*(build.close() for build in leaving))
+        leaving = [each for each in old.loaded.values() if each not in kept] if old else []
+        await asyncio.gather(*(each.close() for each in leaving))

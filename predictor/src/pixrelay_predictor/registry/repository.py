@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from pixrelay import errors
 from pixrelay.errors import StartupError
-from pixrelay.model.config import check_sections
+from pixrelay.model.config_file import check_sections
 from pixrelay.process import malloc, metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import forget_code_in
@@ -20,11 +20,11 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.conversion.cache import cache_folder
 from pixrelay_predictor.registry.follower import Follower, public_reason
 from pixrelay_predictor.registry.local import LocalRegistry
-from pixrelay_predictor.registry.version import ModelConfig, load_version, source_of
+from pixrelay_predictor.registry.version import ModelConfig, version_spec
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
+from pixrelay_predictor.spec import cache_folder
 from pixrelay_predictor.storage import Entry, StoreError, StoreUnavailableError
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.layout import Listing, group_by_model
@@ -246,11 +246,10 @@ class RepositoryRegistry(LocalRegistry):
                 files.enter_context(self._using_code_in(copy))
                 log.info("loading version %s of %s", version, name)
                 try:
-                    source, settings = await in_daemon_thread(
-                        source_of, copy, name, version, config, self._settings
+                    spec = await in_daemon_thread(
+                        version_spec, copy, name, version, config, self._settings
                     )
-                    load = partial(load_version, source, settings, version, config)
-                    build = await self._build(source, settings, load)
+                    build = await self._load(spec)
                 except Exception as error:
                     cause = (
                         str(error) if isinstance(error, StartupError) else errors.first_line(error)

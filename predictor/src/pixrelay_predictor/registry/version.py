@@ -1,4 +1,4 @@
-"""What a model's config files say, and how one version is loaded by them."""
+"""What a model's config files say, and the spec that they give each version."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,17 +8,12 @@ from pydantic import BeforeValidator, Field
 
 from pixrelay.errors import StartupError
 from pixrelay.model.config_file import FileKeys, Section, parse_config
-from pixrelay.model.labels import read_text
+from pixrelay.model.text_files import read_text
 from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.loading import LoadedModel, load_model
-from pixrelay_predictor.registry.reshaping import reshaped
-from pixrelay_predictor.sources import (
-    Kind,
-    ModelSource,
-    is_model_file,
-    kind_of_folder,
-    model_sources,
-)
+from pixrelay_predictor.formats import likely_formats
+from pixrelay_predictor.formats.hub import Hub
+from pixrelay_predictor.loading.specs import locations_in, spec_for
+from pixrelay_predictor.spec import ModelSpec
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 from pixrelay_predictor.storage.pbtxt import TritonConfig, read_pbtxt
 
@@ -42,7 +37,7 @@ class ModelConfig:
     traffic: dict[str, float]
 
     @property
-    def of_builds(self) -> object:
+    def load_settings(self) -> object:
         """What a loaded version depends on, beside its files."""
         return self.triton, self.keys
 
@@ -75,9 +70,9 @@ def _check_spelling(paths: list[str]) -> None:
             raise StartupError(f"{path}: a config is called {CONFIG} or {TRITON_CONFIG}")
 
 
-def source_of(
+def version_spec(
     copy: Path, name: str, version: str, config: ModelConfig, settings: PredictorSettings
-) -> tuple[ModelSource, PredictorSettings]:
+) -> ModelSpec:
     """`copy` holds the version's files, as they lie in the repository."""
     folder, triton = copy / name / version, config.triton
     _check_spelling([str(file) for file in folder.iterdir()])
@@ -88,49 +83,37 @@ def source_of(
         own = parse_config(read_text(file), _VersionKeys, file)
     said = {f"{name}/{TRITON_CONFIG}": triton.keys, f"{name}/{CONFIG}": config.keys}
     said[f"{name}/{version}/{CONFIG}"] = own
-    spec = _spec(folder, own.model or config.keys.model or triton.file_name, triton.suffix)
-    settings = replace(
-        settings,
-        model_repository=None,
-        model_control="none",
-        load_model=(),
-        model=(f"{name}={spec}",),
-        own_sections=tuple(
-            Section(keys, copy / path, f"--model-repository's {path}")
-            for path, keys in said.items()
-        ),
+    sections = [Section(said[path], copy / path, f"--model-repository's {path}") for path in said]
+    written = own.model or config.keys.model or triton.file_name
+    location, *others = locations_in(_model_of(folder, written, triton.suffix)).values()
+    if others:
+        raise StartupError(f"{folder} holds several archives; give each a model of its own")
+    spec = spec_for(name, location, settings, sections)
+    run = replace(
+        spec.run,
         max_batch_size=triton.max_batch_size or settings.max_batch_size,
         cache_dir=copy / ".conversions",  # so that they go when the copy does
     )
-    first, *others = model_sources(settings)
-    if others:
-        raise StartupError(f"{folder} holds several archives; give each a model of its own")
-    names = tuple(str(tensor.name) for tensor in triton.keys.inputs or ())
-    return replace(first, is_alone=False, joins_others=True, input_names=names), settings
+    inputs = tuple(str(tensor.name) for tensor in triton.keys.inputs or ())
+    return replace(spec, run=run, version=version, reshapes=triton.reshapes, triton_inputs=inputs)
 
 
-def load_version(
-    source: ModelSource, settings: PredictorSettings, version: str, config: ModelConfig
-) -> LoadedModel:
-    model = reshaped(load_model(source, settings), config.triton.reshapes)
-    return replace(model, info=replace(model.info, versions=(version,)))
-
-
-def _spec(folder: Path, written: str | None, suffix: str) -> str:
+def _model_of(folder: Path, written: str | None, suffix: str) -> str:
     if written:
         path = folder / written.partition(":")[0]
         is_name = written.startswith("torchvision:") or (
             path.parent != folder and not path.exists()
         )
         return written if is_name else str(folder / written)
-    if kind_of_folder(folder) in (Kind.ARCHIVE, Kind.OPTIMIZED):
+    # Any model file may have a config.json beside it, so that alone doesn't decide.
+    if any(not isinstance(each, Hub) for each in likely_formats(folder)):
         return str(folder)
     if (folder / "model.py").is_file() and "TritonPythonModel" in read_text(folder / "model.py"):
         raise StartupError(
             "Triton's Python back end is not supported; a Preprocess class can take its code"
         )
     # Checkpoints often lie beside the model, under other names.
-    named = [path for path in folder.glob("model.*") if is_model_file(path)]
+    named = [path for path in folder.glob("model.*") if likely_formats(path)]
     named = [path for path in named if path.suffix == suffix] or named
     if (folder / "model.py").is_file() and not named:
         raise StartupError(

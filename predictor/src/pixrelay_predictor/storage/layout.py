@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pixrelay_predictor.sources import MODEL_NAME
+from pixrelay_predictor.spec import MODEL_NAME
 from pixrelay_predictor.storage import Entry
 
 CONFIG, TRITON_CONFIG = "config.yaml", "config.pbtxt"

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import ModelSettings
-from pixrelay_predictor.conversion.cache import cache_folder
+from pixrelay_predictor.spec import cache_folder
 from pixrelay_predictor.storage import RECIPE_FILES, Entry, Store, StoreError
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.folder import Folder

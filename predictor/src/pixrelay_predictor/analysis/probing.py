@@ -1,0 +1,236 @@
+"""Learns what a model gives, and whether its rows are independent, by running it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from pixrelay.errors import ModelError, StartupError, first_line
+from pixrelay.model.contract import TensorSpec, conform_outputs, own_output_names
+from pixrelay.model.facts import Facts, Observed
+from pixrelay.model.info import ModelInfo
+from pixrelay.model.overrides import Overrides
+from pixrelay.resolver import resolve_inputs
+from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.adapters import FixedRows
+from pixrelay_predictor.engines.openvino_engine import gist
+
+Shapes = tuple[tuple[int, ...], ...]
+
+ROUNDING = 1e-4  # of an output's largest value
+_FREE_SIZES = (32, 48, 224, 256, 1024, 2048, 16000, 24000)
+_MOST_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: Tensors
+    outputs: Tensors
+
+
+def probe(
+    engine: Engine,
+    facts: Facts,
+    overrides: Overrides,
+    fixed_rows: int | None,
+    example: Shapes = (),
+    max_rows: int | None = None,
+) -> tuple[Facts, list[Trial]]:
+    """The facts with what was observed. The first trial has one row, if the model allows it.
+
+    A model made for `fixed_rows` serves any other number, if that size is really a batch. Its
+    inputs then get a free first size.
+    """
+    if fixed_rows:
+        inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in facts.inputs)
+        freed, in_groups = replace(facts, inputs=inputs), FixedRows(engine, fixed_rows)
+        observed, trials = _observe(in_groups, resolve_inputs(freed, overrides), example, max_rows)
+        if observed.batches:
+            return replace(freed, observed=observed), trials
+    observed, trials = _observe(engine, resolve_inputs(facts, overrides), example, max_rows)
+    return replace(facts, observed=observed), trials
+
+
+def _observe(
+    engine: Engine, model: Facts, example: Shapes, max_rows: int | None
+) -> tuple[Observed, list[Trial]]:
+    specs = model.inputs
+    has_rows = all(spec.shape[:1] == (-1,) for spec in specs)
+    has_free_sizes = any(-1 in spec.shape[has_rows:] for spec in specs)
+    trials: list[Trial] = []
+    refusal: StartupError | None = None
+    for shapes in _candidates(model, has_rows, example):
+        try:
+            trials.append(attempt(engine, sample(specs, shapes, seed=len(trials))))
+        except StartupError as error:
+            refusal = refusal or error
+        if len(trials) > has_free_sizes:  # a second size shows which output sizes follow it
+            break
+    if not trials:
+        assert refusal
+        raise refusal
+    batches = False
+    if has_rows and (max_rows or 2) > 1:
+        with suppress(StartupError):  # it takes one row only, and will tell callers who send more
+            trials.append(attempt(engine, among_others(trials[0].inputs, min(3, max_rows or 3))))
+            is_enforced = all(spec.enforce_shape for spec in specs)
+            batches = is_enforced and _rows_are_independent(trials[0], trials[-1])
+    # A size that stayed the same in a few trials may still vary, unless the model is this plain.
+    outputs = _output_specs(trials, certain=batches and not has_free_sizes)
+    is_proved = batches and rows_vary(trials[-1].outputs)
+    return Observed(outputs, batches, max_rows if is_proved else 1), trials
+
+
+def check_contract(info: ModelInfo, trials: Sequence[Trial]) -> dict[str, str]:
+    """The trials' outputs must fit it. Returns the model's own name for each that is served."""
+    own = list(trials[0].outputs)
+    if not {*(names := own_output_names(info.outputs, own)).values()} <= {*own}:
+        raise StartupError(f"the contract lists the outputs {[*names]}, but the model gives {own}")
+    for trial in trials:
+        outputs = {name: trial.outputs[key] for name, key in names.items() if key in trial.outputs}
+        try:
+            conform_outputs(outputs, info.outputs)
+        except ModelError as error:
+            raise StartupError(f"in its warm-up, {error}") from None
+    return names
+
+
+def attempt(engine: Engine, inputs: Tensors) -> Trial:
+    try:
+        outputs = engine.run(inputs, alone=True)
+    except Exception as error:
+        cause = _cause(error)
+        given = ", ".join(f"{k} {datatype_of(v)} {list(v.shape)}" for k, v in inputs.items())
+        raise StartupError(
+            f"the model fails on {given} ({cause}); if it takes something else, state its "
+            "inputs in a file for --config"
+        ) from error
+    if not outputs:
+        raise StartupError("the model returned no tensor")
+    return Trial(inputs, outputs)
+
+
+def _cause(error: Exception) -> str:
+    if "TorchScript" in (text := str(error).strip()):  # it puts a traceback first
+        return text.splitlines()[-1]
+    return gist(error) if text.startswith("Exception from src/") else first_line(error)
+
+
+def sample(specs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> Tensors:
+    """Values that nearly any model accepts: no negative reals but in images, no large indices."""
+    random = np.random.default_rng(seed)
+
+    def values(dtype: str, shape: tuple[int, ...]) -> Array:
+        if dtype == "BYTES":
+            return np.full(shape, b"0", dtype=object)
+        drawn: Array
+        if dtype in FLOATS:
+            drawn = random.uniform(-2 if len(shape) == 4 else 0.1, 2, shape)
+        else:
+            drawn = random.integers(0, 256 if dtype == "UINT8" and len(shape) > 2 else 2, shape)
+        return np.asarray(drawn).astype(DTYPES[dtype])
+
+    return {spec.name: values(spec.dtype, shape) for spec, shape in zip(specs, shapes, strict=True)}
+
+
+def among_others(row: Tensors, rows: int) -> Tensors:
+    """A batch whose second row is `row`. The others differ in brightness and contrast too."""
+    specs = [TensorSpec(datatype_of(array), (), name=name) for name, array in row.items()]
+    batch = sample(specs, tuple((rows, *array.shape[1:]) for array in row.values()), seed=rows + 1)
+    for spec in specs:
+        if spec.dtype in FLOATS:
+            shift = batch[spec.name].ndim == 4  # other inputs stay positive
+            batch[spec.name][0] = batch[spec.name][0] * 2 + shift
+            batch[spec.name][2:] = batch[spec.name][2:] / 2 - shift
+        batch[spec.name][1] = row[spec.name][0]
+    return batch
+
+
+def difference(got: Tensors, expected: Tensors, rounding: float = ROUNDING) -> str | None:
+    """How `got` departs from `expected` by more than rounding, if it does."""
+    if list(got) != list(expected):
+        return f"the outputs are {list(got)}, not {list(expected)}"
+    for name, wanted in expected.items():
+        array, datatype = got[name], datatype_of(wanted)
+        if (array.dtype, array.shape) != (wanted.dtype, wanted.shape):
+            return f"{name} is {array.dtype} {array.shape}, not {wanted.dtype} {wanted.shape}"
+        if datatype not in FLOATS:
+            if not np.array_equal(array, wanted):
+                return f"{name} has other values"
+            continue
+        array, wanted = array.astype(np.float64), wanted.astype(np.float64)
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        allowed = largest * (2e-2 if datatype in ("FP16", "BF16") else rounding)
+        if not np.allclose(array, wanted, rtol=0, atol=allowed, equal_nan=True):
+            return f"{name} is off by {np.abs(array - wanted).max():.3g}"
+    return None
+
+
+def disagreement(engine: Engine, trials: Iterable[Trial], rounding: float = ROUNDING) -> str | None:
+    for trial in trials:
+        if problem := difference(engine.run(trial.inputs, alone=False), trial.outputs, rounding):
+            return f"on {[list(array.shape) for array in trial.inputs.values()]}: {problem}"
+    return None
+
+
+def _candidates(model: Facts, has_rows: bool, example: Shapes) -> Iterator[Shapes]:
+    """Input shapes to try, the likeliest first."""
+
+    def filled(size: int, hints: Shapes = ()) -> Shapes:
+        shapes = []
+        for index, spec in enumerate(model.inputs):
+            hint = hints[index] if index < len(hints) else ()
+            if len(hint) != len(spec.shape):
+                hint = (size,) * len(spec.shape)
+            shape = [h if s == -1 else s for s, h in zip(spec.shape, hint, strict=True)]
+            shapes.append((1, *shape[1:]) if has_rows else tuple(shape))
+        return tuple(shapes)
+
+    hints = [example] if example else []
+    if model.recipe:
+        hints.append(((1, *model.recipe.sample_shape)[-len(model.inputs[0].shape) :],))
+    hinted = [filled(_FREE_SIZES[0], hint) for hint in hints]
+    # With a lone free size, the first dimension may be a length and no batch.
+    lengths = [
+        tuple(tuple(size if s == -1 else s for s in spec.shape) for spec in model.inputs)
+        for size in (_FREE_SIZES if has_rows and not model.recipe else ())
+    ]
+    first, *others = dict.fromkeys([*hinted, *map(filled, _FREE_SIZES), *lengths])
+    yield first
+    yield from (s for s in others if sum(np.prod(shape) for shape in s) <= _MOST_ELEMENTS)
+
+
+def rows_vary(outputs: Tensors) -> bool:
+    """Whether each row of a batch got its own answer. If not, the trial proves nothing.
+
+    A detector finds nothing in noise, so an export that fills only its first row looks right.
+    """
+    reals = {name: array for name, array in outputs.items() if datatype_of(array) in FLOATS}
+    return all(
+        difference({name: one}, {name: other})
+        for name, array in (reals or outputs).items()
+        for one, other in combinations(np.atleast_1d(array)[:3, None], 2)
+    )
+
+
+def _rows_are_independent(single: Trial, batch: Trial) -> bool:
+    rows = len(next(iter(batch.inputs.values())))
+    if any(array.shape[:1] != (rows,) for array in batch.outputs.values()):
+        return False
+    second = {name: array[1:2] for name, array in batch.outputs.items()}
+    return difference(second, single.outputs) is None
+
+
+def _output_specs(trials: list[Trial], certain: bool) -> tuple[TensorSpec, ...]:
+    if any(list(trial.outputs) != list(trials[0].outputs) for trial in trials):
+        return ()  # even the names vary, as with a list of detections for each image
+    specs = []
+    for name, first in trials[0].outputs.items():
+        shapes = [trial.outputs[name].shape for trial in trials]
+        shapes = [shape for shape in shapes if len(shape) == max(map(len, shapes))]
+        shape = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)]
+        specs.append(TensorSpec(datatype_of(first), shape, name=name, enforce_shape=certain))
+    return tuple(specs)

@@ -1,0 +1,142 @@
+"""Finds the resizing and normalising that a model does itself, before its first layer."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.facts import Facts
+from pixrelay_predictor.analysis.levels import GREYS, own_levels
+from pixrelay_predictor.analysis.torch_operations import Operation, StopRun, TensorSet, watch
+
+Size = tuple[int, int]
+
+_LAYER = re.compile(r"conv(?!ert)|linear$|mm$|matmul|_norm")
+_RESIZE = re.compile(r"upsample|adaptive_avg_pool")
+_TEMPLATE = re.compile(r"^new_|_like$|_as$")  # these take a shape or a type, and no pixels
+_PHOTOS = ((330, 440), (700, 525))  # no model's own size, and no side alike if rounded to 64s
+
+
+@dataclass
+class _Trace:
+    """What happens to one image before the first layer."""
+
+    resize: str = ""  # the operation, if there is one
+    resized_from: Size | None = None
+    resized_to: Size | None = None
+    resized_values: int = 0
+    by_factor: bool = False
+    arrives: torch.Tensor | None = None
+    # Of the whole run, if it resizes:
+    sizes_made: set[Size] = field(default_factory=set)  # each from the image itself
+    uses_unresized: bool = False
+
+
+def with_own_preprocessing(
+    facts: Facts, recipe: Recipe, spec: TensorSpec, module: torch.nn.Module, example: torch.Tensor
+) -> Facts:
+    """With the default `recipe`, less the steps that the model does itself."""
+    levels = _levels(module, example) if example.is_floating_point() else {}
+    free = not facts.inputs or -1 in spec.shape[-3:]
+    if any(type(part).__name__ == "GeneralizedRCNNTransform" for part in module.modules()):
+        geometry = None  # whatever its size, its boxes are in the pixels of the image that it gets
+    else:
+        geometry = _geometry(module, example, recipe, free)
+    if geometry and "resize" in geometry and recipe.mode != "crop":
+        geometry = None  # it crops, so its boxes or its map would not cover the tensor
+    if geometry is None:
+        problem = "it resizes each photo itself, in a way that no recipe of one size can feed"
+        facts = replace(facts, recipe_problem=problem)
+    if not (levels or geometry):
+        return facts
+    fitted = recipe.updated(levels | (geometry or {}))
+    if fitted.size != recipe.size and not facts.inputs:  # tensors of the default size still fit
+        facts = replace(facts, inputs=(TensorSpec("FP32", (-1, 3, -1, -1)),))
+    does = " and ".join(["resizes"] * bool(geometry) + ["normalises"] * bool(levels))
+    return facts.decided(f"the model {does} by itself", recipe=fitted)
+
+
+def _levels(module: torch.nn.Module, example: torch.Tensor) -> dict[str, Any]:
+    dark, light = (_trace(module, torch.full_like(example, grey)).arrives for grey in GREYS)
+    if dark is None or light is None:
+        return {}
+    return own_levels(dark.double().numpy(force=True), light.double().numpy(force=True))
+
+
+def _geometry(
+    module: torch.nn.Module, example: torch.Tensor, recipe: Recipe, free: bool
+) -> dict[str, Any] | None:
+    """Fields with which the model sees what it would cut from the whole photo. None: no such."""
+
+    def trace_of(size: Size) -> _Trace:
+        shape = recipe.updated({"size": size}).shape
+        return _trace(module, example.new_ones((*example.shape[:-3], *shape)))
+
+    sizes: tuple[Size, ...] = _PHOTOS
+    traces = [trace_of(size) for size in sizes if free]
+    if not traces or any(trace.arrives is None for trace in traces):
+        sizes, traces = (recipe.size,), [trace_of(recipe.size)]
+    first, last = traces[0], traces[-1]
+    if not (first.resized_to and last.resized_to) or first.arrives is None or last.arrives is None:
+        return {}
+    if first.uses_unresized:
+        return {}  # the resized copy feeds only a branch
+    # A program of one size can't be tried on two photos, but its operation names the factor.
+    if not set(first.resized_to) & set(last.resized_to) or (first.by_factor and len(traces) == 1):
+        return {}  # by a factor, which is part of the network
+    if first.resized_from != sizes[0] or first.arrives.shape != last.arrives.shape:
+        return None
+    if len(traces) > 1 and len(first.sizes_made) > 1:
+        return None
+    kind = next((name for name in ("bicubic", "nearest") if name in first.resize), "bilinear")
+    size = first.resized_to if len(traces) > 1 else recipe.size
+    crops = first.arrives.numel() < first.resized_values
+    if first.resized_to != last.resized_to:  # it keeps the shape, and then crops or pads
+        if min(first.resized_to) != min(last.resized_to) or not crops:
+            return None
+        return {"size": min(size), "resize": min(size), "interpolation": kind}
+    if crops and len(traces) == 1:
+        return {"resize": min(size), "interpolation": kind}
+    return {"size": size, "mode": "squash", "interpolation": kind}
+
+
+def _trace(module: torch.nn.Module, image: torch.Tensor) -> _Trace:
+    trace, from_image, unresized = _Trace(), TensorSet(), TensorSet()
+    from_image.set([image], True)
+    unresized.set([image], True)
+
+    def notice(operation: Operation) -> None:
+        resizes, is_layer = _RESIZE.search(operation.name), _LAYER.search(operation.name)
+        inputs = operation.inputs
+        if _TEMPLATE.search(operation.name):
+            inputs = inputs[:1] if operation.name.endswith("_as") else []
+        source = next((tensor for tensor in inputs if tensor in from_image), None)
+        takes_unresized = any(tensor in unresized for tensor in inputs)
+        from_image.set(operation.outputs, source is not None)
+        unresized.set(operation.outputs, takes_unresized and not resizes)
+        if resizes and takes_unresized:
+            trace.sizes_made.add(_size(operation.outputs[0]))
+        if source is not None and trace.arrives is None:
+            if resizes:
+                trace.resize, trace.resized_to = operation.name, _size(operation.outputs[0])
+                trace.resized_values = operation.outputs[0].numel()
+                trace.by_factor = any(map(operation.arguments.get, ("scales_h", "scale_factors")))
+                trace.resized_from = trace.resized_from or _size(source)
+            elif is_layer:
+                trace.arrives = (
+                    source.dequantize() if source.is_quantized else source.to_dense()
+                ).clone()
+        if is_layer and takes_unresized:
+            trace.uses_unresized = True
+            raise StopRun
+
+    outputs = watch(module, [image], notice).values()
+    trace.uses_unresized |= any(isinstance(t, torch.Tensor) and t in unresized for t in outputs)
+    return trace
+
+
+def _size(images: torch.Tensor) -> Size:
+    return images.shape[-2], images.shape[-1]

@@ -1,0 +1,43 @@
+"""A model's two stages: opened and understood, and then compiled and ready to run."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pixrelay.model.facts import Facts, Observed
+from pixrelay.model.info import ModelInfo
+from pixrelay.tensors import Tensors
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.spec import RunOptions
+
+
+class Artifact(ABC):
+    """An OpenVINO graph, a torch module or a TorchServe handler, with what is known of it."""
+
+    facts: Facts
+
+    @abstractmethod
+    def compile(self, info: ModelInfo, run: RunOptions) -> "LoadedModel":
+        """Its `info` gains the platform and the batch size. Outputs keep the model's own names."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    info: ModelInfo
+    engine: Engine
+    artifact: Artifact
+    sample: Tensors | None  # inputs to check it on; None if only its own code knows what it takes
+    device: str = "cpu"
+    lane_warm_up: Callable[[], Iterable[Tensors]] = tuple  # for each lane to run, in its own thread
+    start_tuning: Callable[[], None] = lambda: None  # it goes on while the model serves
+
+
+def batch_limit(info: ModelInfo, observed: Observed, run: RunOptions, device: str) -> int:
+    """The most rows that may share a batch, or 0 if the first dimension is no batch."""
+    if not observed.batches or any(spec.shape[0] != -1 for spec in info.inputs):
+        return 0
+    # On a CPU, large photos of their own sizes gain nothing from a batch, and wait for it.
+    if info.recipe and info.recipe.varies and device == "cpu":
+        return 1
+    return min(run.max_batch_size, observed.max_rows or sys.maxsize)

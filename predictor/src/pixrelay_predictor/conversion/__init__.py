@@ -1,1 +1,0 @@
-"""From a torch module to an OpenVINO graph, and that graph on disk."""

@@ -1,0 +1,134 @@
+"""Hugging Face transformers vision models, with the recipe of their image processor."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.facts import Facts
+from pixrelay.model.labels import labels_by_key
+from pixrelay.settings import TaskName
+from pixrelay_predictor.formats.hub.detectors import box_layout_of
+from pixrelay_predictor.formats.hub.files import Snapshot
+from pixrelay_predictor.formats.hub.processors import processor_in, recipe_of
+from pixrelay_predictor.formats.hub.two_towers import TEMPLATE, ZeroShot, image_features
+from pixrelay_predictor.pytorch import TorchModel
+from pixrelay_predictor.spec import ModelSpec
+
+# For each of these tasks, what its models are called, and the outputs that it reads.
+_HEADS: dict[TaskName, tuple[str, tuple[str, ...]]] = {
+    "detection": ("ForObjectDetection", ("logits", "pred_boxes")),
+    "segmentation": ("ForSemanticSegmentation", ("logits",)),
+}
+
+
+class Vision(torch.nn.Module):
+    """Gives a classifier's logits, a two-tower model's embedding, or its named tensors."""
+
+    def __init__(self, model: Any, is_classifier: bool, names: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.model = model
+        self.is_classifier = is_classifier
+        self.names = names  # empty: all
+
+    def forward(self, images: torch.Tensor) -> Any:
+        if self.is_classifier:
+            outputs = self.model(pixel_values=images)
+            return outputs.logits if "logits" in outputs else outputs[0]
+        if hasattr(self.model, "get_image_features"):
+            return {"image_embeds": image_features(self.model, images)}
+        outputs = self.model(pixel_values=images)
+        names = self.names or outputs
+        return {name: outputs[name] for name in names if isinstance(outputs[name], torch.Tensor)}
+
+
+def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
+    if spec.weights:
+        raise StartupError("--weights does not apply to transformers; use save_pretrained's folder")
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    model = _model(snapshot)
+    kind = type(model).__name__
+    recipe, problem = recipe_of(snapshot.folder, getattr(model.config, "num_channels", 3))
+    facts = Facts(recipe_problem=problem).decided("its image processor", recipe=recipe)
+    facts = _with_own_task(facts, model, spec, snapshot)
+    if snapshot.texts and hasattr(model, "get_text_features"):
+        zero_shot = ZeroShot(model, snapshot.folder, snapshot.texts).eval()
+        zero_shot.check(torch.linspace(-2, 2, math.prod(recipe.shape)).view(1, *recipe.shape))
+        facts = replace(facts, labels=snapshot.texts, has_built_in_labels=True)
+        facts = facts.decided("as in its pipeline", scores=zero_shot.scores).noting(texts=TEMPLATE)
+        return TorchModel(zero_shot, facts, from_library=True)
+    is_classifier = "ForImageClassification" in kind
+    if is_classifier and spec.wants_features:
+        if not hasattr(model, "classifier") or hasattr(model, "classifier_distill"):
+            raise StartupError(f"{kind} has no one head to take off; use FILE.py")
+        model.classifier = torch.nn.Identity()
+    elif is_classifier:
+        facts = snapshot.with_its_scores(replace(facts, labels=_labels(model)))
+    is_detector = "ForObjectDetection" in kind
+    module = Vision(model, is_classifier, _HEADS[facts.task][1] if facts.task else ()).eval()
+    return TorchModel(module, facts, from_library=True, branches_are_shortcuts=is_detector)
+
+
+def _with_own_task(facts: Facts, model: Any, spec: ModelSpec, snapshot: Snapshot) -> Facts:
+    """A detector or a segmenter gets that task and its labels, unless the user wants another."""
+    kind, asked = type(model).__name__, spec.overrides.task
+    if asked in _HEADS and _HEADS[asked][0] not in kind:
+        raise StartupError(f"--task {asked} needs a model {_HEADS[asked][0]}, not {kind}")
+    task = next((task for task, (head, _) in _HEADS.items() if head in kind), None)
+    if not (task and spec.overrides.allows(task)):
+        return facts
+    if task == "detection":
+        shape = (facts.recipe or Recipe()).sample_shape
+        if layout := box_layout_of(model, processor_in(snapshot.folder), shape):
+            facts = facts.decided("as its image processor reads them", box_layout=layout)
+        elif asked:
+            raise StartupError(
+                f"{kind} makes its boxes otherwise than the DETR family does; "
+                "use --task raw and a hook"
+            )
+        else:
+            return facts
+    return replace(facts, labels=_labels(model)).decided(f"it is a {kind}", task=task)
+
+
+def _labels(model: Any) -> tuple[str, ...]:
+    labels = labels_by_key(model.config.id2label, model.config.num_labels)
+    is_imagenet = len(labels) == 1000 and labels[0].startswith("tench,")  # with synonyms
+    return tuple(label.partition(",")[0] for label in labels) if is_imagenet else labels
+
+
+def _model(snapshot: Snapshot) -> Any:
+    name = (snapshot.config.get("architectures") or [""])[0]
+    known = getattr(transformers, name, None) if name else None
+    if not known:  # a trainer's subclass, say for another loss. The pipeline goes by `model_type`
+        with suppress(ValueError):  # this type has no classifier
+            model, report = _loaded(transformers.AutoModelForImageClassification, snapshot)
+            if not (report["missing_keys"] or report["unexpected_keys"]):
+                return model
+    model, report = _loaded(known or transformers.AutoModel, snapshot)
+    built = type(model).__name__
+    if name and not known and (unused := sorted(report["unexpected_keys"])):
+        raise StartupError(
+            f"transformers has no {name}, and its {built} would leave out {unused[0]}; "
+            "build the model in FILE.py, or export it"
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+        raise StartupError(f"the weights lack {len(missing)} of {built}'s: {missing[0]}")
+    return model
+
+
+def _loaded(builder: Any, snapshot: Snapshot) -> Any:
+    return builder.from_pretrained(
+        snapshot.folder,
+        dtype=torch.float32,
+        weights_only=True,
+        output_loading_info=True,
+        local_files_only=True,
+        trust_remote_code=False,
+    )

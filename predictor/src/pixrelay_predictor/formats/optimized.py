@@ -1,0 +1,37 @@
+"""A folder that `pixrelay optimize` wrote."""
+
+from pathlib import Path
+
+from pixrelay.errors import StartupError
+from pixrelay.model.text_files import read_json
+from pixrelay.resolver import resolve_inputs
+from pixrelay_predictor.artifact import Artifact
+from pixrelay_predictor.formats.base import Files, ReadyFormat
+from pixrelay_predictor.openvino import folder
+from pixrelay_predictor.spec import ModelSpec
+
+
+class Optimized(ReadyFormat):
+    example = "an optimized folder"
+    marker = folder.MANIFEST
+
+    def default_name(self, location: str) -> str:
+        path = Path(location)
+        return str(read_json(path / folder.MANIFEST).get("name") or path.resolve().name)
+
+    def files(self, spec: ModelSpec) -> Files:
+        return Files([Path(spec.location, name) for name in (folder.GRAPH, folder.WEIGHTS)])
+
+    def open(self, spec: ModelSpec) -> Artifact:
+        spec.check_openvino_is_allowed(self.example)
+        artifact = folder.read(Path(spec.location))
+        inputs = resolve_inputs(artifact.facts, spec.overrides).inputs
+        if not artifact.conversion.takes(inputs):
+            made, asked = (", ".join(map(str, s)) for s in (artifact.conversion.inputs, inputs))
+            raise StartupError(
+                f"{spec.location} was made for exactly {made}, and --config asks for {asked}; "
+                "give that file to pixrelay optimize"
+            )
+        said = dict.fromkeys(("recipe", "task", "scores", "labels"), "the optimized folder")
+        artifact.facts = artifact.facts.noting(engine=self.example, **said)
+        return artifact

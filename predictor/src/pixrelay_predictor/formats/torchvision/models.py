@@ -1,0 +1,134 @@
+"""Builds torchvision's classifiers, detectors and segmenters, for their weights or the user's."""
+
+import difflib
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from urllib.error import URLError
+
+import torch
+from torchvision import models
+
+from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.facts import Facts
+from pixrelay_predictor.pytorch import TorchModel
+from pixrelay_predictor.pytorch.checkpoints import Checkpoint, read_checkpoint
+from pixrelay_predictor.pytorch.weights import find_weights, load_weights
+from pixrelay_predictor.spec import ModelSpec, Weights
+
+_SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits|aux_classifier)\.")
+_CLASS_HEAD = re.compile(r"classifi|cls_score")
+_MOST_OBLONG = 4  # torchvision's segmenters have no limit, and a strip would take any memory
+
+
+def load_torchvision(name: str, spec: ModelSpec) -> TorchModel:
+    detectors, segmenters = map(models.list_models, (models.detection, models.segmentation))
+    if name not in (known := [*models.list_models(models), *detectors, *segmenters]):
+        close = ", ".join(difflib.get_close_matches(name, known) or ["resnet50"])
+        raise StartupError(
+            f"torchvision has no classifier, detector or segmenter {name!r}; try {close}"
+        )
+    default = models.get_model_weights(name).DEFAULT
+    transform, labels = default.transforms(), tuple(default.meta["categories"])
+    is_classifier = name not in (*detectors, *segmenters)
+    origins: dict[str, str] = {}
+    if not spec.weights:
+        module, classes = _published(name, default), len(labels)
+    elif is_classifier:
+        module, classes, origins = _fine_tuned(name, spec.weights, transform.crop_size)
+    else:
+        module, classes, origins = _spatial_fine_tuned(name, spec.weights, len(labels))
+    stated: dict[str, Any] = {"labels": labels} if classes == len(labels) else {}
+    if is_classifier and spec.wants_features:
+        _take_head_off(module)
+        stated = {"recipe": _classifier_recipe(transform)}
+    elif is_classifier:
+        stated |= {"recipe": _classifier_recipe(transform), "has_classifier_head": True}
+    elif name in segmenters:  # a detector's own transform gives its recipe
+        module.aux_classifier = None  # it serves training only
+        (side,) = transform.resize_size
+        size = side, _MOST_OBLONG * side
+        recipe = Recipe(mode="fit", size=size, mean=transform.mean, std=transform.std)
+        stated |= {"task": "segmentation", "recipe": recipe}
+    facts = Facts(origins=origins).decided(f"torchvision's {default}", **stated)
+    return TorchModel(module.eval(), facts, from_library=True)
+
+
+def _classifier_recipe(transform: Any) -> Recipe:
+    return Recipe(
+        size=(transform.crop_size[0], transform.crop_size[-1]),
+        resize=transform.resize_size[0],
+        interpolation=transform.interpolation.value,
+        mean=transform.mean,
+        std=transform.std,
+    )
+
+
+def _published(name: str, default: Any) -> Any:
+    try:
+        # Fetched here first so that the file is known to hold nothing but weights.
+        default.get_state_dict(progress=False, check_hash=True, weights_only=True)
+    except URLError as error:
+        raise StartupError(
+            f"can't download {default.url} ({error.reason}); pass the file as --weights"
+        ) from None
+    return models.get_model(name, weights=default)
+
+
+def _without_side_heads(checkpoint: Checkpoint) -> Checkpoint:
+    """They serve training only."""
+    values = {key: value for key, value in checkpoint.values.items() if not _SIDE_HEAD.search(key)}
+    return replace(checkpoint, values=values)
+
+
+def _spatial_fine_tuned(
+    name: str, weights: Weights, classes: int
+) -> tuple[Any, int, dict[str, str]]:
+    """With the number of its classes, and which weights were taken."""
+    checkpoint = _without_side_heads(read_checkpoint(weights.file))
+    build = partial(models.get_model, name, weights_backbone=None)  # or that would be downloaded
+    found = find_weights(checkpoint, module := build(num_classes=classes), weights)
+    # A head has the same number of rows for each class.
+    for key, parameter in module.named_parameters():
+        stored = found.state.get(key, parameter)
+        if _CLASS_HEAD.search(key) and len(stored) != len(parameter):
+            classes = max(1, classes * len(stored) // len(parameter))
+            module = build(num_classes=classes)
+            break
+    load_weights(module, found)
+    return module, classes, found.origins
+
+
+def _take_head_off(module: torch.nn.Module) -> None:
+    *_, (name, head) = (part for part in module.named_modules() if hasattr(part[1], "weight"))
+    if not isinstance(head, torch.nn.Linear):
+        raise StartupError("its head is a convolution, with no vector before it; use FILE.py")
+    module.set_submodule(name, torch.nn.Identity())
+
+
+def _fine_tuned(name: str, weights: Weights, crop: list[int]) -> tuple[Any, int, dict[str, str]]:
+    checkpoint = read_checkpoint(weights.file)
+    options: dict[str, Any] = {}
+    origins = {}
+    if name in ("googlenet", "inception_v3"):
+        # No weight shows this. It is on for the published weights, and off in a new model.
+        transforms = weights.transform_input is not False
+        reason = "as for the published weights; a model trained from scratch needs false"
+        said = reason if weights.transform_input is None else "--config"
+        origins["transform_input"] = f"{str(transforms).lower()}: {said}"
+        options = {"transform_input": transforms, "aux_logits": False, "init_weights": False}
+        checkpoint = _without_side_heads(checkpoint)
+    elif name.startswith("vit_"):
+        options = {"image_size": crop[0]}
+    module: torch.nn.Module = models.get_model(name, **options)
+    found = find_weights(checkpoint, module, weights)
+    if name.startswith("mnasnet"):  # it insists on a version, which many files have lost
+        found = replace(found, versions={"": {"version": 2}} | found.versions)
+    # Every classifier ends in its head, whose last parameter has one row for each class.
+    key, parameter = list(module.named_parameters())[-1]
+    if (classes := len(found.state.get(key, parameter))) != len(parameter):
+        module = models.get_model(name, num_classes=classes, **options)
+    load_weights(module, found)
+    return module, classes, origins | found.origins

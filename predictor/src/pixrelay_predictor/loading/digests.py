@@ -1,0 +1,38 @@
+"""The digest that tells one set of weights from another."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from pixrelay_predictor.formats.base import Format
+from pixrelay_predictor.spec import ModelSpec
+
+
+def digest_of(model_format: Format, spec: ModelSpec) -> str:
+    files = [spec.weights.file] if spec.weights else model_format.files(spec).weights
+    return digest_of_files(files) if files else _joined([spec.location, ""])
+
+
+def digest_of_files(files: Sequence[Path]) -> str:
+    """Of one file, what `sha256sum` prints."""
+    return _joined([*map(sha256_of, files)])
+
+
+def sha256_of(path: Path) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs" and len(target.name) == 64:
+        return target.name  # the hub's cache names a large file after its content
+    status = target.stat()
+    return _hashed(target, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(64)
+def _hashed(path: Path, *_: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _joined(parts: list[str]) -> str:
+    digest = parts[0] if len(parts) == 1 else hashlib.sha256("\n".join(parts).encode()).hexdigest()
+    return f"sha256:{digest}"

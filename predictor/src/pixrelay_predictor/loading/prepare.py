@@ -1,0 +1,90 @@
+"""Opens a model, and converts a torch module to OpenVINO wherever that gives the same answers.
+
+torch is imported only when no conversion can be served.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pixrelay.errors import StartupError
+from pixrelay.resolver import resolve
+from pixrelay_predictor.artifact import Artifact
+from pixrelay_predictor.engines.devices import choose_device
+from pixrelay_predictor.formats.base import ReadyFormat, TorchFormat
+from pixrelay_predictor.loading.cache import fetch, key_for, store
+from pixrelay_predictor.loading.subprocess import in_subprocess
+from pixrelay_predictor.openvino import folder
+from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
+from pixrelay_predictor.openvino.conversion import NotConvertibleError
+from pixrelay_predictor.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from pixrelay_predictor.pytorch.eager import Eager
+
+log = logging.getLogger(__name__)
+
+
+def prepare(model_format: TorchFormat | ReadyFormat, spec: ModelSpec) -> Artifact:
+    if isinstance(model_format, ReadyFormat):
+        return model_format.open(spec)
+    device = choose_device(spec.run)
+    eager = cache(partial(_eager, model_format, spec, device))
+    if device != "cpu" or spec.run.engine == "torch":
+        return _with_reason(eager(), "--engine" if device == "cpu" else "there is a GPU")
+    try:
+        return _on_openvino(model_format, spec, eager)
+    except NotConvertibleError as error:
+        reason = f"OpenVINO can't serve it, as {error}"
+        if spec.run.engine == "openvino":
+            raise StartupError(f"{reason}; serve it with --engine torch") from None
+        log.warning("%s runs on torch, not OpenVINO, as %s", spec.name, error)
+    return _with_reason(eager(), reason)
+
+
+def _on_openvino(
+    model_format: TorchFormat, spec: ModelSpec, eager: Callable[[], "Eager"]
+) -> OpenVinoArtifact:
+    if not spec.run.cache_dir:
+        return _converted(eager(), spec)
+    entry = spec.run.cache_dir / key_for(model_format, spec)
+    if model_format.is_cached and (cached := fetch(entry)):
+        log.info("%s: using the conversion in %s", spec.name, entry)
+        return cached
+    if spec.joins_other_models:
+        in_subprocess(partial(_convert_into, entry, model_format, spec), entry.parent)
+        return folder.read(entry)
+    artifact = _converted(eager(), spec)
+    if model_format.is_cached:
+        try:
+            store(artifact.conversion, spec.name, entry)
+        except StartupError as error:
+            log.warning("%s", error)
+    return artifact
+
+
+def _convert_into(entry: Path, model_format: TorchFormat, spec: ModelSpec) -> None:
+    artifact = _converted(_eager(model_format, spec, "cpu"), spec)
+    store(artifact.conversion, spec.name, entry)
+
+
+def _eager(model_format: TorchFormat, spec: ModelSpec, device: str) -> "Eager":
+    from pixrelay_predictor.pytorch.eager import analysed
+
+    return analysed(model_format.load_module, spec, device)
+
+
+def _converted(eager: "Eager", spec: ModelSpec) -> OpenVinoArtifact:
+    from pixrelay_predictor.openvino.convert import convert
+
+    asked = spec.run.engine == "openvino"
+    eager = _with_reason(eager, "--engine" if asked else "its answers agree with torch's")
+    return convert(eager, resolve(spec.name, eager.facts, spec.overrides), asked=asked)
+
+
+def _with_reason(eager: "Eager", reason: str) -> "Eager":
+    """With the reason for its engine, for the log."""
+    return replace(eager, facts=eager.facts.noting(engine=reason))

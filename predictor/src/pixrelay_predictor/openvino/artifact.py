@@ -1,0 +1,43 @@
+"""Compiles a conversion for serving."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+from pixrelay.model.contract import own_output_names
+from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.artifact import Artifact, LoadedModel, batch_limit
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.engines.timing import log_precision_gain
+from pixrelay_predictor.openvino.batch_shapes import TimedRows
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.spec import RunOptions
+
+log = logging.getLogger(__name__)
+
+
+class OpenVinoArtifact(Artifact):
+    def __init__(self, conversion: Conversion, in_fp32: OpenVinoEngine | None = None) -> None:
+        """`in_fp32` is its engine, if a check has compiled that already."""
+        self.conversion, self.facts = conversion, conversion.facts
+        self._in_fp32 = in_fp32
+
+    def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
+        names = own_output_names(info.outputs, self.conversion.output_names)
+        served = self.conversion.with_only_outputs(names.values())
+        in_fp32 = self._in_fp32 if served is self.conversion else None
+        precision, sample = run.precision, served.sample()
+        compiled = in_fp32 if in_fp32 and precision == "FP32" else served.engine(precision)
+        if not compiled.has_its_precision:
+            log.warning("this processor has no %s arithmetic, so OpenVINO uses FP32", precision)
+        if precision != "FP32":
+            log_precision_gain(info.name, precision, compiled, in_fp32 or served.engine(), sample)
+        rows = batch_limit(info, self.facts.observed, run, "cpu")
+        engine, batch_trial = served.for_any_rows(compiled), None
+        if rows > 1 and served.fixed_rows == 1:
+            engine = TimedRows(compiled)
+            batch_trial = partial(engine.choose, info.name, served, precision)
+        platform = "openvino_int8" if served.quantization else "openvino"
+        info = replace(info, platform=platform, max_batch_size=rows)
+        tune = partial(compiled.tune, sample, batch_trial)
+        return LoadedModel(info, engine, self, sample, start_tuning=tune)

@@ -1,0 +1,97 @@
+"""torchvision's detectors, by whatever way they were loaded, as modules that give tensors."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.overrides import Overrides
+from pixrelay_predictor.pytorch import TorchModel
+
+# The model normalises by itself, and resizes as these do.
+_AS_IT_DOES = {"mean": 0, "std": 1, "antialias": False, "rounding": "down"}
+
+
+class PaddedBoxes(torch.nn.Module):
+    """Gives each image the same number of boxes. Those that were not found score 0."""
+
+    def __init__(self, module: torch.nn.Module, count: int) -> None:
+        super().__init__()
+        self.module = module
+        self.count = count
+        self.training = False
+
+    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        is_script = isinstance(self.module, torch.jit.ScriptModule)
+        found = self.module(list(images) if is_script else images)
+        found = found[1] if isinstance(found, tuple) else found  # a script's losses come first
+        return {
+            name: torch.stack([self._padded(image[name]) for image in found])
+            for name in ("boxes", "scores", "labels")
+        }
+
+    def _padded(self, rows: torch.Tensor) -> torch.Tensor:
+        return pad(rows, (0, 0) * (rows.dim() - 1) + (0, self.count - len(rows)))
+
+
+def with_padded_boxes(model: TorchModel, overrides: Overrides) -> TorchModel:
+    """Any other model is returned as it is, and so is one of the user's that has another task."""
+    detector: Any = next(filter(_is_detector, model.module.modules()), None)
+    # Inside a module of the user's, a detector's boxes need not be what comes out.
+    detects = overrides.allows("detection") and (overrides.task or detector is model.module)
+    if detector is None or not (detects or model.from_library):
+        return model
+    labels, classes = overrides.labels or model.facts.labels, _class_count(detector)
+    if labels and classes not in (None, len(labels)):
+        raise StartupError(
+            f"there are {len(labels)} labels, but the model has {classes} classes; "
+            "torchvision counts the background, as the first"
+        )
+    facts = model.facts.decided("it is a detector", task="detection", box_layout="torchvision")
+    heads = getattr(detector, "roi_heads", detector)
+    if not facts.recipe:
+        problem = "" if detector is model.module else "its code may change what its detector sees"
+        facts = facts.decided("its own transform", recipe=_recipe(detector.transform))
+        facts = replace(facts, recipe_problem=problem)
+    if detector is model.module and not isinstance(detector, torch.jit.ScriptModule):
+        _resize_only_once(detector.transform)
+        heads.mask_roi_pool = heads.keypoint_roi_pool = None  # only boxes are served
+    return replace(model, module=PaddedBoxes(model.module, heads.detections_per_img), facts=facts)
+
+
+def _class_count(detector: Any) -> int | None:
+    """None if its head is the user's own."""
+    for part in detector.modules():
+        if hasattr(part, "cls_score"):  # of the two-stage ones
+            return len(part.cls_score.weight)
+    head = getattr(getattr(detector, "head", None), "classification_head", None)
+    return getattr(head, "num_classes", None) or getattr(head, "num_columns", None)
+
+
+def _is_detector(module: torch.nn.Module) -> bool:
+    transform = getattr(module, "transform", None)
+    name = getattr(transform, "original_name", type(transform).__name__)
+    return name == "GeneralizedRCNNTransform"
+
+
+def _recipe(transform: Any) -> Recipe:
+    if fixed := transform.fixed_size:
+        return Recipe.model_validate(_AS_IT_DOES | {"mode": "squash", "size": fixed[::-1]})
+    # A small photo crosses as it is, and the model enlarges it.
+    size = transform.min_size[-1], transform.max_size
+    return Recipe.model_validate(_AS_IT_DOES | {"mode": "fit", "size": size, "enlarge": False})
+
+
+def _resize_only_once(transform: Any) -> None:
+    """Its rounding may leave a side one pixel short, which a second resize would make up."""
+    resize, shortest, longest = transform.resize, transform.min_size[-1], transform.max_size
+
+    def unless_done(image: torch.Tensor, target: Any = None) -> Any:
+        short, long = sorted(image.shape[-2:])
+        is_done = min(shortest - short, longest - long) == 1 and not transform.fixed_size
+        return (image, target) if is_done else resize(image, target)
+
+    transform.resize = unless_done

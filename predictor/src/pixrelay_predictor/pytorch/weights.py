@@ -1,0 +1,166 @@
+"""Finds a model's weights among all that a trainer saved, and loads them strictly."""
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from pixrelay.errors import StartupError
+from pixrelay_predictor.pytorch.checkpoints import Checkpoint, read_checkpoint
+from pixrelay_predictor.spec import Weights
+
+StateDict = dict[str, Any]
+
+# What DataParallel, torch.compile and their like put into a key.
+_WRAPPER = r"(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+_USUAL = re.compile(rf"((state_dict|model_state_dict|model)\.)?({_WRAPPER}|model\.)*")
+_AVERAGED = re.compile(r"(^|[._])(ema|swa|averaged?)[._]", re.IGNORECASE)
+_WEIGHT = re.compile(r"weight(_v|_orig|\.original1?)?$")  # also normalised or pruned
+
+
+@dataclass(frozen=True)
+class Found:
+    state: StateDict  # under the model's own keys, where it has them
+    versions: dict[str, Any]
+    origins: dict[str, str]
+
+
+def find_weights(checkpoint: Checkpoint, module: torch.nn.Module, weights: Weights) -> Found:
+    own, values = module.state_dict(), checkpoint.values
+    names = {_plain(f".{key}")[1:]: key for key in own}
+    within = f"{weights.key.rstrip('.')}." if weights.key else ""
+    best = _best_prefixes(values, own, names, within)
+    if not best:
+        entries = _listed(_best_prefixes(values, own, names, ""))
+        raise StartupError(f"--weights-key: {weights.file} has no {weights.key!r}; try {entries}")
+    prefix = _choose(best, weights)
+    state = {
+        key if key in own else names.get(_plain(key), key): value
+        for key, value in _under(values, prefix).items()
+        if isinstance(value, torch.Tensor) or key in own
+    }
+    beside = _layers_beside(values, prefix, best)
+    if not weights.key:
+        _refuse_a_lost_head(state, own, beside, prefix, weights)
+    reason = "--weights-key" if weights.key else "what fits the model"
+    if others := [other for other in best if other != prefix]:
+        reason += f", and so does {_listed(others)}"
+    if beside:
+        reason += f"; {_listed(key.partition('.')[0] for key in beside)} beside it is left out"
+    where = f"{prefix.rstrip('.')} in " if prefix else ""
+    origins = {"weights": f"{where}{weights.file.name}", "weights_key": reason}
+    versions = {key.rstrip("."): v for key, v in _under(checkpoint.versions, prefix).items()}
+    return Found(state, versions, origins)
+
+
+def load_weights(module: torch.nn.Module, found: Found) -> None:
+    state = OrderedDict(found.state)
+    state._metadata = found.versions  # type: ignore[attr-defined]
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        problems = "; ".join(line.strip()[:160] for line in str(error).splitlines()[1:3])
+        raise StartupError(
+            f"{found.origins['weights']} does not fit the model: {problems.rstrip('.')}. "
+            "If its layers were changed for training, build it as it was then, in FILE.py"
+        ) from None
+
+
+def load_into(module: torch.nn.Module, weights: Weights | None) -> dict[str, str]:
+    """For a module whose shape is settled. Returns what was taken, and why."""
+    if weights is None:
+        return {}
+    found = find_weights(read_checkpoint(weights.file), module, weights)
+    load_weights(module, found)
+    return found.origins
+
+
+def _plain(key: str) -> str:
+    """Without inner wrappers, and with today's names for DenseNet's layers."""
+    key = re.sub(rf"(?<=\.){_WRAPPER}", "", key)
+    return re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", key)
+
+
+def _under(values: Mapping[str, Any], prefix: str) -> StateDict:
+    return {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+
+
+def _best_prefixes(
+    values: Mapping[str, Any], own: StateDict, names: dict[str, str], within: str
+) -> list[str]:
+    """Those under which the most of the model's keys are found, and then the most of its shapes."""
+    keys: Counter[str] = Counter()
+    shapes: Counter[str] = Counter()
+    tensors = {k: v for k, v in _under(values, within).items() if isinstance(v, torch.Tensor)}
+    for key, tensor in tensors.items():
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
+            if name := names.get(_plain(key[start:])):
+                keys[key[:start]] += 1
+                shape = None if is_lazy(own[name]) else getattr(own[name], "shape", None)
+                shapes[key[:start]] += tensor.shape == shape
+    if tensors and not keys:  # they may be old names, which the model's library still knows
+        usual = Counter(match[0] for key in tensors if (match := _USUAL.match(key)))
+        return [within + usual.most_common(1)[0][0]]
+    most = max(((keys[prefix], shapes[prefix]) for prefix in keys), default=None)
+    return [within + prefix for prefix in keys if (keys[prefix], shapes[prefix]) == most]
+
+
+def _choose(prefixes: list[str], weights: Weights) -> str:
+    """Of several that fit: the one in the usual place, or else the only one that is no average."""
+    usual = sorted(filter(_USUAL.fullmatch, prefixes), key=_rank)
+    trained = [prefix for prefix in prefixes if not _AVERAGED.search(prefix)]
+    if len(prefixes) == 1:
+        return prefixes[0]
+    if weights.key and (exact := f"{weights.key.rstrip('.')}.") in prefixes:
+        return exact
+    if usual or len(trained) == 1:
+        return (usual or trained)[0]
+    raise StartupError(
+        f"{weights.file} holds several sets of weights that fit: {_listed(prefixes)}; "
+        "choose one with --weights-key"
+    )
+
+
+def _rank(prefix: str) -> list[bool]:
+    return [not prefix.startswith(f"{key}.") for key in ("state_dict", "model_state_dict", "model")]
+
+
+def _layers_beside(values: Mapping[str, Any], prefix: str, copies: list[str]) -> StateDict:
+    """The tensors of the modules that held the model, such as a LightningModule."""
+    return {
+        _apart_from(prefix, key): value
+        for key, value in values.items()
+        if isinstance(value, torch.Tensor)
+        and not key.startswith((*copies, "optimizer"))
+        and (_WEIGHT.search(key) or key.endswith(("mean", "std", "temperature")))
+    }
+
+
+def _apart_from(prefix: str, key: str) -> str:
+    """The key without the levels that it shares with the prefix."""
+    while not key.startswith(prefix):
+        prefix = re.sub(r"[^.]*\.$", "", prefix, count=1)
+    return key.removeprefix(prefix)
+
+
+def _refuse_a_lost_head(
+    state: StateDict, own: StateDict, beside: StateDict, prefix: str, weights: Weights
+) -> None:
+    """Without it, the model would answer with features, or uncalibrated, and call that scores."""
+    layers = [state[key] for key in own if key.endswith("weight") and key in state]
+    fitting = [shape for last in layers[-1:] for shape in ((len(last),), (len(last), 1, 1))]
+    for key, tensor in beside.items():
+        if key.endswith("temperature") or (_WEIGHT.search(key) and tensor.shape[1:] in fitting):
+            raise StartupError(
+                f"{weights.file} has the model under {_listed([prefix])}, and beside it {key}, "
+                "which seems to take its output; build the whole network in FILE.py, or leave that "
+                f"layer out with --weights-key {prefix.rstrip('.')}"
+            )
+
+
+def _listed(prefixes: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(prefix.rstrip(".") or "the top level" for prefix in prefixes))

@@ -1,1 +1,0 @@
-"""Runs the handler of a TorchServe archive in this process."""

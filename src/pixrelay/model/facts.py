@@ -1,0 +1,57 @@
+"""What is known of a model before the user's settings apply: what it states, and what it does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.settings import BoxLayout, Scores, TaskName
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """How a model is fed, and how its outputs are read."""
+
+    inputs: tuple[TensorSpec, ...] = ()  # empty: unknown
+    outputs: tuple[TensorSpec, ...] = ()
+    recipe: Recipe | None = None
+    labels: tuple[str, ...] | None = None
+    scores: Scores | None = None  # None: nobody has said, and the model has not been seen
+    box_layout: BoxLayout | None = None  # None: the outputs' names must tell
+    nms_iou: float | None = None  # None: as is usual for the layout
+    # Where each value came from. It is text for the log, and nothing is decided by it.
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def decided(self, origin: str, **values: Any) -> Self:
+        """With new values, and a note of where they came from."""
+        return replace(self, **values).noting(**dict.fromkeys(values, origin))
+
+    def noting(self, **origins: str) -> Self:
+        return replace(self, origins={**self.origins, **origins})
+
+    def traits(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Traits)}
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What trial runs showed."""
+
+    outputs: tuple[TensorSpec, ...] = ()  # under the model's own names; empty if those vary
+    batches: bool = False  # each row of every output depends on that row of the inputs alone
+    max_rows: int | None = None  # the most that may share a batch
+    # What makes scores of an output, and the evidence. An output that isn't listed holds logits.
+    scores: Mapping[str, tuple[Scores, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts(Traits):
+    task: TaskName | None = None  # None: it follows from the labels and outputs
+    recipe_problem: str = ""  # why images can't be prepared until the user states a recipe
+    has_classifier_head: bool = False
+    has_built_in_labels: bool = False  # as a zero-shot classifier has, so they can't be replaced
+    observed: Observed = field(default_factory=Observed)
+
+    def observing(self, **values: Any) -> Self:
+        return replace(self, observed=replace(self.observed, **values))

@@ -1,0 +1,104 @@
+"""What the user says about one model, gathered from the flags and from config files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pixrelay.errors import StartupError
+from pixrelay.model.config_file import Section, TensorKeys, explain
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.labels import labels_from, read_labels
+from pixrelay.settings import DescriptionSettings, TaskName
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TensorEdit:
+    """One config section's changes to the tensors and the recipe. None changes nothing."""
+
+    inputs: list[Fields] | None
+    outputs: list[Fields] | None
+    recipe: Fields | None
+    origin: str
+    file: Path = field(repr=False)  # for messages
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Every file has been read, so applying them needs no I/O. The cache's key holds the repr."""
+
+    values: Fields = field(default_factory=dict)  # task, labels, scores, box_layout and nms_iou
+    origins: dict[str, str] = field(default_factory=dict, repr=False)
+    edits: tuple[TensorEdit, ...] = ()  # each applies to the result of the one before
+
+    @property
+    def task(self) -> TaskName | None:
+        return self.values.get("task")
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        return self.values.get("labels")
+
+    def allows(self, task: TaskName) -> bool:
+        """Whether a model may get this task. If the user lists outputs, callers expect tensors."""
+        return self.task == task if self.task else not any(edit.outputs for edit in self.edits)
+
+
+def read_overrides(sections: Sequence[Section], settings: DescriptionSettings) -> Overrides:
+    """A later section wins over an earlier one, and the flags win over all of them."""
+    said: list[tuple[str, Any, str]] = []  # key, value and origin
+    edits = []
+    if any(section.keys.box_layout for section in sections):
+        said.append(("task", "detection", "it has a box_layout"))
+    for section in sections:
+        try:
+            said += [(key, value, section.origin) for key, value in _values(section).items()]
+            edits.append(_edit(section))
+        except ValueError as error:
+            raise StartupError(f"{section.file}: {explain(error)}") from None
+    labels = settings.labels and read_labels(settings.labels)
+    flags = {"task": settings.task, "scores": settings.scores, "labels": labels}
+    said += [(key, value, f"--{key}") for key, value in flags.items() if value]
+    values = {key: value for key, value, _ in said}
+    return Overrides(values, {key: origin for key, _, origin in said}, tuple(edits))
+
+
+def _values(section: Section) -> Fields:
+    keys = section.keys
+    values = keys.model_dump(include={"task", "scores", "box_layout", "nms_iou"}, exclude_none=True)
+    if isinstance(keys.labels, str):
+        values["labels"] = read_labels(section.path(keys.labels))
+    elif keys.labels is not None:
+        values["labels"] = labels_from(keys.labels)
+    return values
+
+
+def _edit(section: Section) -> TensorEdit:
+    def tensors(role: str, written: list[TensorKeys] | None) -> list[Fields] | None:
+        read = []
+        for index, tensor in enumerate(written or ()):
+            try:
+                read.append(_tensor_fields(tensor, section))
+            except (ValueError, OSError) as error:
+                raise ValueError(f"{role}.{index}: {error}") from None
+        return None if written is None else read
+
+    keys = section.keys
+    inputs, outputs = tensors("inputs", keys.inputs), tensors("outputs", keys.outputs)
+    return TensorEdit(inputs, outputs, keys.recipe, section.origin, section.file)
+
+
+def _tensor_fields(tensor: TensorKeys, section: Section) -> Fields:
+    fields = tensor.model_dump(exclude_none=True, exclude={"sample"})
+    if isinstance(tensor.sample, str):
+        if not isinstance(array := np.load(section.path(tensor.sample)), np.ndarray):
+            raise ValueError(f"{tensor.sample} must hold one array, as numpy.save writes it")
+        sampled = TensorSpec.from_sample(array)
+        return {"dtype": sampled.dtype, "shape": sampled.shape} | fields
+    if tensor.sample is not None:  # text does not say how wide a number is, so only the shape
+        return {"shape": TensorSpec.from_sample(tensor.sample).shape} | fields
+    return fields

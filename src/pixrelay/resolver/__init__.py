@@ -1,0 +1,109 @@
+"""Decides how a model is served. These functions are pure.
+
+For each trait, the first of these that says anything decides: the user, the model's own statement,
+what trial runs showed, and our default. A format reads the user's task only to build the model
+for it.
+"""
+
+from dataclasses import replace
+
+from pixrelay.errors import ModelError, StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec, own_output_names, with_names
+from pixrelay.model.facts import Facts, Observed
+from pixrelay.model.info import ModelInfo
+from pixrelay.model.overrides import Overrides
+from pixrelay.resolver.edits import edited
+from pixrelay.resolver.recipes import default_recipe, recipe_for_new_task
+from pixrelay.settings import TaskName
+from pixrelay.tasks import TASK_CLASSES, task_of
+from pixrelay.tasks.base import shapes_of
+
+
+def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
+    """For a model that has been run, so that its outputs are known."""
+    model, observed = resolve_inputs(facts, overrides), facts.observed.outputs
+    if not overrides.labels and (problem := task_of(model).label_problem(model, observed)):
+        facts = facts.decided(f"its own are left out, as {problem}", labels=None)
+        model = resolve_inputs(facts, overrides)
+    if not _stated_task(facts, overrides):
+        model = _with_defaults(overridden(facts, overrides, _shown_task(model, overrides)))
+    info = ModelInfo(name, model.task or "raw", **model.traits())
+    try:
+        return _with_scores(task_of(info).fit(info, observed), facts.observed)
+    except ModelError as error:
+        raise StartupError(str(error)) from None
+
+
+def resolve_inputs(facts: Facts, overrides: Overrides) -> Facts:
+    """The part of `resolve` that needs no outputs, and that a first run of the model needs."""
+    return _with_defaults(overridden(facts, overrides))
+
+
+def overridden(facts: Facts, overrides: Overrides, shown: TaskName | None = None) -> Facts:
+    """With the user's settings, and no defaults. `shown` is the task that its outputs show."""
+    model = replace(facts, **overrides.values).noting(**overrides.origins)
+    if not _stated_task(facts, overrides):
+        task = shown or ("classification" if model.labels else "raw")
+        model = model.decided(TASK_CLASSES[task].evidence, task=task)
+    _check_conflicts(facts, model)
+    if task_of(model).is_spatial and not task_of(facts).is_spatial:
+        model = replace(model, recipe=recipe_for_new_task(facts, model))
+    for edit in overrides.edits:
+        model = edited(model, edit)
+    return model
+
+
+def _with_defaults(model: Facts) -> Facts:
+    recipe = model.recipe or default_recipe(model)
+    if problem := model.recipe_problem:
+        if not model.inputs:
+            raise StartupError(
+                f"{problem}. In a file for --config, state a recipe, or state inputs and send "
+                "tensors, as a hook does"
+            )
+        recipe, model = None, model.noting(recipe=f"images are refused, as {problem}")
+    inputs = model.inputs or (TensorSpec("FP32", (-1, *(recipe or Recipe()).free_shape)),)
+    inputs, outputs = with_names(inputs, "input"), with_names(model.outputs, "output")
+    return replace(model, recipe=recipe, inputs=inputs, outputs=outputs)
+
+
+def _stated_task(facts: Facts, overrides: Overrides) -> TaskName | None:
+    """New labels reopen the question, unless they can only name a model's boxes or masks."""
+    is_reopened = overrides.labels and not task_of(facts).is_spatial
+    return overrides.task or (None if is_reopened else facts.task)
+
+
+def _shown_task(model: Facts, overrides: Overrides) -> TaskName:
+    for name, task in TASK_CLASSES.items():
+        # A classifier keeps its outputs, so listing them doesn't rule it out.
+        may_have_it = overrides.allows(name) or not task.drops_outputs
+        if may_have_it and task.recognises(model, model.observed.outputs):
+            return name
+    return "raw"
+
+
+def _check_conflicts(facts: Facts, model: Facts) -> None:
+    if facts.has_built_in_labels and model.labels != facts.labels:
+        raise StartupError("its labels are encoded in it; give new ones to pixrelay optimize")
+    if model.task != facts.task:
+        scores_classes = facts.has_classifier_head or facts.labels or facts.task == "classification"
+        if scores_classes and task_of(model).wants_features:
+            raise StartupError(
+                f"the model gives the scores of classes, which are no {model.task}; give --task "
+                f"{model.task} to what loads or optimizes the original model, or take its head off"
+            )
+    elif facts.box_layout and facts.labels and model.labels:  # boxes may not show the count
+        counts = len(model.labels), len(facts.labels)
+        if counts[0] != counts[1]:
+            raise StartupError("there are {} labels, but the model has {} classes".format(*counts))
+
+
+def _with_scores(info: ModelInfo, observed: Observed) -> ModelInfo:
+    """They are those of the first output that the task reads."""
+    if info.scores:
+        return info
+    own = own_output_names(info.outputs, [spec.name for spec in observed.outputs])
+    first, *_ = task_of(info).outputs_used(info, shapes_of(info.outputs)) or [""]
+    scores, evidence = observed.scores.get(own.get(first, ""), ("softmax", "the default"))
+    return info.decided(evidence, scores=scores)

@@ -1,0 +1,68 @@
+"""What was decided for a model and why, in words, for the log and for `pixrelay check`."""
+
+from typing import NamedTuple
+
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.info import ModelInfo
+from pixrelay.tasks import task_of
+
+_FIRST_LABELS = 3
+
+
+class Decision(NamedTuple):
+    subject: str
+    value: str
+    origin: str
+    setting: str  # that changes it
+
+    def __str__(self) -> str:
+        change = "" if self.origin.startswith("--") else f"; {self.setting} changes it"
+        return f"{self.subject}: {self.value} ({self.origin}{change})"
+
+
+def decisions(info: ModelInfo) -> list[Decision]:
+    origin = info.origins.get
+    engine = f"{info.platform} on {device}" if (device := origin("device")) else info.platform
+    if not (reason := origin("engine")):  # a handler or a hook, whose code decides the rest
+        return [Decision("engine", engine, "the model is code", "--model")]
+    made = [Decision("engine", engine, reason, "--engine")]
+    if weights := origin("weights"):
+        made.append(Decision("weights", weights, origin("weights_key", ""), "--weights-key"))
+    if choice := origin("transform_input"):
+        value, _, reason = choice.partition(": ")
+        made.append(Decision("transform_input", value, reason, "--config"))
+    unstated = "the default, as the model states none" if info.recipe else "it takes no images"
+    made += [
+        Decision("recipe", _recipe(info.recipe), origin("recipe", unstated), "--config"),
+        Decision("task", info.task, origin("task", "the model states it"), "--task"),
+    ]
+    if task_of(info).uses_scores:
+        made.append(scores_of(info))
+    if layout := task_of(info).is_spatial and info.box_layout:
+        made.append(Decision("box_layout", layout, origin("box_layout", "its outputs"), "--config"))
+    if template := origin("texts"):
+        made.append(Decision("texts", repr(template), "it is a zero-shot classifier", "--labels"))
+    labels = _labels(info.labels or ())
+    return [*made, Decision("labels", labels, origin("labels", "it states none"), "--labels")]
+
+
+def scores_of(info: ModelInfo) -> Decision:
+    if info.scores is None:
+        by_row = "none for a row that adds up to 1, sigmoid for one value, else softmax"
+        return Decision("scores", by_row, "the predictor doesn't say", "--scores")
+    return Decision("scores", info.scores, info.origins.get("scores", "the default"), "--scores")
+
+
+def _recipe(recipe: Recipe | None) -> str:
+    if recipe is None:
+        return "none"
+    always = {"size", "mode", "interpolation", "mean", "std"}
+    unusual = recipe.model_dump(exclude_defaults=True).keys()
+    fields = recipe.model_dump(mode="json", include=always | unusual)
+    return ", ".join(f"{name} {value}" for name, value in fields.items())
+
+
+def _labels(labels: tuple[str, ...]) -> str:
+    shown = ", ".join(map(repr, labels[:_FIRST_LABELS]))
+    more = len(labels) - _FIRST_LABELS
+    return f"{shown} and {more} more" if more > 0 else shown or "none"

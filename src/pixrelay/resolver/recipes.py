@@ -1,0 +1,76 @@
+"""The recipe that a model gets when nobody states one, and how a recipe follows the inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.facts import Facts
+from pixrelay.tasks import task_of
+from pixrelay.tensors import FLOATS
+
+# As YOLO's trainers prepare a photo.
+_LETTERBOX = {"mode": "pad", "background": 114, "antialias": False, "mean": 0, "std": 1}
+_SIDE, _YOLO_SIDE = 224, 640  # for a free size
+
+
+def default_recipe(model: Facts) -> Recipe | None:
+    """ImageNet's, fitted to the input and the task. None if the input is not shaped like images."""
+    is_yolo = (model.box_layout or "").startswith("yolo")
+    recipe = _imagenet_for(model.inputs, _YOLO_SIDE if is_yolo else _SIDE)
+    if recipe and is_yolo:
+        return recipe.updated(_LETTERBOX)
+    return recipe.updated({"mode": "squash"}) if recipe and task_of(model).is_spatial else recipe
+
+
+def recipe_for_new_task(before: Facts, after: Facts) -> Recipe | None:
+    """A default recipe gives way to the new task's, but keeps the model's own levels."""
+    recipe, old, new = before.recipe, default_recipe(before), default_recipe(after)
+    if not (recipe and old and new):
+        return recipe
+    own = {name: value for name, value in recipe if value != getattr(old, name)}
+    return new.updated(own) if own.keys() <= {"scale", "mean", "std"} else recipe
+
+
+def recipe_for_new_inputs(recipe: Recipe | None, inputs: Sequence[TensorSpec]) -> Recipe | None:
+    """The recipe with the inputs' size and layout. None leaves it to the default."""
+    if not (recipe and inputs) or recipe_fits(recipe, inputs[0]):
+        return recipe if inputs else None
+    if inputs[0].dtype not in FLOATS or not (sized := _imagenet_for(inputs, _SIDE)):
+        return None
+    mode = "squash" if recipe.varies else recipe.mode
+    fitted: dict[str, Any] = {"mode": mode, "size": sized.size, "layout": sized.layout}
+    if len(sized.channels) != len(recipe.channels):
+        fitted["channels"] = sized.channels
+    return recipe.updated(fitted)
+
+
+def recipe_fits(recipe: Recipe, spec: TensorSpec) -> bool:
+    return len(spec.shape) in (3, 4) and all(
+        wanted in (-1, size)
+        for wanted, size in zip(spec.shape[-3:], recipe.free_shape, strict=True)
+    )
+
+
+def _imagenet_for(inputs: Sequence[TensorSpec], free_side: int) -> Recipe | None:
+    inputs = inputs or [TensorSpec("FP32", (-1, 3, -1, -1))]
+    if len(inputs) != 1 or inputs[0].dtype not in {*FLOATS, "UINT8"}:
+        return None
+    match inputs[0].shape:
+        case [_, 1 | 3 as depth, height, width] | [3 as depth, height, width]:
+            layout = "CHW"
+        case [_, height, width, 1 | 3 as depth]:
+            layout = "HWC"
+        case _:
+            return None
+    size = [free_side if side == -1 else side for side in (height, width)]
+    if 0 in size:
+        return None
+    fitted: dict[str, Any] = {
+        "size": size,
+        "layout": layout,
+        "channels": "L" if depth == 1 else "RGB",
+    }
+    if inputs[0].dtype == "UINT8":  # the model normalises by itself
+        fitted |= {"scale": 1, "mean": 0, "std": 1}
+    return Recipe().updated(fitted)
