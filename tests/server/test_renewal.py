@@ -14,6 +14,7 @@ from tests.server.test_access import by_https, certificate
 from tests.support.calls import PROTOCOLS, all_answered, send
 from tests.support.services import HOPS, every_front, running, transformer_for, wait_until
 from tests.support.theatre import pictures
+from tests.torchserve.archives import by_hand
 
 ROWS = [[1, 2, 3]]
 ONE = pictures(ROWS)
@@ -106,3 +107,12 @@ def test_a_certificate_and_its_authority_are_renewed(colours, tmp_path):
         assert send(predictor, "grpc", "colours", ONE, ca=old.ca).status == 503
         with pytest.raises(httpx.TransportError):
             send(predictor, "v1", "colours", ONE, ca=old.ca)
+
+
+def test_a_relative_key_file_is_renewed_after_an_archive_has_changed_folder(tmp_path):
+    by_hand(tmp_path / "m.mar", {"h.py": "def handle(rows, context): return rows"})
+    put(tmp_path / "keys", "old")
+    with running("predictor", "--model", "m.mar", "--api-key-file", "keys", cwd=tmp_path) as server:
+        put(tmp_path / "keys", "new")
+        with_old_key = partial(server.http.get, "/v2", headers={"x-api-key": "old"})
+        wait_until(lambda: with_old_key().status_code == 401, "the old key to be refused", 20)

@@ -43,7 +43,7 @@ def run(*args, env=None, timeout=240, cwd=ROOT):
 
 
 class Running:
-    def __init__(self, command, *args, env=None, ports=None, cores=None, prefix=()):
+    def __init__(self, command, *args, env=None, ports=None, cores=None, prefix=(), cwd=ROOT):
         """`prefix` is a command that ends by becoming the service."""
         self.ports = self.http_port, self.grpc_port = ports or free_ports(2)
         self.host = f"127.0.0.1:{self.http_port}"
@@ -55,7 +55,7 @@ class Running:
         pinned = ("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()
         self.process = subprocess.Popen(
             [*map(str, prefix), *pinned, *PIXRELAY, command, *map(str, (*listen, *args))],
-            cwd=ROOT,
+            cwd=cwd,
             env=environment(env),
             stdout=self._log,
             stderr=subprocess.STDOUT,

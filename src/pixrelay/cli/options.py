@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -54,4 +55,11 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
 
 
 def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:
-    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+    return kind(**{f.name: _absolute(values[f.name]) for f in fields(kind) if f.name in values})
+
+
+def _absolute(value: Any) -> Any:
+    """An archive changes the working folder, and keys and certificates are read again later."""
+    if isinstance(value, tuple):
+        return tuple(map(_absolute, value))
+    return value.absolute() if isinstance(value, Path) else value

@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -41,8 +40,7 @@ _WAIT_FOR_A_LISTING = 0.5  # short, since a readiness probe may ask for the inde
 
 class RepositoryRegistry(LocalRegistry):
     def __init__(self, settings: PredictorSettings) -> None:
-        # Loading an archive changes the working folder for a moment.
-        super().__init__(replace(settings, config=settings.config and settings.config.absolute()))
+        super().__init__(settings)
         self._store = open_store(str(settings.model_repository))
         self._copies = Copies(self._store, cache_folder(settings), self._store.address)
         self._listings: dict[str, Listing] = {}
