@@ -21,6 +21,7 @@ from bench.venvs import ROOT
 from bench.workloads import OUTPUT, WORKLOADS
 
 T = TypeVar("T")
+OURS = [name for name, each in CONTESTANTS.items() if each.kind == "ours"]
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
@@ -82,12 +83,17 @@ def run_command(
 @click.argument("other", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--workloads", metavar="A,B", default="resnet18,near-empty", show_default=True)
 @click.option("--duel-seconds", type=click.FloatRange(1, 600), default=20, show_default=True)
-def against_command(other: Path, workloads: str, duel_seconds: float) -> None:
+@click.option("--contestant", type=click.Choice(OURS), default="pixrelay", show_default=True)
+@click.option("--calibration", type=FOLDER, envvar="CALIBRATION", help="Photos, for INT8.")
+def against_command(
+    other: Path, workloads: str, duel_seconds: float, contestant: str, calibration: Path | None
+) -> None:
     """Duel with OTHER, the `pixrelay` command of another install, and print the ratios."""
-    plan = Plan([CONTESTANTS["pixrelay"]], _choose(workloads, WORKLOADS), 0, None, duel_seconds)
-    _prepare(plan, None)
+    ours = CONTESTANTS[contestant]
+    plan = Plan([ours], _choose(workloads, WORKLOADS), 0, None, duel_seconds)
+    _prepare(plan, calibration)
     for workload in plan.workloads:
-        print(compare(other.absolute(), workload, duel_seconds), flush=True)
+        print(compare(ours, other.absolute(), workload, duel_seconds), flush=True)
 
 
 @main.command("arrivals")

@@ -42,12 +42,12 @@ class Contestant:
     folder: str | None = None  # the precision of the `optimize` folder that it serves
 
 
-def serve(*flags: str, folder: str | None = None, program: str = PIXRELAY) -> Launch:
+def serve(*flags: str, folder: str | None = None) -> Launch:
     def launch(model: Model, port: int) -> list[Command]:
         spec = model.folder(folder) if folder else model.spec
         where = [f"--http-port={port}", f"--grpc-port={port + 1}", "--model-name=m"]
         task = [f"--task={model.task}"] if model.task else []
-        return [Command([program, "serve", f"--model={spec}", *where, *task, *flags])]
+        return [Command([PIXRELAY, "serve", f"--model={spec}", *where, *task, *flags])]
 
     return launch
 
