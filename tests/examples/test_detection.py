@@ -50,6 +50,7 @@ def assert_right(answers, expected):
     assert "cup" in [entry["label"] for entry in answers[0]]
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["predictor", *HOPS])
 def test_the_boxes_are_the_librarys(fronts, expected, name):
     http = fronts[name].http
@@ -65,6 +66,7 @@ def test_the_boxes_are_the_librarys(fronts, expected, name):
         assert (refused.status_code, "number from" in refused.text) == (400, True)
 
 
+@pytest.mark.large
 def test_v2_gives_tensors_or_answers_or_both(fronts, expected):
     data = [b64(file) for file, *_ in expected]
     body = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [2], "data": data}]}
@@ -81,6 +83,7 @@ def test_v2_gives_tensors_or_answers_or_both(fronts, expected):
         assert_right([*map(json.loads, outputs[0]["data"])], expected)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("protocol", HOPS)
 def test_the_client_leaves_top_k_to_the_task(fronts, expected, protocol):
     url = fronts["v2"].grpc_host if protocol == "grpc-v2" else fronts["v2"].url
@@ -93,6 +96,7 @@ def test_the_client_leaves_top_k_to_the_task(fronts, expected, protocol):
             client.predict(files[0], threshold=50)
 
 
+@pytest.mark.large
 def test_the_cli_lists_and_draws(fronts, expected, tmp_path):
     for folder, (file, *_) in zip("ab", expected, strict=True):
         (tmp_path / "in" / folder).mkdir(parents=True)

@@ -41,6 +41,7 @@ def assert_same(vectors, expected, *, normalized=True):
     assert lengths[0] == wanted
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["predictor", *HOPS])
 def test_the_vectors_are_the_librarys(fronts, photos, name):
     (files, expected), http = photos, fronts[name].http
@@ -54,6 +55,7 @@ def test_the_vectors_are_the_librarys(fronts, photos, name):
     assert [output["name"] for output in outputs] == ["pooler_output"]
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("protocol", HOPS)
 def test_the_client(fronts, photos, protocol):
     files, expected = photos
@@ -63,6 +65,7 @@ def test_the_client(fronts, photos, protocol):
         assert_same(client.predict(files, normalize=False), expected, normalized=False)
 
 
+@pytest.mark.large
 def test_a_folder_becomes_one_file(fronts, photos, tmp_path):
     files, expected = photos
     (notes := files[0].with_name("a.md")).write_text("no photo")

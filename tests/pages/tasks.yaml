@@ -4,3 +4,4 @@ models:
   masks: {task: segmentation}
   cutout: {task: segmentation, preprocess: ../../examples/segmentation/cutout.py}
   vectors: {task: embedding, recipe: {mean: 0, std: 1}}
+  raw: {task: raw}

@@ -25,7 +25,7 @@ from pixrelay_transformer.endpoint import Endpoint
 log = logging.getLogger(__name__)
 
 _RESOLVE_EVERY = 1.0
-_WARN_AFTER = 5.0  # a predictor that starts beside us needs a moment to open its ports
+_WARN_AFTER = 15.0  # On a busy machine, a predictor that starts beside us opens its ports late.
 _WARN_EVERY = 30.0
 # The retry budget covers all that was in flight on a pod that died. Five successes add one retry.
 _RETRY_BUDGET = 512.0
