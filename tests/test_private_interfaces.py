@@ -59,7 +59,7 @@ def test_uvicorn_keeps_a_requests_state_where_we_read_it():
 
     connection, cycle = asyncio.run(state())
     assert {"flow", "parser", "pipeline", "scope", "timeout_keep_alive_task"} <= connection
-    assert {"keep_alive", "response_complete", "transport"} <= cycle
+    assert {"body", "keep_alive", "response_complete", "transport"} <= cycle
     assert STATUS_LINE[413].startswith(b"HTTP/1.1 413 ")
 
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from pixrelay.fronts.http.app import create_app
-from pixrelay.fronts.http.body import HUNG_UP
+from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.serving.data_plane import DataPlane
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.registry import create
@@ -31,7 +31,7 @@ async def serving(model, **settings):
     app = create_app(plane)
 
     async def listener(scope, receive, send):
-        scope["extensions"] = {HUNG_UP: asyncio.Future()}
+        scope["extensions"] = {SENDER: Sender(asyncio.Future())}
         await app(scope, receive, send)
 
     await plane.registry.start()

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from pixrelay.errors import OverloadedError, PixrelayError
 from pixrelay.imaging.preprocess import NeedsMemoryError
 from pixrelay.process.cpus import cpu_count
-from pixrelay.process.threads import Job
+from pixrelay.process.threads import Job, Workers
 from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.budget import Budget, Claim
 from pixrelay.settings import MIB
@@ -32,8 +31,8 @@ class _LargeDecode:
 class Decoders:
     def __init__(self) -> None:
         self._count = max(2, cpu_count())
-        self._for_small = ThreadPoolExecutor(self._count, "decode")
-        self._for_large = ThreadPoolExecutor(self._count, "decode-large")
+        self._for_small = Workers(self._count, "decode")
+        self._for_large = Workers(self._count, "decode-large")
         self._waiting: list[_LargeDecode] = []
         self._running: set[_LargeDecode] = set()
 
@@ -41,7 +40,7 @@ class Decoders:
         """An image's size is known only from its header, so each is first tried as a small one."""
         small = min(_SMALL, _tightest(ticket.admission).size * _SMALL_SHARE / self._count)
         with Job(partial(_decode_small, decodes, small)) as job:
-            left = await asyncio.get_running_loop().run_in_executor(self._for_small, job)
+            left = await self._for_small.run(job)
         for decode, size in left:
             await self._run_large(ticket, size, partial(decode, size))
 
@@ -62,7 +61,7 @@ class Decoders:
             self._end(large)
             raise
         # A decode can't be stopped, so its claim outlasts a caller who leaves.
-        decoding = asyncio.get_running_loop().run_in_executor(self._for_large, Job(work))
+        decoding = self._for_large.run(work)
         decoding.add_done_callback(lambda _: self._end(large))
         decoding.add_done_callback(asyncio.Future.exception)  # or one that nobody awaits is logged
         await asyncio.shield(decoding)

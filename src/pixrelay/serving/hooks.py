@@ -110,7 +110,7 @@ class Hooks:
         what, function = f"the hook's {method}", getattr(self._instance, method)
         start: Callable[[], Any] = partial(function, *args, **keywords)
         if not inspect.iscoroutinefunction(function):
-            with Job(partial(_watched, what, start)) as job:
+            with Job(partial(_guarded, what, start)) as job:
                 result = await asyncio.wrap_future(self._threads.submit(job))
             if not inspect.iscoroutine(result):  # an async method under a decorator gives one
                 return result
@@ -157,9 +157,16 @@ def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> N
         ) from None
 
 
-def _watched(what: str, work: Callable[[], Any]) -> Any:
-    with Watched(what):
-        return work()
+# These would stop the loop that met them, and a future can't carry StopIteration.
+_FATAL = SystemExit, KeyboardInterrupt, StopIteration
+
+
+def _guarded(what: str, work: Callable[[], Any]) -> Any:
+    try:
+        with Watched(what):
+            return work()
+    except _FATAL as error:
+        raise RuntimeError(repr(error)) from error
 
 
 async def _awaited(start: Callable[[], Any], watched_as: str = "") -> Any:
@@ -167,7 +174,7 @@ async def _awaited(start: Callable[[], Any], watched_as: str = "") -> Any:
         coroutine = start()
         with Watched(watched_as, coroutine) if watched_as else nullcontext():
             return await coroutine
-    except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # they would stop the loop
+    except _FATAL as error:
         raise RuntimeError(repr(error)) from error
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from starlette.types import Message, Receive
 
@@ -12,18 +13,27 @@ from pixrelay.serving.admission import BUFFER_COPIES, body_too_large
 from pixrelay.serving.call import Call
 from pixrelay.settings import MIB, ServerSettings
 
-# Our ASGI extension: a future that ends with the connection. ASGI's own way needs a task.
-HUNG_UP = "pixrelay.hung_up"
+SENDER = "pixrelay.sender"  # the ASGI extension by which our listener gives a Sender
 
 
-async def read_body(receive: Receive, call: Call, settings: ServerSettings) -> bytes:
+@dataclass(slots=True)
+class Sender:
+    """What ASGI tells only at the cost of a task and a timer for each request."""
+
+    hung_up: asyncio.Future[None]
+    finished: bool = False  # the whole body is here
+
+
+async def read_body(
+    receive: Receive, sender: Sender, call: Call, settings: ServerSettings
+) -> bytes:
     limit = settings.max_body_bytes
     if (declared := int(call.headers.get("content-length", 0))) > limit:
         raise body_too_large(limit)
     call.ticket.admission.account.check_size(BUFFER_COPIES * declared)
     chunks, size, more = [], 0, True
     while more:
-        message = await _within(settings.read_timeout, receive)
+        message = await (receive() if sender.finished else _within(settings.read_timeout, receive))
         if message["type"] == "http.disconnect":
             call.abandoned = True
             raise BadInputError("the body was cut short")

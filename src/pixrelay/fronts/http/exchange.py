@@ -1,6 +1,5 @@
 """What the HTTP routes share. An inference route is a subclass of `HttpExchange`."""
 
-import asyncio
 import math
 from collections.abc import Generator, Mapping
 from typing import Any, ClassVar
@@ -10,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pixrelay.errors import OverloadedError, PixrelayError, UnauthenticatedError
-from pixrelay.fronts.http.body import HUNG_UP, read_body
+from pixrelay.fronts.http.body import SENDER, Sender, read_body
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import files, jsontext
@@ -32,7 +31,7 @@ class HttpExchange(Exchange[bytes, Response]):
         self.http = HTTPConnection(scope)
         self.plane = plane_of(self.http)
         self.call = self.plane.open_call(self.protocol, headers_of(self.http))
-        self._hung_up: asyncio.Future[None] = scope["extensions"][HUNG_UP]
+        self._sender: Sender = scope["extensions"][SENDER]
         self._receive, self._send = receive, send
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -44,18 +43,18 @@ class HttpExchange(Exchange[bytes, Response]):
         except PixrelayError as error:
             response = self.encode_error(error)
         finally:
-            self._hung_up.remove_done_callback(self.call.abandon)
+            self._sender.hung_up.remove_done_callback(self.call.abandon)
         response.raw_headers += [(k.encode(), v.encode()) for k, v in self.call.reply_headers()]
         await response(self.http.scope, self._receive, self._send)
 
     async def receive(self) -> tuple[str, str, bytes]:
-        body = await read_body(self._receive, self.call, self.plane.settings)
+        body = await read_body(self._receive, self._sender, self.call, self.plane.settings)
         # Two bytes of JSON can be a value, which costs far more once it is parsed.
         if len(text := self.text_of(body)) > LARGE_BINARY and jsontext.looks_like_json(text):
             self.call.ticket.claim(0, buffered=_BYTES_A_JSON_VALUE * jsontext.count(text, ","))
         if self.plane.admission.account.size < math.inf:
             self.call.ticket.claim_for_parsing(jsontext.parsed_size(text))
-        self._hung_up.add_done_callback(self.call.abandon)
+        self._sender.hung_up.add_done_callback(self.call.abandon)
         return *model_path(self.http), body
 
     def text_of(self, body: bytes) -> bytes:

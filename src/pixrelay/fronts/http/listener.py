@@ -11,13 +11,14 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from pixrelay.errors import BadInputError, LimitError, PixrelayError
 from pixrelay.fronts.certificate import Certificate
 from pixrelay.fronts.http.app import create_app
-from pixrelay.fronts.http.body import HUNG_UP
+from pixrelay.fronts.http.body import SENDER, Sender
 from pixrelay.protocol import jsontext
 from pixrelay.serving.admission import MAX_HEADER_BYTES
 from pixrelay.serving.data_plane import DataPlane
 
 _HEADERS_TOO_LARGE = f"headers over the fixed limit of {MAX_HEADER_BYTES} bytes"
 _H2C = b"\r\nUpgrade: h2c"
+_HEAD_END = b"\r\n\r\n"
 _MAX_PIPELINED = 32  # requests that wait behind another on their connection
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
 _SHORTEST_DRAIN = 0.1  # lets a busy connection be told to close, where a bare close would race
@@ -48,12 +49,15 @@ class _Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         # Java's client offers HTTP/2 by default, and httptools would then drop the body.
-        if not self._in_body and data.find(_H2C, 0, data.find(b"\r\n\r\n")) >= 0:
+        head_end = -1 if self._in_body else data.find(_HEAD_END)
+        if not self._in_body and data.find(_H2C, 0, head_end) >= 0:
             data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
         rest = memoryview(data)
         while rest and not (self._ignores_input or self.transport.is_closing()):
             # Headers are fed up to their limit: only the parser knows where they end.
             size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
+            if head_end >= 0:  # so that the body stays in one piece
+                size, head_end = min(size, head_end + len(_HEAD_END)), -1
             piece, rest = rest[:size], rest[size:]
             self._framing += len(piece)
             super().data_received(piece)  # type: ignore[arg-type]
@@ -64,7 +68,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope["extensions"] = {HUNG_UP: self._hung_up}  # type: ignore[dict-item]
+        self._sender = Sender(self._hung_up)
+        self.scope["extensions"] = {SENDER: self._sender}  # type: ignore[dict-item]
         self._in_head = True
 
     def on_headers_complete(self) -> None:
@@ -80,13 +85,19 @@ class _Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
-        if not self._is_request_dropped():
-            super().on_body(body)
+        if self._is_request_dropped():
+            return
+        cycle = self.cycle
+        if not (cycle.body or cycle.response_complete):  # uvicorn would copy the first piece twice
+            cycle.body, body = body, b""  # type: ignore[assignment]
+        elif isinstance(cycle.body, bytes):
+            cycle.body = bytearray(cycle.body)
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if self._is_request_dropped():
             return
-        self._in_body, self._framing = False, 0
+        self._in_body, self._framing, self._sender.finished = False, 0, True
         self._stop_timer()
         super().on_message_complete()
         if not self.pipeline:
@@ -159,16 +170,22 @@ class _Connection(HttpToolsProtocol):
 
 
 class _ReplyTransport:
-    """The connection's transport, as one reply sees it."""
-
     def __init__(self, connection: _Connection) -> None:
         self._connection = weakref.ref(connection)
         self._transport = connection.transport
+        self._head: bytes | None = b"" if connection.scope["method"] == "HEAD" else None
         self.is_closing = self._transport.is_closing
 
     def write(self, data: bytes) -> None:
-        # uvicorn tells only the last request of a pipeline that the caller has gone.
-        if not self.is_closing():
+        """The headers wait for the body: one system call, and the caller wakes once."""
+        if self.is_closing():  # uvicorn tells only the last of a pipeline that the caller has gone
+            return
+        if self._head is None and not data.startswith(STATUS_LINE[100]):
+            self._head = data
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
             self._transport.write(data)
 
     def close(self) -> None:
