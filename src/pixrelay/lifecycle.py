@@ -102,7 +102,7 @@ async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:
         delay = settings.drain_delay if has_served and stop.done() else 0
         starting.cancel()
         plane.draining = True
-        if stop.done():
+        if has_served and stop.done():
             log.info("stopping: unready now, closing the ports in %g s", delay)
         http.drain(delay)
         await asyncio.sleep(delay)

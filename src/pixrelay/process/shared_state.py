@@ -27,3 +27,8 @@ def attach(
     workers = services[service_index]
     this_process = workers[worker_index]
     this_process.pid = os.getpid()
+
+
+def has_other_service() -> bool:
+    """Whether the command runs both services, as `serve` does. If one ends, so does the other."""
+    return len(all_processes) > len(workers)

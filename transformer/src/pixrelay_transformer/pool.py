@@ -16,7 +16,7 @@ from time import monotonic
 
 from pixrelay.client.connection import Target
 from pixrelay.errors import StartupError, UnavailableError
-from pixrelay.process import metrics
+from pixrelay.process import metrics, shared_state
 from pixrelay.process.renewed import Renewed
 from pixrelay.serving.account import largest_grpc_reply
 from pixrelay.settings import TransformerSettings
@@ -25,7 +25,7 @@ from pixrelay_transformer.endpoint import Endpoint
 log = logging.getLogger(__name__)
 
 _RESOLVE_EVERY = 1.0
-_WARN_AFTER = 15.0  # On a busy machine, a predictor that starts beside us opens its ports late.
+_WARN_AFTER = 5.0
 _WARN_EVERY = 30.0
 # The retry budget covers all that was in flight on a pod that died. Five successes add one retry.
 _RETRY_BUDGET = 512.0
@@ -103,7 +103,7 @@ class Pool:
             metrics.PREDICTORS_READY.set(sum(e.ready for e in self._endpoints.values()))
             if any(endpoint.answering for endpoint in self._endpoints.values()):
                 answered = monotonic()
-            elif monotonic() - answered > _WARN_AFTER:
+            elif monotonic() - answered > _WARN_AFTER and not shared_state.has_other_service():
                 self.unreachable()
             await asyncio.sleep(_RESOLVE_EVERY)
 
