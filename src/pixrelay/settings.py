@@ -66,6 +66,13 @@ class DescriptionSettings:
         "What makes scores of a classifier's outputs. Default: what the model states or shows, "
         "else softmax.",
     )
+    recipe: str | None = setting(
+        None,
+        str,
+        "How a photo is prepared: imagenet, or a recipe's fields as YAML. "
+        "Default: what the model states or shows.",
+        metavar="RECIPE",
+    )
     labels: Path | None = setting(None, FILE, "Class names: one a line, JSON, YAML or CSV.")
     config: Path | None = setting(None, FILE, "YAML with the recipe, labels and tensor contract.")
 
@@ -209,10 +216,10 @@ class ModelSettings(DescriptionSettings):
         "Entry or prefix of the checkpoint that holds the weights. Default: the one that fits.",
         metavar="KEY",
     )
-    engine: Literal["auto", "torch", "openvino"] = setting(
+    engine: Literal["auto", "torch", "openvino", "onnxruntime"] = setting(
         "auto",
-        choice("auto", "torch", "openvino"),
-        "auto: OpenVINO on a CPU when its outputs match torch's, else torch.",
+        choice("auto", "torch", "openvino", "onnxruntime"),
+        "auto: OpenVINO on a CPU if it agrees with torch, or with ONNX Runtime for an ONNX file.",
     )
     device: str = setting("auto", str, "auto (CUDA when present), cpu, cuda or cuda:N.")
     precision: str = setting(

@@ -16,7 +16,8 @@ from tests.support.services import run
 
 
 def batches_of(conversion):
-    return checked_batches(conversion, "FP32", conversion.for_any_rows(conversion.engine()))
+    row_by_row = conversion.for_any_rows(conversion.engine())
+    return checked_batches(conversion, "FP32", row_by_row, conversion.sample())
 
 
 def test_a_graph_for_one_row_answers_any_number_as_torch_does(tmp_path):

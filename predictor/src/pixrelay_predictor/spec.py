@@ -62,6 +62,7 @@ class ModelSpec:
     run: RunOptions
     weights: Weights | None = None  # in place of its own
     hook: Path | None = None  # from a config file
+    trial_photo: Path | None = None  # in place of ours
     is_only_model: bool = False  # of its process, for good
     # These come from a repository.
     version: str | None = None

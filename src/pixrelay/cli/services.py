@@ -109,6 +109,7 @@ def serve(**values: Any) -> None:
         model_name=None,
         task=None,
         scores=None,
+        recipe=None,
         labels=None,
         config=None,
     )

@@ -42,6 +42,7 @@ class ModelKeys(_Keys):
     weights: Path | None = None
     weights_key: str | None = None
     transform_input: bool | None = None
+    trial_photo: Path | None = None
 
 
 class FileKeys(ModelKeys):
@@ -93,7 +94,9 @@ def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:
             )
 
 
-def file_for(key: Literal["preprocess", "weights"], sections: Sequence[Section]) -> Path | None:
+def file_for(
+    key: Literal["preprocess", "weights", "trial_photo"], sections: Sequence[Section]
+) -> Path | None:
     """The file that the last section with this key names."""
     for section in reversed(sections):
         if written := getattr(section.keys, key):

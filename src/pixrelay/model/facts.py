@@ -41,6 +41,8 @@ class Observed:
     outputs: tuple[TensorSpec, ...] = ()  # under the model's own names; empty if those vary
     batches: bool = False  # each row of every output depends on that row of the inputs alone
     max_rows: int | None = None  # the most that may share a batch
+    outputs_vary: bool = True  # if the trials all got the same answer, they proved nothing
+    recognises_sample: bool = False  # it gives ImageNet's class for our sample photo
     # What makes scores of an output, and the evidence. An output that isn't listed holds logits.
     scores: Mapping[str, tuple[Scores, str]] = field(default_factory=dict)
 
@@ -49,6 +51,8 @@ class Observed:
 class Facts(Traits):
     task: TaskName | None = None  # None: it follows from the labels and outputs
     recipe_problem: str = ""  # why images can't be prepared until the user states a recipe
+    has_unknown_levels: bool = False  # its recipe has the right geometry, and ImageNet's levels
+    has_stated_inputs: bool = False  # a person wrote them down, so callers may send tensors
     has_classifier_head: bool = False
     has_built_in_labels: bool = False  # as a zero-shot classifier has, so they can't be replaced
     observed: Observed = field(default_factory=Observed)

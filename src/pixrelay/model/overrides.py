@@ -11,7 +11,7 @@ from pixrelay.errors import StartupError
 from pixrelay.model.config_file import Section, TensorKeys, explain
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.labels import labels_from, read_labels
-from pixrelay.settings import DescriptionSettings, TaskName
+from pixrelay.settings import BoxLayout, DescriptionSettings, TaskName
 
 Fields = dict[str, Any]
 
@@ -42,6 +42,10 @@ class Overrides:
     @property
     def labels(self) -> tuple[str, ...] | None:
         return self.values.get("labels")
+
+    @property
+    def box_layout(self) -> BoxLayout | None:
+        return self.values.get("box_layout")
 
     def allows(self, task: TaskName) -> bool:
         """Whether a model may get this task. If the user lists outputs, callers expect tensors."""

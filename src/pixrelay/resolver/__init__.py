@@ -14,7 +14,7 @@ from pixrelay.model.facts import Facts, Observed
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.edits import edited
-from pixrelay.resolver.recipes import default_recipe, recipe_for_new_task
+from pixrelay.resolver.recipes import recipe_for_new_task, with_default_recipe
 from pixrelay.settings import TaskName
 from pixrelay.tasks import TASK_CLASSES, task_of
 from pixrelay.tasks.base import shapes_of
@@ -22,21 +22,31 @@ from pixrelay.tasks.base import shapes_of
 
 def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     """For a model that has been run, so that its outputs are known."""
-    model, observed = resolve_inputs(facts, overrides), facts.observed.outputs
-    if not overrides.labels and (problem := task_of(model).label_problem(model, observed)):
-        facts = facts.decided(f"its own are left out, as {problem}", labels=None)
-        model = resolve_inputs(facts, overrides)
-    if not _stated_task(facts, overrides):
-        model = _with_defaults(overridden(facts, overrides, _shown_task(model, overrides)))
+    model = resolve_task(facts, overrides)
+    if model.recipe_problem or (model.has_unknown_levels and not facts.observed.recognises_sample):
+        model = _without_photos(model, _stated_task(facts, overrides))
+    elif model.has_unknown_levels:
+        model = model.noting(recipe="it recognises the sample photo under ImageNet's recipe")
     info = ModelInfo(name, model.task or "raw", **model.traits())
     try:
-        return _with_scores(task_of(info).fit(info, observed), facts.observed)
+        return _with_scores(task_of(info).fit(info, facts.observed.outputs), facts.observed)
     except ModelError as error:
         raise StartupError(str(error)) from None
 
 
+def resolve_task(facts: Facts, overrides: Overrides) -> Facts:
+    """The part of `resolve` that settles the task and the labels, but not yet the recipe."""
+    model, observed = resolve_inputs(facts, overrides), facts.observed.outputs
+    if not overrides.labels and (problem := task_of(model).label_problem(model, observed)):
+        facts = facts.decided(f"its own are left out, as {problem}", labels=None)
+        model = resolve_inputs(facts, overrides)
+    if _stated_task(facts, overrides):
+        return model
+    return _with_defaults(overridden(facts, overrides, _shown_task(model, overrides)))
+
+
 def resolve_inputs(facts: Facts, overrides: Overrides) -> Facts:
-    """The part of `resolve` that needs no outputs, and that a first run of the model needs."""
+    """The part of `resolve` that a first run of the model needs. The recipe may be a guess."""
     return _with_defaults(overridden(facts, overrides))
 
 
@@ -55,17 +65,33 @@ def overridden(facts: Facts, overrides: Overrides, shown: TaskName | None = None
 
 
 def _with_defaults(model: Facts) -> Facts:
-    recipe = model.recipe or default_recipe(model)
-    if problem := model.recipe_problem:
-        if not model.inputs:
-            raise StartupError(
-                f"{problem}. In a file for --config, state a recipe, or state inputs and send "
-                "tensors, as a hook does"
-            )
-        recipe, model = None, model.noting(recipe=f"images are refused, as {problem}")
-    inputs = model.inputs or (TensorSpec("FP32", (-1, *(recipe or Recipe()).free_shape)),)
+    if model.recipe_problem and not model.inputs:
+        raise StartupError(f"{model.recipe_problem}. {_state_a_recipe(model)}")
+    if not model.recipe:
+        model = with_default_recipe(model)
+    inputs = model.inputs or (TensorSpec("FP32", (-1, *(model.recipe or Recipe()).free_shape)),)
     inputs, outputs = with_names(inputs, "input"), with_names(model.outputs, "output")
-    return replace(model, recipe=recipe, inputs=inputs, outputs=outputs)
+    return replace(model, inputs=inputs, outputs=outputs)
+
+
+def _without_photos(model: Facts, stated_task: TaskName | None) -> Facts:
+    """A model with labels or a task is meant for photos, so it must not start without them."""
+    problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
+    is_for_photos = model.labels or stated_task not in (None, "raw")
+    if is_for_photos and not model.has_stated_inputs:
+        raise StartupError(f"{problem}. {_state_a_recipe(model)}")
+    task = model.task if is_for_photos else "raw"
+    return replace(model, recipe=None, task=task).noting(recipe=f"photos are refused, as {problem}")
+
+
+def _state_a_recipe(model: Facts) -> str:
+    """ImageNet's is offered only where nothing speaks against it."""
+    imagenet = "" if model.recipe_problem else "Give --recipe imagenet if it was trained so. "
+    return (
+        f"{imagenet}State its recipe's fields, as in --recipe '{{size: 112, mode: squash, "
+        "mean: 0.5, std: 0.5}'. If it is sent only tensors, as by a hook, state its inputs in a "
+        "file for --config"
+    )
 
 
 def _stated_task(facts: Facts, overrides: Overrides) -> TaskName | None:

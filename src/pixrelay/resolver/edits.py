@@ -16,9 +16,8 @@ def edited(model: Facts, edit: TensorEdit) -> Facts:
     try:
         if edit.inputs is not None:
             inputs = _specs(edit.inputs, model.inputs, "input")
-            model = replace(
-                model, inputs=inputs, recipe=recipe_for_new_inputs(model.recipe, inputs)
-            )
+            recipe = recipe_for_new_inputs(model.recipe, inputs)
+            model = replace(model, inputs=inputs, recipe=recipe, has_stated_inputs=True)
         if edit.outputs is not None:
             model = replace(model, outputs=_specs(edit.outputs, model.outputs, "output"))
         return model if edit.recipe is None else _with_recipe(model, edit.recipe, edit)
@@ -29,7 +28,9 @@ def edited(model: Facts, edit: TensorEdit) -> Facts:
 def _with_recipe(model: Facts, fields: Fields, edit: TensorEdit) -> Facts:
     recipe = (model.recipe or default_recipe(model) or Recipe()).updated(fields)
     origin = ", over ".join(filter(None, (edit.origin, model.origins.get("recipe"))))
-    model = replace(model, recipe_problem="").decided(origin, recipe=recipe)
+    model = replace(model, recipe_problem="", has_unknown_levels=False).decided(
+        origin, recipe=recipe
+    )
     if not model.inputs or recipe_fits(recipe, first := model.inputs[0]):
         return model
     if edit.inputs:

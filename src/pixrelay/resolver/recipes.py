@@ -1,26 +1,38 @@
 """The recipe that a model gets when nobody states one, and how a recipe follows the inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
+from pixrelay.model.info import ModelInfo
 from pixrelay.tasks import task_of
+from pixrelay.tasks.box_layouts import LAYOUTS
 from pixrelay.tensors import FLOATS
 
-# As YOLO's trainers prepare a photo.
-_LETTERBOX = {"mode": "pad", "background": 114, "antialias": False, "mean": 0, "std": 1}
-_SIDE, _YOLO_SIDE = 224, 640  # for a free size
+_SIDE = 224  # for a free size
 
 
-def default_recipe(model: Facts) -> Recipe | None:
+def with_default_recipe(model: Facts) -> Facts:
+    """Its levels are a guess, unless the input's type or the layout of the boxes gives them."""
+    recipe = default_recipe(model)
+    is_known = _layouts_recipe(model) or (model.inputs and model.inputs[0].dtype == "UINT8")
+    return replace(model, recipe=recipe, has_unknown_levels=bool(recipe and not is_known))
+
+
+def default_recipe(model: Facts | ModelInfo) -> Recipe | None:
     """ImageNet's, fitted to the input and the task. None if the input is not shaped like images."""
-    is_yolo = (model.box_layout or "").startswith("yolo")
-    recipe = _imagenet_for(model.inputs, _YOLO_SIDE if is_yolo else _SIDE)
-    if recipe and is_yolo:
-        return recipe.updated(_LETTERBOX)
+    fields = {**_layouts_recipe(model)}
+    recipe = _imagenet_for(model.inputs, fields.pop("size", _SIDE))
+    if recipe and fields:
+        return recipe.updated(fields)
     return recipe.updated({"mode": "squash"}) if recipe and task_of(model).is_spatial else recipe
+
+
+def _layouts_recipe(model: Facts | ModelInfo) -> Mapping[str, Any]:
+    return LAYOUTS[model.box_layout].recipe if model.box_layout else {}
 
 
 def recipe_for_new_task(before: Facts, after: Facts) -> Recipe | None:

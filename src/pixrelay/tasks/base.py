@@ -66,6 +66,10 @@ class Task:
         """Raises ModelError if the model's outputs don't fit the task."""
         return list(shapes)
 
+    @classmethod
+    def check_trial(cls, reply: Reply) -> None:
+        """Raises ModelError if the outputs for a trial photo make no sense as this task's."""
+
     @staticmethod
     def agreement(info: ModelInfo) -> Agreement:
         """How `evaluate --against` and `optimize --int8` compare two builds' answers."""

@@ -1,8 +1,8 @@
 """The forms in which detectors give their boxes, each read into one."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,15 @@ from pixrelay.model.facts import Traits
 from pixrelay.settings import BoxLayout
 from pixrelay.tasks.base import Shapes, listed
 from pixrelay.tensors import Array
+
+_LETTERBOX = {
+    "size": 640,
+    "mode": "pad",
+    "background": 114,
+    "antialias": False,
+    "mean": 0,
+    "std": 1,
+}
 
 
 class Candidates(NamedTuple):
@@ -26,6 +35,8 @@ class Layout:
     read: Callable[..., Candidates]  # from one image's rows of those
     is_relative: bool = False  # its boxes are in shares of the tensor's sides, not in pixels
     nms_iou: float | None = None  # None: the model leaves no duplicates
+    # The fields of its trainers' recipe. The size is for an input that leaves it free.
+    recipe: Mapping[str, Any] = field(default_factory=dict)
 
 
 def layout_of(info: Traits, shapes: Shapes) -> tuple[BoxLayout, Sequence[str]]:
@@ -108,16 +119,19 @@ LAYOUTS: dict[BoxLayout, Layout] = {
         _table(lambda rows, columns, labels: _has_classes(columns, rows, labels, 5)),
         lambda table: _best(table, table[:, 4:5] * table[:, 5:]),
         nms_iou=0.45,
+        recipe=_LETTERBOX,
     ),
     "yolov8": Layout(
         "[N, 4+C, K]",
         _table(lambda rows, columns, labels: _has_classes(rows, columns, labels, 4)),
         lambda table: _best(table.T, table.T[:, 4:]),
         nms_iou=0.7,
+        recipe=_LETTERBOX,
     ),
     "yolov10": Layout(
         "[N, K, 6]",
         _table(lambda rows, columns, labels: columns == 6),
         lambda table: Candidates(table[:, :4], table[:, 4], table[:, 5]),
+        recipe=_LETTERBOX,
     ),
 }

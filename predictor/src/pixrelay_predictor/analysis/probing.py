@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 
@@ -11,18 +12,25 @@ from pixrelay.errors import ModelError, StartupError, first_line
 from pixrelay.model.contract import TensorSpec, conform_outputs, own_output_names
 from pixrelay.model.facts import Facts, Observed
 from pixrelay.model.info import ModelInfo
-from pixrelay.model.overrides import Overrides
 from pixrelay.resolver import resolve_inputs
-from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of
+from pixrelay.tensors import DTYPES, FLOATS, Array, Tensors, datatype_of, joined, rows_between
+from pixrelay_predictor.analysis.photos import (
+    SAMPLE_PHOTO,
+    can_show_photo,
+    trial_photos,
+    with_photo,
+)
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import gist
+from pixrelay_predictor.spec import ModelSpec
 
 Shapes = tuple[tuple[int, ...], ...]
 
 ROUNDING = 1e-4  # of an output's largest value
 _FREE_SIZES = (32, 48, 224, 256, 1024, 2048, 16000, 24000)
 _MOST_ELEMENTS = 1 << 24
+_ESPRESSO_AND_CUP = (967, 968)  # ImageNet's classes for the sample photo
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Trial:
 def probe(
     engine: Engine,
     facts: Facts,
-    overrides: Overrides,
+    spec: ModelSpec,
     fixed_rows: int | None,
     example: Shapes = (),
     max_rows: int | None = None,
@@ -44,44 +52,87 @@ def probe(
     A model made for `fixed_rows` serves any other number, if that size is really a batch. Its
     inputs then get a free first size.
     """
+
+    def observe(engine: Engine, facts: Facts) -> tuple[Observed, list[Trial]]:
+        model = resolve_inputs(facts, spec.overrides)
+        return _observe(engine, model, spec.trial_photo, example, max_rows)
+
     if fixed_rows:
-        inputs = tuple(replace(spec, shape=(-1, *spec.shape[1:])) for spec in facts.inputs)
-        freed, in_groups = replace(facts, inputs=inputs), FixedRows(engine, fixed_rows)
-        observed, trials = _observe(in_groups, resolve_inputs(freed, overrides), example, max_rows)
+        inputs = tuple(replace(each, shape=(-1, *each.shape[1:])) for each in facts.inputs)
+        freed = replace(facts, inputs=inputs)
+        observed, trials = observe(FixedRows(engine, fixed_rows), freed)
         if observed.batches:
             return replace(freed, observed=observed), trials
-    observed, trials = _observe(engine, resolve_inputs(facts, overrides), example, max_rows)
+    observed, trials = observe(engine, facts)
     return replace(facts, observed=observed), trials
 
 
 def _observe(
-    engine: Engine, model: Facts, example: Shapes, max_rows: int | None
+    engine: Engine, model: Facts, photo: Path | None, example: Shapes, max_rows: int | None
 ) -> tuple[Observed, list[Trial]]:
-    specs = model.inputs
-    has_rows = all(spec.shape[:1] == (-1,) for spec in specs)
-    has_free_sizes = any(-1 in spec.shape[has_rows:] for spec in specs)
-    trials: list[Trial] = []
-    refusal: StartupError | None = None
-    for shapes in _candidates(model, has_rows, example):
-        try:
-            trials.append(attempt(engine, sample(specs, shapes, seed=len(trials))))
-        except StartupError as error:
-            refusal = refusal or error
-        if len(trials) > has_free_sizes:  # a second size shows which output sizes follow it
-            break
-    if not trials:
-        assert refusal
-        raise refusal
-    batches = False
-    if has_rows and (max_rows or 2) > 1:
+    has_rows = all(spec.shape[:1] == (-1,) for spec in model.inputs)
+    has_free_sizes = any(-1 in spec.shape[has_rows:] for spec in model.inputs)
+    trials = _first_trials(engine, model, _candidates(model, has_rows, example), 1 + has_free_sizes)
+    noise, recipe = trials[0], model.recipe
+    if recipe and can_show_photo(noise.inputs, recipe):
+        others = [with_photo(noise.inputs, each, recipe) for each in trial_photos(photo)]
+    else:
+        others = [sample(model.inputs, shapes_in(noise.inputs), seed) for seed in (2, 3)]
+    trials += (singles := [attempt(engine, inputs) for inputs in others])
+    batch_trials: list[Trial] = []
+    batches, rows = False, min(3, max_rows or 3)
+    if has_rows and rows > 1:
         with suppress(StartupError):  # it takes one row only, and will tell callers who send more
-            trials.append(attempt(engine, among_others(trials[0].inputs, min(3, max_rows or 3))))
-            is_enforced = all(spec.enforce_shape for spec in specs)
-            batches = is_enforced and _rows_are_independent(trials[0], trials[-1])
+            among_noise = attempt(engine, among_others(noise.inputs, rows))
+            together = attempt(engine, joined(others[:rows]))
+            batch_trials = [together, among_noise]
+            batches = (
+                all(spec.enforce_shape for spec in model.inputs)
+                and _has_row(among_noise, 1, noise)
+                and all(_has_row(together, *each) for each in enumerate(singles[:rows]))
+            )
+    trials += batch_trials
     # A size that stayed the same in a few trials may still vary, unless the model is this plain.
     outputs = _output_specs(trials, certain=batches and not has_free_sizes)
-    is_proved = batches and rows_vary(trials[-1].outputs)
-    return Observed(outputs, batches, max_rows if is_proved else 1), trials
+    is_proved = any(rows_vary(trial.outputs) for trial in batch_trials)
+    observed = Observed(
+        outputs=outputs,
+        batches=batches,
+        max_rows=max_rows if batches and is_proved else 1,
+        outputs_vary=is_proved if batches else answers_vary([noise, *singles]),
+        recognises_sample=_recognises_sample(engine, noise, model),
+    )
+    return observed, trials
+
+
+def _first_trials(
+    engine: Engine, model: Facts, candidates: Iterable[Shapes], count: int
+) -> list[Trial]:
+    """On noise, of the first shapes that it takes. A second shows which output sizes follow."""
+    trials: list[Trial] = []
+    refusals: list[StartupError] = []
+    for shapes in candidates:
+        try:
+            trials.append(attempt(engine, sample(model.inputs, shapes, seed=len(trials))))
+        except StartupError as error:
+            refusals.append(error)
+        if len(trials) == count:
+            break
+    if not trials:
+        raise refusals[0]
+    return trials
+
+
+def _recognises_sample(engine: Engine, noise: Trial, model: Facts) -> bool:
+    name, scores = next(iter(noise.outputs.items()))
+    if not (model.has_unknown_levels and scores.size == 1000 and datatype_of(scores) in FLOATS):
+        return False
+    inputs = with_photo(noise.inputs, SAMPLE_PHOTO.read_bytes(), model.recipe)
+    return int(attempt(engine, inputs).outputs[name].argmax()) in _ESPRESSO_AND_CUP
+
+
+def shapes_in(inputs: Tensors) -> Shapes:
+    return tuple(array.shape for array in inputs.values())
 
 
 def check_contract(info: ModelInfo, trials: Sequence[Trial]) -> dict[str, str]:
@@ -216,12 +267,20 @@ def rows_vary(outputs: Tensors) -> bool:
     )
 
 
-def _rows_are_independent(single: Trial, batch: Trial) -> bool:
+def answers_vary(trials: Sequence[Trial]) -> bool:
+    """Whether inputs of one shape ever got different outputs."""
+    return any(
+        shapes_in(one.inputs) == shapes_in(other.inputs) and difference(one.outputs, other.outputs)
+        for one, other in combinations(trials, 2)
+    )
+
+
+def _has_row(batch: Trial, index: int, single: Trial) -> bool:
+    """Whether that row got the answer that it gets alone."""
     rows = len(next(iter(batch.inputs.values())))
     if any(array.shape[:1] != (rows,) for array in batch.outputs.values()):
         return False
-    second = {name: array[1:2] for name, array in batch.outputs.items()}
-    return difference(second, single.outputs) is None
+    return difference(rows_between(batch.outputs, index, index + 1), single.outputs) is None
 
 
 def _output_specs(trials: list[Trial], certain: bool) -> tuple[TensorSpec, ...]:

@@ -56,6 +56,7 @@ def with_own_preprocessing(
     if fitted.size != recipe.size and not facts.inputs:  # tensors of the default size still fit
         facts = replace(facts, inputs=(TensorSpec("FP32", (-1, 3, -1, -1)),))
     does = " and ".join(["resizes"] * bool(geometry) + ["normalises"] * bool(levels))
+    facts = replace(facts, has_unknown_levels=not levels and example.is_floating_point())
     return facts.decided(f"the model {does} by itself", recipe=fitted)
 
 

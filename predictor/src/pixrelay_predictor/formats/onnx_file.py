@@ -54,7 +54,7 @@ class OnnxFile(ReadyFormat):
             raise StartupError(
                 f"OpenVINO can't read {spec.location}: {gist(error)}{fix}"
             ) from error
-        facts, trials = probe(plain, facts, spec.overrides, _fixed_rows(graph))
+        facts, trials = probe(plain, facts, spec, _fixed_rows(graph))
         inputs, batches = resolve_inputs(facts, spec.overrides).inputs, facts.observed.batches
         example = [array.shape for array in trials[0].inputs.values()]
         made_with = installed(("pixrelay", "openvino"))

@@ -1,5 +1,6 @@
 """A folder that `pixrelay optimize` wrote."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pixrelay.errors import StartupError
@@ -33,5 +34,9 @@ class Optimized(ReadyFormat):
                 "give that file to pixrelay optimize"
             )
         said = dict.fromkeys(("recipe", "task", "scores", "labels"), "the optimized folder")
-        artifact.facts = artifact.facts.noting(engine=self.example, **said)
+        facts = artifact.facts.noting(engine=self.example, **said)
+        # It could be made with a task and no recipe only because its inputs were stated.
+        artifact.facts = replace(
+            facts, has_stated_inputs=facts.has_stated_inputs or facts.task != "raw"
+        )
         return artifact

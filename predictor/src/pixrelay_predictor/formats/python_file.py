@@ -61,8 +61,10 @@ def _facts_of(module: object) -> Facts:
         scores = None
     elif scores not in get_args(Scores):
         raise StartupError(f"the module's scores must be one of {', '.join(get_args(Scores))}")
+    inputs = _specs(module, "input_specs")
     return Facts(
-        inputs=_specs(module, "input_specs"),
+        inputs=inputs,
+        has_stated_inputs=bool(inputs),
         outputs=_specs(module, "output_specs"),
         recipe=None if recipe is None else Recipe.model_validate(recipe),
         labels=None if labels is None else _labels(labels),

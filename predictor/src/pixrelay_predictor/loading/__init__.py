@@ -8,13 +8,12 @@ from dataclasses import replace
 from pixrelay.errors import StartupError, first_line
 from pixrelay.process.optional import how_to_install
 from pixrelay.resolver import resolve
-from pixrelay_predictor.analysis.probing import attempt, check_contract
 from pixrelay_predictor.artifact import LoadedModel
-from pixrelay_predictor.engines.adapters import Renamed
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.digests import digest_of
 from pixrelay_predictor.loading.prepare import prepare
 from pixrelay_predictor.loading.reshaping import reshaped
+from pixrelay_predictor.loading.verify import verified
 from pixrelay_predictor.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -26,26 +25,13 @@ def load(spec: ModelSpec) -> LoadedModel:
         model_format = format_of(spec.location)
         artifact = prepare(model_format, spec)
         info = resolve(spec.name, artifact.facts, spec.overrides)
-        model = _verified(artifact.compile(info, spec.run))
+        model = verified(artifact.compile(info, spec.run), spec)
         info = replace(
             model.info.noting(device=model.device),
             digest=digest_of(model_format, spec),
             versions=(spec.version,) if spec.version else model.info.versions,
         )
         return reshaped(replace(model, info=info), spec.reshapes)
-
-
-def _verified(model: LoadedModel) -> LoadedModel:
-    """Runs the engine that will serve. Its outputs must fit the contract, and take its names."""
-    if model.sample is None:
-        return model
-    if not (observed := model.artifact.facts.observed).batches or observed.max_rows == 1:
-        log.info("%s: its rows may not be independent, so requests aren't batched", model.info.name)
-    warm_up = attempt(model.engine, model.sample)
-    names = check_contract(model.info, [warm_up])
-    if [*names] == [*warm_up.outputs]:
-        return model
-    return replace(model, engine=Renamed(model.engine, names))
 
 
 @contextmanager

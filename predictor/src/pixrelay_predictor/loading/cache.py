@@ -29,6 +29,8 @@ def key_for(model_format: Format, spec: ModelSpec) -> str:
     parts = [*map(sha256_of, (*files.weights, *files.others))] or [spec.location]
     # `--engine openvino` accepts conversions that `auto` refuses.
     parts += _code_digest(), ov.__version__, spec.run.engine, repr(spec.overrides)
+    if spec.trial_photo:
+        parts.append(sha256_of(spec.trial_photo))
     if weights := spec.weights:  # the entry records the file's name
         parts += sha256_of(weights.file), repr(replace(weights, file=Path(weights.file.name)))
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

@@ -82,7 +82,8 @@ def _converted(eager: "Eager", spec: ModelSpec) -> OpenVinoArtifact:
 
     asked = spec.run.engine == "openvino"
     eager = _with_reason(eager, "--engine" if asked else "its answers agree with torch's")
-    return convert(eager, resolve(spec.name, eager.facts, spec.overrides), asked=asked)
+    info = resolve(spec.name, eager.facts, spec.overrides)
+    return convert(eager, info, spec.trial_photo, asked=asked)
 
 
 def _with_reason(eager: "Eager", reason: str) -> "Eager":

@@ -52,7 +52,8 @@ def spec_for(
         settings.max_batch_size,
         cache_folder(settings),
     )
-    return ModelSpec(name, location, overrides, run, weights, file_for("preprocess", sections))
+    hook, trial_photo = file_for("preprocess", sections), file_for("trial_photo", sections)
+    return ModelSpec(name, location, overrides, run, weights, hook, trial_photo)
 
 
 def locations_in(text: str) -> dict[str | None, str]:

@@ -18,12 +18,12 @@ from pixrelay_predictor.engines.adapters import Adapter, FixedRows
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, gist
 from pixrelay_predictor.engines.timing import speed_up
 from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.proof import COARSE_ROUNDING
 
 log = logging.getLogger(__name__)
 
 _MOST_ROWS = 3  # more gain little, and each shape takes memory in every lane
 _LEAST_GAIN = 1.02
-_COARSE_ROUNDING = 0.02  # in few bits, another order of sums tips values over to the next step
 # These bound what the trial costs, in memory and in time.
 _MOST_WEIGHT_BYTES = 64 << 20
 _SLOWEST_ROW_SECONDS = 0.05
@@ -71,14 +71,14 @@ class TimedRows(FixedRows):
             return self._in_batches.run(inputs, alone=False)
         return super().run(inputs, alone=alone)
 
-    def choose(self, name: str, conversion: Conversion, precision: str) -> None:
-        row, ops = conversion.sample(), conversion.graph.get_ops()
+    def choose(self, name: str, conversion: Conversion, precision: str, row: Tensors) -> None:
+        ops = conversion.graph.get_ops()
         size = sum(op.get_byte_size() for op in ops if op.get_type_name() == "Constant")
         if size > _MOST_WEIGHT_BYTES or not self._for_one_row.runs_within(
             _SLOWEST_ROW_SECONDS, row
         ):
             return
-        if in_batches := checked_batches(conversion, precision, self):
+        if in_batches := checked_batches(conversion, precision, self, row):
             gain = speed_up(in_batches, self, _batches(row))
             if gain >= _LEAST_GAIN:
                 log.info("%s runs in batches, %.2fx as fast here", name, gain)
@@ -86,14 +86,16 @@ class TimedRows(FixedRows):
                 self._for_one_row.serve_only_lone_requests()
 
 
-def checked_batches(conversion: Conversion, precision: str, row_by_row: Engine) -> Engine | None:
+def checked_batches(
+    conversion: Conversion, precision: str, row_by_row: Engine, row: Tensors
+) -> Engine | None:
     """None if the graph has its one row built in, and fails on more or gives other answers."""
     graph, rows = conversion.graph.clone(), ov.Dimension(1, _MOST_ROWS)
-    rounding = _COARSE_ROUNDING if conversion.quantization or precision != "FP32" else ROUNDING
+    rounding = COARSE_ROUNDING if conversion.quantization or precision != "FP32" else ROUNDING
     try:
         graph.reshape({port: [rows, *[*port.get_partial_shape()][1:]] for port in graph.inputs})
         engine = InBatches(replace(conversion, graph=graph).engine(precision))
-        for batch in _batches(conversion.sample()):
+        for batch in _batches(row):
             got = engine.run(batch, alone=False)
             if difference(got, row_by_row.run(batch, alone=False), rounding):
                 return None

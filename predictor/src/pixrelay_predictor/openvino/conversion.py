@@ -19,9 +19,11 @@ from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.openvino.class_token import with_class_token_only
 from pixrelay_predictor.openvino.winograd import with_winograd
 
+_REWRITES = {"class_token": with_class_token_only, "winograd": with_winograd}
+
 
 class NotConvertibleError(StartupError):
-    """OpenVINO might answer otherwise than torch does. The message says why."""
+    """OpenVINO might answer otherwise than the reference does. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,26 @@ class Conversion:
     quantization: str | None = None
     made_with: dict[str, str] = field(default_factory=dict)
     weights: mmap.mmap | None = None  # what `graph` points into, when it was read from a folder
+    # Those that it serves with, once that has been proved. None: nothing is proved yet.
+    rewrites: tuple[str, ...] | None = None
 
     def engine(self, precision: str = "FP32") -> OpenVinoEngine:
+        graph = self.graph
+        for name in self._allowed(self.rewrites or (), precision):
+            graph = _REWRITES[name](graph)
+        return OpenVinoEngine(graph, self.output_names, precision, self.weights)
+
+    def possible_rewrites(self) -> tuple[str, ...]:
+        names = self._allowed(_REWRITES, "FP32")
+        return tuple(name for name in names if _REWRITES[name](self.graph) is not self.graph)
+
+    def _allowed(self, rewrites: Iterable[str], precision: str) -> list[str]:
         # In fewer bits, Winograd's transforms would magnify the rounding too much.
         exact = precision == "FP32" and not self.quantization
         # In a map, such as a segmentation, one wild pixel would spoil more of its neighbours.
         has_maps = any(len(spec.shape) > 2 for spec in self.facts.observed.outputs)
-        graph = with_class_token_only(self.graph)
-        if exact and not has_maps:
-            graph = with_winograd(graph)
-        return OpenVinoEngine(graph, self.output_names, precision, self.weights)
+        allowed = _REWRITES.keys() - (set() if exact and not has_maps else {"winograd"})
+        return [name for name in rewrites if name in allowed]
 
     def inspected(self, engine: OpenVinoEngine) -> "Conversion":
         """With what its operations show, for a graph that has no torch module to ask."""
@@ -87,7 +99,8 @@ class Conversion:
             if name not in names:
                 graph.remove_result(result)
         outputs = tuple(spec for spec in self.facts.observed.outputs if spec.name in names)
-        return replace(self, graph=graph, facts=self.facts.observing(outputs=outputs))
+        facts = self.facts.observing(outputs=outputs)
+        return replace(self, graph=graph, facts=facts, rewrites=None)
 
 
 def installed(packages: Iterable[str]) -> dict[str, str]:

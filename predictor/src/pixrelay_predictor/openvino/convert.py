@@ -1,38 +1,26 @@
 """Converts a torch module to OpenVINO, and refuses any result that might answer differently."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from pathlib import Path
 
 import openvino as ov
 
-from pixrelay.errors import StartupError
-from pixrelay.imaging.geometry import place
-from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import Tensors
-from pixrelay_predictor.analysis.probing import (
-    ROUNDING,
-    Trial,
-    among_others,
-    attempt,
-    disagreement,
-    sample,
-)
+from pixrelay_predictor.analysis.probing import shapes_in
 from pixrelay_predictor.engines.openvino_engine import gist
 from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.batch_shapes import gains_from_batches, has_large_rows
 from pixrelay_predictor.openvino.capture import capture, outside_calls, reads_values
 from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError, installed
+from pixrelay_predictor.openvino.proof import further_trials, proved
 from pixrelay_predictor.pytorch.detectors import PaddedBoxes
 from pixrelay_predictor.pytorch.eager import Eager
 
 _LIBRARIES = ("pixrelay", "openvino", "torch", "torchvision", "timm", "transformers")
 _UNSUPPORTED = {"FP64", "FP16", "BF16", "BYTES"}
-_DETR_ROUNDING = 1e-3  # its decoder magnifies FP32's rounding to a tenth of this
-_OBLONG_SIZES = ((288, 384), (352, 256))
 
 
-def convert(eager: Eager, info: ModelInfo, *, asked: bool) -> OpenVinoArtifact:
+def convert(eager: Eager, info: ModelInfo, photo: Path | None, *, asked: bool) -> OpenVinoArtifact:
     """`asked` says that the user chose OpenVINO. Raises NotConvertibleError."""
     _check_types(eager, info)
     try:
@@ -41,21 +29,16 @@ def convert(eager: Eager, info: ModelInfo, *, asked: bool) -> OpenVinoArtifact:
         graph, example = _graph(eager, info)
         if not asked and any(op.get_type_name().endswith("DFT") for op in graph.get_ops()):
             raise NotConvertibleError("its Fourier transform would be quadratic at most lengths")
-        shapes = tuple(array.shape for array in example.values())
         conversion = Conversion(
-            graph, eager.facts, info.inputs, shapes, made_with=installed(_LIBRARIES)
+            graph, eager.facts, info.inputs, shapes_in(example), made_with=installed(_LIBRARIES)
         )
-        engine = conversion.engine()
-        trials = _parity_trials(eager, info, conversion)
-        has_queries = any(spec.name == "pred_boxes" for spec in eager.facts.observed.outputs)
-        rounding = _DETR_ROUNDING if has_queries else ROUNDING
-        if problem := disagreement(conversion.for_any_rows(engine), trials, rounding):
-            raise NotConvertibleError(f"it disagrees with torch {problem}")
+        further = further_trials(eager.engine(), info, conversion, eager.trials[0], photo)
+        trials = [*eager.trials, *further]
+        return OpenVinoArtifact(*proved(conversion, info, trials, "torch", asked=asked))
     except NotConvertibleError:
         raise
     except Exception as error:  # capturing runs the user's code
         raise NotConvertibleError(f"it does not convert: {gist(error)}") from error
-    return OpenVinoArtifact(conversion, engine)
 
 
 def _check_types(eager: Eager, info: ModelInfo) -> None:
@@ -105,26 +88,3 @@ def _graph(eager: Eager, info: ModelInfo) -> tuple[ov.Model, Tensors]:
             return graph, example
     example = eager.trials[-1].inputs  # several rows: torch.export takes 1 for fixed
     return capture(module, example, [spec.shape for spec in specs], trace=trace), example
-
-
-def _other_sizes(recipe: Recipe) -> Iterator[tuple[int, ...]]:
-    yield from _OBLONG_SIZES
-    if recipe.varies:  # sides that no stride divides, and then a photo's real ones
-        yield place((237, 301), 1, recipe.updated({"size": (237, 301)})).tensor[::-1]
-        yield place((640, 427), 1, recipe).tensor[::-1]
-
-
-def _parity_trials(eager: Eager, info: ModelInfo, conversion: Conversion) -> Iterator[Trial]:
-    yield from eager.trials
-    takes_any_rows = eager.facts.observed.batches and not conversion.fixed_rows
-    if takes_any_rows and (eager.model.max_rows or 8) >= 8:
-        yield attempt(eager.engine(), among_others(eager.trials[0].inputs, 8))
-    # Code that resizes its input chooses by the photo's shape, and a graph may freeze that choice.
-    if info.recipe and -1 in (spec := info.inputs[0]).shape[-3:]:
-        for size in _other_sizes(info.recipe):
-            first, *others = conversion.sample_shapes
-            sides = info.recipe.shape_at(*size)
-            free = zip(spec.shape[-3:], sides, first[-3:], strict=True)
-            shape = (*first[:-3], *(side if own == -1 else old for own, side, old in free))
-            with suppress(StartupError):  # torch refuses this size
-                yield attempt(eager.engine(), sample(info.inputs, (shape, *others)))

@@ -35,6 +35,7 @@ def write(conversion: Conversion, name: str, folder: Path) -> None:
         "crc32": {file: zlib.crc32(_mapped(folder / file) or b"") for file in (GRAPH, WEIGHTS)},
         "graph": {
             "quantization": conversion.quantization,
+            "rewrites": conversion.rewrites,
             "inputs": [asdict(spec) for spec in conversion.inputs],
             "sample_shapes": conversion.sample_shapes,
             **facts.pop("observed"),
@@ -75,6 +76,7 @@ def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
         quantization=graph["quantization"],
         made_with=dict(manifest["made_with"]),
         weights=weights,
+        rewrites=None if (rewrites := graph.get("rewrites")) is None else tuple(rewrites),
     )
 
 

@@ -11,15 +11,14 @@ from pixrelay.errors import StartupError
 from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.cpus import cpu_count
-from pixrelay.resolver import resolve
+from pixrelay.resolver import resolve, resolve_task
 from pixrelay.resolver.recipes import default_recipe
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.analysis.probing import (
     Trial,
     among_others,
-    attempt,
     check_contract,
-    difference,
+    disagreement,
     probe,
 )
 from pixrelay_predictor.analysis.scores import with_observed_scores
@@ -105,7 +104,7 @@ def analysed(load: Callable[[ModelSpec, str], TorchModel], spec: ModelSpec, devi
 def _probed(model: TorchModel, stated: Facts, spec: ModelSpec, device: str) -> Eager:
     plain = replace(model, fixed_rows=None)
     limits = model.fixed_rows, model.example_shapes, model.max_rows
-    facts, trials = probe(_engine(plain, device), stated, spec.overrides, *limits)
+    facts, trials = probe(_engine(plain, device), stated, spec, *limits)
     return Eager(plain if facts.inputs == stated.inputs else model, facts, trials, device)
 
 
@@ -120,7 +119,7 @@ def _check_mode(model: TorchModel, layers: str, name: str) -> None:
 
 
 def _with_own_preprocessing(eager: Eager, stated: Facts, spec: ModelSpec) -> Facts:
-    info = resolve(spec.name, eager.facts, spec.overrides)
+    info = resolve_task(eager.facts, spec.overrides)
     default = default_recipe(replace(stated, task=info.task, box_layout=info.box_layout))
     if stated.recipe or len(info.inputs) > 1 or not (info.recipe and default):
         return stated
@@ -134,10 +133,9 @@ def _use_channels_last(eager: Eager) -> None:
     if not filters:
         return
     _lay_out(filters, torch.channels_last)
-    trial = eager.trials[-1]
     try:
-        unchanged = not difference(attempt(eager.engine(), trial.inputs).outputs, trial.outputs)
-    except StartupError:
+        unchanged = not disagreement(eager.engine(), eager.trials[-2:])
+    except Exception:  # it is the user's code
         unchanged = False
     if not unchanged:
         _lay_out(filters, torch.contiguous_format)
