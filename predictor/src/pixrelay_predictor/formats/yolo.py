@@ -9,10 +9,22 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.model.labels import labels_from
+from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.recipes import default_recipe
 from pixrelay.settings import BoxLayout
+from pixrelay.tasks.base import Shapes
 
 _ORIGIN = "its metadata"
+
+
+def described_by_metadata(
+    facts: Facts, metadata: Mapping[str, Any], output_shapes: Shapes, overrides: Overrides
+) -> Facts | None:
+    """None if the metadata is not Ultralytics' or YOLOv5's. `output_shapes` may lack any output."""
+    # YOLOv5's classifiers have the same metadata as its detectors.
+    if is_yolo_detector(metadata) and len(next(iter(output_shapes.values()), ())) != 2:
+        return with_metadata(facts, metadata)
+    return None
 
 
 def is_yolo_detector(metadata: Mapping[str, Any]) -> bool:
