@@ -1,6 +1,7 @@
 """The rewritten graph must answer as torch does, and take only the convolutions that suit it."""
 
 import platform
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -112,5 +113,6 @@ def test_only_fp32_without_maps_is_rewritten(precision, quantization, pooled, le
     conversion = Conversion(
         graph, Facts(observed=Observed(outputs)), inputs, (shape,), quantization
     )
+    conversion = replace(conversion, rewrites=conversion.possible_rewrites())
     assert convolutions(conversion.engine(precision)._graph) == left
     assert convolutions(conversion.graph) == 1  # what is stored stays as it was

@@ -57,9 +57,7 @@ async def in_daemon_thread(work: Callable[[*Ts], T], *args: *Ts) -> T:
         except SystemExit as error:
             future.set_exception(StartupError(f"code that was loading called exit({error.code!r})"))
         except BaseException as error:
-            # asyncio can't pass on StopIteration, and no caller expects a panic in Rust.
-            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            future.set_exception(error if is_ordinary else StartupError(first_line(error)))
+            future.set_exception(error if _is_ordinary(error) else StartupError(first_line(error)))
 
     threading.Thread(target=run, name=f"{THREAD_PREFIX}load", daemon=True).start()
     return await asyncio.wrap_future(future)
@@ -94,7 +92,10 @@ def _do(future: asyncio.Future[Any], job: Callable[[], Any]) -> None:
     try:
         if not future.cancelled():
             settle(future.set_result, job())
-    except Exception as error:
-        settle(future.set_exception, error)
-    except BaseException as error:  # a panic in Rust is one, and must not end the thread
-        settle(future.set_exception, RuntimeError(repr(error)))
+    except BaseException as error:
+        settle(future.set_exception, error if _is_ordinary(error) else RuntimeError(repr(error)))
+
+
+def _is_ordinary(error: BaseException) -> bool:
+    """asyncio can't pass on StopIteration, and no caller expects a panic in Rust."""
+    return isinstance(error, Exception) and not isinstance(error, StopIteration)

@@ -6,6 +6,7 @@ from functools import partial
 
 from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO, with_photo
+from pixrelay_predictor.analysis.precision import check_precision
 from pixrelay_predictor.artifact import Artifact, LoadedModel, batch_limit
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.engines.timing import log_precision_gain
@@ -34,7 +35,9 @@ class OpenVinoArtifact(Artifact):
         if not compiled.has_its_precision:
             log.warning("this processor has no %s arithmetic, so OpenVINO uses FP32", precision)
         if precision != "FP32":
-            log_precision_gain(info.name, precision, compiled, in_fp32 or served.engine(), sample)
+            in_fp32 = in_fp32 or served.engine()
+            check_precision(info.name, precision, compiled, in_fp32, sample)
+            log_precision_gain(info.name, precision, compiled, in_fp32, sample)
         rows = batch_limit(info, self.facts.observed, run, "cpu")
         engine, batch_trial = served.for_any_rows(compiled), None
         if rows > 1 and served.fixed_rows == 1:

@@ -14,6 +14,8 @@ from pixrelay.process.cpus import cpu_count
 from pixrelay.resolver import resolve, resolve_task
 from pixrelay.resolver.recipes import default_recipe
 from pixrelay.tensors import Tensors
+from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO, with_photo
+from pixrelay_predictor.analysis.precision import check_precision
 from pixrelay_predictor.analysis.probing import (
     Trial,
     among_others,
@@ -64,6 +66,9 @@ class Eager(Artifact):
         engine, row = self.engine(run.precision), self.trials[0].inputs
         rows = batch_limit(info, self.facts.observed, run, self.device)
         info = replace(info, platform="torch", max_batch_size=rows)
+        if run.precision != "FP32":
+            photo = with_photo(row, SAMPLE_PHOTO.read_bytes(), info.recipe)
+            check_precision(info.name, run.precision, engine, self.engine(), photo)
         if self.device == "cpu":
             if run.precision != "FP32":
                 log_precision_gain(info.name, run.precision, engine, self.engine(), row)
