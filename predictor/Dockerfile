@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f predictor/Dockerfile -t pixrelay-predictor .
 #
 #   (no target)          loads any model; --build-arg MODEL=OWNER/NAME bakes one in from the hub
-#   --target no-torch    serves only folders written by `pixrelay optimize`
+#   --target no-torch    serves only ONNX files, and folders written by `pixrelay optimize`
 #   --target optimized   no-torch, with MODEL optimized and baked in
 ARG BASE_IMAGE=python:3.12-slim
 # The stage, or a predictor image built earlier, that optimizes MODEL.
@@ -36,7 +36,7 @@ COPY predictor/pyproject.toml /src/
 RUN python -c "import sys, tomllib; ours = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
 extras = [line for name in sys.argv[1].replace(',', ' ').split() for line in ours['optional-dependencies'][name]]; \
 print(*ours['dependencies'], *extras, sep='\n')" "$EXTRAS" > /all.txt \
- && grep -v ^pixrelay /all.txt > /torch.txt && grep -E '^(obstore|openvino)' /all.txt > /openvino.txt
+ && grep -v ^pixrelay /all.txt > /torch.txt && grep -E '^(obstore|onnx|openvino)' /all.txt > /openvino.txt
 
 FROM base AS code
 COPY . /src

@@ -1,7 +1,6 @@
 """An ONNX file, which OpenVINO reads by itself."""
 
 import mmap
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,17 +13,18 @@ from pixrelay.errors import StartupError
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.resolver import resolve_inputs
-from pixrelay_predictor.analysis.graph_preprocessing import with_graphs_preprocessing
+from pixrelay_predictor.analysis.onnx_graph import OnnxGraph
+from pixrelay_predictor.analysis.onnx_preprocessing import with_graphs_preprocessing
 from pixrelay_predictor.analysis.probing import disagreement, probe
 from pixrelay_predictor.artifact import Artifact
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core, gist
 from pixrelay_predictor.formats.base import Files, ReadyFormat
-from pixrelay_predictor.formats.yolo import is_yolo_detector, with_metadata
+from pixrelay_predictor.formats.sidecars import described_by_files, files_beside
+from pixrelay_predictor.formats.yolo import described_by_metadata
 from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.batch_shapes import gains_from_batches, has_large_rows
 from pixrelay_predictor.openvino.conversion import Conversion, installed
 from pixrelay_predictor.spec import ModelSpec
-from pixrelay_predictor.storage import RECIPE_FILES
 
 # The key `location`, then a length, then the name of a file of weights.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
@@ -40,14 +40,14 @@ class OnnxFile(ReadyFormat):
 
     def files(self, spec: ModelSpec) -> Files:
         path = Path(spec.location)
-        return Files([path, *_external_data(path)])
+        return Files([path, *_external_data(path)], files_beside(path))
 
     def open(self, spec: ModelSpec) -> Artifact:
         spec.check_openvino_is_allowed("an ONNX file")
         try:
             graph = core().read_model(spec.location)
             _check(graph, asked=spec.run.engine == "openvino")
-            facts = _stated(graph, spec.location).noting(engine="an ONNX file")
+            facts = _stated(graph, spec).noting(engine="an ONNX file")
             plain = OpenVinoEngine(graph, _output_names(graph), "FP32", None)
         except RuntimeError as error:
             fix = "; copy its links as files, as cp -L does" * ("base directory" in str(error))
@@ -120,7 +120,7 @@ def _averages_over_images(node: ov.Node) -> bool:
     return sorted(axes.data.ravel() % count) == [0, *range(2, count)]
 
 
-def _stated(graph: ov.Model, file: str) -> Facts:
+def _stated(graph: ov.Model, spec: ModelSpec) -> Facts:
     inputs = [
         TensorSpec(
             parameter.element_type.to_dtype(),
@@ -129,28 +129,17 @@ def _stated(graph: ov.Model, file: str) -> Facts:
         )
         for parameter in graph.get_parameters()
     ]
-    stated = Facts(inputs=tuple(inputs))
-    metadata = _metadata(graph)
-    # YOLOv5's classifiers have the same metadata.
-    if is_yolo_detector(metadata) and graph.outputs[0].partial_shape.rank != 2:
-        return with_metadata(stated, metadata)
-    if unread := _unread_recipe(metadata, file):
-        return replace(stated, recipe_problem=f"its {unread} is not read: state its recipe")
-    return with_graphs_preprocessing(stated, graph)
-
-
-def _metadata(graph: ov.Model) -> dict[str, str]:
-    stored = graph.get_rt_info("framework").astype(dict) if graph.has_rt_info("framework") else {}
-    return {key: value.astype(str) for key, value in stored.items()}
-
-
-def _unread_recipe(metadata: dict[str, str], file: str) -> str | None:
-    """Where its author says how to prepare images, which may not be the default way."""
-    folder = Path(os.path.normpath(file)).parent  # for a link, its own folder counts
-    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
-    if found := [name for name in RECIPE_FILES for each in folders if (each / name).exists()]:
-        return found[0]
-    return "metadata" if metadata.keys() & _RECIPE_KEYS else None
+    stated, own = Facts(inputs=tuple(inputs)), OnnxGraph(Path(spec.location))
+    names = [value.name for value in own.outputs]
+    shapes = {name: shape for name in names if (shape := own.shape(name)) is not None}
+    if described := described_by_metadata(stated, own.metadata, shapes, spec.overrides):
+        return described
+    shown = with_graphs_preprocessing(stated, own)
+    if described := described_by_files(shown, spec, names):
+        return described
+    if own.metadata.keys() & _RECIPE_KEYS:
+        return replace(stated, recipe_problem="its metadata is not read: state its recipe")
+    return shown
 
 
 def _fixed_rows(graph: ov.Model) -> int | None:

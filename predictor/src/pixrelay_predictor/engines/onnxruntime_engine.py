@@ -1,0 +1,82 @@
+"""Runs an ONNX file on ONNX Runtime, on the CPU."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import onnxruntime as ort
+
+from pixrelay.errors import BadInputError
+from pixrelay.process.cpus import cpu_count
+from pixrelay.tensors import Array, Tensors, encoded
+from pixrelay_predictor.engines import Engine
+
+_FATAL = 4  # any lesser failure is raised, so logging it would say it twice
+# The status, a C++ source location with its function, and an assertion.
+_PREAMBLES = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(cc|h):\d+ [^(\n]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with .*?\])? |\S+\.(cc|h):\d+ "
+)
+
+
+class OnnxRuntimeError(RuntimeError):
+    """ONNX Runtime's own errors share no base class."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(" ".join(_PREAMBLES.sub("", str(error)).split())[:300])
+
+
+class OnnxRuntimeEngine(Engine):
+    """The lanes share a session in which each runs in its own thread. A lone batch has another."""
+
+    def __init__(self, model: str | bytes, outputs: Iterable[str] = ()) -> None:
+        """`model` is a path, or the content of a file. Without `outputs`, it gives them all."""
+        self.lanes = cpu_count()
+        self._model = model
+        self._wide = _session(model, threads=self.lanes)
+        self._inputs = [each.name for each in self._wide.get_inputs()]
+        self._outputs = [*outputs] or [each.name for each in self._wide.get_outputs()]
+
+    @cached_property
+    def _narrow(self) -> ort.InferenceSession:
+        return _session(self._model, threads=1) if self.lanes > 1 else self._wide
+
+    def prepare_lanes(self) -> None:
+        """Trials run alone, so only a model that will serve needs the second session."""
+        _ = self._narrow
+
+    def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
+        session = self._wide if alone else self._narrow
+        feed = dict(zip(self._inputs, map(_readable, inputs.values()), strict=True))
+        try:
+            arrays = session.run(self._outputs, feed)
+        except Exception as error:
+            raise OnnxRuntimeError(error) from None
+        arrays = [encoded(array) if array.dtype == object else array for array in arrays]
+        return dict(zip(self._outputs, arrays, strict=True))
+
+
+def _readable(array: Array) -> Array:
+    """ONNX Runtime would take the repr of bytes for their text."""
+    if array.dtype != object:
+        return np.require(array, requirements="CA")
+    try:
+        texts = [item.decode() for item in array.flat]
+    except UnicodeDecodeError:
+        raise BadInputError("an ONNX model's strings must be UTF-8") from None
+    return np.array(texts, object).reshape(array.shape)
+
+
+def _session(model: str | bytes, *, threads: int) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads  # once this is set, it pins no thread to a core
+    options.log_severity_level = _FATAL
+    # Idle threads would spin, on cores that the transformer and other pods need.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Without VNNI, its quickest 8-bit products overflow.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    try:
+        return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:
+        raise OnnxRuntimeError(error) from None
