@@ -36,8 +36,10 @@ NO_RECIPE = replace(LOGITS, recipe_problem="no recipe matches")
 
 
 def resolved(facts, *configs, **flags):
+    """A model that has no other recipe gets ImageNet's. test_recipe_rule.py has the rest."""
     sections = [Section(parse_config(text, FileKeys, "c"), Path("c")) for text in configs]
-    return resolve("m", facts, read_overrides(sections, DescriptionSettings(**flags)))
+    settings = DescriptionSettings(recipe="imagenet", **flags)
+    return resolve("m", facts, read_overrides(sections, settings, is_only_model=False))
 
 
 def case(facts, *configs, flags=None, **expected):
@@ -126,7 +128,7 @@ def test_what_is_decided(facts, configs, flags, expected):
         (CLASSIFIER, "task: embedding", "scores of classes, which are no embedding"),
         (replace(LOGITS, has_classifier_head=True), "task: embedding", "no embedding"),
         (replace(CLASSIFIER, has_built_in_labels=True), "labels: [c, d]", "encoded in it"),
-        (NO_RECIPE, "", "no recipe matches.*state a recipe"),
+        (NO_RECIPE, "", "no recipe matches.*--recipe"),
     ],
 )
 def test_what_is_refused(facts, config, message):

@@ -1,5 +1,7 @@
 """A real classifier that takes no time: it names the colour that an image is closest to."""
 
+from typing import ClassVar
+
 import torch
 
 COLOURS = {
@@ -16,6 +18,7 @@ COLOURS = {
 
 class NearestColour(torch.nn.Module):
     labels = tuple(COLOURS)
+    recipe: ClassVar = {}  # ImageNet's
 
     def __init__(self):
         super().__init__()

@@ -53,7 +53,7 @@ def test_the_transformers_own_recipe_is_kept(predictor, tmp_path):
     with transformer_for(predictor, "grpc-v2", *UINT8, "--config", config) as front:
         (tensor,) = v1_base64(front, "usual", pictures([(9, 80, 200)]))
         assert np.array(tensor)[:, 0, 0].tolist() == [9, 80, 200]
-        assert "which --config overrides" in front.log
+        assert "which --config or --recipe overrides" in front.log
 
 
 @pytest.mark.parametrize(

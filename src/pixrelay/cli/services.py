@@ -118,7 +118,8 @@ def serve(**values: Any) -> None:
     if front.preprocess:  # the hook's `load` is given the model, which only the predictor knows
         _, path = import_module("pixrelay.process.user_code").hook_model(back.model)
         transformers = [partial(run, path) for run in transformers]
-    supervise([[partial(_run, "predictor", back, announce=False)], transformers])
+    predictor = partial(_run, "predictor", back, bool(front.preprocess), announce=False)
+    supervise([[predictor], transformers])
 
 
 def _config_has_hooks(settings: ServerSettings) -> bool:

@@ -7,13 +7,32 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import StartupError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.text_files import parse_yaml, read_text
 from pixrelay.settings import BoxLayout, DescriptionSettings, Scores, TaskName
 
 FORMAT_VERSION = 1
+_RECIPE_FIELDS = f"a recipe has {', '.join(Recipe.model_fields)}"
 _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+RecipeKeys = dict[str, Any] | Literal["imagenet"]
+
+
+def recipe_keys(written: object) -> RecipeKeys:
+    """The fields' values are checked later, as they may depend on the model's own recipe."""
+    if isinstance(written, str) and written.lower() == "imagenet":
+        return "imagenet"
+    if not isinstance(written, dict):
+        raise ValueError(
+            "expected imagenet, or fields such as {size: 112, mean: 0.5, std: 0.5}; "
+            f"got {quoted(written)}"
+        )
+    for name in written:
+        if name not in Recipe.model_fields:
+            hint = "put a space after its colon" if ":" in str(name) else _RECIPE_FIELDS
+            raise ValueError(f"{name}: unknown key; {hint}")
+    return written
 
 
 class _Keys(BaseModel):
@@ -33,7 +52,7 @@ class ModelKeys(_Keys):
     task: Annotated[TaskName | None, _IN_ANY_CASE] = None
     scores: Annotated[Scores | None, _IN_ANY_CASE] = None
     labels: Any = None  # names, a map, or the name of a file
-    recipe: dict[str, Any] | None = None
+    recipe: Annotated[RecipeKeys, BeforeValidator(recipe_keys)] | None = None
     inputs: list[TensorKeys] | None = None
     outputs: list[TensorKeys] | None = None
     box_layout: Annotated[BoxLayout | None, _IN_ANY_CASE] = None
@@ -59,6 +78,7 @@ class Section(NamedTuple):
     keys: ModelKeys
     file: Path  # paths in it start from this file's folder
     origin: str = "--config"
+    is_shared: bool = False  # it speaks of every model of the service
 
     def path(self, written: Path | str) -> Path:
         return self.file.parent / Path(written).expanduser()
@@ -78,7 +98,8 @@ def sections_for(name: str, settings: DescriptionSettings) -> list[Section]:
     if not (file := settings.config):
         return []
     config = read_config(file)
-    return [Section(keys, file) for keys in (config, config.models.get(name)) if keys]
+    shared, own = Section(config, file, is_shared=True), config.models.get(name)
+    return [shared, Section(own, file)] if own else [shared]
 
 
 def section_names(settings: DescriptionSettings) -> list[str]:
@@ -136,5 +157,6 @@ def explain(error: Exception) -> str:
             "recipe" if error.title == Recipe.__name__ else "top level"
         )
         plainer = {"extra_forbidden": "unknown key", "model_type": "expected keys and values"}
-        return f"{where}: {plainer.get(first['type'], first['msg'])}"
+        cause = plainer.get(first["type"], first["msg"]).removeprefix("Value error, ")
+        return f"{where}: {cause}"
     return " ".join(str(error).split())

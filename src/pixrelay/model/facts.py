@@ -16,6 +16,8 @@ class Traits:
     inputs: tuple[TensorSpec, ...] = ()  # empty: unknown
     outputs: tuple[TensorSpec, ...] = ()
     recipe: Recipe | None = None
+    # ImageNet's recipe, less the steps that the model was seen to do itself. None: it does none.
+    shown_recipe: Recipe | None = None
     labels: tuple[str, ...] | None = None
     scores: Scores | None = None  # None: nobody has said, and the model has not been seen
     box_layout: BoxLayout | None = None  # None: the outputs' names must tell

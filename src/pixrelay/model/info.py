@@ -29,6 +29,7 @@ class ModelInfo(Traits):
     platform: str = ""
     versions: tuple[str, ...] = ("1",)  # the last is the one that this describes
     digest: str = ""  # of its weights; empty where the predictor gives none
+    recipe_problem: str = ""  # why it has no recipe, where ImageNet's is known not to do
     # A repository's shares by version, for requests that name none. Empty for any other model.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
 
@@ -75,6 +76,11 @@ class ModelInfo(Traits):
         properties = {**self._properties, "fingerprint": self.fingerprint}
         if self.digest:
             properties["digest"] = self.digest
+        # A transformer needs these two to apply --recipe imagenet as the predictor would.
+        if self.shown_recipe:
+            properties["shown_recipe"] = self.shown_recipe.model_dump_json()
+        if self.recipe_problem:
+            properties["recipe_problem"] = self.recipe_problem
         if self.traffic:
             properties["traffic"] = orjson.dumps(self.traffic).decode()
         return {
@@ -103,6 +109,7 @@ class ModelInfo(Traits):
         contract, recipe, labels = (
             orjson.loads(properties[key]) for key in ("contract", recipe_key, "labels")
         )
+        shown = properties.get("shown_recipe")
         # We can't make a newer predictor's answers, so it gets the photos, as if it had a hook.
         is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
         return replace(
@@ -110,6 +117,8 @@ class ModelInfo(Traits):
             inputs=tuple(TensorSpec(**spec) for spec in contract["inputs"]),
             outputs=tuple(TensorSpec(**spec) for spec in contract["outputs"]),
             recipe=None if recipe is None else Recipe(**recipe),
+            shown_recipe=Recipe.model_validate_json(shown) if shown else None,
+            recipe_problem=properties.get("recipe_problem", ""),
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),

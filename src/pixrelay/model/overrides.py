@@ -1,16 +1,17 @@
 """What the user says about one model, gathered from the flags and from config files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pixrelay.errors import StartupError
-from pixrelay.model.config_file import Section, TensorKeys, explain
+from pixrelay.model.config_file import RecipeKeys, Section, TensorKeys, explain, recipe_keys
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.labels import labels_from, read_labels
+from pixrelay.model.text_files import parse_yaml
 from pixrelay.settings import BoxLayout, DescriptionSettings, TaskName
 
 Fields = dict[str, Any]
@@ -24,7 +25,7 @@ class TensorEdit:
     outputs: list[Fields] | None
     recipe: Fields | None
     origin: str
-    file: Path = field(repr=False)  # for messages
+    source: Path | str = field(repr=False)  # the file or the flag, for messages
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Overrides:
     values: Fields = field(default_factory=dict)  # task, labels, scores, box_layout and nms_iou
     origins: dict[str, str] = field(default_factory=dict, repr=False)
     edits: tuple[TensorEdit, ...] = ()  # each applies to the result of the one before
+    imagenet_origin: str = ""  # the setting that asks for ImageNet's recipe, if any does
+    drops_stated_recipe: bool = False  # that setting speaks of this model alone
+    has_hook: bool = False  # which may make the tensors, so the model needs no recipe
 
     @property
     def task(self) -> TaskName | None:
@@ -52,23 +56,60 @@ class Overrides:
         return self.task == task if self.task else not any(edit.outputs for edit in self.edits)
 
 
-def read_overrides(sections: Sequence[Section], settings: DescriptionSettings) -> Overrides:
-    """A later section wins over an earlier one, and the flags win over all of them."""
+def read_overrides(
+    sections: Sequence[Section], settings: DescriptionSettings, *, is_only_model: bool = True
+) -> Overrides:
+    """A later section wins over an earlier one, and the flags win over all of them.
+
+    The exception is `imagenet` where it is said of several models at once. It then only fills in
+    for those that have no other recipe, since it would spoil the answers of the rest.
+    """
     said: list[tuple[str, Any, str]] = []  # key, value and origin
-    edits = []
+    overrides = Overrides(has_hook=any(section.keys.preprocess for section in sections))
     if any(section.keys.box_layout for section in sections):
         said.append(("task", "detection", "it has a box_layout"))
     for section in sections:
         try:
             said += [(key, value, section.origin) for key, value in _values(section).items()]
-            edits.append(_edit(section))
+            edit = _edit(section)
         except ValueError as error:
             raise StartupError(f"{section.file}: {explain(error)}") from None
+        is_own = is_only_model or not section.is_shared
+        overrides = _with_edit(overrides, edit, section.keys.recipe, is_own=is_own)
+    if (recipe := read_recipe_flag(settings)) is not None:
+        edit = TensorEdit(None, None, None, "--recipe", "--recipe")
+        overrides = _with_edit(overrides, edit, recipe, is_own=is_only_model)
     labels = settings.labels and read_labels(settings.labels)
     flags = {"task": settings.task, "scores": settings.scores, "labels": labels}
     said += [(key, value, f"--{key}") for key, value in flags.items() if value]
     values = {key: value for key, value, _ in said}
-    return Overrides(values, {key: origin for key, _, origin in said}, tuple(edits))
+    return replace(overrides, values=values, origins={key: origin for key, _, origin in said})
+
+
+def read_recipe_flag(settings: DescriptionSettings) -> RecipeKeys | None:
+    if not (text := (settings.recipe or "").strip()):
+        return None
+    try:
+        written = parse_yaml(text)
+        if isinstance(written, str) and written.lower().endswith((".yaml", ".yml", ".json")):
+            raise ValueError(
+                "it takes no file; give that to --config, with its fields under recipe"
+            )
+        return recipe_keys(text if written is None else written)
+    except ValueError as error:
+        raise StartupError(f"--recipe: {error}") from None
+
+
+def _with_edit(
+    before: Overrides, edit: TensorEdit, recipe: RecipeKeys | None, *, is_own: bool
+) -> Overrides:
+    if not isinstance(recipe, str):
+        return replace(before, edits=(*before.edits, replace(edit, recipe=recipe)))
+    if not is_own:
+        origin = before.imagenet_origin or edit.origin
+        return replace(before, edits=(*before.edits, edit), imagenet_origin=origin)
+    edits = tuple(replace(each, recipe=None) for each in (*before.edits, edit))
+    return replace(before, edits=edits, imagenet_origin=edit.origin, drops_stated_recipe=True)
 
 
 def _values(section: Section) -> Fields:
@@ -82,6 +123,8 @@ def _values(section: Section) -> Fields:
 
 
 def _edit(section: Section) -> TensorEdit:
+    """Of the tensors alone."""
+
     def tensors(role: str, written: list[TensorKeys] | None) -> list[Fields] | None:
         read = []
         for index, tensor in enumerate(written or ()):
@@ -93,7 +136,7 @@ def _edit(section: Section) -> TensorEdit:
 
     keys = section.keys
     inputs, outputs = tensors("inputs", keys.inputs), tensors("outputs", keys.outputs)
-    return TensorEdit(inputs, outputs, keys.recipe, section.origin, section.file)
+    return TensorEdit(inputs, outputs, None, section.origin, section.file)
 
 
 def _tensor_fields(tensor: TensorKeys, section: Section) -> Fields:

@@ -14,7 +14,12 @@ from pixrelay.model.facts import Facts, Observed
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.edits import edited
-from pixrelay.resolver.recipes import recipe_for_new_task, with_default_recipe
+from pixrelay.resolver.recipes import (
+    recipe_for_new_task,
+    with_default_recipe,
+    with_imagenet,
+    without_stated_recipe,
+)
 from pixrelay.settings import TaskName
 from pixrelay.tasks import TASK_CLASSES, task_of
 from pixrelay.tasks.base import shapes_of
@@ -24,10 +29,11 @@ def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     """For a model that has been run, so that its outputs are known."""
     model = resolve_task(facts, overrides)
     if model.recipe_problem or (model.has_unknown_levels and not facts.observed.recognises_sample):
-        model = _without_photos(model, _stated_task(facts, overrides))
+        model = _without_photos(model, _stated_task(facts, overrides), has_hook=overrides.has_hook)
     elif model.has_unknown_levels:
         model = model.noting(recipe="it recognises the sample photo under ImageNet's recipe")
-    info = ModelInfo(name, model.task or "raw", **model.traits())
+    task = model.task or "raw"
+    info = ModelInfo(name, task, recipe_problem=model.recipe_problem, **model.traits())
     try:
         return _with_scores(task_of(info).fit(info, facts.observed.outputs), facts.observed)
     except ModelError as error:
@@ -42,16 +48,18 @@ def resolve_task(facts: Facts, overrides: Overrides) -> Facts:
         model = resolve_inputs(facts, overrides)
     if _stated_task(facts, overrides):
         return model
-    return _with_defaults(overridden(facts, overrides, _shown_task(model, overrides)))
+    return with_defaults(overridden(facts, overrides, _shown_task(model, overrides)))
 
 
 def resolve_inputs(facts: Facts, overrides: Overrides) -> Facts:
     """The part of `resolve` that a first run of the model needs. The recipe may be a guess."""
-    return _with_defaults(overridden(facts, overrides))
+    return with_defaults(overridden(facts, overrides))
 
 
 def overridden(facts: Facts, overrides: Overrides, shown: TaskName | None = None) -> Facts:
     """With the user's settings, and no defaults. `shown` is the task that its outputs show."""
+    if overrides.drops_stated_recipe:
+        facts = without_stated_recipe(facts, overrides.imagenet_origin)
     model = replace(facts, **overrides.values).noting(**overrides.origins)
     if not _stated_task(facts, overrides):
         task = shown or ("classification" if model.labels else "raw")
@@ -61,10 +69,10 @@ def overridden(facts: Facts, overrides: Overrides, shown: TaskName | None = None
         model = replace(model, recipe=recipe_for_new_task(facts, model))
     for edit in overrides.edits:
         model = edited(model, edit)
-    return model
+    return with_imagenet(model, overrides.imagenet_origin) if overrides.imagenet_origin else model
 
 
-def _with_defaults(model: Facts) -> Facts:
+def with_defaults(model: Facts) -> Facts:
     if model.recipe_problem and not model.inputs:
         raise StartupError(f"{model.recipe_problem}. {_state_a_recipe(model)}")
     if not model.recipe:
@@ -74,11 +82,11 @@ def _with_defaults(model: Facts) -> Facts:
     return replace(model, inputs=inputs, outputs=outputs)
 
 
-def _without_photos(model: Facts, stated_task: TaskName | None) -> Facts:
+def _without_photos(model: Facts, stated_task: TaskName | None, *, has_hook: bool) -> Facts:
     """A model with labels or a task is meant for photos, so it must not start without them."""
     problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
     is_for_photos = model.labels or stated_task not in (None, "raw")
-    if is_for_photos and not model.has_stated_inputs:
+    if is_for_photos and not (model.has_stated_inputs or has_hook):
         raise StartupError(f"{problem}. {_state_a_recipe(model)}")
     task = model.task if is_for_photos else "raw"
     return replace(model, recipe=None, task=task).noting(recipe=f"photos are refused, as {problem}")
@@ -89,8 +97,9 @@ def _state_a_recipe(model: Facts) -> str:
     imagenet = "" if model.recipe_problem else "Give --recipe imagenet if it was trained so. "
     return (
         f"{imagenet}State its recipe's fields, as in --recipe '{{size: 112, mode: squash, "
-        "mean: 0.5, std: 0.5}'. If it is sent only tensors, as by a hook, state its inputs in a "
-        "file for --config"
+        "mean: 0.5, std: 0.5}', or under recipe in its own config if there are several models. "
+        "If it is sent only tensors, as by a transformer's hook, state its inputs in a file for "
+        "--config"
     )
 
 

@@ -33,7 +33,7 @@ def decisions(info: ModelInfo) -> list[Decision]:
         made.append(Decision("transform_input", value, reason, "--config"))
     unstated = "the default, as the model states none" if info.recipe else "it takes no images"
     made += [
-        Decision("recipe", _recipe(info.recipe), origin("recipe", unstated), "--config"),
+        Decision("recipe", _recipe(info.recipe), origin("recipe", unstated), "--recipe"),
         Decision("task", info.task, origin("task", "the model states it"), "--task"),
     ]
     if task_of(info).uses_scores:

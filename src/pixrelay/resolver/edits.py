@@ -22,7 +22,7 @@ def edited(model: Facts, edit: TensorEdit) -> Facts:
             model = replace(model, outputs=_specs(edit.outputs, model.outputs, "output"))
         return model if edit.recipe is None else _with_recipe(model, edit.recipe, edit)
     except ValueError as error:
-        raise StartupError(f"{edit.file}: {explain(error)}") from None
+        raise StartupError(f"{edit.source}: {explain(error)}") from None
 
 
 def _with_recipe(model: Facts, fields: Fields, edit: TensorEdit) -> Facts:

@@ -18,20 +18,35 @@ _SIDE = 224  # for a free size
 def with_default_recipe(model: Facts) -> Facts:
     """Its levels are a guess, unless the input's type or the layout of the boxes gives them."""
     recipe = default_recipe(model)
-    is_known = _layouts_recipe(model) or (model.inputs and model.inputs[0].dtype == "UINT8")
+    is_known = layouts_recipe(model) or (model.inputs and model.inputs[0].dtype == "UINT8")
     return replace(model, recipe=recipe, has_unknown_levels=bool(recipe and not is_known))
+
+
+def without_stated_recipe(model: Facts, origin: str) -> Facts:
+    """What it was seen to do itself still holds."""
+    if model.shown_recipe:
+        origin += ", less what the model does by itself"
+    return replace(model, recipe=model.shown_recipe, recipe_problem="").noting(recipe=origin)
+
+
+def with_imagenet(model: Facts, origin: str) -> Facts:
+    """The user vouches for the default recipe. A model that has its own keeps that."""
+    is_open = not model.recipe or model.has_unknown_levels
+    if not is_open or model.recipe_problem or not (recipe := model.recipe or default_recipe(model)):
+        return model
+    return replace(model, has_unknown_levels=False).decided(origin, recipe=recipe)
 
 
 def default_recipe(model: Facts | ModelInfo) -> Recipe | None:
     """ImageNet's, fitted to the input and the task. None if the input is not shaped like images."""
-    fields = {**_layouts_recipe(model)}
+    fields = {**layouts_recipe(model)}
     recipe = _imagenet_for(model.inputs, fields.pop("size", _SIDE))
     if recipe and fields:
         return recipe.updated(fields)
     return recipe.updated({"mode": "squash"}) if recipe and task_of(model).is_spatial else recipe
 
 
-def _layouts_recipe(model: Facts | ModelInfo) -> Mapping[str, Any]:
+def layouts_recipe(model: Facts | ModelInfo) -> Mapping[str, Any]:
     return LAYOUTS[model.box_layout].recipe if model.box_layout else {}
 
 

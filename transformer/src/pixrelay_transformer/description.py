@@ -12,8 +12,9 @@ from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.protocol.headers import Headers
-from pixrelay.resolver import overridden, resolve_inputs
+from pixrelay.resolver import overridden, with_defaults
 from pixrelay.resolver.decisions import scores_of
+from pixrelay.resolver.recipes import layouts_recipe
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.settings import TransformerSettings
 from pixrelay.tasks import task_of
@@ -72,13 +73,16 @@ async def describe_model(
         stated = replace(_read(metadata, fingerprint), name=name)
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
+    given = "--recipe" if settings.recipe else "--config"
     try:
-        info = _with_overrides(stated, overrides_for(name, settings), is_ours=bool(fingerprint))
+        info = (_our_model if fingerprint else _foreign_model)(
+            stated, overrides_for(name, settings)
+        )
     except StartupError as error:
         log.error("%s", error)
-        raise UnavailableError("--config does not fit the predictor's model; see the log") from None
+        raise UnavailableError(f"{given} does not fit the predictor's model; see the log") from None
     if stated.recipe and info.recipe != stated.recipe:
-        log.warning("%s: --config overrides the recipe that the predictor publishes", name)
+        log.warning("%s: %s overrides the recipe that the predictor publishes", name, given)
     if task_of(info).uses_scores and not fingerprint:
         log.info("%s: %s", name, scores_of(info))
     image_input = info.inputs[0] if info.inputs else TensorSpec("FP32", (), name="input-0")
@@ -117,7 +121,9 @@ def _against_narrowing(
     if stated.hooked:
         return "the predictor has a hook"
     if (info.recipe, info.inputs) != (stated.recipe, stated.inputs):
-        return "the predictor would normalise by its own recipe, which --config overrides"
+        return (
+            "the predictor would normalise by its own recipe, which --config or --recipe overrides"
+        )
     return None
 
 
@@ -137,21 +143,34 @@ def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
 
 
 def overrides_for(name: str, settings: TransformerSettings) -> Overrides:
-    return read_overrides(sections_for(name, settings), settings)
+    is_only_model = settings.model_name is not None
+    return read_overrides(sections_for(name, settings), settings, is_only_model=is_only_model)
 
 
-def _with_overrides(stated: ModelInfo, overrides: Overrides, *, is_ours: bool) -> ModelInfo:
-    """Our own predictor has applied the defaults already. Another server's model gets them here."""
-    facts = Facts(**stated.traits(), task=stated.task if is_ours else None)
+def _our_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:
+    """Our own predictor has applied the defaults already."""
+    facts = Facts(**stated.traits(), task=stated.task, recipe_problem=stated.recipe_problem)
+    if stated.shown_recipe and not stated.recipe:  # it resizes by itself, and the rest is open
+        facts = replace(facts, recipe=stated.shown_recipe, has_unknown_levels=True)
+    model = overridden(facts, overrides)
+    return _served(stated, replace(model, recipe=None) if model.has_unknown_levels else model)
+
+
+def _foreign_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:
+    """Before a server that describes no input, we stand in for KServe's sample transformer."""
+    facts = Facts(**stated.traits())
     match facts.inputs:
-        case [TensorSpec(_, [rows, -1, height, width]) as spec] if not is_ours and width not in (
-            1,
-            3,
-        ):
+        case [TensorSpec(_, [rows, -1, height, width]) as spec] if width not in {1, 3}:
             # Its channels are left free, and its shape is not enforced here.
             facts = replace(facts, inputs=(replace(spec, shape=(rows, 3, height, width)),))
-    model = overridden(facts, overrides)
-    if not is_ours:  # with no inputs stated, any tensor passes through
-        resolved = resolve_inputs(facts, overrides)
-        model = resolved if model.inputs else replace(resolved, inputs=())
-    return replace(stated, **model.traits(), task=model.task or "raw")
+    said = overridden(facts, overrides)
+    model = with_defaults(said)
+    if stated.inputs and not (said.recipe or layouts_recipe(said)):
+        model = replace(model, recipe=None)
+    # With no inputs stated, any tensor passes through.
+    return _served(stated, model if said.inputs else replace(model, inputs=()))
+
+
+def _served(stated: ModelInfo, model: Facts) -> ModelInfo:
+    task = model.task or "raw"
+    return replace(stated, **model.traits(), task=task, recipe_problem=model.recipe_problem)

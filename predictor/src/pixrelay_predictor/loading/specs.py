@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +31,26 @@ def model_specs(settings: ModelSettings) -> list[ModelSpec]:
                 f"{specs[name].location} and {location} are both called {name!r}; "
                 "name them with --model NAME=SPEC"
             )
-        specs[name] = replace(spec_for(name, location, settings), is_only_model=len(found) == 1)
+        specs[name] = spec_for(name, location, settings, is_only_model=len(found) == 1)
     return list(specs.values())
 
 
 def spec_for(
-    name: str, location: str, settings: ModelSettings, own_sections: Sequence[Section] = ()
+    name: str,
+    location: str,
+    settings: ModelSettings,
+    own_sections: Sequence[Section] = (),
+    *,
+    is_only_model: bool = False,
 ) -> ModelSpec:
     """`own_sections` lie with the model in a repository, and win over --config."""
     model_format, sections = format_of(location), [*sections_for(name, settings), *own_sections]
     if (weights := _weights(sections, settings)) and not model_format.takes_weights:
         given = "--weights" if settings.weights else "the config's weights"
         raise StartupError(f"{location} holds its own weights; leave {given} out")
-    overrides = Overrides() if model_format.is_handler else read_overrides(sections, settings)
+    overrides = Overrides()
+    if not model_format.is_handler:
+        overrides = read_overrides(sections, settings, is_only_model=is_only_model)
     run = RunOptions(
         settings.engine,
         settings.device,
@@ -53,7 +59,9 @@ def spec_for(
         cache_folder(settings),
     )
     hook, trial_photo = file_for("preprocess", sections), file_for("trial_photo", sections)
-    return ModelSpec(name, location, overrides, run, weights, hook, trial_photo)
+    return ModelSpec(
+        name, location, overrides, run, weights, hook, trial_photo, is_only_model=is_only_model
+    )
 
 
 def locations_in(text: str) -> dict[str | None, str]:

@@ -8,6 +8,7 @@ from time import monotonic
 
 from pixrelay.errors import PixrelayError, StartupError, UnavailableError
 from pixrelay.model.info import ModelInfo
+from pixrelay.model.overrides import read_recipe_flag
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.protocol.headers import FINGERPRINT, Headers
@@ -28,8 +29,10 @@ log = logging.getLogger(__name__)
 
 class LocalRegistry(Registry):
     is_front = False  # no transformer stands before this one, as in `pixrelay check`
+    is_behind_hook = False  # the transformer has --preprocess, as in `pixrelay serve`
 
     def __init__(self, settings: PredictorSettings) -> None:
+        read_recipe_flag(settings)  # a bad one stops start-up, and not a later load
         self._settings = settings
         self._devices: set[str] = set()
         self._has_lost_a_gpu = False
@@ -79,6 +82,8 @@ class LocalRegistry(Registry):
         """Loads and warms a model, which nothing serves yet."""
         started, settings = monotonic(), self._settings
         self._check_hooks(spec)
+        if settings.preprocess or self.is_behind_hook:
+            spec = replace(spec, overrides=replace(spec.overrides, has_hook=True))
         _, path = hook_model([f"{spec.name}={spec.location}"])
         async with AsyncExitStack() as held:
             if hooks := await config_hooks(spec.hook, settings, path):
