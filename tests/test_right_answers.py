@@ -55,7 +55,7 @@ CONFIG = """
 models:
   mean: {task: raw, recipe: {mean: 0.5}}
   swin2sr: {recipe: {mode: fit, size: [128, 128]}}
-  fingers: {labels: fingers.txt}
+  fingers: {labels: fingers.txt, recipe: imagenet}
 """
 
 
@@ -135,7 +135,7 @@ def test_every_kind_of_spec_loads_by_a_relative_path(served, tiny_folder, tmp_pa
         "model.pt",
     )
     flags = [f"--model=m{index}={spec}" for index, spec in enumerate(specs)]
-    done = run("check", *flags, "photo.png", cwd=tmp_path)
+    done = run("check", *flags, "--recipe=imagenet", "photo.png", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert (done.stdout.count("photo.png: "), "error" in done.stdout) == (len(specs), False)
 

@@ -21,7 +21,7 @@ try:
 except StartupError as error:
     print(json.dumps({"error": str(error)}))
     sys.exit()
-ones = np.ones((1, *model.info.recipe.shape), np.float32)
+ones = np.ones((1, *model.info.inputs[0].shape[1:]), np.float32)
 (output,) = model.engine.run({model.info.inputs[0].name: ones}, alone=True).values()
 modules = [name for name, module in sys.modules.items() if module]
 print(json.dumps({"output": output.tolist(), "labels": model.info.labels, "modules": modules}))

@@ -19,8 +19,8 @@ def config(folder, text):
 
 
 @both_engines
-def test_a_silent_model_takes_imagenet_images(engine):
-    model = load(here("convnet"), engine=engine, max_batch_size=5)
+def test_a_silent_model_may_be_given_imagenets_recipe(engine):
+    model = load(here("convnet"), engine=engine, max_batch_size=5, recipe="imagenet")
     info = model.info
     assert contract(info.inputs) == {"input-0": "FP32 [-1, 3, 224, 224]"}
     assert contract(info.outputs) == {"output-0": "FP32 [-1, 3]"}

@@ -81,7 +81,7 @@ def test_in_int8_a_transformers_huge_token_leaves_the_others_their_detail(tmp_pa
 
 
 def test_int8_below_the_floor_writes_nothing(tmp_path, photos):
-    int8 = ["--int8", "--calibration", photos, "--min-agreement", 1]
+    int8 = ["--int8", "--calibration", photos, "--min-agreement", 1, "--recipe", "imagenet"]
     with pytest.raises(StartupError, match="agrees too little"):
         pixrelay_optimize("convnet", tmp_path / "out", *int8)
     assert not (tmp_path / "out").exists()

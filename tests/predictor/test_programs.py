@@ -52,7 +52,7 @@ def test_training_mode_is_refused_and_evaluation_mode_served(tmp_path, save, lay
     module = around(LAYERS[layer]())
     with pytest.raises(StartupError, match=rf"training mode, so its {layer[:7]}.*eval\(\)"):
         load(save(tmp_path, module), engine="torch")
-    model = load(save(tmp_path, module.eval()), engine="torch")
+    model = load(save(tmp_path, module.eval()), engine="torch", recipe="imagenet")
     images = torch.randn(2, *model.info.recipe.shape)
     expected = module(images).detach()
     np.testing.assert_allclose(run(model, images.numpy())["output-0"], expected, atol=1e-6)

@@ -18,7 +18,7 @@ class Net(nn.Sequential):
 
 def written(folder, member):
     (folder / "net.py").write_text(CODE.format(member))
-    return load(f"{folder}/net.py:Net", engine="torch")
+    return load(f"{folder}/net.py:Net", engine="torch", recipe="imagenet")
 
 
 @pytest.mark.parametrize("labels", [{2: "c", 0: "a", 1: "b"}, {"c": 2, "a": 0, "b": 1}])

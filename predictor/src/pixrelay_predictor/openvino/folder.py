@@ -89,6 +89,8 @@ def _migrated(conversion: Conversion) -> OpenVinoArtifact:
             facts = facts.observing(max_rows=1)
     head, texts = "head" in facts.origins, "texts" in facts.origins
     facts = replace(facts, has_classifier_head=head, has_built_in_labels=texts)
+    if facts.origins.get("recipe", "").endswith(("by itself", "its own transform")):
+        facts = replace(facts, shown_recipe=facts.recipe)
     return OpenVinoArtifact(replace(conversion, facts=facts).inspected(engine), engine)
 
 
