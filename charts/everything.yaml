@@ -17,6 +17,7 @@ extraObjects:
 grafanaDashboard: {enabled: true}
 transformer:
   preprocess: "class Preprocess: ...\n"
+  recipe: imagenet
   args: [--wire-dtype, FP16]
   env: [{name: PREDICTOR_PROTOCOL, value: v1}]
   envFrom: [{secretRef: {name: more}}]
@@ -37,6 +38,7 @@ predictor:
   model: /mnt/models/model.pt2
   modelName: "123"
   task: detection
+  recipe: {size: [320, 480], mode: squash}
   modelVolume: {persistentVolumeClaim: {claimName: models}}
   cacheVolume: {persistentVolumeClaim: {claimName: cache}}
   hubToken: {secretName: hub}

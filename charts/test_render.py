@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from pixrelay.fronts import http
+from pixrelay.model.overrides import read_recipe_flag
 from pixrelay.settings import PredictorSettings, TransformerSettings
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +63,26 @@ def test_the_task_is_set_only_when_it_is_given():
     assert added == [{"name": "PIXRELAY_TASK", "value": "raw"}]
     assert "PIXRELAY_TASK" not in {entry["name"] for entry in variables(before, "predictor")}
     assert pod(after, "transformer") == pod(before, "transformer")
+
+
+@pytest.mark.parametrize("service", ["transformer", "predictor"])
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("--set={}.recipe=imagenet", "imagenet"),
+        ("--set-literal={}.recipe={{size: 112, mean: 0.5}}", {"size": "112", "mean": "0.5"}),
+        ("--set={}.recipe.size=112", {"size": "112"}),
+        ('--set-json={}.recipe={{"mean": [0.5, 0.4, 0.3]}}', {"mean": ["0.5", "0.4", "0.3"]}),
+        ("--set-json={}.recipe={{}}", {}),
+        ("--set={}.recipe=", None),
+    ],
+)
+def test_a_recipe_reaches_its_service_as_text_or_as_a_map(service, setting, expected):
+    resources = render(setting.format(service))
+    for each in ("transformer", "predictor"):
+        values = {entry["name"]: entry.get("value") for entry in variables(resources, each)}
+        read = read_recipe_flag(TransformerSettings(recipe=values.get("PIXRELAY_RECIPE")))
+        assert read == (expected if each == service else None)
 
 
 def test_a_users_variable_replaces_the_charts():
@@ -223,6 +244,7 @@ def test_the_longest_release_name_gives_valid_and_distinct_names():
     [
         ("transformer.predictorProtocol=grpc", "predictorProtocol"),
         ("predictor.replica=2", "replica"),
+        ("predictor.recipe=224", "recipe"),
         ("httpRoute.enabled=true", "httpRoute.parentRefs"),
         ("ingress.paths={metrics}", "paths"),
         ("predictor.image.digest=latest", "digest"),

@@ -14,7 +14,7 @@ spec:
       - name: kserve-container
         image: pixrelay-predictor:0.3.0
         # The name must be the InferenceService's. For a model in storage, leave out --model and
-        # set the variable STORAGE_URI.
+        # set the variable STORAGE_URI. A model that states no preprocessing also needs --recipe.
         args: [--model_name, resnet18, --model, timm/resnet18.a1_in1k, --drain_delay, "5"]
         ports:
           - {containerPort: 8080, protocol: TCP}

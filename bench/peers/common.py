@@ -62,7 +62,9 @@ def near_empty():
     """So little work that only the cost of serving is left."""
     torch.manual_seed(0)
     layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000)
-    return torch.nn.Sequential(*layers).eval()
+    module = torch.nn.Sequential(*layers).eval()
+    module.recipe = {}  # ImageNet's, for pixrelay; the release that it duels has no --recipe
+    return module
 
 
 class Vit(torch.nn.Module):

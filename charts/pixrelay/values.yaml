@@ -14,6 +14,8 @@ transformer:
     limits: {cpu: 2, memory: 2Gi}
   # Name of the model in the routes. Default: the predictor's models.
   modelName: ""
+  # As --recipe: imagenet, or a map such as {size: 112, mean: 0.5, std: 0.5}. Default: the model's.
+  recipe: null
   # Contents of the files behind --config, --labels and --preprocess; fill them with --set-file.
   config: ""
   classLabels: ""
@@ -80,6 +82,8 @@ predictor:
     limits: {cpu: 4, memory: 4Gi}
   # Name of the model in the routes. Default: the model's short name.
   modelName: ""
+  # As --recipe: imagenet, or a map such as {size: 112, mean: 0.5, std: 0.5}. Default: the model's.
+  recipe: null
   # Contents of the files behind --config, --labels and --preprocess; fill them with --set-file.
   config: ""
   classLabels: ""

@@ -21,7 +21,7 @@ def test_it_prints_each_decision_and_the_answers(tiny_folder, tiny_fronts, tmp_p
     expected = [
         "tiny",
         r"  engine: openvino on cpu \(an optimized folder; --engine changes it\)",
-        r"  recipe: size \[224, 224\], mode crop, .*\(the optimized folder; --config changes it\)",
+        r"  recipe: size \[224, 224\], mode crop, .*\(the optimized folder; --recipe changes it\)",
         r"  task: classification \(--task\)",
         r"  scores: softmax \(the default; --scores changes it\)",
         r"  labels: 'red', 'green', 'blue' and 5 more .*",

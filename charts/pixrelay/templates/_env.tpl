@@ -17,6 +17,11 @@ PIXRELAY_REQUEST_TIMEOUT: {value: "{{ int $.Values.requestTimeout }}"}
 {{- with $service.modelName }}
 PIXRELAY_MODEL_NAME: {value: {{ quote . }}}
 {{- end }}
+{{- if kindIs "map" $service.recipe }}
+PIXRELAY_RECIPE: {value: {{ toJson $service.recipe | quote }}}
+{{- else if $service.recipe }}
+PIXRELAY_RECIPE: {value: {{ quote $service.recipe }}}
+{{- end }}
 {{- range include "pixrelay.files" $service | fromJson | keys }}
 PIXRELAY_{{ splitList "." . | first | upper }}: {value: /etc/pixrelay/files/{{ . }}}
 {{- end }}

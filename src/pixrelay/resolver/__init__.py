@@ -15,6 +15,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.edits import edited
 from pixrelay.resolver.recipes import (
+    how_to_state_one,
     recipe_for_new_task,
     with_default_recipe,
     with_imagenet,
@@ -93,13 +94,9 @@ def _without_photos(model: Facts, stated_task: TaskName | None, *, has_hook: boo
 
 
 def _state_a_recipe(model: Facts) -> str:
-    """ImageNet's is offered only where nothing speaks against it."""
-    imagenet = "" if model.recipe_problem else "Give --recipe imagenet if it was trained so. "
     return (
-        f"{imagenet}State its recipe's fields, as in --recipe '{{size: 112, mode: squash, "
-        "mean: 0.5, std: 0.5}', or under recipe in its own config if there are several models. "
-        "If it is sent only tensors, as by a transformer's hook, state its inputs in a file for "
-        "--config"
+        f"{how_to_state_one(model)}. If it is sent only tensors, as by a transformer's hook, "
+        "state its inputs in a file for --config"
     )
 
 

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.info import ModelInfo
+from pixrelay.protocol import handler
 from pixrelay.tasks import task_of
 
 _FIRST_LABELS = 3
+# Of an archive's handler and of a hook with `process`, whose code decides all the rest.
+_PLATFORMS_OF_CODE = handler.PLATFORM, "python"
 
 
 class Decision(NamedTuple):
@@ -23,9 +26,9 @@ class Decision(NamedTuple):
 def decisions(info: ModelInfo) -> list[Decision]:
     origin = info.origins.get
     engine = f"{info.platform} on {device}" if (device := origin("device")) else info.platform
-    if not (reason := origin("engine")):  # a handler or a hook, whose code decides the rest
+    if info.platform in _PLATFORMS_OF_CODE:
         return [Decision("engine", engine, "the model is code", "--model")]
-    made = [Decision("engine", engine, reason, "--engine")]
+    made = [Decision("engine", engine, origin("engine", "the default"), "--engine")]
     if weights := origin("weights"):
         made.append(Decision("weights", weights, origin("weights_key", ""), "--weights-key"))
     if choice := origin("transform_input"):

@@ -37,6 +37,15 @@ def with_imagenet(model: Facts, origin: str) -> Facts:
     return replace(model, has_unknown_levels=False).decided(origin, recipe=recipe)
 
 
+def how_to_state_one(model: Facts | ModelInfo) -> str:
+    """ImageNet's is offered only where nothing speaks against it."""
+    fields = "its recipe's fields, as in --recipe '{size: 112, mode: squash, mean: 0.5, std: 0.5}'"
+    where = "(beside other models, under recipe in its own config)"
+    if model.recipe_problem or not default_recipe(model):
+        return f"State {fields} {where}"
+    return f"Give --recipe imagenet if it was trained so, or else {fields} {where}"
+
+
 def default_recipe(model: Facts | ModelInfo) -> Recipe | None:
     """ImageNet's, fitted to the input and the task. None if the input is not shaped like images."""
     fields = {**layouts_recipe(model)}

@@ -17,6 +17,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.resolver.recipes import how_to_state_one
 from pixrelay.serving.admission import BUFFER_COPIES, BYTES_AS_TEXT, OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
@@ -206,6 +207,8 @@ class ImageModel(Servable):
 
     def _as_bytes_input(self, inputs: Tensors) -> Tensors:
         """A list of payloads also fits Triton's [N, 1], and one payload fits [N]."""
+        if self.specs and len(inputs) == len(self.specs) and self.specs[0].dtype != "BYTES":
+            raise BadInputError(_without_recipe(self.info))
         if len(inputs) > 1:
             return inputs
         ((name, payloads),) = inputs.items()
@@ -216,11 +219,6 @@ class ImageModel(Servable):
                 return {name: payloads.reshape(-1)}
             case [TensorSpec("BYTES", [])] if payloads.size == 1:
                 return {name: payloads.reshape(())}
-            case [TensorSpec(datatype) as spec] if datatype != "BYTES":
-                raise BadInputError(
-                    f"input {spec.name!r}: expected {spec}, got an image or text; "
-                    "the model has no recipe for images (see --config)"
-                )
         return inputs
 
     async def _run_tensors(
@@ -244,6 +242,15 @@ class ImageModel(Servable):
             return await self._runner.run(call, rows_between(checked, start, stop))
 
         return await join(await in_parts(rows, most or rows, run))
+
+
+def _without_recipe(info: ModelInfo) -> str:
+    spec = info.inputs[0]
+    cause = f", as {info.recipe_problem}" if info.recipe_problem else ""
+    return (
+        f"input {spec.name!r}: expected {spec}, got an image or text; the model has no recipe for "
+        f"images{cause}. {how_to_state_one(info)}"
+    )
 
 
 def _row_bytes(recipe: Recipe) -> int:

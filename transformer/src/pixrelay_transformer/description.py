@@ -14,7 +14,7 @@ from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.protocol.headers import Headers
 from pixrelay.resolver import overridden, with_defaults
 from pixrelay.resolver.decisions import scores_of
-from pixrelay.resolver.recipes import layouts_recipe
+from pixrelay.resolver.recipes import default_recipe, layouts_recipe
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.settings import TransformerSettings
 from pixrelay.tasks import task_of
@@ -83,6 +83,8 @@ async def describe_model(
         raise UnavailableError(f"{given} does not fit the predictor's model; see the log") from None
     if stated.recipe and info.recipe != stated.recipe:
         log.warning("%s: %s overrides the recipe that the predictor publishes", name, given)
+    if not info.recipe and not info.hooked and default_recipe(info):
+        log.info("%s: it takes tensors, and refuses photos until --recipe is given", name)
     if task_of(info).uses_scores and not fingerprint:
         log.info("%s: %s", name, scores_of(info))
     image_input = info.inputs[0] if info.inputs else TensorSpec("FP32", (), name="input-0")
