@@ -66,12 +66,13 @@ def test_version_1_is_still_read():
 
 
 def test_an_empty_file_leaves_the_defaults(described):
-    info = described("# nothing")
+    assert described("# nothing").recipe is None
+    info = described("# nothing", recipe="imagenet")
     assert (info.recipe, str(info.inputs[0])) == (Recipe(), "FP32 [-1, 3, 224, 224]")
 
 
 def test_an_input_shaped_like_images_gets_a_recipe(described):
-    recipe = described("inputs: [{shape: [-1, 1, 28, 28]}]").recipe
+    recipe = described("inputs: [{shape: [-1, 1, 28, 28]}]\nrecipe: imagenet").recipe
     assert (recipe.channels, recipe.size) == ("L", (28, 28))
 
 
@@ -99,11 +100,11 @@ def test_files_are_found_beside_the_config(described, tmp_path):
 
 @pytest.mark.parametrize("labels", ["{1: b, 0: a}", "{b: 1, a: 0}"])
 def test_labels_as_a_map(described, labels):
-    assert described(f"labels: {labels}").labels == ("a", "b")
+    assert described(f"labels: {labels}", recipe="imagenet").labels == ("a", "b")
 
 
 def test_flags_win_over_a_section_and_a_section_over_the_top(described, tmp_path):
-    text = "labels: [top]\nmodels: {m: {labels: [own]}, other: {task: raw}}"
+    text = "recipe: imagenet\nlabels: [top]\nmodels: {m: {labels: [own]}, other: {task: raw}}"
     assert described(text).labels == ("own",)
     (flag := tmp_path / "names.txt").write_text("flag")
     info = described(text, labels=flag, task="raw")
@@ -116,6 +117,7 @@ def test_flags_win_over_a_section_and_a_section_over_the_top(described, tmp_path
         ("version: 2\nnew: 1", "version 2 is unknown; this release reads 1"),
         ("lables: [a]", "lables: unknown key"),
         ("recipe: {sise: 3}", "sise: unknown key"),
+        ("recipe: clip", "recipe: expected imagenet, or fields"),
         ("task: raw\ntask: raw", "'task' is set twice"),
         ("- a", "top level: expected keys and values"),
         ("a: [1", "line 1"),

@@ -92,7 +92,7 @@ def test_the_option_reaches_a_predictor_with_a_hook(tmp_path, coffee, hop):
     )
     model = "--model", "m=tests/predictor/small_models.py:convnet", "--task", "embedding"
     with (
-        running("predictor", *model, "--preprocess", hook) as predictor,
+        running("predictor", *model, "--recipe", "imagenet", "--preprocess", hook) as predictor,
         transformer_for(predictor, hop) as front,
     ):
         unit, whole = (

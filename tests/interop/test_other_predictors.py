@@ -27,10 +27,11 @@ recipe: {channels: BGR, mean: 0, std: 1}
 
 @pytest.fixture(scope="module")
 def before_kserve(kserve, tmp_path_factory):
-    """For each hop, a transformer with no settings and one with overrides."""
+    """For each hop, a transformer with no settings, one with a recipe, and one with overrides."""
     config = tmp_path_factory.mktemp("picky") / "config.yaml"
     config.write_text(PICKY)
     arguments = {"plain": (), "told": ("--input-name", "photo", "--config", config)}
+    arguments["imagenet"] = "--recipe", "imagenet"
     with ExitStack() as stack:
         fronts = {
             (kind, hop): stack.enter_context(
@@ -49,23 +50,40 @@ def plain(request, before_kserve):
     return before_kserve["plain", request.param]
 
 
+@pytest.fixture(params=HOPS)
+def imagenet(request, before_kserve):
+    return before_kserve["imagenet", request.param]
+
+
+def test_imagenets_recipe_is_the_default_where_no_input_is_described(plain):
+    np.testing.assert_allclose(v1_base64(plain, "silent", IMAGES), NORMALISED, atol=1e-4)
+
+
+@pytest.mark.parametrize("model", ["loose", "half", "frames"])
+def test_a_described_input_gets_no_photo_without_a_recipe(plain, model):
+    reply = plain.http.post(f"/v1/models/{model}:predict", content=IMAGES[0])
+    assert "--recipe imagenet" in refusal(reply)
+
+
 @pytest.mark.parametrize("model", ["silent", "loose"])
-def test_imagenets_recipe_is_the_default(plain, model):
-    np.testing.assert_allclose(v1_base64(plain, model, IMAGES), NORMALISED, atol=1e-4)
+def test_imagenets_recipe_can_be_asked_for(imagenet, model):
+    np.testing.assert_allclose(v1_base64(imagenet, model, IMAGES), NORMALISED, atol=1e-4)
 
 
-def test_name_datatype_and_size_come_from_metadata(plain):
+def test_name_datatype_and_size_come_from_metadata(imagenet):
     images = {"any": np.array(IMAGES, object)}
-    colours = triton_infer(tritonclient.grpc, plain, "half", images).as_numpy("colour")
+    colours = triton_infer(tritonclient.grpc, imagenet, "half", images).as_numpy("colour")
     np.testing.assert_allclose(colours, NORMALISED, atol=2e-3)
 
 
-def test_a_uint8_model_gets_plain_pixels_in_its_layout(plain):
-    assert v1_base64(plain, "frames", IMAGES) == COLOURS.tolist()
+def test_a_uint8_model_gets_plain_pixels_in_its_layout(imagenet):
+    assert v1_base64(imagenet, "frames", IMAGES) == COLOURS.tolist()
 
 
-def test_a_model_that_reads_files_gets_them(plain):
-    assert v1_base64(plain, "files", IMAGES) == COLOURS.tolist()
+@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("kind", ["plain", "imagenet"])
+def test_a_model_that_reads_files_gets_them(before_kserve, kind, hop):
+    assert v1_base64(before_kserve[kind, hop], "files", IMAGES) == COLOURS.tolist()
 
 
 def test_tensors_pass_through(plain):
@@ -88,7 +106,7 @@ def test_the_predictors_refusals_keep_their_kind_and_words(plain):
 
 
 def test_v1_predictions_that_are_not_rows_pass_unchanged(before_kserve):
-    answers = v1_base64(before_kserve["plain", "v1"], "describer", IMAGES)
+    answers = v1_base64(before_kserve["imagenet", "v1"], "describer", IMAGES)
     assert answers == [{"label": "cat", "box": [1, 2.5]}] * 2
 
 

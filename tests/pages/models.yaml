@@ -16,5 +16,6 @@ models:
       - {name: images, shape: [-1, 3, 224, 224]}
       - {name: weight, shape: [-1, 1]}
   digits:
+    recipe: imagenet
     inputs: [{shape: [-1, 1, 8, 8]}]
     labels: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

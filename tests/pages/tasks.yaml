@@ -1,4 +1,5 @@
 version: 1
+recipe: imagenet
 models:
   boxes: {task: detection, labels: ["<b>left</b>", corner]}
   masks: {task: segmentation}

@@ -1,4 +1,7 @@
-"""Old and new pods meet in every rollout. Each pairing must answer as the last release does."""
+"""Old and new pods meet in every rollout. Each pairing must answer as the last release does.
+
+The exception is a model that neither states nor shows its preprocessing: it needs --recipe.
+"""
 
 import json
 import re
@@ -7,13 +10,14 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import PRIMARIES
 from tests.support.requests import b64, ok
-from tests.support.services import HOPS, environment, transformer_for
+from tests.support.services import HOPS, ROOT, environment, running, transformer_for
 from tests.support.theatre import pictures
 
 IMAGES = RED, GREEN, BLUE = pictures(PRIMARIES.values())
@@ -104,6 +108,21 @@ def test_every_kind_of_model_answers_as_in_the_last_release(fronts, pairing):
         assert answers(fronts[pairing], model) == expected, model
     # Only a hook or a handler keeps pixels from crossing as UINT8.
     assert {*re.findall(r"(\w+): --wire-dtype", fronts[pairing].log)} <= {"hooked", "archive"}
+
+
+def test_the_exception_is_a_model_without_a_recipe_which_needs_the_flag(released):
+    model = "--model", f"m={ROOT}/tests/released/repository/colours/1/model.onnx"
+    with (
+        running("predictor", *model, env=released, wait_for=None) as old,
+        running("predictor", *model, "--recipe", "imagenet", wait_for=None) as told,
+        running("predictor", *model) as new,
+        transformer_for(new, "grpc-v2", env=released) as old_before_new,
+    ):
+        old.wait_for("/v2/health/ready")
+        told.wait_for("/v2/health/ready")
+        expected = np.array(send(old, "v1", "m", IMAGES).rows)
+        assert send(told, "v1", "m", IMAGES).rows == pytest.approx(expected)
+        assert [send(each, "v1", "m", IMAGES).status for each in (new, old_before_new)] == [400] * 2
 
 
 @pytest.mark.parametrize("pairing", ["new", *PAIRINGS])

@@ -24,7 +24,7 @@ from tests.repository.support import (
 )
 from tests.support.calls import metric
 from tests.support.seaweed import KEY, SECRET, Seaweed, needs_seaweed
-from tests.support.services import run, running, transformer_for, wait_until
+from tests.support.services import ROOT, run, running, transformer_for, wait_until
 
 FLAKY = "--model-repository", "s3://secret-bucket"
 ANY_PORTS = "--http-port", 0, "--grpc-port", 0
@@ -76,7 +76,7 @@ def check(*flags, cache, env):
         (["--model", "s3://models/plain/colours/1"], {}, "colours"),
         (["--model", "mine=s3://models/plain/colours/1/"], {}, "mine"),
         ([], {"STORAGE_URI": "s3://models/plain/colours"}, "colours"),
-        (["--model", "s3://models/plain/net.onnx"], {}, "net"),
+        (["--model", "s3://models/plain/net.onnx", "--recipe", "imagenet"], {}, "net"),
     ],
 )
 def test_a_file_or_folder_is_downloaded_once(seaweed, tmp_path, flags, env, name):
@@ -105,6 +105,20 @@ def test_an_onnx_file_in_a_bucket_loads_as_it_does_from_a_disk(seaweed, tmp_path
     )
     assert (remote.returncode, remote.stdout) == (local.returncode, local.stdout), remote.stderr
     assert "preprocessor_config.json" in remote.stdout + remote.stderr.splitlines()[-1]
+
+
+@needs_seaweed
+def test_a_configs_trial_photo_comes_from_the_bucket_too(seaweed, tmp_path):
+    for name, photo in (("beside", "mine.jpg"), ("inside", "1/mine.jpg"), ("lost", "other.jpg")):
+        write_onnx((model := tmp_path / "models" / name) / "1/model.onnx")
+        (model / photo).write_bytes((ROOT / "examples/coffee.jpg").read_bytes())
+        config = model / photo.replace(Path(photo).name, "config.yaml")
+        config.write_text("recipe: imagenet\ntrial_photo: mine.jpg")
+    seaweed.upload(tmp_path / "models", "trials")
+    flags = "--model-repository", "s3://models/trials", "--exit-on-error", "false"
+    done = check(*flags, cache=tmp_path / "cache", env=seaweed.variables)
+    assert re.findall(r"^(\w+), version", done.stdout, re.MULTILINE) == ["beside", "inside"]
+    assert "trial_photo: there is no file lost/mine.jpg" in done.stderr
 
 
 @needs_seaweed

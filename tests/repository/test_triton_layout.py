@@ -111,7 +111,7 @@ def models(tmp_path_factory, classifier):
 @pytest.fixture(scope="module")
 def fronts(models):
     flags = "--model-repository", models, "--model-control", "explicit", "--load-model", "*"
-    flags += "--exit-on-error", "false"
+    flags += "--exit-on-error", "false", "--recipe", "imagenet"
     with running("predictor", *flags) as predictor, every_front(predictor) as fronts:
         yield fronts
 

@@ -25,7 +25,7 @@ MODELS = {
 def predictor(tmp_path_factory):
     (code := tmp_path_factory.mktemp("pixels") / "model.py").write_text(CODE)
     sections = "".join(f"  {name}: {{{keys}}}\n" for name, keys in MODELS.items())
-    (config := code.with_name("config.yaml")).write_text(f"models:\n{sections}")
+    (config := code.with_name("config.yaml")).write_text(f"recipe: imagenet\nmodels:\n{sections}")
     models = (f"--model={name}={code}:same" for name in MODELS)
     with running("predictor", "--engine", "torch", "--config", config, *models) as service:
         yield service
