@@ -14,9 +14,12 @@ _TITLE = re.compile(r"(?i)labels|classes|categories|(class|label)[ _]?names?|.*\
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(["'])(.*\w.*)\1""")
 _SEPARATOR = r"(?:\s*(?:[-=]>|[:,;=|])\s*|\s+-\s+|\s+)"
-_INDEX_FIRST = re.compile(rf"[\"'\[]?(?P<index>\d+)[\"'\]]?(?:[.)]\s+|{_SEPARATOR})(?P<name>\S.*)")
-_INDEX_LAST = re.compile(rf"(?P<name>.+?){_SEPARATOR}(?P<index>\d+)")
-_NUMBER_AND_WORD = re.compile(r"\d+ +\w")
+_INDEX = r"""(?:(?i:class|label|category|index|idx|id)[ _=]?)?["'(\[#]?(?P<index>\d+)["')\]]?"""
+_INDEX_FIRST = re.compile(rf"{_INDEX}(?:\.\s+|{_SEPARATOR})(?P<name>\S.*)")
+_INDEX_LAST = re.compile(rf"(?P<name>.+?){_SEPARATOR}[(\[#]?(?P<index>\d+)[)\]]?")
+_ONE_NUMBER = re.compile(r"(\D*)(\d+)(\D*)")
+_WITH_LATIN_NAME = re.compile(r"[a-z][^,;]*(, [^,;]+)*, [A-Z][a-z]+ [a-z ]+")
+_NUMBER_AND_WORD = re.compile(r"\D*\d+ +\w")
 _WORDNET_ID = re.compile(r"n\d{8}\b")
 # A table's headings, the likeliest first.
 _NAME_HEADINGS = ("displayname", "classname", "labelname", "name", "label", "class", "category")
@@ -30,6 +33,16 @@ def is_index(value: Any) -> bool:
 def counts_from_0(cells: Sequence[Any]) -> bool:
     """Whether these are the indexes of as many classes, in any order."""
     return all(map(is_index, cells)) and sorted(map(float, cells)) == list(range(len(cells)))
+
+
+def check_direction(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Classes may be named 0, 1, 10, 2 and so on, and then either side could be the indexes."""
+    if all(map(counts_from_0, zip(*pairs, strict=True))):
+        numbers = {(float(left), float(right)) for left, right in pairs}
+        if numbers != {(right, left) for left, right in numbers}:
+            raise ValueError(
+                "either side could hold the indexes; list only the names, in the model's order"
+            )
 
 
 def by_index(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
@@ -55,7 +68,23 @@ def from_lines(text: str) -> list[str]:
             f"line {_first_empty_line(text)} is empty; "
             "write one name a line, and start a title with '# '"
         )
+    if names is lines:
+        _check_order(names)
     return [_plain(name) for name in names]
+
+
+def _check_order(names: list[str]) -> None:
+    """Indexes may have a form that we don't read, which matters if they are out of order."""
+    parts = [match for name in names if (match := _ONE_NUMBER.fullmatch(name))]
+    numbers = [int(match[2]) for match in parts]
+    # Folders such as 0_cat, 10_eel and 1_dog get their indexes in the order of their names.
+    if len(parts) < len(names) or names == sorted(names) or numbers == sorted(numbers):
+        return
+    if counts_from_0(numbers) and not _many_collide([match[1] + match[3] for match in parts]):
+        raise ValueError(
+            "the numbers in the lines may be indexes; write each line as '0: name' if they are, "
+            "and otherwise write the names as a JSON list"
+        )
 
 
 def _without_list_marks(lines: list[str]) -> list[str]:
@@ -69,6 +98,8 @@ def _without_list_marks(lines: list[str]) -> list[str]:
 
 
 def _one_row(line: str) -> list[str]:
+    if _WITH_LATIN_NAME.fullmatch(line):
+        raise ValueError("the line may be one name or several; put quotes around each name")
     cells = _rows(line, quote="'" if line.startswith("'") else '"')[0]
     if "" in cells:
         raise ValueError(f"name {cells.index('') + 1} of the line is empty")
@@ -95,6 +126,7 @@ def _numbered(lines: list[str]) -> list[str] | None:
         if pattern is _INDEX_LAST or any(map(_NUMBER_AND_WORD.match, lines)):
             counts_up &= not _many_collide([name for _, name in pairs])
         if counts_up:
+            check_direction(pairs)
             return by_index(pairs)
     return None
 

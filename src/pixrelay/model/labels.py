@@ -15,6 +15,7 @@ from pixrelay.errors import StartupError, quoted
 from pixrelay.model.label_text import (
     COMMENT,
     by_index,
+    check_direction,
     counts_from_0,
     from_lines,
     from_table,
@@ -25,8 +26,8 @@ from pixrelay.model.text_files import check_unique, parse_yaml, read_text
 _LITERAL = re.compile(r"""\s*(?:\w+\s*=\s*)?(?=\[\s*["'{\[]|\{\s*["'\d]|\(\s*["'])""")
 # Where Hugging Face, YOLO and others keep the names in a larger document.
 # The maps come first, as a list beside one need not be in its order.
-_MAPS = ("id2label", "idx_to_class", "label2id", "class_to_idx")
-_KEYS = (*_MAPS, "names", "labels", "classes", "class_names")
+_BY_INDEX, _BY_NAME = ("id2label", "idx_to_class"), ("label2id", "class_to_idx")
+_KEYS = (*_BY_INDEX, *_BY_NAME, "names", "labels", "classes", "class_names")
 _YAML = re.compile(
     rf"\A---\n|\A\[.*,.*\]\s*\Z|^({'|'.join(_KEYS)}):\s+(\[|\{{|- |\d+:)", re.MULTILINE
 )
@@ -77,22 +78,35 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def labels_from(value: Any) -> tuple[str, ...]:
     """A list of names, a map of index to name or of name to index, or a config that holds one."""
+    key = ""
     if isinstance(value, dict):
-        value = next(
-            (value[key] for key in _KEYS if isinstance(value.get(key), list | dict)), value
-        )
+        key = next((key for key in _KEYS if isinstance(value.get(key), list | dict)), "")
+        value = value[key] if key else value
     if isinstance(value, list | tuple) and _are_numbered_pairs(value):
         value = _once_each(list(value))
     if isinstance(value, dict):
-        # Names can be numbers too: ImageFolder's {"10": 0, "2": 1} has its indexes on the right.
-        by_value = all(type(index) is int for index in value.values())
-        if not by_value and all(map(is_index, value)):
-            value = by_index(list(value.items()))
-        elif all(map(is_index, value.values())):
-            value = by_index([(index, name) for name, index in value.items()])
+        value = _in_order(value, key) or value
     if not isinstance(value, list | tuple) or not value:
         raise ValueError(f"expected a list of names or a map of index to name, got {quoted(value)}")
     return tuple(_name(index, name) for index, name in enumerate(value))
+
+
+def _in_order(pairs: dict[Any, Any], key: str) -> list[Any] | None:
+    """A map's names. `key` is what the document calls it. None if neither side holds indexes."""
+    left, right = all(map(is_index, pairs)), all(map(is_index, pairs.values()))
+    # Names can be numbers too: ImageFolder's {"10": 0, "2": 1} has its indexes on the right.
+    if left and right:
+        typed = [all(type(cell) is int for cell in side) for side in (pairs, pairs.values())]
+        if key in (*_BY_INDEX, *_BY_NAME, "names"):
+            left = key not in _BY_NAME
+        elif typed[0] != typed[1]:
+            left = typed[0]
+        else:
+            check_direction([*pairs.items()])
+            left = counts_from_0([*pairs])
+    if left:
+        return by_index([*pairs.items()])
+    return by_index([(index, name) for name, index in pairs.items()]) if right else None
 
 
 def _are_numbered_pairs(items: Sequence[Any]) -> bool:
