@@ -1,5 +1,7 @@
 """Scores are what the model's own library gives, on either engine and from the cache."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,17 @@ import transformers
 from PIL import Image
 from torch import nn
 
-from pixrelay.errors import StartupError
-from pixrelay.tasks.classification import top_classes
+from pixrelay.errors import ModelError, StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.facts import Facts
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import Reply
+from pixrelay.tasks.classification import Classification, top_classes
+from pixrelay_predictor.analysis.torch_labels import with_proved_labels
 from tests.predictor.small_models import PHOTO, Function, convnet, exported, load, traced
 from tests.support.requests import ok, v1_base64
 from tests.support.services import every_front, running
+from tests.support.spatial import answer
 
 both_engines = pytest.mark.parametrize("engine", ["torch", "openvino"])
 LABELS = ["a", "b", "c"]
@@ -84,7 +92,10 @@ def test_torchscript_that_ends_in_a_sigmoid(tmp_path, engine):
 )
 def test_a_row_of_another_shape(tmp_path, shaped, squash, scores):
     file = traced(tmp_path, ending_in(lambda y: shaped(squash(y))))
-    assert load(file, cache_dir=tmp_path, task="classification").info.scores == scores
+    assert (
+        load(file, cache_dir=tmp_path, task="classification", recipe="imagenet").info.scores
+        == scores
+    )
 
 
 @pytest.mark.parametrize("shaped", [lambda y: y.squeeze(1), torch.squeeze])
@@ -92,10 +103,11 @@ def test_one_logit_without_a_dimension_of_its_own(tmp_path, shaped):
     module = Function(lambda x: shaped(module.net(x)))
     module.net = head([-4.0], weight=0)
     flags = "--model", traced(tmp_path, module.eval()), "--task", "classification"
+    flags += "--recipe", "imagenet"
     with running("predictor", *flags, "--model-name", "m", "--engine", "torch") as predictor:
         answers = v1_base64(predictor, "m", [PHOTO.read_bytes()] * 2)
     expected = pytest.approx(torch.tensor(-4.0).sigmoid().item())
-    assert [[entry["score"] for entry in answer] for answer in answers] == [[expected]] * 2
+    assert [[entry["score"] for entry in each] for each in answers] == [[expected]] * 2
 
 
 @pytest.mark.filterwarnings("ignore")  # torch has deprecated its quantised tensors
@@ -120,13 +132,106 @@ def test_the_flag_wins_over_the_config_which_wins_over_the_model(tmp_path):
     assert load(file, engine="torch", config=config, scores="softmax").info.scores == "softmax"
 
 
+def onnx_file(folder, module):
+    with warnings.catch_warnings(action="ignore"):
+        arguments = module, (torch.rand(2, 3, 32, 32),), folder / "net.onnx"
+        torch.onnx.export(*arguments, dynamo=True, verbose=False)
+    return folder / "net.onnx"
+
+
+def classifier(file, labels=LABELS, **settings):
+    (listed := file.with_name("labels.txt")).write_text("\n".join(labels))
+    engine = "auto" if file.suffix == ".onnx" else "torch"
+    settings |= {"labels": listed, "recipe": "imagenet", "cache_dir": file.parent}
+    return load(file, engine=engine, **settings)
+
+
+def scores_in(model):
+    return [e["score"] for e in sorted(answer(model, PHOTO.read_bytes()), key=lambda e: e["index"])]
+
+
+def both_sigmoids(y):
+    return torch.stack([y.sigmoid(), (2 * y).sigmoid()], 2)
+
+
+WEIGHTS = torch.tensor([0.7, 0.3])
+
+
 @pytest.mark.parametrize(
-    ("row", "expected"),
-    [([0.1, 0.9], [0.9, 0.1]), ([0.1, 0.8], [0.668, 0.332]), ([-4], [0.018])],
+    ("save", "ending"),
+    [
+        (exported, lambda y: (both_sigmoids(y) * WEIGHTS).sum(2)),
+        (exported, lambda y: (both_sigmoids(y) @ WEIGHTS[:, None])[..., 0]),
+        (exported, lambda y: (y.sigmoid() > 0.5).float()),
+        (exported, lambda y: y.clamp(0, 1)),
+        (exported, lambda y: (y * 100).to(torch.int8)),
+        (onnx_file, lambda y: (both_sigmoids(y) @ WEIGHTS[:, None])[..., 0]),
+        (onnx_file, lambda y: y.clamp(0, 1)),
+    ],
 )
-def test_another_servers_rows_are_judged_one_by_one(row, expected):
-    classes = top_classes(np.float32(row), None, 5, None)
-    assert [entry["score"] for entry in classes] == pytest.approx(expected, abs=1e-3)
+def test_what_may_be_probabilities_gets_no_softmax(tmp_path, save, ending):
+    file = save(tmp_path, ending_in(ending))
+    with pytest.raises(StartupError, match="give --scores none if they are probabilities"):
+        classifier(file)
+    assert classifier(file, scores="none").info.scores == "none"
+
+
+def test_small_logits_in_an_onnx_file(tmp_path):
+    assert classifier(onnx_file(tmp_path, head([0.2, 0.3, 0.5], 0.05))).info.scores == "softmax"
+
+
+def test_yes_or_no_for_each_class(tmp_path):
+    module = nn.Sequential(head([2.0, -1, 3]), Function(lambda y: y > 0))
+    assert scores_in(classifier(exported(tmp_path, module))) == [1, 0, 1]
+
+
+def test_one_value_may_be_a_quantity(tmp_path):
+    file = exported(tmp_path, head([31.0], weight=0))
+    with pytest.raises(StartupError, match=r"--scores sigmoid for a logit, or --scores none"):
+        classifier(file, ["age"])
+    assert scores_in(classifier(file, ["age"], scores="none")) == [31]
+
+
+def test_several_heads_share_no_softmax(tmp_path):
+    logits, labels = torch.tensor([[1.0, 2, 3], [9, 5, 4]]), list("abcdef")
+    heads = nn.Sequential(head(logits.ravel().tolist(), weight=0), nn.Unflatten(1, (2, 3)))
+    with pytest.raises(StartupError, match=r"\[2, 3\] for each image.*share a softmax"):
+        classifier(exported(tmp_path, heads), labels)
+    model = classifier(exported(tmp_path, heads.append(nn.Softmax(2))), labels)
+    top, *_ = answer(model, PHOTO.read_bytes())
+    assert (top["label"], top["score"]) == ("d", pytest.approx(logits.softmax(1)[1, 0].item()))
+
+
+def another_servers_model():
+    info = ModelInfo("m", "classification")
+
+    def scores_of(row):
+        (classes,) = Classification({}).answers(Reply(info, {"y": np.float32([row])}))
+        return [entry["score"] for entry in classes]
+
+    return scores_of
+
+
+def test_another_servers_rows_are_all_read_alike():
+    scores_of = another_servers_model()
+    for row in ([3, -1], [0.9, 0.1], [0.8, 0.1]):
+        assert scores_of(row) == pytest.approx(torch.tensor(row).float().softmax(0).tolist())
+    assert another_servers_model()([0.1, 0.9]) == pytest.approx([0.9, 0.1])
+
+
+@pytest.mark.parametrize("row", [[0.1, 0.8], [0.9], [31], [[1, 2], [3, 4]]])
+def test_another_servers_row_that_fits_two_readings(row):
+    with pytest.raises(ModelError, match="--scores"):
+        another_servers_model()(row)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept"), [(("espresso", *"abcde"), True), ((*"abcde", "espresso"), False)]
+)
+def test_an_architectures_labels_must_name_the_sample_photo(labels, kept):
+    facts = Facts(labels=labels, recipe=Recipe(size=32))
+    proved = with_proved_labels(facts, head([6.0, 5, 4, 3, 2, 1]))
+    assert proved.labels == (labels if kept else None)
 
 
 def test_logits_whose_sigmoids_round_alike_keep_their_order():
@@ -137,16 +242,16 @@ def test_logits_whose_sigmoids_round_alike_keep_their_order():
 def test_a_segmenter_with_labels_answers_with_a_mask(tmp_path):
     file = exported(tmp_path, nn.Conv2d(3, 3, 1))
     (labels := tmp_path / "labels.txt").write_text("\n".join(LABELS))
-    assert load(file, engine="torch", labels=labels).info.task == "segmentation"
+    assert load(file, engine="torch", labels=labels, recipe="imagenet").info.task == "segmentation"
     with pytest.raises(StartupError, match=r"\[3, 32, 32\] for each image.*--task raw"):
-        load(file, engine="torch", labels=labels, task="classification")
+        load(file, engine="torch", labels=labels, recipe="imagenet", task="classification")
 
 
 def test_labels_must_fit_a_pooled_map(tmp_path):
     file = exported(tmp_path, nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(1)))
     (labels := tmp_path / "labels.txt").write_text("\n".join(LABELS))
     with pytest.raises(StartupError, match="3 labels, but the model scores 4"):
-        load(file, engine="torch", labels=labels)
+        load(file, engine="torch", labels=labels, recipe="imagenet")
 
 
 HUB_FOLDERS = {
@@ -170,7 +275,9 @@ def served(tmp_path_factory):
         model.save_pretrained(root / name)
         transformers.ViTImageProcessor().save_pretrained(root / name)
     file = exported(root, nn.Sequential(head([0.0, 5, 1]), nn.Softmax(1)))
-    (config := root / "c.yaml").write_text(f"models: {{model: {{labels: {LABELS}}}}}")
+    (config := root / "c.yaml").write_text(
+        f"models: {{model: {{labels: {LABELS}, recipe: imagenet}}}}"
+    )
     flags = [f"--model={spec}" for spec in (file, *(root / name for name in HUB_FOLDERS))]
     with (
         running("predictor", *flags, "--config", config, "--engine", "torch") as predictor,
@@ -180,10 +287,10 @@ def served(tmp_path_factory):
 
 
 def scores_by(front, name):
-    (answer,) = ok(front.http.post(f"/v1/models/{name}:predict", content=PHOTO.read_bytes()))[
+    (classes,) = ok(front.http.post(f"/v1/models/{name}:predict", content=PHOTO.read_bytes()))[
         "predictions"
     ]
-    return {entry["label"]: entry["score"] for entry in answer}
+    return {entry["label"]: entry["score"] for entry in classes}
 
 
 @pytest.mark.parametrize("name", HUB_FOLDERS)

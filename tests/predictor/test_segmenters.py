@@ -96,7 +96,7 @@ def test_one_class_of_a_model_that_normalises_by_itself(tmp_path, form, ending):
 )
 def test_an_output_that_does_not_fit_stops_start_up(tmp_path, function, message):
     with pytest.raises(StartupError, match=message):
-        load(exported(tmp_path, Function(function)), task="segmentation")
+        load(exported(tmp_path, Function(function)), task="segmentation", recipe="imagenet")
 
 
 def test_a_map_may_be_as_high_as_it_has_classes(tmp_path):
@@ -108,8 +108,9 @@ def test_a_map_may_be_as_high_as_it_has_classes(tmp_path):
 def test_a_transformer_sees_that_one_class_holds_chances(tmp_path):
     module = nn.Sequential(nn.Conv2d(3, 1, 1, bias=False), nn.Sigmoid())
     nn.init.constant_(module[0].weight, 1)
+    flags = "--model", exported(tmp_path, module), "--engine", "torch", "--recipe", "imagenet"
     with (
-        running("predictor", "--model", exported(tmp_path, module), "--engine", "torch") as back,
+        running("predictor", *flags) as back,
         transformer_for(back, "grpc-v2", "--task", "segmentation") as front,
     ):
         for index, colour in enumerate(("black", "white")):
@@ -120,4 +121,48 @@ def test_a_transformer_sees_that_one_class_holds_chances(tmp_path):
 def test_labels_must_fit_the_map(tmp_path):
     (labels := tmp_path / "labels.txt").write_text("a\nb")
     with pytest.raises(StartupError, match=r"C is 2 labels, and .* \[-1, 3, 32, 32\]"):
-        load(exported(tmp_path, nn.ReLU()), task="segmentation", labels=labels)
+        load(exported(tmp_path, nn.ReLU()), task="segmentation", labels=labels, recipe="imagenet")
+
+
+def segmenter(folder, classes, ending, size=(32, 32), **settings):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, classes, 1), Function(ending))
+    file = exported(folder, module, (2, 3, *size))
+    return load(file, engine="torch", task="segmentation", recipe="imagenet", **settings)
+
+
+def classes_last(x):
+    return x.permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("classes", "size", "labels"), [(3, (24, 32), 0), (5, (24, 32), 24), (32, (32, 32), 32)]
+)
+def test_classes_that_come_last_are_not_taken_for_rows(tmp_path, classes, size, labels):
+    (file := tmp_path / "labels.json").write_text(str([f"c{i}" for i in range(labels)]))
+    with pytest.raises(StartupError, match="come last, permute them"):
+        segmenter(tmp_path, classes, classes_last, size, labels=file if labels else None)
+
+
+@pytest.mark.parametrize("size", [(32, 32), (32, 48), (48, 32)])
+def test_as_many_classes_as_the_map_has_rows_or_columns(tmp_path, size):
+    (spec,) = segmenter(tmp_path, 32, torch.clone, size).info.outputs
+    assert spec.shape == (-1, 32, *size)
+
+
+@pytest.mark.parametrize(
+    ("classes", "ending", "message"),
+    [
+        (1, lambda y: y.clamp(0, 1), "never negative.*--scores none if they are probabilities"),
+        (1, lambda y: (y - y.amin((2, 3), True)) / 9, "never negative"),
+        (1, lambda y: 255 * y.sigmoid(), "holds no probabilities"),
+        (3, lambda y: (y - 3).sigmoid(), "some pixels are in no class"),
+    ],
+)
+def test_a_map_that_holds_no_logits(tmp_path, classes, ending, message):
+    with pytest.raises(StartupError, match=message):
+        segmenter(tmp_path, classes, ending)
+
+
+def test_a_map_that_ends_in_a_softmax(tmp_path):
+    assert segmenter(tmp_path, 9, lambda y: y.softmax(1)).info.scores == "none"

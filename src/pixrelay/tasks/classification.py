@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +18,17 @@ from pixrelay.tasks.base import Specs, Task, first_shape, is_map
 from pixrelay.tensors import Array, ranked
 
 BYTES_A_CLASS = 500  # in an answer
+PROBABILITIES_OR_LOGITS = (
+    "give --scores none if they are probabilities, or else the --scores that makes those of "
+    "them, softmax or sigmoid"
+)
+LOGIT_OR_QUANTITY = (
+    "the model gives one value, which may or may not be a logit; give --scores sigmoid for a "
+    "logit, or --scores none for a probability or a quantity, such as an age"
+)
+_ROUNDING = 1e-3
+# Other servers' models that have given a value which no probability has, by their id.
+_GIVE_LOGITS: WeakValueDictionary[int, ModelInfo] = WeakValueDictionary()
 
 
 class Classification(Task):
@@ -47,34 +59,77 @@ class Classification(Task):
         is_quantity = info.scores == "none" and is_one_number  # such as an age or a price
         return Numbers(info) if is_quantity else _SameClass(info)
 
+    @classmethod
+    def check_trial(cls, reply: Reply) -> None:
+        _rows_of(reply)
+
     def answers(self, reply: Reply) -> Any:
-        logits, labels = next(iter(reply.outputs.values())), reply.info.labels
-        # A flat output is one logit for each image, unless it is a lone image's classes.
-        has_rows = reply.info.max_batch_size or logits.size == len(reply.placements)
-        if logits.ndim == 1 and has_rows and reply.info.scores in ("sigmoid", "none"):
-            logits = logits[:, np.newaxis]
-        if logits.dtype == object or logits.ndim < 2:
+        if (rows := _rows_of(reply)) is None:
             return super().answers(reply)
-        if labels and len(labels) != math.prod(logits.shape[1:]):
-            raise ModelError(
-                f"there are {len(labels)} labels, but the model scores "
-                f"{list(logits.shape[1:])} for each image; see --labels and --task"
-            )
-        return [top_classes(row.ravel(), labels, self._top_k, reply.info.scores) for row in logits]
+        info = reply.info
+        scores = info.scores or _scores_shown_by(rows, info)
+        return [top_classes(row, info.labels, self._top_k, scores) for row in rows]
 
     def memory(self, reply: Reply) -> int:
         logits = next(iter(reply.outputs.values()))
         return BYTES_A_CLASS * min(logits.size, self._top_k * math.prod(logits.shape[:1]))
 
 
+def _rows_of(reply: Reply) -> Array | None:
+    """A value for each image and class. None if the output is something else, such as a text."""
+    values, info = next(iter(reply.outputs.values())), reply.info
+    # A flat output is one logit for each image, unless it is a lone image's classes.
+    has_rows = info.max_batch_size or values.size == len(reply.placements)
+    if values.ndim == 1 and has_rows and info.scores in ("sigmoid", "none"):
+        values = values[:, np.newaxis]
+    if values.dtype == object or values.ndim < 2:
+        return None
+    shape = list(values.shape[1:])
+    if info.labels and len(info.labels) != math.prod(shape):
+        raise ModelError(
+            f"there are {len(info.labels)} labels, but the model scores {shape} for each image; "
+            "see --labels and --task"
+        )
+    if info.scores in ("softmax", None) and len(shape) - shape.count(1) > 1:
+        raise ModelError(
+            f"the model gives {shape} for each image, and nothing shows which of these values "
+            "share a softmax; end the model in that softmax, give --scores sigmoid if each class "
+            "stands alone, or use --task raw"
+        )
+    return values.reshape(len(values), math.prod(shape))
+
+
+def _scores_shown_by(rows: Array, info: ModelInfo) -> Scores:
+    """For another server's model, of which we see only the replies."""
+    if rows.shape[1] == 1:
+        raise ModelError(LOGIT_OR_QUANTITY)
+    if has_shown_logits(rows, info):
+        return "softmax"
+    if all(map(adds_up_to_1, rows)):
+        return "none"
+    raise ModelError(
+        f"the model's values lie between 0 and 1, but don't add up to 1; {PROBABILITIES_OR_LOGITS}"
+    )
+
+
+def has_shown_logits(values: Array, info: ModelInfo) -> bool:
+    """Once is enough, so that logits which happen to look like probabilities are read alike."""
+    if id(info) not in _GIVE_LOGITS and not lies_between_0_and_1(values):
+        _GIVE_LOGITS[id(info)] = info
+    return id(info) in _GIVE_LOGITS
+
+
+def lies_between_0_and_1(values: Array) -> bool:
+    """A NaN doesn't count against it."""
+    return not ((values < -_ROUNDING) | (values > 1 + _ROUNDING)).any()
+
+
 def top_classes(
-    logits: Array, labels: Sequence[str] | None, k: int, scores: Scores | None = "softmax"
+    logits: Array, labels: Sequence[str] | None, k: int, scores: Scores = "softmax"
 ) -> list[dict[str, Any]]:
     weights, total = logits.astype(np.float64), 1.0
     if not weights.size or not math.isfinite(peak := weights.item(weights.argmax())):  # or a NaN
         raise ModelError("the model's logits are not finite")
-    if scores is None:  # another server's model, of which we see only the rows
-        scores = "sigmoid" if logits.size == 1 else "none" if adds_up_to_1(logits) else "softmax"
     if scores == "softmax":
         weights -= peak
         total = float(np.add.reduce(np.exp(weights, out=weights)))
@@ -91,7 +146,7 @@ def adds_up_to_1(row: Array) -> bool:
     """Whether these are the probabilities of classes, to within rounding."""
     rounding = 1e-2 if row.itemsize == 2 else min(1e-5 * row.size, 1e-2)
     values = row.astype(np.float64)
-    return bool(values.min() >= 0 and abs(values.sum() - 1) <= rounding)
+    return bool(values.min(initial=0) >= 0 and abs(values.sum() - 1) <= rounding)
 
 
 def _heaviest(weights: Array, k: int) -> Iterator[tuple[int, float]]:

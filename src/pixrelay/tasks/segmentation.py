@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,15 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Reply
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, record
 from pixrelay.tasks.base import Shapes, Specs, Task, listed, shapes_of
+from pixrelay.tasks.classification import has_shown_logits, lies_between_0_and_1
 from pixrelay.tensors import FLOATS, Array, byte_total, datatype_of
 
 _MAP_NAMES = ("out", "logits")  # torchvision's and transformers'
 _MASK_COPIES = 3  # as it is made, as it is turned, and as a PNG of noise
 _COUNTED_AT_ONCE = 1 << 18  # pixels; numpy widens each to eight bytes
 _SPECK = 0.001  # of a photo: a class with less comes and goes with any rounding
+_ROUGHER = 1.5  # how much more a map must change from class to class than from cell to cell
+_MOST_UNCLAIMED = 0.01  # of a trial photo's map
 
 
 class Segmentation(Task):
@@ -30,7 +34,7 @@ class Segmentation(Task):
         classes=array_of(record(label=LABEL, index=INTEGER, share=NUMBER)),
     )
     evidence = "it gives a map with a label for each channel"
-    is_spatial = answers_on_predictor = drops_outputs = True
+    is_spatial = uses_scores = answers_on_predictor = drops_outputs = True
 
     @classmethod
     def recognises(cls, model: Traits, observed: Specs) -> bool:
@@ -62,29 +66,41 @@ class Segmentation(Task):
                 "--config"
             )
         labels = len(model.labels or ())
-        match shapes.get(name):
+        match shape := shapes.get(name, ()):
             case [_, 1, _, _] if labels <= 2:
                 return [name]
-            case [_, classes, _, _] if labels and classes == labels:
-                return [name]
-            # Without labels, only its sizes can show that a map has its classes last.
-            case [_, classes, height, width] if not labels and classes > 0:
-                is_free = any(s.name == name and -1 in s.shape[2:] for s in model.outputs)
-                if is_free or classes != height or classes == width:
+            case [_, classes, _, _] if classes > 0 and labels in (0, classes):
+                if _class_axes(model, name, shape) != {3}:
                     return [name]
         counted = f", where C is {labels} labels" if labels else ""
+        turn = "; if its classes come last, permute them in the model" if name else ""
         raise ModelError(
-            f"a segmenter gives [N, C, H, W]{counted}, and the model gives {listed(shapes)}"
+            f"a segmenter gives [N, C, H, W]{counted}, and the model gives {listed(shapes)}{turn}"
         )
+
+    @classmethod
+    def check_trial(cls, reply: Reply) -> None:
+        name, maps = cls._maps_in(reply)
+        _check_class_axis(reply.info, name, maps)
+        if reply.info.scores == "none":
+            _check_probabilities(maps.astype(np.float32))
+
+    @classmethod
+    def _maps_in(cls, reply: Reply) -> tuple[str, Array]:
+        (name,) = cls.outputs_used(reply.info, shapes_of(reply.outputs))
+        maps = reply.outputs[name]
+        if datatype_of(maps) not in FLOATS or not maps.size or len(maps) != len(reply.placements):
+            raise ModelError("the model did not give a map of scores, as floats, for each image")
+        return name, maps
 
     @staticmethod
     def agreement(info: ModelInfo) -> Agreement:
         return _SameMasks(info)
 
     def answers(self, reply: Reply) -> Any:
-        maps = reply.outputs[self.outputs_used(reply.info, shapes_of(reply.outputs))[0]]
-        if datatype_of(maps) not in FLOATS or not maps.size or len(maps) != len(reply.placements):
-            raise ModelError("the model did not give a map of scores, as floats, for each image")
+        name, maps = self._maps_in(reply)
+        if reply.info.scores is None:  # another server's model, which had no trial
+            _check_class_axis(reply.info, name, maps)
         if not maps.max() < math.inf:  # or NaN
             raise ModelError("the model's scores are not finite")
         labels = reply.info.labels
@@ -102,10 +118,57 @@ class Segmentation(Task):
         return _MASK_COPIES * pixels * (1 + is_wide) + byte_total(reply.outputs)
 
 
+def _class_axes(model: Traits, name: str, shape: Sequence[int]) -> set[int]:
+    """Which of the axes 1 and 3 could hold the classes, as the others have the image's shape."""
+    stated = next((s.shape for s in model.outputs if s.name == name and len(s.shape) == 4), shape)
+    height, width = model.recipe.size if model.recipe else (1, 1)
+
+    def are_sides(rows: int, columns: int) -> bool:
+        return rows == columns or abs(rows * width - columns * height) < max(height, width)
+
+    # Sizes that follow the input's are no classes.
+    for sizes in (stated, shape):
+        if len(fixed := {axis for axis in (1, 3) if sizes[axis] != -1}) == 1:
+            return fixed
+    return {axis for axis, sides in ((1, shape[2:]), (3, shape[1:3])) if are_sides(*sides)}
+
+
+def _check_class_axis(info: ModelInfo, name: str, maps: Array) -> None:
+    """Where the sizes don't tell, the values may: neighbouring cells are alike, and classes not."""
+    if maps.shape[1] == 1 or _class_axes(info, name, maps.shape) == {1}:
+        return
+    first, last = (_roughness(maps, axis) for axis in (1, 3))
+    if not first > _ROUGHER * last:
+        raise ModelError(
+            f"nothing shows that its map, {list(maps.shape[1:])}, has its classes first; if they "
+            "come last, permute them in the model, and otherwise state a trial_photo in --config "
+            "with large areas of its classes"
+        )
+
+
+def _roughness(maps: Array, axis: int) -> float:
+    steps = np.abs(np.diff(np.nan_to_num(maps.astype(np.float32), neginf=0), axis=axis))
+    return float(steps.mean()) if steps.size else math.inf
+
+
+def _check_probabilities(maps: Array) -> None:
+    if maps.shape[1] == 1:
+        if not lies_between_0_and_1(maps):
+            raise ModelError(
+                f"its map runs from {maps.min():.3g} to {maps.max():.3g}, so it holds no "
+                "probabilities; scale it in the model, or use --task raw"
+            )
+    # Without a class for the background, the likeliest class would take all of that.
+    elif ((maps.max(1) < 0.5) & (abs(maps.sum(1) - 1) > 0.02)).mean() > _MOST_UNCLAIMED:
+        raise ModelError(
+            "each class has a probability of its own, and some pixels are in no class; give "
+            "--scores softmax if one of the classes is the background, or use --task raw"
+        )
+
+
 def _even_chance(maps: Array, info: ModelInfo) -> float:
-    """For a map of one class. Unless the predictor has this task, we see only the values."""
-    is_known = info.scores in ("none", "sigmoid")
-    are_chances = info.scores == "none" if is_known else maps.min() >= 0 and maps.max() <= 1
+    """For a map of one class. Of another server's model, we see only the values."""
+    are_chances = info.scores == "none" if info.scores else not has_shown_logits(maps, info)
     return 0.5 if are_chances else 0
 
 

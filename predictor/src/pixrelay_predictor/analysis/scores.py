@@ -1,7 +1,8 @@
 """Finds out which outputs hold probabilities already, and which hold a single logit."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,41 +11,82 @@ import openvino as ov
 from pixrelay.errors import StartupError
 from pixrelay.model.facts import Facts
 from pixrelay.settings import Scores
-from pixrelay.tasks.classification import adds_up_to_1
+from pixrelay.tasks.classification import adds_up_to_1, lies_between_0_and_1
 from pixrelay.tensors import FLOATS, Array, Tensors, datatype_of
 from pixrelay_predictor.analysis.probing import Trial, attempt
 from pixrelay_predictor.engines import Engine
 
-_SQUASHES = {"Softmax", "Sigmoid", "Exp"}
+_SQUASHES = {"Softmax", "Sigmoid", "Exp", "HardSigmoid", "HSigmoid"}
 _FACTORS = (0, -1, 1000, -1000)  # logits that happen to lie near 0 leave that range
 
 
+Finding = tuple[Scores | None, str]  # with its evidence. None: two readings fit
+
+
 def with_observed_scores(
-    facts: Facts, engine: Engine, trial: Trial, squashed: Collection[str]
+    facts: Facts,
+    engine: Engine,
+    trial: Trial,
+    squashed: Collection[str],
+    plain: Collection[str] = (),
 ) -> Facts:
-    """`squashed` names the outputs that a softmax or a sigmoid makes.
+    """`squashed` names the outputs that a softmax or a sigmoid makes, and `plain` those of a layer.
 
     Values from 0 to 1 prove nothing alone: a network that normalises its features has small logits
     for any input.
     """
-    scores: dict[str, tuple[Scores, str]] = {}
-    for name, output in trial.outputs.items():
-        if datatype_of(output) not in FLOATS or not output.size:
-            continue
+
+    @cache
+    def outputs_at(factor: int) -> Tensors:
+        with suppress(StartupError):  # the model may check its input's range
+            return attempt(engine, _scaled(trial.inputs, factor)).outputs
+        return {}
+
+    def finding(name: str, output: Array) -> Finding | None:
+        def runs() -> Iterator[Array]:
+            yield output
+            for factor in _FACTORS:
+                other = outputs_at(factor).get(name)
+                if other is not None and other.size and not np.isnan(other).any():
+                    yield other
+
+        if datatype_of(output) not in FLOATS:
+            return _of_other_types(output)
         if (output >= 0).all() and name in squashed:
-            scores[name] = "none", "the model ends in a softmax or a sigmoid"
-        elif adds_up_to_1(row := _first_row(output)) and _always_adds_up(engine, trial, name):
-            scores[name] = "none", "its outputs always add up to 1"
-        elif row.size == 1:
-            scores[name] = "sigmoid", "it gives one logit"
-        elif output.ndim == 4 and output.shape[1] == 1 and 1 not in output.shape[2:]:
-            scores[name] = "sigmoid", "it gives one logit a pixel"
-    return facts.observing(scores=scores)
+            return "none", "the model ends in a softmax or a sigmoid"
+        # A detector's layout says how to read it, and its runs are slow.
+        return None if facts.box_layout else _of_values(output, runs, is_plain=name in plain)
+
+    found = {name: finding(name, output) for name, output in trial.outputs.items() if output.size}
+    return facts.observing(scores={name: each for name, each in found.items() if each})
 
 
-def _always_adds_up(engine: Engine, trial: Trial, name: str) -> bool:
-    rows = [_first_row(trial.outputs[name]), *_other_rows(engine, trial.inputs, name)]
-    return len({row.tobytes() for row in rows}) > 1 and all(map(adds_up_to_1, rows))
+def _of_other_types(output: Array) -> Finding | None:
+    if output.ndim < 2 or output.dtype == object:  # such as a class's index, which is served as is
+        return None
+    if output.dtype == bool:
+        return "none", "it says yes or no to each class"
+    return None, "it gives integers, which may be quantised scores"
+
+
+def _of_values(
+    output: Array, runs: Callable[[], Iterator[Array]], *, is_plain: bool
+) -> Finding | None:
+    is_map = output.ndim == 4 and 1 not in output.shape[2:]
+    if all(adds_up_to_1(_first_row(run)) for run in runs()) and _vary(runs()):
+        return "none", "its outputs always add up to 1"
+    if output.shape[1] == 1 if is_map else _first_row(output).size == 1:
+        if not is_plain and all(run.min() >= 0 for run in runs()):
+            return None, "its values are never negative, and don't come straight from a layer"
+        return "sigmoid", "it gives one logit" + " a pixel" * is_map
+    # In a map of several classes, the highest value wins whatever it is.
+    if not (is_plain or is_map) and all(map(lies_between_0_and_1, runs())):
+        return None, "its values stay between 0 and 1, and don't come straight from a layer"
+    return None
+
+
+def _vary(runs: Iterator[Array]) -> bool:
+    return len({_first_row(run).tobytes() for run in runs}) > 1
 
 
 def _first_row(output: Array) -> Array:
@@ -52,16 +94,11 @@ def _first_row(output: Array) -> Array:
     return (output[0] if output.ndim > 1 else output).ravel()
 
 
-def _other_rows(engine: Engine, inputs: Tensors, output: str) -> Iterator[Array]:
-    for factor in _FACTORS:
-        scaled = {
-            name: (array * factor).astype(array.dtype) if datatype_of(array) in FLOATS else array
-            for name, array in inputs.items()
-        }
-        with suppress(StartupError):  # the model may check its input's range
-            row = _first_row(attempt(engine, scaled).outputs[output])
-            if not np.isnan(row).any():
-                yield row
+def _scaled(inputs: Tensors, factor: int) -> Tensors:
+    return {
+        name: (array * factor).astype(array.dtype) if datatype_of(array) in FLOATS else array
+        for name, array in inputs.items()
+    }
 
 
 def is_squashed_in(graph: ov.Model, output: int) -> bool:

@@ -1,24 +1,31 @@
 """What a module's operations show, and its outputs don't."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from pixrelay_predictor.analysis.torch_operations import Operation, TensorSet, watch
+from pixrelay_predictor.analysis.torch_operations import LAYER, Operation, TensorSet, watch
 
-_SQUASHES = {"softmax", "safe_softmax", "sigmoid", "exp"}
+_SQUASHES = {"softmax", "safe_softmax", "sigmoid", "hardsigmoid", "exp"}
 _LOGARITHMS = {"log", "log1p", "log2", "log10", "logit"}  # these make logits again
+# These move, scale or average logits, and leave them logits.
+_KEEPS_LOGITS = re.compile(
+    r"view|reshape|squeeze|permute|transpose|select|slice|split|unbind|expand|clone|copy|detach"
+    r"|alias|dropout|quantize|pool|upsample|_norm|^(t|cat|stack|mean|sum|add|sub|mul|div)$"
+)
 
 
 class Inspection(NamedTuple):
     squashed_outputs: set[str]  # nothing but the results of a softmax or a sigmoid are in them
+    plain_outputs: set[str]  # they come from a layer, with no activation or limit after it
     layers_in_training: list[str]  # in a saved graph, `eval()` can't reach them
     calls_nms: bool
 
 
 def inspect(module: torch.nn.Module, inputs: Sequence[Any]) -> Inspection:
-    squashed, names, layers = TensorSet(), set(), set()
+    squashed, shaped, names, layers = TensorSet(), TensorSet(), set(), set()
 
     def notice(operation: Operation) -> None:
         names.add(name := operation.name.strip("_"))
@@ -27,11 +34,22 @@ def inspect(module: torch.nn.Module, inputs: Sequence[Any]) -> Inspection:
         # A gate or attention mixes in other values.
         marked = [t in squashed for t in reals if t.ndim or t in squashed]
         passes_on = bool(marked) and all(marked) and name not in _LOGARITHMS
+        if LAYER.search(name):  # over probabilities, it may be their weighted mean
+            is_shaped = any(marked)
+        else:
+            keeps = _KEEPS_LOGITS.search(name) and not any(t in shaped for t in operation.inputs)
+            is_shaped = not (keeps or name in _LOGARITHMS)
+        shaped.set(operation.outputs, is_shaped)
         squashed.set(operation.outputs, passes_on or name in _SQUASHES)
 
-    outputs = watch(module, inputs, notice).items()
-    found = {name for name, t in outputs if isinstance(t, torch.Tensor) and t in squashed}
-    return Inspection(found, sorted(filter(None, layers)), "nms" in names)
+    outputs = watch(module, inputs, notice)
+    tensors = {name: t for name, t in outputs.items() if isinstance(t, torch.Tensor)}
+    return Inspection(
+        {name for name, tensor in tensors.items() if tensor in squashed},
+        {name for name, tensor in tensors.items() if tensor not in shaped},
+        sorted(filter(None, layers)),
+        "nms" in names,
+    )
 
 
 def _training_layer(operation: Operation) -> str | None:

@@ -1,6 +1,7 @@
 """Runs a module, and reports each operation. Programs and TorchScript are seen like any other."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pixrelay_predictor.engines.torch_engine import named_outputs
 
 log = logging.getLogger(__name__)
+
+LAYER = re.compile(r"conv(?!ert)|linear$|mm$|matmul")  # the names of convolutions and dense layers
 
 
 @dataclass(frozen=True)

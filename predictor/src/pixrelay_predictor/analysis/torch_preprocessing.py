@@ -9,12 +9,13 @@ import torch
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
-from pixrelay_predictor.analysis.levels import GREYS, own_levels
-from pixrelay_predictor.analysis.torch_operations import Operation, StopRun, TensorSet, watch
+from pixrelay.tensors import Array
+from pixrelay_predictor.analysis.levels import Shown, after_batch_norm, shown_by, with_shown
+from pixrelay_predictor.analysis.torch_operations import LAYER, Operation, StopRun, TensorSet, watch
 
 Size = tuple[int, int]
 
-_LAYER = re.compile(r"conv(?!ert)|linear$|mm$|matmul|_norm")
+_LAYER = re.compile(rf"{LAYER.pattern}|_norm")
 _RESIZE = re.compile(r"upsample|adaptive_avg_pool")
 _TEMPLATE = re.compile(r"^new_|_like$|_as$")  # these take a shape or a type, and no pixels
 _PHOTOS = ((330, 440), (700, 525))  # no model's own size, and no side alike if rounded to 64s
@@ -30,6 +31,7 @@ class _Trace:
     resized_values: int = 0
     by_factor: bool = False
     arrives: torch.Tensor | None = None
+    statistics: list[Array] = field(default_factory=list)  # of that layer, if it is a batch norm
     # Of the whole run, if it resizes:
     sizes_made: set[Size] = field(default_factory=set)  # each from the image itself
     uses_unresized: bool = False
@@ -39,7 +41,7 @@ def with_own_preprocessing(
     facts: Facts, recipe: Recipe, spec: TensorSpec, module: torch.nn.Module, example: torch.Tensor
 ) -> Facts:
     """With the default `recipe`, less the steps that the model does itself."""
-    levels = _levels(module, example) if example.is_floating_point() else {}
+    shown = _shown(module, example, recipe)
     free = not facts.inputs or -1 in spec.shape[-3:]
     if any(type(part).__name__ == "GeneralizedRCNNTransform" for part in module.modules()):
         geometry = None  # whatever its size, its boxes are in the pixels of the image that it gets
@@ -50,21 +52,23 @@ def with_own_preprocessing(
     if geometry is None:
         problem = "it resizes each photo itself, in a way that no recipe of one size can feed"
         facts = replace(facts, recipe_problem=problem)
-    if not (levels or geometry):
-        return facts
-    fitted = recipe.updated(levels | (geometry or {}))
-    if fitted.size != recipe.size and not facts.inputs:  # tensors of the default size still fit
-        facts = replace(facts, inputs=(TensorSpec("FP32", (-1, 3, -1, -1)),))
-    does = " and ".join(["resizes"] * bool(geometry) + ["normalises"] * bool(levels))
-    facts = replace(facts, has_unknown_levels=not levels and example.is_floating_point())
-    return facts.decided(f"the model {does} by itself", recipe=fitted)
+    if recipe.updated(geometry or {}).size != recipe.size and not facts.inputs:
+        any_size = TensorSpec("FP32", (-1, 3, -1, -1))  # tensors of the default size still fit
+        facts = replace(facts, inputs=(any_size,))
+    return with_shown(facts, recipe, spec, shown, geometry or {})
 
 
-def _levels(module: torch.nn.Module, example: torch.Tensor) -> dict[str, Any]:
-    dark, light = (_trace(module, torch.full_like(example, grey)).arrives for grey in GREYS)
-    if dark is None or light is None:
-        return {}
-    return own_levels(dark.double().numpy(force=True), light.double().numpy(force=True))
+def _shown(module: torch.nn.Module, example: torch.Tensor, recipe: Recipe) -> Shown:
+    traces = []
+
+    def stem(pixel: Array) -> Array | None:
+        traces.append(_trace(module, example.new_tensor(pixel).expand_as(example).contiguous()))
+        arrives = traces[-1].arrives
+        return None if arrives is None else _array(arrives)
+
+    shown = shown_by(stem, recipe, takes_bytes=not example.is_floating_point())
+    is_hinted = traces[0].statistics and example.is_floating_point()
+    return after_batch_norm(shown, *traces[0].statistics) if is_hinted else shown
 
 
 def _geometry(
@@ -130,6 +134,8 @@ def _trace(module: torch.nn.Module, image: torch.Tensor) -> _Trace:
                 trace.arrives = (
                     source.dequantize() if source.is_quantized else source.to_dense()
                 ).clone()
+                kept = [operation.arguments.get(name) for name in ("running_mean", "running_var")]
+                trace.statistics = [_array(each) for each in kept if each is not None]
         if is_layer and takes_unresized:
             trace.uses_unresized = True
             raise StopRun
@@ -137,6 +143,10 @@ def _trace(module: torch.nn.Module, image: torch.Tensor) -> _Trace:
     outputs = watch(module, [image], notice).values()
     trace.uses_unresized |= any(isinstance(t, torch.Tensor) and t in unresized for t in outputs)
     return trace
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return tensor.double().numpy(force=True)
 
 
 def _size(images: torch.Tensor) -> Size:

@@ -1,0 +1,25 @@
+"""Decides what makes scores of a model's output. Where two readings fit, the user must choose."""
+
+from pixrelay.errors import ModelError
+from pixrelay.model.contract import own_output_names
+from pixrelay.model.facts import Observed
+from pixrelay.model.info import ModelInfo
+from pixrelay.tasks import task_of
+from pixrelay.tasks.base import shapes_of
+from pixrelay.tasks.classification import LOGIT_OR_QUANTITY, PROBABILITIES_OR_LOGITS
+
+
+def with_scores(info: ModelInfo, observed: Observed, *, has_stated_task: bool) -> ModelInfo:
+    """They are those of the first output that the task reads. Raises ModelError."""
+    if info.scores:
+        return info
+    task = task_of(info)
+    own = own_output_names(info.outputs, [spec.name for spec in observed.outputs])
+    first, *_ = task.outputs_used(info, shapes_of(info.outputs)) or [""]
+    scores, evidence = observed.scores.get(own.get(first, ""), ("softmax", "the default"))
+    if scores is None and task.uses_scores:
+        raise ModelError(f"{evidence}; {PROBABILITIES_OR_LOGITS}")
+    # A label alone doesn't make a classifier of a model that gives one value: it may be "age".
+    if scores == "sigmoid" and task.uses_scores and not (has_stated_task or task.is_spatial):
+        raise ModelError(LOGIT_OR_QUANTITY)
+    return info.decided(evidence, scores=scores or "none")
