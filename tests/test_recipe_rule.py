@@ -104,6 +104,12 @@ def test_a_model_for_photos_does_not_start_without_one(resolved, facts, config, 
     assert ("--recipe imagenet" in str(refusal.value)) == offers_imagenet
 
 
+def test_a_missing_box_layout_is_named_first_since_it_may_bring_the_recipe(resolved):
+    with pytest.raises(StartupError, match="box_layout") as refusal:
+        resolved(BARE, "task: detection")
+    assert "--recipe imagenet" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [

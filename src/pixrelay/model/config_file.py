@@ -13,6 +13,7 @@ from pixrelay.model.text_files import parse_yaml, read_text
 from pixrelay.settings import BoxLayout, DescriptionSettings, Scores, TaskName
 
 FORMAT_VERSION = 1
+WEIGHTS_OPTIONS = "transform_input", "batch_norm_eps"  # what a file of weights doesn't record
 _RECIPE_FIELDS = f"a recipe has {', '.join(Recipe.model_fields)}"
 _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -61,6 +62,7 @@ class ModelKeys(_Keys):
     weights: Path | None = None
     weights_key: str | None = None
     transform_input: bool | None = None
+    batch_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     trial_photo: Path | None = None
 
 

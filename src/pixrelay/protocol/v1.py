@@ -13,7 +13,7 @@ import numpy as np
 import pybase64
 
 from pixrelay.errors import BadInputError, PixrelayError
-from pixrelay.imaging.payload import decode_base64, is_base64_image
+from pixrelay.imaging.payload import decode_base64, is_base64_image, media_type
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext, options
 from pixrelay.protocol.jsontext import shown
@@ -66,6 +66,11 @@ def _loads(body: bytes, specs: Sequence[TensorSpec]) -> Any:
         if len(specs) < 2 or jsontext.looks_like_json(body):
             raise
         names = [spec.name for spec in specs]
+        if media_type(body):
+            raise BadInputError(
+                f"a photo alone is not enough: send the inputs {names} by name, "
+                "or make the others in a hook (--preprocess)"
+            ) from None
         raise BadInputError(f"{error}; send the inputs {names} by name") from None
 
 

@@ -29,16 +29,19 @@ from pixrelay.tasks.base import shapes_of
 def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     """For a model that has been run, so that its outputs are known."""
     model = resolve_task(facts, overrides)
-    if model.recipe_problem or (model.has_unknown_levels and not facts.observed.recognises_sample):
-        model = _without_photos(model, _stated_task(facts, overrides), has_hook=overrides.has_hook)
-    elif model.has_unknown_levels:
-        model = model.noting(recipe="it recognises the sample photo under ImageNet's recipe")
-    task = model.task or "raw"
-    info = ModelInfo(name, task, recipe_problem=model.recipe_problem, **model.traits())
-    try:
-        return _with_scores(task_of(info).fit(info, facts.observed.outputs), facts.observed)
-    except ModelError as error:
-        raise StartupError(str(error)) from None
+    if not (model.recipe_problem or model.has_unknown_levels):
+        return _fitted(name, model)
+    if facts.observed.recognises_sample and not model.recipe_problem:
+        evidence = "it recognises the sample photo under ImageNet's recipe"
+        return _fitted(name, model.noting(recipe=evidence))
+    problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
+    # A model with labels or a task is meant for photos, so it must not start without them.
+    is_for_photos = model.labels or _stated_task(facts, overrides) not in (None, "raw")
+    if is_for_photos and not (model.has_stated_inputs or overrides.has_hook):
+        _fitted(name, model)  # its error comes first, as a missing box_layout may bring a recipe
+        raise StartupError(f"{problem}. {_state_a_recipe(model)}")
+    model = replace(model, recipe=None, task=model.task if is_for_photos else "raw")
+    return _fitted(name, model.noting(recipe=f"photos are refused, as {problem}"))
 
 
 def resolve_task(facts: Facts, overrides: Overrides) -> Facts:
@@ -83,14 +86,13 @@ def with_defaults(model: Facts) -> Facts:
     return replace(model, inputs=inputs, outputs=outputs)
 
 
-def _without_photos(model: Facts, stated_task: TaskName | None, *, has_hook: bool) -> Facts:
-    """A model with labels or a task is meant for photos, so it must not start without them."""
-    problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
-    is_for_photos = model.labels or stated_task not in (None, "raw")
-    if is_for_photos and not (model.has_stated_inputs or has_hook):
-        raise StartupError(f"{problem}. {_state_a_recipe(model)}")
-    task = model.task if is_for_photos else "raw"
-    return replace(model, recipe=None, task=task).noting(recipe=f"photos are refused, as {problem}")
+def _fitted(name: str, model: Facts) -> ModelInfo:
+    task, observed = model.task or "raw", model.observed
+    info = ModelInfo(name, task, recipe_problem=model.recipe_problem, **model.traits())
+    try:
+        return _with_scores(task_of(info).fit(info, observed.outputs), observed)
+    except ModelError as error:
+        raise StartupError(str(error)) from None
 
 
 def _state_a_recipe(model: Facts) -> str:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.config_file import WEIGHTS_OPTIONS
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import handler
 from pixrelay.tasks import task_of
@@ -31,9 +32,9 @@ def decisions(info: ModelInfo) -> list[Decision]:
     made = [Decision("engine", engine, origin("engine", "the default"), "--engine")]
     if weights := origin("weights"):
         made.append(Decision("weights", weights, origin("weights_key", ""), "--weights-key"))
-    if choice := origin("transform_input"):
-        value, _, reason = choice.partition(": ")
-        made.append(Decision("transform_input", value, reason, "--config"))
+    for key in WEIGHTS_OPTIONS:
+        if value := origin(key):
+            made.append(Decision(key, value, origin(f"{key}_reason", "as stored"), "--config"))
     unstated = "the default, as the model states none" if info.recipe else "it takes no images"
     made += [
         Decision("recipe", _recipe(info.recipe), origin("recipe", unstated), "--recipe"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model.config_file import Section, file_for, sections_for
+from pixrelay.model.config_file import WEIGHTS_OPTIONS, Section, file_for, sections_for
 from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import DEFAULT_MODEL, ModelSettings
@@ -117,14 +117,12 @@ def _model_in(folder: Path) -> Path:
 def _weights(sections: Sequence[Section], settings: ModelSettings) -> Weights | None:
     said: dict[str, Any] = {}
     for keys in (section.keys for section in sections):
-        said |= keys.model_dump(include={"weights_key", "transform_input"}, exclude_none=True)
-    key, transform_input = (
-        settings.weights_key or said.get("weights_key"),
-        said.get("transform_input"),
-    )
+        said |= keys.model_dump(include={"weights_key", *WEIGHTS_OPTIONS}, exclude_none=True)
+    stated_key = said.pop("weights_key", None)
+    key = settings.weights_key or stated_key
     if file := settings.weights or file_for("weights", sections):
-        return Weights(file, key, transform_input)
+        return Weights(file, key, **said)
     if key or said:
-        what = "--weights-key" if key else "transform_input"
+        what = "--weights-key" if key else next(iter(said))
         raise StartupError(f"{what} needs --weights, or weights in the config file")
     return None
