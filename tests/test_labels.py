@@ -152,6 +152,7 @@ def test_names_that_look_like_something_else(tmp_path, names):
         ("txt", "Class 1: cat\nClass 2: dog", "there is no label 0"),
         ("txt", "cat (1)\ndog (2)", "there is no label 0"),
         ("txt", "Klasse 1: Katze\nKlasse 0: Hund", "may be indexes"),
+        ("txt", "2 eel\n0 cat\ndog\n3 fox", "may be indexes"),
         ("txt", "tench, Tinca tinca", "one name or several"),
         ("txt", "0 1\n1 2\n2 0", "either side"),
         ("yaml", "'1': 0\n'2': 1\n'0': 2", "either side"),

@@ -17,7 +17,7 @@ _SEPARATOR = r"(?:\s*(?:[-=]>|[:,;=|])\s*|\s+-\s+|\s+)"
 _INDEX = r"""(?:(?i:class|label|category|index|idx|id)[ _=]?)?["'(\[#]?(?P<index>\d+)["')\]]?"""
 _INDEX_FIRST = re.compile(rf"{_INDEX}(?:\.\s+|{_SEPARATOR})(?P<name>\S.*)")
 _INDEX_LAST = re.compile(rf"(?P<name>.+?){_SEPARATOR}[(\[#]?(?P<index>\d+)[)\]]?")
-_ONE_NUMBER = re.compile(r"(\D*)(\d+)(\D*)")
+_FIRST_NUMBER = re.compile(r"(\D*)(\d{1,9})(.*)")
 _WITH_LATIN_NAME = re.compile(r"[a-z][^,;]*(, [^,;]+)*, [A-Z][a-z]+ [a-z ]+")
 _NUMBER_AND_WORD = re.compile(r"\D*\d+ +\w")
 _WORDNET_ID = re.compile(r"n\d{8}\b")
@@ -75,12 +75,12 @@ def from_lines(text: str) -> list[str]:
 
 def _check_order(names: list[str]) -> None:
     """Indexes may have a form that we don't read, which matters if they are out of order."""
-    parts = [match for name in names if (match := _ONE_NUMBER.fullmatch(name))]
+    parts = [m for name in names if (m := _FIRST_NUMBER.fullmatch(name)) and int(m[2]) < len(names)]
     numbers = [int(match[2]) for match in parts]
     # Folders such as 0_cat, 10_eel and 1_dog get their indexes in the order of their names.
-    if len(parts) < len(names) or names == sorted(names) or numbers == sorted(numbers):
+    if len(parts) <= len(names) / 2 or names == sorted(names) or numbers == sorted(numbers):
         return
-    if counts_from_0(numbers) and not _many_collide([match[1] + match[3] for match in parts]):
+    if len({*numbers}) == len(numbers) and not _many_collide([m[1] + m[3] for m in parts]):
         raise ValueError(
             "the numbers in the lines may be indexes; write each line as '0: name' if they are, "
             "and otherwise write the names as a JSON list"
