@@ -48,6 +48,18 @@ def leaks_between_photos():
     return on_images(forward)
 
 
+def fills_one_row():
+    """As Ultralytics exports with nms=True and dynamic=True, and it finds a box in any photo."""
+
+    def forward(images):
+        table = torch.zeros(len(images), 300, 6)
+        table[0, 0] = torch.tensor([8.0, 6, 24, 20, 0, 0])
+        table[0, 0, 4] = images[0].mean().sigmoid()
+        return table
+
+    return on_images(forward)
+
+
 def fine_detail():
     """Its top row is small beside the others, whose rounding Winograd's transforms mix in."""
     torch.manual_seed(0)
@@ -94,6 +106,11 @@ def test_a_trial_photo_must_be_an_image(tmp_path):
 
 def test_rows_that_mix_only_on_photos_are_not_batched():
     assert load(here("leaks_between_photos"), engine="torch").info.max_batch_size == 0
+
+
+def test_a_detector_that_fills_one_row_is_run_row_by_row(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("box_layout: yolov10")
+    assert load(here("fills_one_row"), config=config, engine="torch").info.max_batch_size == 1
 
 
 def test_a_rewrite_that_changes_the_answers_is_left_out():

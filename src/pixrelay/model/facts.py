@@ -43,7 +43,7 @@ class Observed:
     outputs: tuple[TensorSpec, ...] = ()  # under the model's own names; empty if those vary
     batches: bool = False  # each row of every output depends on that row of the inputs alone
     max_rows: int | None = None  # the most that may share a batch
-    outputs_vary: bool = True  # if the trials all got the same answer, they proved nothing
+    rows_are_alike: bool = False  # they got the same answers, so that their trial proved nothing
     recognises_sample: bool = False  # it gives ImageNet's class for our sample photo
     # What makes scores of an output, and the evidence. An output that isn't listed holds logits.
     scores: Mapping[str, tuple[Scores, str]] = field(default_factory=dict)

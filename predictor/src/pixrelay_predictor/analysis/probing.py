@@ -77,29 +77,26 @@ def _observe(
     if recipe and can_show_photo(noise.inputs, recipe):
         others = [with_photo(noise.inputs, each, recipe) for each in trial_photos(photo)]
     else:
-        others = [sample(model.inputs, shapes_in(noise.inputs), seed) for seed in (2, 3)]
+        others = [sample(model.inputs, shapes_in(noise.inputs), seed) for seed in (5, 6, 7)]
     trials += (singles := [attempt(engine, inputs) for inputs in others])
     batch_trials: list[Trial] = []
-    batches, rows = False, min(3, max_rows or 3)
-    if has_rows and rows > 1:
+    if has_rows and (rows := min(3, max_rows or 3)) > 1:
         with suppress(StartupError):  # it takes one row only, and will tell callers who send more
-            among_noise = attempt(engine, among_others(noise.inputs, rows))
-            together = attempt(engine, joined(others[:rows]))
-            batch_trials = [together, among_noise]
-            batches = (
-                all(spec.enforce_shape for spec in model.inputs)
-                and _has_row(among_noise, 1, noise)
-                and all(_has_row(together, *each) for each in enumerate(singles[:rows]))
-            )
-    trials += batch_trials
-    # A size that stayed the same in a few trials may still vary, unless the model is this plain.
-    outputs = _output_specs(trials, certain=batches and not has_free_sizes)
-    is_proved = any(rows_vary(trial.outputs) for trial in batch_trials)
+            batches = joined(others[:rows]), among_others(noise.inputs, rows)
+            batch_trials = [attempt(engine, inputs) for inputs in batches]
+    keeps_rows = bool(batch_trials) and all(map(_has_a_row_each, batch_trials))
+    keeps_rows &= all(spec.enforce_shape for spec in model.inputs)
+    is_independent = keeps_rows and _rows_are_independent(noise, singles, *batch_trials)
+    # Each row of a detector is a photo of its own, so it can always be run row by row.
+    splits = is_independent or (keeps_rows and bool(model.box_layout))
+    rows_differ = any(rows_vary(trial.outputs) for trial in batch_trials)
+    trials += batch_trials if is_independent or not splits else []
     observed = Observed(
-        outputs=outputs,
-        batches=batches,
-        max_rows=max_rows if batches and is_proved else 1,
-        outputs_vary=is_proved if batches else answers_vary([noise, *singles]),
+        # A size that stayed the same in a few trials may vary, unless the model is this plain.
+        outputs=_output_specs(trials, certain=is_independent and not has_free_sizes),
+        batches=splits,
+        max_rows=max_rows if is_independent and rows_differ else 1,
+        rows_are_alike=is_independent and not rows_differ,
         recognises_sample=_recognises_sample(engine, noise, model),
     )
     return observed, trials
@@ -275,12 +272,21 @@ def answers_vary(trials: Sequence[Trial]) -> bool:
     )
 
 
-def _has_row(batch: Trial, index: int, single: Trial) -> bool:
-    """Whether that row got the answer that it gets alone."""
+def _has_a_row_each(batch: Trial) -> bool:
     rows = len(next(iter(batch.inputs.values())))
-    if any(array.shape[:1] != (rows,) for array in batch.outputs.values()):
-        return False
-    return difference(rows_between(batch.outputs, index, index + 1), single.outputs) is None
+    return all(array.shape[:1] == (rows,) for array in batch.outputs.values())
+
+
+def _rows_are_independent(
+    noise: Trial, singles: list[Trial], together: Trial, among_noise: Trial
+) -> bool:
+    """Whether each row of the two batches got the answer that it gets alone."""
+    rows = len(next(iter(together.inputs.values())))
+    pairs = [(among_noise, 1, noise), *((together, row, singles[row]) for row in range(rows))]
+    return not any(
+        difference(rows_between(batch.outputs, row, row + 1), alone.outputs)
+        for batch, row, alone in pairs
+    )
 
 
 def _output_specs(trials: list[Trial], certain: bool) -> tuple[TensorSpec, ...]:

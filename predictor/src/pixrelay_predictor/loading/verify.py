@@ -37,7 +37,7 @@ def verified(model: LoadedModel, spec: ModelSpec) -> LoadedModel:
 
 
 def _explain_batching(name: str, observed: Observed) -> None:
-    if observed.batches and not observed.outputs_vary:
+    if observed.rows_are_alike:
         log.info(
             "%s: requests aren't batched, as its trials got answers that are too alike to prove "
             "that safe; state a trial_photo in --config that it finds something in",

@@ -99,7 +99,7 @@ def analysed(load: Callable[[ModelSpec, str], TorchModel], spec: ModelSpec, devi
     # A conversion takes seconds, so a model that doesn't fit its settings is refused first.
     check_contract(resolve(spec.name, eager.facts, spec.overrides), eager.trials)
     facts = with_observed_scores(
-        eager.facts, eager.engine(), eager.trials[0], seen.squashed_outputs
+        eager.facts, eager.engine(), eager.trials[0], seen.squashed_outputs, seen.plain_outputs
     )
     # A saved loop of NMS serves only as many rows as it was unrolled for, which no trial shows.
     is_unrolled = model.is_saved_graph and seen.calls_nms
