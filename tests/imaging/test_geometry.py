@@ -32,6 +32,20 @@ def off_by(data, recipe, expected):
     return (difference * np.reshape(recipe.std, (-1, 1, 1))).mean() * 255
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("channels", ["RGB", "L"])
+def test_without_antialiasing_matches_torch(tv, jpeg, interpolation, channels):
+    recipe = Recipe(resize=256, interpolation=interpolation, antialias=False, channels=channels)
+    steps = [
+        tv.ToTensor(),
+        tv.Resize(256, tv.InterpolationMode(interpolation), antialias=False),
+        tv.CenterCrop(224),
+        tv.Normalize(recipe.mean, recipe.std),
+    ]
+    picture = opened(jpeg).convert(channels)
+    assert off_by(encode(picture, "PNG"), recipe, tv.Compose(steps)(picture)) < 1
+
+
 @pytest.mark.parametrize(
     "interpolation", ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 )

@@ -21,6 +21,8 @@ RECIPES = [
     {"mode": "fit"},
     {"mode": "fit", "multiple": 32, "rounding": "down"},
     {"mode": "fit", "enlarge": False},
+    {"mode": "corner"},
+    {"mode": "squash", "antialias": False, "interpolation": "bicubic"},
 ]
 
 

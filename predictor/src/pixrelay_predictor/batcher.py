@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from pixrelay import errors
+from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import conform_outputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import metrics
@@ -198,7 +199,7 @@ class Batcher(Runner):
                 for entry in batch:
                     outcomes |= self._run([entry], alone)
                 return outcomes
-            outcomes[batch[0]] = _for_caller(error, batch[0].call)
+            outcomes[batch[0]] = _for_caller(error, batch[0], self._info)
         end = monotonic()
         for entry in batch:
             entry.call.stages += ("queue", entry.queued, start), ("infer", start, end)
@@ -223,11 +224,29 @@ class Batcher(Runner):
         return results
 
 
-def _for_caller(error: BaseException, call: Call) -> errors.PixrelayError:
+def _for_caller(error: BaseException, entry: _Entry, info: ModelInfo) -> errors.PixrelayError:
     if isinstance(error, errors.PixrelayError):
         return error
+    call, images = entry.call, next(iter(entry.inputs.values()), None)
+    if info.recipe and images is not None and (size := _small_size(images.shape, info.recipe)):
+        log.debug("the model raised", exc_info=error, extra={"request_id": call.id})
+        return errors.BadInputError(
+            f"the image is too thin or too small for the model, which can't take {size} pixels"
+        )
     log.error("the model raised", exc_info=error, extra={"request_id": call.id})
     return errors.ModelError(f"the model raised {errors.redact(errors.first_line(error))}")
+
+
+def _small_size(shape: tuple[int, ...], recipe: Recipe) -> str | None:
+    """Of a photo whose own size has a shorter side than the model was tried on at its load.
+
+    No model states the least that its strides and kernels need, so only its failure shows that.
+    """
+    if not recipe.varies or len(shape) < 3:
+        return None
+    height, width = recipe.sides_in(shape)
+    is_small = min(height, width) < min(recipe.sides_in(recipe.sample_shape))
+    return f"{width} x {height}" if is_small else None
 
 
 def _deliver(outcomes: dict[_Entry, Tensors | errors.PixrelayError]) -> None:

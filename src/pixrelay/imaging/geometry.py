@@ -78,6 +78,8 @@ def place(stored: tuple[int, int], orientation: int, recipe: Recipe) -> Placemen
 
 
 def _corner(scaled: int, wanted: int, recipe: Recipe) -> int:
+    if recipe.mode == "corner":
+        return 0
     if scaled < wanted:
         return (wanted - scaled) // 2
     spare = scaled - wanted
@@ -115,6 +117,9 @@ def _scaled_size(width: int, height: int, recipe: Recipe) -> tuple[int, int]:
     if recipe.mode == "crop" and not isinstance(resize, tuple):
         return _cover(width, height, resize, recipe.size)
     box_height, box_width = (resize, resize) if isinstance(resize, int) else resize or recipe.size
+    if recipe.mode == "corner":  # rounded down, as by transformers and YOLOX
+        scale = min(box_width / width, box_height / height)
+        return max(1, int(width * scale)), max(1, int(height * scale))
     if recipe.mode != "pad":
         return box_width, box_height
     ratio = max(width / box_width, height / box_height)

@@ -92,8 +92,7 @@ class Preprocessor:
             x, y = x.shrunk(shrink), y.shrunk(shrink)
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
-        is_aliased = not recipe.antialias and max(x.ratio, y.ratio) > 1
-        image = sample(image, x, y) if is_aliased else resample(image, x, y, recipe.interpolation)
+        image = (resample if recipe.antialias else sample)(image, x, y, recipe.interpolation)
         image = correct(image) if correct else image
         if orientation in _ORIENTATIONS:
             image = image.transpose(_ORIENTATIONS[orientation])
@@ -129,7 +128,8 @@ def _padded(image: Image.Image, placement: geometry.Placement, recipe: Recipe) -
     if image.size == (width, height):
         return image
     canvas = Image.new("RGB", (width, height), recipe.background)
-    canvas.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    centred = (width - image.width) // 2, (height - image.height) // 2
+    canvas.paste(image, (0, 0) if recipe.mode == "corner" else centred)
     return canvas
 
 

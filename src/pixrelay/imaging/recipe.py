@@ -25,13 +25,13 @@ class Recipe(BaseModel):
     are in the order of `channels`; `background` is always RGB.
 
     The mode `fit` neither cuts nor pads, so each image has a size of its own: the largest that
-    fits in `size`, turned either way.
+    fits in `size`, turned either way. The mode `corner` pads only at the bottom and right.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     size: tuple[_Side, _Side] = (224, 224)
-    mode: Literal["crop", "squash", "pad", "fit"] = "crop"
+    mode: Literal["crop", "squash", "pad", "corner", "fit"] = "crop"
     resize: _Side | tuple[_Side, _Side] | None = None
     # Of a crop's offset: torchvision and timm round halves to even, Hugging Face down.
     # Of a fit's sides: Hugging Face rounds the shorter, and torchvision's detectors both down.
@@ -75,6 +75,10 @@ class Recipe(BaseModel):
         depth = len(self.channels)
         return (depth, height, width) if self.layout == "CHW" else (height, width, depth)
 
+    def sides_in(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The height and width in the shape of one image's tensor, or of a batch."""
+        return shape[-2:] if self.layout == "CHW" else shape[-3:-1]
+
     def updated(self, overrides: Mapping[str, Any]) -> Self:
         """This recipe with some fields replaced, and the fields that depend on them adjusted."""
         kept = {"channels": self.channels, "mode": self.mode}
@@ -108,8 +112,8 @@ class Recipe(BaseModel):
             raise ValueError("mode fit takes no resize; size is its shorter and longer side")
         if not self.varies and not (self.enlarge and self.multiple == 1):
             raise ValueError("enlarge and multiple need mode fit")
-        if not self.antialias and self.interpolation != "bilinear":
-            raise ValueError("antialias can be false only with bilinear interpolation")
+        if not self.antialias and self.interpolation not in ("bilinear", "bicubic"):
+            raise ValueError("antialias can be false only with bilinear or bicubic interpolation")
         return self
 
     @field_validator("size", "resize", "background", mode="before")

@@ -2,9 +2,11 @@
 
 from functools import lru_cache
 
+import numpy as np
 from PIL import Image, ImageTransform
 
 from pixrelay.imaging.geometry import Span
+from pixrelay.tensors import Array
 
 try:
     from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
@@ -22,6 +24,8 @@ else:  # Pillow does the rest: this resizer has no Hamming, and breaks ties its 
 _MIN_RATIO = 2.9
 # Past this ratio, kernels and the intermediate image grow large: average blocks first.
 _MAX_RATIO = 64
+_CUBIC = -0.75  # the kernel's parameter in OpenCV and torch; Pillow has others
+_BANDS = 32
 
 
 @lru_cache(256)
@@ -33,11 +37,39 @@ def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) 
     return max((shrink for shrink in shrinks if shrink <= spare), default=1)
 
 
-def sample(image: Image.Image, x: Span, y: Span) -> Image.Image:
-    """Bilinear with no antialiasing, as in OpenCV and torch: four pixels make each new one."""
+def sample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:
+    """With no antialiasing, as in OpenCV and torch: 4 or 16 pixels make each new one."""
+    if interpolation == "bicubic":
+        return _sample_bicubic(image, x, y)
+    if max(x.ratio, y.ratio) <= 1:  # enlarging is the same either way
+        return resample(image, x, y, interpolation)
     box = x.start, y.start, x.stop, y.stop
     extent = ImageTransform.ExtentTransform(box)
     return image.transform((x.length, y.length), extent, resample=Image.Resampling.BILINEAR)
+
+
+def _sample_bicubic(image: Image.Image, x: Span, y: Span) -> Image.Image:
+    """Band by band, since an array of the whole image would be a second copy of it."""
+    (columns, across), (rows, down) = _cubic_taps(x, image.width), _cubic_taps(y, image.height)
+    bands = []
+    for band in np.array_split(np.arange(y.length), min(y.length, _BANDS)):
+        top, bottom = rows[band].min(), rows[band].max() + 1
+        pixels = np.asarray(image.crop((0, top, image.width, bottom)))
+        taps = pixels[rows[band] - top].take(columns, axis=2)
+        lines = np.einsum("yi,yixj...->yxj...", down[band], taps)
+        levels = np.einsum("xj,yxj...->yx...", across, lines)
+        bands.append(np.rint(levels).clip(0, 255).astype(np.uint8))
+    return Image.frombytes(image.mode, (x.length, y.length), np.concatenate(bands).tobytes())
+
+
+def _cubic_taps(span: Span, side: int) -> tuple[Array, Array]:
+    """The four pixels that make each new one, and their weights."""
+    centres = span.start + (np.arange(span.length)[:, np.newaxis] + 0.5) * span.ratio - 0.5
+    taps = np.floor(centres) + np.arange(-1, 3)
+    far = np.abs(taps - centres)
+    inner = ((_CUBIC + 2) * far - _CUBIC - 3) * far**2 + 1
+    outer = _CUBIC * (((far - 5) * far + 8) * far - 4)
+    return taps.clip(0, side - 1).astype(int), np.where(far <= 1, inner, outer).astype(np.float32)
 
 
 def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:

@@ -1,12 +1,14 @@
 """The recipe of a Hugging Face image processor, proved by comparing the tensors that both make."""
 
 import io
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from transformers.image_processing_base import ImageProcessingMixin
 
 # The top-level name is a stand-in in some releases, whenever an optional backend is missing.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -15,9 +17,9 @@ from pixrelay.errors import first_line
 from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.settings import ServerSettings
+from pixrelay_predictor.analysis.photos import trial_photos
 
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-_SIZES = ((640, 480), (375, 500), (100, 75), (1200, 300))
 _ALLOWED_LEVELS = 1  # of 255, on average: two libraries' resampling rounds differently
 
 
@@ -33,41 +35,66 @@ def recipe_of(folder: Path, depth: int) -> tuple[Recipe, str]:
     about, name = processor.to_dict(), type(processor).__name__
     geometry = _geometry(about, name)
     nearest = Recipe.model_validate(_levels(about, depth) | (geometry or {}))
+    if nearest.mode == "corner":
+        nearest = nearest.updated({"background": _level_of_zero(nearest)})
+    if own_code := _own_code(folder):  # transformers takes a class of its own in its place
+        return nearest, f"its image processor is {own_code}, code that pixrelay doesn't run"
     if geometry is None:  # its levels still hold for the size that the user states
         return nearest, f"its {name} gives no fixed size"
-    try:
-        samples = [
-            (file, processor(picture, return_tensors="pt")["pixel_values"].numpy()[0])
-            for file, picture in _pictures("L" if depth == 1 else "RGB")
-        ]
-    except Exception as error:
-        return nearest, f"its {name} fails on a plain photo ({first_line(error)})"
-    for recipe in (nearest, nearest.updated({"mode": "pad", "background": 0})):
-        if not _departure(recipe, samples):
-            return recipe, ""
-    return nearest, f"no recipe matches its {name}, which {_departure(nearest, samples)}"
-
-
-def _pictures(mode: str) -> Iterator[tuple[bytes, Image.Image]]:
-    """Smooth, so that rounding costs little, but never flat, so that a shift of a pixel shows."""
-    cells = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8))
-    pictures = [cells.resize(size, Image.Resampling.BICUBIC).convert(mode) for size in _SIZES]
-    pictures.append(ImageOps.expand(pictures[0], 64, "white"))  # some cut margins off
-    for picture in pictures:
+    left, problem = [*_candidates(nearest)], ""
+    for picture in _pictures(nearest):
+        try:
+            theirs = processor(picture, return_tensors="pt")["pixel_values"].float().numpy()
+        except Exception as error:
+            return nearest, f"its {name} fails on a plain photo ({first_line(error)})"
         picture.save(file := io.BytesIO(), "PNG", compress_level=0)
-        yield file.getvalue(), picture
+        departures = {recipe: _departure(recipe, file.getvalue(), theirs) for recipe in left}
+        problem = departures.get(nearest, problem)
+        if not (left := [recipe for recipe in left if not departures[recipe]]):
+            return nearest, f"no recipe matches its {name}, which {problem}"
+    return left[0], ""
 
 
-def _departure(recipe: Recipe, samples: list[tuple[bytes, Any]]) -> str:
-    preprocessor = Preprocessor(ServerSettings.max_pixels)
-    for file, theirs in samples:
-        pixels, placement = preprocessor.prepare(file, recipe)
-        photo = "a photo of {} x {}".format(*placement.size)
-        if theirs.shape != (ours := normalise(pixels, recipe)).shape:
-            return f"makes {list(theirs.shape)} of {photo}"
-        gap = np.abs(ours - theirs).mean((1, 2))
-        if not (levels := np.mean(gap * recipe.std) / recipe.scale) < _ALLOWED_LEVELS:
-            return f"is {levels:.1f} levels of 255 from the nearest on {photo}"
+def _own_code(folder: Path) -> str | None:
+    said, _ = ImageProcessingMixin.get_image_processor_dict(folder, local_files_only=True)
+    classes = said.get("auto_map") or {}
+    own = classes.get("AutoImageProcessor") or classes.get("AutoFeatureExtractor")
+    return str(own) if own else None
+
+
+def _candidates(nearest: Recipe) -> Iterator[Recipe]:
+    """A processor's settings don't say whether it antialiases, nor always whether it pads."""
+    for recipe in (nearest, nearest.updated({"mode": "pad", "background": 0})):
+        yield recipe
+        if recipe.interpolation in ("bilinear", "bicubic"):
+            yield recipe.updated({"antialias": False})
+
+
+def _level_of_zero(recipe: Recipe) -> list[int]:
+    """transformers pads with zeros after it has normalised."""
+    levels = [min(255, max(0, round(mean / recipe.scale))) for mean in recipe.mean]
+    return levels[::-1] if recipe.channels == "BGR" else levels
+
+
+def _pictures(recipe: Recipe) -> Iterator[Image.Image]:
+    mode = "L" if recipe.channels == "L" else "RGB"
+    photo, mosaic, portrait = (Image.open(io.BytesIO(f)).convert(mode) for f in trial_photos())
+    yield from (photo, portrait, photo.reduce(5))  # some don't enlarge
+    yield ImageOps.expand(photo, 64, "white")  # some cut margins off
+    # Only a picture that shrinks to half its size or less shows whether it was antialiased.
+    repeats = math.ceil(2 * max(recipe.size) / mosaic.width)
+    yield Image.fromarray(np.tile(mosaic, (repeats, repeats, 1)[: np.ndim(mosaic)]))
+
+
+def _departure(recipe: Recipe, file: bytes, theirs: Any) -> str:
+    pixels, placement = Preprocessor(ServerSettings.max_pixels).prepare(file, recipe)
+    photo = "a photo of {} x {}".format(*placement.size)
+    if theirs.shape != (1, *(ours := normalise(pixels, recipe)).shape):
+        shape = theirs.shape[1:] if len(theirs) == 1 else theirs.shape  # or it makes several tiles
+        return f"makes {list(shape)} of {photo}"
+    gap = np.abs(ours - theirs[0]).mean((1, 2))
+    if not (levels := np.mean(gap * recipe.std) / recipe.scale) < _ALLOWED_LEVELS:
+        return f"is {levels:.1f} levels of 255 from the nearest on {photo}"
     return ""
 
 
@@ -94,6 +121,11 @@ def _geometry(about: dict[str, Any], processor: str) -> dict[str, Any] | None:
     size, crop = about.get("size") or {}, about.get("crop_size") or {}
     edge, share = size.get("shortest_edge"), about.get("crop_pct")
     exact = (size["height"], size["width"]) if size.get("height") else None
+    if size.get("max_height"):
+        box = size["max_height"], size["max_width"]
+        if about.get("do_pad") and (padded := about.get("pad_size")):
+            return {"mode": "corner", "size": (padded["height"], padded["width"]), "resize": box}
+        return {"mode": "fit", "size": box} if box[0] == box[1] else None
     if edge and (longest := size.get("longest_edge")) and not about.get("do_center_crop"):
         multiple = 16 if processor.startswith("Yolos") else 1
         return {"mode": "fit", "size": (edge, longest), "rounding": "even", "multiple": multiple}

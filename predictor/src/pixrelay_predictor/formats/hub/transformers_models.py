@@ -3,10 +3,13 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.quantizers import AutoHfQuantizer
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
@@ -15,6 +18,7 @@ from pixrelay.model.labels import labels_by_key
 from pixrelay.settings import TaskName
 from pixrelay_predictor.formats.hub.detectors import box_layout_of
 from pixrelay_predictor.formats.hub.files import Snapshot
+from pixrelay_predictor.formats.hub.padding import Padded
 from pixrelay_predictor.formats.hub.processors import processor_in, recipe_of
 from pixrelay_predictor.formats.hub.two_towers import TEMPLATE, ZeroShot, image_features
 from pixrelay_predictor.pytorch import TorchModel
@@ -25,6 +29,7 @@ _HEADS: dict[TaskName, tuple[str, tuple[str, ...]]] = {
     "detection": ("ForObjectDetection", ("logits", "pred_boxes")),
     "segmentation": ("ForSemanticSegmentation", ("logits",)),
 }
+_MODEL_CODE = ("AutoConfig", "AutoModel", "AutoBackbone")  # how such keys of an auto_map begin
 
 
 class Vision(torch.nn.Module):
@@ -45,6 +50,13 @@ class Vision(torch.nn.Module):
         outputs = self.model(pixel_values=images)
         names = self.names or outputs
         return {name: outputs[name] for name in names if isinstance(outputs[name], torch.Tensor)}
+
+
+class ClassToken(torch.nn.Module):
+    """Stands in for a pooler that was never trained."""
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens[:, 0]
 
 
 def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
@@ -71,6 +83,8 @@ def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
     elif is_classifier:
         facts = snapshot.with_its_scores(replace(facts, labels=_labels(model)))
     is_detector = "ForObjectDetection" in kind
+    if recipe.mode == "corner" and not (is_classifier or hasattr(model, "get_image_features")):
+        model = Padded(model, recipe)
     module = Vision(model, is_classifier, _HEADS[facts.task][1] if facts.task else ()).eval()
     return TorchModel(module, facts, from_library=True, branches_are_shortcuts=is_detector)
 
@@ -106,6 +120,7 @@ def _labels(model: Any) -> tuple[str, ...]:
 def _model(snapshot: Snapshot) -> Any:
     name = (snapshot.config.get("architectures") or [""])[0]
     known = getattr(transformers, name, None) if name else None
+    _check_config(snapshot.config, known)
     if not known:  # a trainer's subclass, say for another loss. The pipeline goes by `model_type`
         with suppress(ValueError):  # this type has no classifier
             model, report = _loaded(transformers.AutoModelForImageClassification, snapshot)
@@ -118,9 +133,47 @@ def _model(snapshot: Snapshot) -> Any:
             f"transformers has no {name}, and its {built} would leave out {unused[0]}; "
             "build the model in FILE.py, or export it"
         )
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+    missing = sorted(report["missing_keys"])  # transformers would fill them at random
+    if missing and _lacks_only_its_pooler(model, missing):
+        has_token = hasattr(model.pooler, "dense") and hasattr(model.embeddings, "cls_token")
+        model.pooler = ClassToken() if has_token else None
+    elif missing:
         raise StartupError(f"the weights lack {len(missing)} of {built}'s: {missing[0]}")
     return model
+
+
+def _check_config(config: dict[str, Any], builder: Any) -> None:
+    """transformers would load each of these without an error, and we would answer wrongly."""
+    own_code = config.get("auto_map") or {}
+    has_text_head = config["model_type"] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if builder.can_generate() if builder else has_text_head:
+        raise StartupError(
+            f"{builder.__name__ if builder else 'it'} generates text, which takes many runs of the "
+            "model; serve it with a hook (--preprocess FILE.py) whose `process` calls `generate`"
+        )
+    if classes := [name for key, name in own_code.items() if key.startswith(_MODEL_CODE)]:
+        raise StartupError(
+            f"the auto_map in its config names {classes[-1]}, code that pixrelay doesn't run; "
+            "build the model in FILE.py, or export it"
+        )
+    if (how := config.get("quantization_config")) and not _can_load(how):
+        raise StartupError(
+            f"transformers doesn't know the method in its quantization_config "
+            f"({how.get('quant_method')}), and would misread the weights; serve the model from "
+            "before it was quantized, or export it"
+        )
+
+
+def _can_load(quantization: dict[str, Any]) -> bool:
+    with suppress(ValueError):  # it names no method
+        return bool(AutoHfQuantizer.supports_quant_method(quantization))
+    return False
+
+
+def _lacks_only_its_pooler(model: Any, missing: list[str]) -> bool:
+    """As with `add_pooling_layer=False`, which a saved config doesn't record."""
+    pooler = {name for name in model.state_dict() if name.startswith("pooler.")}
+    return {*missing} == pooler and "add_pooling_layer" in signature(type(model)).parameters
 
 
 def _loaded(builder: Any, snapshot: Snapshot) -> Any:
