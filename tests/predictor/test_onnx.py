@@ -13,6 +13,8 @@ from torch import nn
 from torch.export import Dim
 
 from pixrelay.errors import StartupError
+from pixrelay_predictor.loading import subprocess
+from tests.predictor import warm_children
 from tests.predictor.fresh_process import load_afresh
 from tests.predictor.small_models import PHOTO, Function, contract, convnet, load, our_tensor, run
 from tests.support import services
@@ -23,10 +25,7 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGES = "g (float[n,3,8,8] x) => (float[n,3,1,1] y) { y = GlobalAveragePool(x) }"
 BATCH_NORM_IN_TRAINING = """g (float[1,2,4,4] x) => (float[1,2,4,4] y) <float[2] c = {1, 1}> {
     y, mean, variance = BatchNormalization<training_mode=1>(x, c, c, c, c) }"""
-# Our words, or those of an older OpenVINO, which refuses it first.
-IN_TRAINING = "saved in training mode|Training mode of BatchNormalization is not supported"
-ANTIALIASED = """g (float[1,3,8,8] x) => (float[1,3,4,4] y) <int64[4] to = {1, 3, 4, 4}> {
-    y = Resize<mode="linear", antialias=1>(x, , , to) }"""
+IN_TRAINING = "saved in training mode"
 DROPOUT_IN_TRAINING = """g (float[n,2] x) => (float[n,2] y) <float r = {0.5}, bool on = {1}> {
     y = Dropout(x, r, on) }"""
 
@@ -43,8 +42,8 @@ def export(folder, module, shape=(2, 3, 224, 224), free=None, **options):
     return file
 
 
-def written(folder, graph):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {graph}')
+def written(folder, graph, opsets='"" : 18'):
+    model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> {graph}")
     onnx.save(model, folder / "net.onnx")
     return folder / "net.onnx"
 
@@ -52,6 +51,11 @@ def written(folder, graph):
 def assert_agrees(model, module, images):
     expected = module(images).detach()
     np.testing.assert_allclose(run(model, images.numpy())["scores"], expected, atol=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def quick_children(monkeypatch):
+    monkeypatch.setattr(subprocess, "start", warm_children.starter("forkserver"))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +68,7 @@ def resnet(tmp_path_factory):
 def test_a_resnet_with_external_data_runs_row_by_row(resnet):
     module, file = resnet
     assert file.with_suffix(".onnx.data").stat().st_size > 10 * file.stat().st_size
-    model = load(file)
+    model = load(file, recipe="imagenet")
     assert (model.info.name, model.info.platform, model.engine.rows) == ("net", "openvino", 1)
     assert contract(model.info.inputs) == {"photos": "FP32 [-1, 3, 224, 224]"}
     assert model.info.recipe.model_dump(include={*IMAGENET}) == IMAGENET
@@ -73,7 +77,8 @@ def test_a_resnet_with_external_data_runs_row_by_row(resnet):
 
 def test_it_needs_no_torch(resnet, tmp_path):
     module, file = resnet
-    loaded = load_afresh(file.parent, tmp_path, absent=("torch", "onnx"))
+    loaded = load_afresh(file.parent, tmp_path)
+    assert not {"torch", "onnx", "onnxruntime"} & {*loaded["modules"]}  # the last two: its child's
     expected = module(torch.ones(1, 3, 224, 224)).detach()
     np.testing.assert_allclose(loaded["output"], expected, atol=1e-4)
 
@@ -81,11 +86,12 @@ def test_it_needs_no_torch(resnet, tmp_path):
 def test_it_is_optimized_and_served(resnet, tmp_path):
     module, file = resnet
     (labels := tmp_path / "labels.txt").write_text("a\nb\nc\nd\n")
-    done = services.run("optimize", "--model", file, "--labels", labels, "--output", tmp_path / "o")
+    flags = "--labels", labels, "--recipe", "imagenet"
+    done = services.run("optimize", "--model", file, *flags, "--output", tmp_path / "o")
     assert done.returncode == 0, done.stderr
     photo = torchvision.models.ResNet18_Weights.DEFAULT.transforms()(Image.open(PHOTO))
     expected = module(photo[None]).softmax(1)[0].tolist()
-    for spec in ((file, "--labels", labels), (tmp_path / "o",)):
+    for spec in ((file, *flags, "--engine", "onnxruntime"), (tmp_path / "o",)):
         with services.running("serve", "--model", *spec) as front:
             answer = ok(front.http.post("/serve/net", content=PHOTO.read_bytes()))
         scores = {entry["label"]: entry["score"] for entry in answer}
@@ -94,13 +100,15 @@ def test_it_is_optimized_and_served(resnet, tmp_path):
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_a_file_for_one_batch_size_takes_any(tmp_path, rows):
-    model = load(export(tmp_path, convnet(), (rows, 3, 32, 32), external_data=False))
-    assert model.info.max_batch_size
-    assert_agrees(model, convnet(), torch.randn(7, 3, 32, 32))
+    file = export(tmp_path, convnet(), (rows, 3, 32, 32), external_data=False)
+    for engine in ("openvino", "onnxruntime"):
+        model = load(file, engine=engine)
+        assert model.info.max_batch_size and model.info.platform == engine
+        assert_agrees(model, convnet(), torch.randn(7, 3, 32, 32))
 
 
 def test_free_sizes_stay_free(tmp_path):
-    model = load(export(tmp_path, convnet(), free=FREE_SIZES))
+    model = load(export(tmp_path, convnet(), free=FREE_SIZES), recipe="imagenet")
     assert model.info.recipe.size == (224, 224)
     for shape in ((1, 3, 224, 224), (3, 3, 50, 90)):
         assert_agrees(model, convnet(), torch.randn(shape))
@@ -129,10 +137,11 @@ def test_photos_wait_for_a_recipe_where_the_default_would_be_wrong(tmp_path):
 @pytest.mark.parametrize("key", ["Image.BitmapPixelFormat", "imgsz"])
 def test_photos_wait_where_the_metadata_describes_them(tmp_path, key):
     model = onnx.load(file := written(tmp_path, IMAGES))
-    assert load(file).info.recipe
+    assert "metadata" not in load(file).info.origins["recipe"]
     onnx.helper.set_model_props(model, {key: "any"})
     onnx.save(model, file)
-    assert load(file).info.recipe is None
+    info = load(file).info
+    assert info.recipe is None and "metadata" in info.origins["recipe"]
 
 
 def test_an_export_in_the_hubs_layout(tmp_path, monkeypatch):
@@ -146,7 +155,7 @@ def test_an_export_in_the_hubs_layout(tmp_path, monkeypatch):
 
 def test_a_size_that_it_does_not_take_is_explained(tmp_path):
     (config := tmp_path / "model.yaml").write_text("recipe: {size: 16}")
-    with pytest.raises(StartupError, match=r"fails on x FP32 \[1, 3, 16, 16\] \(.*shape"):
+    with pytest.raises(StartupError, match=r"fails on x FP32 \[1, 3, 16, 16\] \(.*Expected: 8"):
         load(written(tmp_path, IMAGES), config=config)
 
 
@@ -167,13 +176,12 @@ def test_rows_that_depend_on_each_other_are_never_joined(tmp_path):
 @pytest.mark.parametrize(
     ("graph", "settings", "message"),
     [
-        ("g (double[n,2] x) => (double[n,2] y) { y = Neg(x) }", {}, "x is FP64"),
         ("g (float[n,2] x) => (float[n,2] y) { y = Unheard(x) }", {}, "Unheard"),
-        ("g (int64[n] x) => (int64[n] y) { y = Neg(x) }", {}, "--engine openvino accepts"),
+        ("g (float[n,2] x) => (float[n,2] y) { y = RandomNormalLike(x) }", {}, "nothing random"),
+        ("g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }", {}, "y is a sequence"),
         (BATCH_NORM_IN_TRAINING, {}, IN_TRAINING),
         (BATCH_NORM_IN_TRAINING.replace("1,2,4,4", "n,2"), {}, IN_TRAINING),
-        (ANTIALIASED, {}, "antialiasing"),
-        (DROPOUT_IN_TRAINING, {}, "[Tt]raining mode"),
+        (DROPOUT_IN_TRAINING, {}, IN_TRAINING),
         ("g (float[] x) => (float[] y) { y = Neg(x) }", {}, "no shape for x"),
         ("g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }", {"engine": "torch"}, "ONNX file"),
         ("g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }", {"weights": PHOTO}, "own weights"),

@@ -43,6 +43,7 @@ class Weights:
     file: Path
     key: str | None = None
     transform_input: bool | None = None  # an argument of two of torchvision's models
+    batch_norm_eps: float | None = None  # of four of torchvision's detectors
 
 
 @dataclass(frozen=True)

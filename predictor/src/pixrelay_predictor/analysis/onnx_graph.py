@@ -1,6 +1,8 @@
 """An ONNX file's graph, for the analyses that read its operators. Large weights stay on disk."""
 
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.tensors import Array
@@ -17,6 +20,7 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.onnxruntime_engine import OnnxRuntimeEngine
 
 _REALS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+_SMALL = 64  # elements: enough for any shape, axes or pads
 _READS_ONLY_A_SHAPE = {"Shape", "Size"}
 
 
@@ -73,41 +77,63 @@ class OnnxGraph:
     def constant(self, value: str) -> Array | None:
         """None unless it is a weight or a Constant."""
         if value in self._weights:
-            return numpy_helper.to_array(self._weights[value], str(self.path.parent))
+            return self._read(self._weights[value])
         if (node := self.producers.get(value)) and node.op_type == "Constant":
             held = helper.get_attribute_value(node.attribute[0])
             if isinstance(held, TensorProto):
-                return numpy_helper.to_array(held, str(self.path.parent))
+                return self._read(held)
             return np.asarray(held)
         return None
 
     def engine_for(self, *values: str) -> Engine:
-        """Takes the graph's inputs, and computes only these values. Raises RuntimeError."""
+        """Takes the graph's first input, and computes only these values. Raises RuntimeError."""
         needed, nodes = set(values), []
         for node in reversed(self.nodes):
             if needed & {*node.output}:
                 needed.update(sources_of(node))
                 nodes.append(node)
         weights = [
-            numpy_helper.from_array(numpy_helper.to_array(tensor, str(self.path.parent)), name)
+            numpy_helper.from_array(self._read(tensor), name)
             for name, tensor in self._weights.items()
             if name in needed
         ]
         outputs = [ValueInfoProto(name=value) for value in values]
-        part = helper.make_model(
-            helper.make_graph(nodes[::-1], "part", self.inputs, outputs, weights),
+        part = helper.make_graph(nodes[::-1], "part", self.inputs[:1], outputs, weights)
+        return OnnxRuntimeEngine(self._model_of(part).SerializeToString())
+
+    def _model_of(self, graph: GraphProto) -> onnx.ModelProto:
+        return helper.make_model(
+            graph,
             ir_version=max(self._model.ir_version, 4),  # from 4, weights needn't be inputs
             opset_imports=self._model.opset_import,
             functions=self._model.functions,
         )
-        return OnnxRuntimeEngine(part.SerializeToString())
+
+    def _read(self, tensor: TensorProto) -> Array:
+        """onnx's own reader refuses links. An engine has accepted the location before we ask."""
+        if not uses_external_data(tensor):
+            return numpy_helper.to_array(tensor)
+        place = ExternalDataInfo(tensor)
+        with (self.path.parent / place.location).open("rb") as file:
+            file.seek(place.offset or 0)
+            data = file.read(place.length or -1)
+        return numpy_helper.to_array(
+            TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        )
 
     @cached_property
     def _inferred(self) -> dict[str, ValueInfoProto]:
-        try:
-            graph = onnx.shape_inference.infer_shapes(self._model, data_prop=True).graph
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            graph = self._model.graph
+        """Inference copies the model several times, so large weights become inputs for it."""
+        inputs, small = [*self.inputs], []
+        for name, tensor in self._weights.items():
+            if math.prod(tensor.dims) > _SMALL or uses_external_data(tensor):
+                inputs.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+            else:
+                small.append(tensor)
+        known = self._model.graph.value_info
+        graph = helper.make_graph(self.nodes, "light", inputs, self.outputs, small, None, known)
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            graph = onnx.shape_inference.infer_shapes(self._model_of(graph), data_prop=True).graph
         return {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
 
     @cached_property

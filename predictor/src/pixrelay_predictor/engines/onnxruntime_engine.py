@@ -60,7 +60,7 @@ class OnnxRuntimeEngine(Engine):
 def _readable(array: Array) -> Array:
     """ONNX Runtime would take the repr of bytes for their text."""
     if array.dtype != object:
-        return np.require(array, requirements="CA")
+        return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
     try:
         texts = [item.decode() for item in array.flat]
     except UnicodeDecodeError:
@@ -72,6 +72,7 @@ def _session(model: str | bytes, *, threads: int) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads  # once this is set, it pins no thread to a core
     options.log_severity_level = _FATAL
+    options.enable_mem_pattern = False  # it would keep a plan for every shape that it meets
     # Idle threads would spin, on cores that the transformer and other pods need.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Without VNNI, its quickest 8-bit products overflow.

@@ -18,7 +18,7 @@ class Files(NamedTuple):
 
 
 class Format:
-    """A format extends `TorchFormat` or `ReadyFormat`. A location is what --model gives."""
+    """Each but ONNX extends `TorchFormat` or `ReadyFormat`. A location is what --model gives."""
 
     example: ClassVar[str]  # of a location, for messages
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its files, which also finds one in a folder

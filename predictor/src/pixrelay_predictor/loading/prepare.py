@@ -1,6 +1,7 @@
-"""Opens a model, and converts a torch module to OpenVINO wherever that gives the same answers.
+"""Opens a model, and gives it to OpenVINO wherever that answers as its reference does.
 
-torch is imported only when no conversion can be served.
+The reference is torch for a module, and ONNX Runtime for an ONNX file. It serves whatever OpenVINO
+can't, and is imported only then, or to prove a conversion that is not in the cache.
 """
 
 import logging
@@ -14,9 +15,12 @@ from pixrelay.errors import StartupError
 from pixrelay.resolver import resolve
 from pixrelay_predictor.artifact import Artifact
 from pixrelay_predictor.engines.devices import choose_device
-from pixrelay_predictor.formats.base import ReadyFormat, TorchFormat
+from pixrelay_predictor.formats.base import Format, ReadyFormat, TorchFormat
+from pixrelay_predictor.formats.onnx_file import OnnxFile
 from pixrelay_predictor.loading.cache import fetch, key_for, store
 from pixrelay_predictor.loading.subprocess import in_subprocess
+from pixrelay_predictor.loading.verdicts import verdict_on
+from pixrelay_predictor.onnx.verdict import OnnxRuntimeArtifact
 from pixrelay_predictor.openvino import folder
 from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import NotConvertibleError
@@ -28,21 +32,55 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def prepare(model_format: TorchFormat | ReadyFormat, spec: ModelSpec) -> Artifact:
-    if isinstance(model_format, ReadyFormat):
-        return model_format.open(spec)
-    device = choose_device(spec.run)
-    eager = cache(partial(_eager, model_format, spec, device))
-    if device != "cpu" or spec.run.engine == "torch":
-        return _with_reason(eager(), "--engine" if device == "cpu" else "there is a GPU")
+def prepare(model_format: Format, spec: ModelSpec) -> Artifact:
+    if isinstance(model_format, OnnxFile):
+        return _from_onnx(model_format, spec)
+    if spec.run.engine == "onnxruntime":
+        raise StartupError(
+            f"--engine onnxruntime runs only ONNX files, and {spec.location} is none; leave it out"
+        )
+    if isinstance(model_format, TorchFormat):
+        return _from_module(model_format, spec)
+    assert isinstance(model_format, ReadyFormat)
+    return model_format.open(spec)
+
+
+def _chosen(
+    spec: ModelSpec,
+    reference: str,
+    on_openvino: Callable[[], Artifact],
+    on_reference: Callable[[str], Artifact],
+) -> Artifact:
+    """`reference` is as --engine names it. `on_reference` takes the reason, for the log."""
+    if spec.run.engine == reference:
+        return on_reference("--engine")
     try:
-        return _on_openvino(model_format, spec, eager)
+        return on_openvino()
     except NotConvertibleError as error:
         reason = f"OpenVINO can't serve it, as {error}"
         if spec.run.engine == "openvino":
-            raise StartupError(f"{reason}; serve it with --engine torch") from None
-        log.warning("%s runs on torch, not OpenVINO, as %s", spec.name, error)
-    return _with_reason(eager(), reason)
+            raise StartupError(f"{reason}; serve it with --engine {reference}") from None
+        log.warning("%s runs on %s, not OpenVINO, as %s", spec.name, reference, error)
+    return on_reference(reason)
+
+
+def _from_onnx(model_format: OnnxFile, spec: ModelSpec) -> Artifact:
+    if spec.run.engine == "torch" or spec.run.device.lower() not in ("auto", "cpu"):
+        raise StartupError(
+            f"{spec.location} is an ONNX file: it runs on OpenVINO or ONNX Runtime, on the CPU"
+        )
+    verdict, file = verdict_on(model_format, spec), spec.location
+    on_reference = partial(OnnxRuntimeArtifact, file, verdict)
+    return _chosen(spec, "onnxruntime", partial(verdict.on_openvino, file), on_reference)
+
+
+def _from_module(model_format: TorchFormat, spec: ModelSpec) -> Artifact:
+    device = choose_device(spec.run)
+    eager = cache(partial(_eager, model_format, spec, device))
+    if device != "cpu":
+        return _with_reason(eager(), "there is a GPU")
+    on_openvino = partial(_on_openvino, model_format, spec, eager)
+    return _chosen(spec, "torch", on_openvino, lambda reason: _with_reason(eager(), reason))
 
 
 def _on_openvino(
@@ -55,7 +93,7 @@ def _on_openvino(
         log.info("%s: using the conversion in %s", spec.name, entry)
         return cached
     if spec.joins_other_models:
-        in_subprocess(partial(_convert_into, entry, model_format, spec), entry.parent)
+        in_subprocess(partial(_convert_into, entry, model_format, spec))
         return folder.read(entry)
     artifact = _converted(eager(), spec)
     if model_format.is_cached:

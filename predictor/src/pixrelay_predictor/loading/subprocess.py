@@ -1,62 +1,95 @@
-"""Converts a model in a process of its own, for a predictor that is serving others.
+"""Converts or examines a model in a process of its own.
 
-While torch captures a module, it patches every module of the process. A second process also keeps
-the conversion off our interpreter's lock, and takes its memory and any crash away with it.
+That process takes its memory and any crash away with it, and keeps the work off our interpreter's
+lock. And while torch captures a module, it patches every module of its process.
 """
 
 import os
-import pickle
+import resource
+import signal
 import subprocess
 import sys
-import tempfile
 import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
+from multiprocessing.connection import Connection, Pipe
+from typing import NoReturn, TypeVar
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.process import logs
 from pixrelay.process.optional import how_to_install
 from pixrelay.settings import ServerSettings
 
+T = TypeVar("T")
+
 _MOST_MINUTES = 20  # no other model loads meanwhile
+_PROGRAM = f"import sys, {__name__} as child; child.work_for(int(sys.argv[1]))"
+_FAULTS = {signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL}
 
 
-def in_subprocess(work: Callable[[], None], scratch: Path) -> None:
-    """`work` must be picklable. Any failure is a StartupError."""
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=scratch) as file:
-        command = [sys.executable, "-P", "-m", __name__, file.name]
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
-            assert child.stdin
-            pickle.dump(work, child.stdin)
-            child.stdin.flush()
-            try:
-                status = child.wait(60 * _MOST_MINUTES)
-            except subprocess.TimeoutExpired:
-                child.kill()
-                raise StartupError(f"converting it took over {_MOST_MINUTES} minutes") from None
-            if status:
-                cause = "was killed, perhaps for memory" if status == -9 else f"ended with {status}"
-                raise StartupError(f"the process that converts it {cause}")
-        if error := pickle.loads(Path(file.name).read_bytes()):
-            raise error
+class CrashError(StartupError):
+    """A library's native code failed."""
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+def in_subprocess(work: Callable[[], T]) -> T:
+    """`work` and its result must be picklable. Any failure is a StartupError."""
+    ours, theirs = Pipe()
+    with ours:
+        with theirs:
+            child = start(theirs)
+        try:
+            ours.send(work)
+            _wait_for(ours, child)
+            result: T | StartupError = ours.recv()
+        except (EOFError, ConnectionError):
+            raise _ended_with(child.wait()) from None
+        finally:
+            child.kill()
+            child.wait()
+    if isinstance(result, StartupError):
+        raise result
+    return result
 
 
-if __name__ == "__main__":
+def start(pipe: Connection) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-P", "-c", _PROGRAM, str(pipe.fileno())]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[pipe.fileno()])
+
+
+def _wait_for(pipe: Connection, child: "subprocess.Popen[bytes]") -> None:
+    deadline = time.monotonic() + 60 * _MOST_MINUTES
+    while not pipe.poll(1):
+        if child.poll() is not None and not pipe.poll():  # a process that it forked holds the pipe
+            raise EOFError
+        if time.monotonic() > deadline:
+            raise StartupError(f"converting it took over {_MOST_MINUTES} minutes")
+
+
+def _ended_with(status: int) -> StartupError:
+    if -status in _FAULTS:
+        return CrashError(f"the process that converts it ended with {signal.Signals(-status).name}")
+    cause = "was killed, perhaps for memory" if status == -9 else f"ended with {status}"
+    return StartupError(f"the process that converts it {cause}")
+
+
+def work_for(pipe: int) -> NoReturn:
+    """All that the child does."""
+    parent = Connection(pipe)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is one of the expected results
     logs.configure("predictor", ServerSettings(log_level="warning"))
-    work = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
+        work = parent.recv()
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
         result = work()
     except StartupError as error:
         result = error  # a pickle keeps its type and message
     except (Exception, SystemExit) as error:
         result = StartupError(how_to_install(error) or first_line(error))
-    Path(sys.argv[1]).write_bytes(pickle.dumps(result))
     sys.stdout.flush()
+    parent.send(result)
     os._exit(0)  # the model's code may have left threads behind
+
+
+def _end_with(parent: Connection) -> None:
+    parent.poll(None)
+    os._exit(1)

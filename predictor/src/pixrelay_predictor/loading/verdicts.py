@@ -1,0 +1,54 @@
+"""Gets the verdict on an ONNX file, from the cache or from a child process.
+
+A serving process gives a file only to an engine that a child has already run it on.
+"""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+from pixrelay.errors import StartupError
+from pixrelay_predictor.formats.onnx_file import OnnxFile
+from pixrelay_predictor.loading.cache import fetch_verdict, key_for, store_verdict
+from pixrelay_predictor.loading.subprocess import CrashError, in_subprocess
+from pixrelay_predictor.onnx.verdict import UncheckedError, Verdict
+from pixrelay_predictor.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+def verdict_on(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
+    folder = spec.run.cache_dir
+    # Each precision has kernels of its own, which may crash where the others don't.
+    entry = folder and folder / f"{key_for(model_format, spec)}-{spec.run.precision}.json"
+    if entry and (verdict := fetch_verdict(entry)):
+        log.info("%s: using the verdict in %s", spec.name, entry)
+    else:
+        verdict = _examined(model_format, spec)
+        if entry:
+            store_verdict(verdict, entry)
+    if not verdict.is_checked:
+        log.warning("%s: ONNX Runtime can't run it, so nothing has checked its answers", spec.name)
+    return verdict
+
+
+def _examined(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
+    try:
+        return _checked(model_format, spec)
+    except UncheckedError as error:
+        if spec.run.engine != "openvino":
+            raise StartupError(
+                f"{error}; --engine openvino tries it with nothing to check its answers against"
+            ) from None
+    return in_subprocess(partial(model_format.examine, spec, on_onnxruntime=False))
+
+
+def _checked(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
+    """After a crash, a second try without OpenVINO shows which of the two caused it."""
+    try:
+        return in_subprocess(partial(model_format.examine, spec))
+    except CrashError as crash:
+        if spec.run.engine == "onnxruntime":
+            raise UncheckedError(f"ONNX Runtime crashes on it ({crash})") from None
+        alone = replace(spec, run=replace(spec.run, engine="onnxruntime"))
+        return replace(_checked(model_format, alone), objection=f"it crashes there ({crash})")

@@ -1,0 +1,1 @@
+"""ONNX files. ONNX Runtime is their reference, as torch is for a module."""

@@ -1,0 +1,96 @@
+"""What the examination of a file found, and how it is then served. It is small, and is cached."""
+
+from dataclasses import dataclass, replace
+
+import openvino as ov
+
+from pixrelay.errors import StartupError
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.facts import Facts
+from pixrelay.model.info import ModelInfo
+from pixrelay_predictor.analysis.probing import Shapes, sample
+from pixrelay_predictor.artifact import Artifact, LoadedModel, batch_limit
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.adapters import FixedRows
+from pixrelay_predictor.engines.openvino_engine import core
+from pixrelay_predictor.onnx.fills import Fill, Filled, fill_graph
+from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
+from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
+from pixrelay_predictor.spec import RunOptions
+
+
+class UncheckedError(StartupError):
+    """ONNX Runtime can't run the file, or would answer wrongly."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """How OpenVINO's graph is made from the file."""
+
+    rows: int | None = None  # the batch size that it is fixed to
+    quantization: str | None = None
+    outputs: tuple[str, ...] = ()  # empty: all of them
+    rewrites: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    facts: Facts
+    inputs: tuple[TensorSpec, ...]  # what it was tried on
+    sample_shapes: Shapes
+    fixed_rows: int | None  # the file's batch size, if it serves any other
+    fills: tuple[Fill, ...]
+    made_with: dict[str, str]
+    is_checked: bool = True  # ONNX Runtime was the reference
+    build: Build | None = None  # the one that was proved
+    objection: str = ""  # why none was
+
+    def on_openvino(self, file: str) -> OpenVinoArtifact:
+        """Raises NotConvertibleError."""
+        if self.build is None:
+            raise NotConvertibleError(self.objection)
+        return OpenVinoArtifact(self.conversion(self.graph_of(file), self.build))
+
+    def graph_of(self, file: str) -> ov.Model:
+        graph = core().read_model(file)
+        if self.fills:
+            fill_graph(graph, self.fills)
+        return graph
+
+    def conversion(self, graph: ov.Model, build: Build) -> Conversion:
+        rows, shapes = build.rows or self.fixed_rows, self.sample_shapes
+        if build.rows:
+            graph = graph.clone()
+            graph.reshape({i: [rows, *spec.shape[1:]] for i, spec in enumerate(self.inputs)})
+        shapes = tuple((rows, *shape[1:]) for shape in shapes) if rows else shapes
+        whole = Conversion(
+            graph, self.facts, self.inputs, shapes, build.quantization, self.made_with
+        )
+        served = whole.with_only_outputs(build.outputs) if build.outputs else whole
+        return replace(served, rewrites=build.rewrites)
+
+    def adapted(self, engine: Engine) -> Engine:
+        """From an engine for the file as it is, one for `inputs`."""
+        engine = Filled(engine, self.fills) if self.fills else engine
+        return FixedRows(engine, self.fixed_rows) if self.fixed_rows else engine
+
+
+class OnnxRuntimeArtifact(Artifact):
+    def __init__(self, file: str, verdict: Verdict, reason: str) -> None:
+        self._file, self._verdict = file, verdict
+        self.facts = verdict.facts.noting(engine=reason)
+
+    def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
+        from pixrelay_predictor.engines.onnxruntime_engine import OnnxRuntimeEngine
+
+        if run.precision != "FP32":
+            raise StartupError(
+                f"it runs on ONNX Runtime ({self.facts.origins['engine']}), which computes in the "
+                f"file's own types; leave --precision {run.precision} out"
+            )
+        verdict, engine = self._verdict, OnnxRuntimeEngine(self._file)
+        engine.prepare_lanes()
+        rows = batch_limit(info, self.facts.observed, run, "cpu")
+        info = replace(info, platform="onnxruntime", max_batch_size=rows)
+        noise = sample(verdict.inputs, verdict.sample_shapes)
+        return LoadedModel(info, verdict.adapted(engine), self, noise)
