@@ -14,11 +14,13 @@ import timm
 import torch
 import torchvision
 from safetensors.torch import save_file
+from torchvision.models import detection
 
 from pixrelay.errors import StartupError
 from pixrelay.resolver.decisions import decisions
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor import loading
+from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.specs import model_specs
 from tests.predictor.small_models import convnet, here, load, run
 
@@ -46,7 +48,7 @@ def loaded(tmp_path):
     def save_and_load(content, spec=None, saving=None, **settings):
         torch.save(content, tmp_path / "last.ckpt", **saving or {})
         settings = {"engine": "torch", "weights": tmp_path / "last.ckpt", **settings}
-        return load(spec or here("convnet"), **settings)
+        return load(spec or here("convnet"), **({} if spec else {"recipe": "imagenet"}) | settings)
 
     return save_and_load
 
@@ -175,6 +177,66 @@ def test_three_means_are_no_head_for_three_classes(loaded):
 
 
 @pytest.mark.parametrize(
+    "beside",
+    [
+        {"normalize.mean": torch.full((3, 1, 1), 0.5), "normalize.std": torch.full((3, 1, 1), 0.5)},
+        {"hyper_parameters": {"pixel_mean": [0.5] * 3, "pixel_std": (0.5,) * 3}},
+    ],
+)
+def test_levels_beside_the_model_are_not_left_out(loaded, beside):
+    module = torchvision.models.squeezenet1_1(num_classes=3)
+    content, spec = under("net.", module.state_dict()) | beside, "torchvision:squeezenet1_1"
+    for recipe in (None, "{size: 64}"):
+        with pytest.raises(StartupError, match=r"mean \[0.5, 0.5, 0.5\] and .*std \[0.5"):
+            loaded(content, spec, recipe=recipe)
+    agrees(loaded(content, spec, recipe="{size: 64, mean: 0.5, std: 0.5}"), module)
+
+
+def test_the_recipes_own_levels_beside_it_change_nothing(loaded):
+    module = torchvision.models.squeezenet1_1(num_classes=3)
+    content = {"model": module.state_dict(), "mean": [0.485, 0.456, 0.406], "loss_std": [3.0]}
+    agrees(loaded(content, "torchvision:squeezenet1_1"), module)
+
+
+def test_torchvisions_older_weights_have_their_own_recipe(tmp_path):
+    older = torchvision.models.MobileNet_V2_Weights.IMAGENET1K_V1
+    torch.save(
+        torchvision.models.mobilenet_v2().state_dict(),
+        file := tmp_path / pathlib.Path(older.url).name,
+    )
+    info = load("torchvision:mobilenet_v2", weights=file, engine="torch").info
+    assert [info.recipe.resize] == older.transforms().resize_size != [232]
+    assert info.labels[967] == "espresso"
+
+
+def test_the_epsilon_of_a_detectors_batch_norms(tmp_path, monkeypatch):
+    """torchvision builds the reference itself, from its cache, which holds seeded weights."""
+    name, weights = "retinanet_resnet50_fpn", detection.RetinaNet_ResNet50_FPN_Weights.COCO_V1
+    state = torchvision.models.get_model(name, weights_backbone=None).state_dict()
+    state = {key: value for key, value in state.items() if "num_batches" not in key}
+    state["backbone.body.bn1.running_var"].fill_(1e-5)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
+    torch.save(state, published := folder / pathlib.Path(weights.url).name)
+    (tuned := tmp_path / "tuned.pth").hardlink_to(published)
+    images = torch.rand(1, 3, 64, 64)
+    expected = torchvision.models.get_model(name, weights=weights).eval().backbone(images)["0"]
+
+    def features(file, text=""):
+        (config := tmp_path / "c.yaml").write_text(text)
+        (spec,) = model_specs(
+            ModelSettings(model=(f"torchvision:{name}",), weights=file, config=config)
+        )
+        return format_of(spec.location).load_module(spec, "cpu").module.backbone(images)["0"]
+
+    torch.testing.assert_close(features(published), expected)
+    with pytest.raises(StartupError, match="batch_norm_eps: 0 if it was fine-tuned"):
+        features(tuned)
+    torch.testing.assert_close(features(tuned, "batch_norm_eps: 0"), expected)
+    assert not torch.allclose(features(tuned, "batch_norm_eps: 0.00001"), expected, rtol=0.1)
+
+
+@pytest.mark.parametrize(
     ("state", "message"),
     [(dict(list(STATE.items())[1:]), "Missing key"), (STATE | {"5.bias": EMA["0.bias"]}, "Unexp")],
 )
@@ -190,7 +252,9 @@ def test_each_model_has_its_own_weights(tmp_path):
         "models: {x: {weights: one.safetensors}, y: {weights: both.pth, weights_key: b}}"
     )
     specs = tuple(f"{name}={here('convnet')}" for name in "xy")
-    settings = ModelSettings(model=specs, config=config, engine="torch", device="cpu")
+    settings = ModelSettings(
+        model=specs, config=config, engine="torch", device="cpu", recipe="imagenet"
+    )
     for source, module in zip(model_specs(settings), (TRAINED, OTHER), strict=True):
         agrees(loading.load(source), module)
 
@@ -224,20 +288,22 @@ def test_an_old_swin_of_timms(loaded, tmp_path):
     agrees(loaded({"model": old}, tmp_path), module)
 
 
-@pytest.mark.parametrize(("text", "transforms"), [("", True), ("transform_input: false", False)])
-def test_googlenets_input_transform(loaded, tmp_path, text, transforms):
+@pytest.mark.parametrize("transforms", [True, False])
+def test_googlenets_input_transform(loaded, tmp_path, transforms):
     module = torchvision.models.googlenet(init_weights=False, transform_input=transforms)
     for layer in module.modules():
         if isinstance(layer, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(layer.weight)  # so that the input reaches the logits
-    (config := tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(StartupError, match="state transform_input: true if"):
+        loaded(module.state_dict(), "torchvision:googlenet")
+    (config := tmp_path / "c.yaml").write_text(f"transform_input: {transforms}")
     model = loaded(module.state_dict(), "torchvision:googlenet", config=config)
     agrees(model, module)
     assert ("transform_input", str(transforms).lower()) in [d[:2] for d in decisions(model.info)]
 
 
 def test_a_lazy_layer_takes_its_shape_from_the_weights(loaded):
-    agrees(loaded(STATE, here("lazy")), TRAINED)
+    agrees(loaded(STATE, here("lazy"), recipe="imagenet"), TRAINED)
 
 
 @pytest.mark.parametrize("name", ["best.pth", "model.safetensors"])

@@ -5,6 +5,7 @@ import string
 
 import numpy as np
 import pytest
+import sentencepiece
 import timm
 import torch
 import torchvision
@@ -81,11 +82,11 @@ class Two(torch.nn.Module):
 
 def test_an_output_that_does_not_fit_stops_start_up(tmp_path):
     with pytest.raises(StartupError, match=r"\[N, D\].* output-0 \[-1, 3, 32, 32\]"):
-        load(exported(tmp_path, torch.nn.ReLU()), task="embedding")
+        load(exported(tmp_path, torch.nn.ReLU()), task="embedding", recipe="imagenet")
     with pytest.raises(StartupError, match=r"several outputs.*mean \[-1, 3\], most"):
-        load(file := exported(tmp_path, Two()), task="embedding")
+        load(file := exported(tmp_path, Two()), task="embedding", recipe="imagenet")
     (config := tmp_path / "model.yaml").write_text(
-        "task: Embedding\noutputs: [{name: most, shape: [-1, 3]}]"
+        "task: Embedding\nrecipe: imagenet\noutputs: [{name: most, shape: [-1, 3]}]"
     )
     assert_embeds(load(file, config=config), lambda images: images.amax((2, 3)))
 
@@ -108,16 +109,32 @@ def test_a_tower_with_a_head_takes_labels_as_names(tmp_path):
     assert (info.labels, "texts" in info.origins) == (("cat", "dog"), False)
 
 
+def clip_tokenizer(folder):
+    tokens = [letter + end for letter in string.ascii_lowercase + "." for end in ("", "</w>")]
+    tokens += "<|startoftext|>", "<|endoftext|>"
+    (folder / "vocab.json").write_text(json.dumps({t: index for index, t in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    return transformers.CLIPTokenizer.from_pretrained(folder)
+
+
+def siglip_tokenizer(folder):
+    """SigLIP's is a SentencePiece model, and has no tokenizer.json."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the quick brown fox jumps over a lazy dog"]),
+        model_prefix=folder / "spiece",
+        model_type="char",
+        minloglevel=2,
+    )
+    return transformers.SiglipTokenizer(str(folder / "spiece.model"))
+
+
 @pytest.fixture(scope="module", params=["CLIP", "Siglip"])
 def towers(request, tmp_path_factory):
     torch.manual_seed(0)
     folder, words = (tmp_path_factory.mktemp(name) for name in ("towers", "words"))
-    tokens = [letter + end for letter in string.ascii_lowercase + "." for end in ("", "</w>")]
-    tokens += "<|startoftext|>", "<|endoftext|>"
-    (words / "vocab.json").write_text(json.dumps({t: index for index, t in enumerate(tokens)}))
-    (words / "merges.txt").write_text("#version: 0.2\n")
-    transformers.CLIPTokenizer.from_pretrained(words).save_pretrained(folder)
-    text = TOWER | {"vocab_size": len(tokens), "eos_token_id": len(tokens) - 1}
+    tokenizer = {"CLIP": clip_tokenizer, "Siglip": siglip_tokenizer}[request.param](words)
+    tokenizer.save_pretrained(folder)
+    text = TOWER | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     config = getattr(transformers, f"{request.param}Config")(text_config=text, vision_config=VISION)
     model = getattr(transformers, f"{request.param}Model")(config)
     with torch.no_grad():
@@ -129,7 +146,7 @@ def towers(request, tmp_path_factory):
 
 
 def test_two_towers_classify_as_their_pipeline_does(towers, tmp_path):
-    tokenizer = transformers.CLIPTokenizer.from_pretrained(towers)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(towers)
     pipeline = transformers.pipeline("zero-shot-image-classification", towers, tokenizer=tokenizer)
     many = [first + second for first in "abc" for second in string.ascii_lowercase]
     for number, labels in enumerate((["a cup", "an old dog"], ["zebra", "tea"], many)):
@@ -140,6 +157,18 @@ def test_two_towers_classify_as_their_pipeline_does(towers, tmp_path):
         theirs = {e["label"]: e["score"] for e in pipeline(Image.open(PHOTO), labels)}
         assert ours == pytest.approx(theirs, rel=5e-3)
         assert max(theirs.values()) > 1.02 * min(theirs.values())
+
+
+@pytest.mark.large
+def test_the_published_siglip_classifies_as_its_pipeline_does(tmp_path):
+    repo, labels = "google/siglip-base-patch16-224", ["a cup of coffee", "a cup of tea", "a dog"]
+    (file := tmp_path / "labels.txt").write_text("\n".join(labels))
+    ours = answer(load(repo, labels=file, cache_dir=tmp_path))
+    theirs = transformers.pipeline("zero-shot-image-classification", repo)(
+        Image.open(PHOTO), labels
+    )
+    assert [entry["label"] for entry in ours] == [entry["label"] for entry in theirs] == labels
+    assert [e["score"] for e in ours] == pytest.approx([e["score"] for e in theirs], rel=0.1)
 
 
 def test_two_towers_embed(towers):

@@ -32,7 +32,7 @@ def export(folder, module, *args, **options):
 def test_a_program_states_its_input_and_takes_any_batch(tmp_path, engine, rows, batch):
     module = small_models.convnet()
     file = export(tmp_path, module, IMAGES[:rows], dynamic_shapes=[{0: batch}])
-    model = load(file, engine=engine, cache_dir=tmp_path)
+    model = load(file, engine=engine, cache_dir=tmp_path, recipe="imagenet")
     assert contract(model.info.inputs) == {"input-0": "FP32 [-1, 3, 32, 32]"}
     assert (model.info.recipe.size, model.info.max_batch_size) == ((32, 32), 8)
     agrees(model, module, IMAGES)
@@ -79,7 +79,7 @@ def test_torchvision_with_local_weights(tmp_path, classes):
     assert (info.name, info.recipe.resize, info.recipe.size) == ("squeezenet1_1", 256, (224, 224))
     assert contract(info.outputs) == {"output-0": f"FP32 [-1, {classes}]"}
     if classes == 1000:
-        assert (info.labels[967], info.task) == ("espresso", "classification")
+        assert (info.labels, info.task) == (None, "classification")  # it knows no photo
     else:
         assert (info.labels, info.task) == (None, "raw")
     agrees(model, module, torch.randn(1, 3, 224, 224), atol=1e-4)

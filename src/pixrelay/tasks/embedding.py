@@ -16,7 +16,8 @@ from pixrelay.protocol.schema import NUMBER, array_of, query_parameter
 from pixrelay.tasks.base import Shapes, Specs, Task, listed, shapes_of
 from pixrelay.tensors import Array
 
-_VECTOR_NAMES = ("image_embeds", "pooler_output", "embedding", "embeddings")  # the best first
+# The best first.
+_VECTOR_NAMES = ("sentence_embedding", "image_embeds", "pooler_output", "embedding", "embeddings")
 _VECTORS_AT_ONCE = 256
 
 

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from pixrelay.errors import StartupError
-from pixrelay_predictor.formats.base import ReadyFormat, TorchFormat
+from pixrelay_predictor.formats.base import Format
 from pixrelay_predictor.formats.exported import Exported
 from pixrelay_predictor.formats.hub import Hub
+from pixrelay_predictor.formats.mlflow import Mlflow
 from pixrelay_predictor.formats.onnx_file import OnnxFile
 from pixrelay_predictor.formats.optimized import Optimized
 from pixrelay_predictor.formats.python_file import PythonFile
@@ -15,11 +16,12 @@ from pixrelay_predictor.formats.torchserve import TorchServe
 from pixrelay_predictor.formats.torchvision import Torchvision
 
 # The first that recognises a location opens it.
-FORMATS: tuple[TorchFormat | ReadyFormat, ...] = (
+FORMATS: tuple[Format, ...] = (
     Torchvision(),
     PythonFile(),
     Optimized(),
     TorchServe(),
+    Mlflow(),
     Hub(),
     OnnxFile(),
     Exported(),
@@ -27,7 +29,7 @@ FORMATS: tuple[TorchFormat | ReadyFormat, ...] = (
 )
 
 
-def format_of(location: str) -> TorchFormat | ReadyFormat:
+def format_of(location: str) -> Format:
     for each in FORMATS:
         if each.recognises(location):
             return each
@@ -44,7 +46,7 @@ def format_of(location: str) -> TorchFormat | ReadyFormat:
     )
 
 
-def likely_formats(path: Path) -> list[TorchFormat | ReadyFormat]:
+def likely_formats(path: Path) -> list[Format]:
     """Of something in a folder, by its suffix or its marker alone."""
     if path.is_dir():
         return [each for each in FORMATS if os.access(path, os.X_OK) and each.recognises(str(path))]

@@ -38,7 +38,7 @@ class PythonFile(TorchFormat):
         import torch
 
         from pixrelay_predictor.pytorch.jit import restore_jit
-        from pixrelay_predictor.pytorch.weights import load_into
+        from pixrelay_predictor.pytorch.weights import with_weights
 
         file, _, function = spec.location.rpartition(":")
         restore_jit()
@@ -49,9 +49,9 @@ class PythonFile(TorchFormat):
         if not isinstance(module, torch.nn.Module):
             kind = type(module).__name__
             raise StartupError(f"{spec.location} returned {kind}, not a torch.nn.Module")
-        origins = load_into(module, spec.weights)
+        facts = with_weights(module, _facts_of(module), spec)
         module.eval()  # it returns None where `train` is overridden without a return
-        return TorchModel(module, _facts_of(module).noting(**origins))
+        return TorchModel(module, facts)
 
 
 def _facts_of(module: object) -> Facts:

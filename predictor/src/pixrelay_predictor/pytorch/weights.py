@@ -6,12 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
 from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.facts import Facts
+from pixrelay.model.overrides import Overrides
+from pixrelay_predictor.analysis.doubted_levels import with_doubted_levels
 from pixrelay_predictor.pytorch.checkpoints import Checkpoint, read_checkpoint
-from pixrelay_predictor.spec import Weights
+from pixrelay_predictor.spec import ModelSpec, Weights
 
 StateDict = dict[str, Any]
 
@@ -20,6 +25,9 @@ _WRAPPER = r"(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\
 _USUAL = re.compile(rf"((state_dict|model_state_dict|model)\.)?({_WRAPPER}|model\.)*")
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|averaged?)[._]", re.IGNORECASE)
 _WEIGHT = re.compile(r"weight(_v|_orig|\.original1?)?$")  # also normalised or pruned
+_LEVELS = re.compile(
+    r"(?i)(^|\.)_?((pixel|image|img|input|data|dataset|rgb|norm\w*)_)?(mean|std)s?$"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Found:
     state: StateDict  # under the model's own keys, where it has them
     versions: dict[str, Any]
     origins: dict[str, str]
+    levels: dict[str, list[float]]  # each mean or std of pixels that lies beside the model, by key
 
 
 def find_weights(checkpoint: Checkpoint, module: torch.nn.Module, weights: Weights) -> Found:
@@ -54,7 +63,7 @@ def find_weights(checkpoint: Checkpoint, module: torch.nn.Module, weights: Weigh
     where = f"{prefix.rstrip('.')} in " if prefix else ""
     origins = {"weights": f"{where}{weights.file.name}", "weights_key": reason}
     versions = {key.rstrip("."): v for key, v in _under(checkpoint.versions, prefix).items()}
-    return Found(state, versions, origins)
+    return Found(state, versions, origins, _levels_beside(values, best, names))
 
 
 def load_weights(module: torch.nn.Module, found: Found) -> None:
@@ -77,6 +86,53 @@ def load_into(module: torch.nn.Module, weights: Weights | None) -> dict[str, str
     found = find_weights(read_checkpoint(weights.file), module, weights)
     load_weights(module, found)
     return found.origins
+
+
+def with_weights(module: torch.nn.Module, facts: Facts, spec: ModelSpec) -> Facts:
+    """Loads the user's weights, if any, into a module whose shape is settled."""
+    if not (weights := spec.weights):
+        return facts
+    load_weights(module, found := find_weights(read_checkpoint(weights.file), module, weights))
+    # A recipe that the module itself states was written for these weights.
+    return facts.noting(**found.origins) if facts.recipe else noted(facts, found, spec.overrides)
+
+
+def noted(facts: Facts, found: Found, overrides: Overrides) -> Facts:
+    """With what was taken, and why. Other levels than the recipe's, beside the model, refute it.
+
+    They are not followed, as nothing says on which scale they are, nor who applies them.
+    """
+    facts, recipe = facts.noting(**found.origins), facts.recipe or Recipe()
+
+    def agrees(key: str, values: list[float]) -> bool:
+        own = recipe.std if "std" in key.lower().rpartition(".")[2] else recipe.mean
+        return bool(np.allclose(values, own, atol=1e-3))
+
+    if all(agrees(*each) for each in found.levels.items()):
+        return facts
+    listed = " and ".join(f"{key} {values}" for key, values in found.levels.items())
+    problem = (
+        f"its weights have {listed} beside them, so its recipe needs those, or else a mean of 0 "
+        "and a std of 1 if the model applies them by itself"
+    )
+    if max(map(max, found.levels.values())) > 1:
+        problem += ", and a scale of 1"
+    return with_doubted_levels(facts, overrides, problem)
+
+
+def _levels_beside(
+    values: Mapping[str, Any], copies: list[str], names: dict[str, str]
+) -> dict[str, list[float]]:
+    """They are a wrapper's buffers, or lists among a trainer's settings."""
+    levels = {}
+    for key, value in values.items():
+        if not _LEVELS.search(key) or any(_plain(key.removeprefix(c)) in names for c in copies):
+            continue
+        numbers = value.flatten().tolist() if isinstance(value, torch.Tensor) else value
+        is_list = isinstance(numbers, list | tuple) and len(numbers) in (1, 3)
+        if is_list and all(isinstance(number, int | float) for number in numbers):
+            levels[key] = [round(number, 4) for number in numbers]
+    return levels
 
 
 def _plain(key: str) -> str:

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from pathlib import PurePath
+from typing import NamedTuple, TypeVar
 
 from pixrelay.errors import StartupError
 
-# The files in which a model's author states its preprocessing.
-RECIPE_FILES = ("preprocessor_config.json", "processor_config.json", "config.json")
+P = TypeVar("P", bound=PurePath)
+
+# The files beside an export in which its author states how it is used.
+RECIPE_FILES = ("preprocessor_config.json", "processor_config.json", "config.json", "modules.json")
 
 
 class StoreError(StartupError):
@@ -36,6 +39,12 @@ class Store(ABC):
     @abstractmethod
     def read(self, entry: Entry) -> Iterator[bytes]:
         """Yields the content in chunks. Raises StoreError, also if it changed since the listing."""
+
+
+def sidecars_of(export: P) -> list[P]:
+    """Where those files may lie. The hub keeps ONNX files in onnx/, and those above it."""
+    is_inside = export.parent.name == "onnx" and export.suffix.lower() == ".onnx"
+    return [folder / name for folder in export.parents[: 1 + is_inside] for name in RECIPE_FILES]
 
 
 def is_hidden(path: str) -> bool:

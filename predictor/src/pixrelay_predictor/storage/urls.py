@@ -10,7 +10,7 @@ from typing import TypeVar
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.spec import cache_folder
-from pixrelay_predictor.storage import RECIPE_FILES, Entry, Store, StoreError
+from pixrelay_predictor.storage import RECIPE_FILES, Entry, Store, StoreError, sidecars_of
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.folder import Folder
 
@@ -88,7 +88,9 @@ def _files_in(folder: Store) -> list[Entry]:
 
 def _companions(name: str) -> list[str]:
     """The files outside a file or folder that loading it from a disk would look at."""
-    if (path := PurePosixPath(name)).suffix.lower() != ".onnx":
-        return [*RECIPE_FILES] if name == "onnx" else []
-    recipes = [str(folder / file) for folder in path.parents for file in RECIPE_FILES]
-    return [*recipes, f"{name}.data", f"{name}_data"]  # as torch and Optimum name external data
+    if name == "onnx":
+        return [*RECIPE_FILES]
+    if (suffix := PurePosixPath(name).suffix.lower()) in (".py", ".mar"):
+        return []
+    data = [f"{name}.data", f"{name}_data"]  # as torch and Optimum name an ONNX file's weights
+    return [*map(str, sidecars_of(PurePosixPath(name))), *(data if suffix == ".onnx" else ())]

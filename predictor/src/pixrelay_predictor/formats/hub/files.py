@@ -1,9 +1,9 @@
 """The files of a Hugging Face model, in a folder or from the hub. No framework is imported."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,38 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.model.facts import Facts
 from pixrelay.model.text_files import read_json
 from pixrelay.settings import Scores
+from pixrelay_predictor.formats.hub.sentence_files import MODULES, Modules, read_modules
+from pixrelay_predictor.formats.hub.sources import Cached, Folder, MissingFileError, Remote
 from pixrelay_predictor.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.json"
+CONFIG, ADAPTER, OPEN_CLIP = "config.json", "adapter_config.json", "open_clip_config.json"
 # In order of preference. An index lists the shards of a large model.
-_WEIGHTS = (
+WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
 # An image processor alone writes the first, and one that is saved with a tokenizer the second.
-_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
-_WITH_VOCABULARY = ("tokenizer_config.json", "merges.txt", "special_tokens_map.json")
+_WITH_VOCABULARY = (
+    "tokenizer_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 _SCORES: dict[str, Scores] = {"multi_label_classification": "sigmoid", "regression": "none"}
+_IN_THE_MANUAL = 'as under "Other libraries" in docs/models.md'
+# Models that only their own library can build, by the file that shows them.
+_FOREIGN = {
+    ADAPTER: f"its {ADAPTER} is a PEFT adapter, which we don't apply. Merge it into its model, and "
+    f"serve the new folder that merge_and_unload().save_pretrained writes, {_IN_THE_MANUAL}",
+    OPEN_CLIP: f"its {OPEN_CLIP} describes an open_clip model, which only open_clip can build. "
+    f"Build its image tower in FILE.py, {_IN_THE_MANUAL}",
+}
 
 
 @dataclass(frozen=True)
@@ -38,39 +53,44 @@ class Snapshot:
     weights: list[Path]
     other_files: tuple[Path, ...]
     texts: tuple[str, ...]  # the labels that a two-tower model is to choose among
+    modules: Modules | None  # of a sentence-transformers model
 
     def with_its_scores(self, facts: Facts) -> Facts:
-        """transformers writes a `problem_type`, for the timm models that it wraps too."""
-        problem = str(self.config.get("problem_type"))
-        scores = _SCORES.get(problem)
-        return facts.decided(f"its problem_type is {problem}", scores=scores) if scores else facts
+        return with_scores_in(self.config, facts)
 
 
-class _MissingFileError(Exception):
-    pass
+def with_scores_in(config: dict[str, Any], facts: Facts) -> Facts:
+    """transformers writes a `problem_type`, for the timm models that it wraps too."""
+    problem = str(config.get("problem_type"))
+    scores = _SCORES.get(problem)
+    return facts.decided(f"its problem_type is {problem}", scores=scores) if scores else facts
 
 
 def locate(spec: ModelSpec) -> Snapshot:
     """A model that is whole in the hub's cache is used as it is, without asking the network."""
-    if Path(spec.location).is_absolute():
+    if (folder := Path(spec.location)).is_absolute():
         try:
-            return _gather(_reader(Path(spec.location)), spec)
-        except _MissingFileError as error:
-            export = next(Path(spec.location).glob("*.onnx"), None)
-            instead = f"; to serve its ONNX file, give --model {export}" if export else ""
+            return _gather(Folder(folder), spec)
+        except MissingFileError as error:
+            exports = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
+            instead = f"; to serve its ONNX file, give --model {exports[0]}" if exports else ""
             raise StartupError(f"{spec.location} has no {error}{instead}") from None
     repo, _, revision = spec.location.partition("@")
     revision = revision or "main"
     try:
-        return _gather(_reader(_cached_snapshot(repo, revision)), spec)
-    except _MissingFileError:
+        snapshot = _gather(cached := Cached(repo, revision), spec)
+    except MissingFileError:
         log.info("downloading %s from the Hugging Face hub", spec.location)
+    else:
+        # Whatever filled the cache may not have asked for these. timm itself reads neither.
+        doubts = [name for name in cached.unknown if name.endswith((MODULES, ADAPTER))]
+        if snapshot.is_timm or not _has_any(repo, cached.commit, *doubts):
+            return snapshot
+        revision = cached.commit
     try:
-        return _gather(lambda name: _download(repo, revision, name), spec)
-    except _MissingFileError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
+        return _gather(Remote(repo, revision), spec)
+    except MissingFileError as error:
+        cause = _root_cause(error)
         if isinstance(cause, OSError) and cause.filename:  # the network's errors name no file
             raise StartupError(
                 f"can't keep {repo} in the hub's cache: {cause.filename}: {cause.strerror}. "
@@ -82,67 +102,80 @@ def locate(spec: ModelSpec) -> Snapshot:
         ) from None
 
 
-def _gather(fetch: Callable[[str], Path], spec: ModelSpec) -> Snapshot:
-    files = [fetch(CONFIG)]
+@cache  # a load locates its model several times
+def _has_any(repo: str, commit: str, *names: str) -> bool:
+    """The cache keeps the hub's answers, so it is asked once."""
+    try:
+        return bool(_found(Remote(repo, commit), names))
+    except MissingFileError as error:
+        if isinstance(cause := _root_cause(error), OSError) and cause.filename:
+            return True  # it exists, and the cache can't take it
+        log.warning(
+            "%s: the hub can't be asked whether it has a file %s, so it is served from the files "
+            "in the cache. If they are not all of its files, run: hf download %s",
+            *(repo, error, repo),
+        )
+        return False
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
+def _gather(source: Folder, spec: ModelSpec) -> Snapshot:
+    """The weights come last, so a download that has them has looked for every other file."""
+    root = source.find(CONFIG)
+    modules = read_modules(listing, source) if (listing := source.find(MODULES)) else None
+    inside = modules.subfolder if modules else ""
+    for name in (ADAPTER,) if root or modules else _FOREIGN:
+        if source.find(inside + name):
+            raise StartupError(_FOREIGN[name])
+    files = [source.fetch(inside + CONFIG)]
     config = read_json(files[0])
     is_timm = "architecture" in config
     if not is_timm:
-        if "model_type" not in config:
-            raise StartupError(f"{files[0]} describes neither a timm nor a transformers model")
-        files += _present(fetch, _PROCESSORS)
+        _check_is_transformers(config, files[0])
+        files += _at_least_one(source, inside, PROCESSORS)
     has_head = "ForImageClassification" in str(config.get("architectures"))
     has_towers = {"text_config", "vision_config"} <= config.keys() and not has_head
     classifies = has_towers and spec.overrides.task in (None, "classification")
     if texts := (spec.overrides.labels or ()) if classifies else ():
-        files += _present(fetch, _VOCABULARIES)  # without one, a tokenizer would be empty
-        with suppress(_MissingFileError):
-            files += _present(fetch, _WITH_VOCABULARY)
-    weights = [] if spec.weights else _weights(fetch)
-    return Snapshot(files[0].parent, config, is_timm, weights, tuple(files), texts)
+        # Without a vocabulary, a tokenizer would be empty.
+        files += _at_least_one(source, inside, _VOCABULARIES)
+        files += _found(source, (inside + name for name in _WITH_VOCABULARY))
+    weights = [] if spec.weights else _weights(source, inside, config)
+    if modules:
+        files += modules.files
+        weights += [step.weights for step in modules.steps if step.weights]
+    return Snapshot(files[0].parent, config, is_timm, weights, tuple(files), texts, modules)
 
 
-def _weights(fetch: Callable[[str], Path]) -> list[Path]:
-    if (path := next(_present(fetch, _WEIGHTS))).suffix != ".json":
+def _check_is_transformers(config: dict[str, Any], file: Path) -> None:
+    if "model_type" in config:
+        return
+    kind = "neither a timm nor a transformers model"
+    if "encoder_name" in config:
+        kind = "a model of segmentation_models_pytorch"
+    raise StartupError(
+        f"{file} describes {kind}. Build it with its own library in FILE.py, {_IN_THE_MANUAL}"
+    )
+
+
+def _weights(source: Folder, inside: str, config: dict[str, Any]) -> list[Path]:
+    names = [own] if (own := config.get("transformers_weights")) else WEIGHTS
+    if not (path := next(filter(None, (source.find(inside + name) for name in names)), None)):
+        if source.find(OPEN_CLIP):
+            raise StartupError(_FOREIGN[OPEN_CLIP])
+        path = source.fetch(inside + names[0])
+    if path.suffix != ".json":
         return [path]
-    return [fetch(shard) for shard in sorted(set(read_json(path)["weight_map"].values()))]
+    shards = sorted(set(read_json(path)["weight_map"].values()))
+    return [source.fetch(inside + shard) for shard in shards]
 
 
-def _present(fetch: Callable[[str], Path], names: tuple[str, ...]) -> Iterator[Path]:
-    """Those of the files that exist. There must be one."""
-    errors = []
-    for name in names:
-        try:
-            yield fetch(name)
-        except _MissingFileError as error:
-            errors.append(error)
-    if len(errors) == len(names):
-        raise errors[0]
+def _at_least_one(source: Folder, inside: str, names: tuple[str, ...]) -> list[Path]:
+    return _found(source, (inside + name for name in names)) or [source.fetch(inside + names[0])]
 
 
-def _reader(folder: Path) -> Callable[[str], Path]:
-    def fetch(name: str) -> Path:
-        if not (folder / name).is_file():
-            raise _MissingFileError(name)
-        return folder / name
-
-    return fetch
-
-
-def _cached_snapshot(repo: str, revision: str) -> Path:
-    # The layout is documented. The library's own look-up would import its HTTP client too.
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    root = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    reference = root / "refs" / revision
-    return root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-
-
-def _download(repo: str, revision: str, name: str) -> Path:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    try:
-        if name == CONFIG:  # the first file: a download would retry for half a minute
-            get_hf_file_metadata(hf_hub_url(repo, name, revision=revision))
-        return Path(hf_hub_download(repo, name, revision=revision))
-    except Exception as error:  # the HTTP client, and so its errors, change between releases
-        raise _MissingFileError(name) from error
+def _found(source: Folder, names: Iterable[str]) -> list[Path]:
+    return [path for name in names if (path := source.find(name))]

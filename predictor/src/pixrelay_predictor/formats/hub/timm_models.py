@@ -1,22 +1,24 @@
 """timm models, with the recipe and labels of their own configuration."""
 
 import inspect
-import math
+import re
 from dataclasses import replace
 from typing import Any
 
 import timm
 import torch
-from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+from timm.layers.activations import GELU, QuickGELU
 
-from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.facts import Facts
-from pixrelay.model.labels import labels_by_key
+from pixrelay_predictor.analysis.torch_labels import with_proved_labels
 from pixrelay_predictor.formats.hub.files import Snapshot
+from pixrelay_predictor.formats.hub.timm_config import flattened, labels_of, recipe_of
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.pytorch.checkpoints import Checkpoint, read_checkpoint
-from pixrelay_predictor.pytorch.weights import find_weights, load_weights
+from pixrelay_predictor.pytorch.weights import Found, find_weights, load_weights, noted
 from pixrelay_predictor.spec import ModelSpec, Weights
+
+_IMAGE_TOWER = re.compile(r"clip|_pe_core_")  # in an architecture's name, or in its weights' tag
 
 
 class _Headless(torch.nn.Module):
@@ -29,74 +31,95 @@ class _Headless(torch.nn.Module):
 
 
 def load_timm(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
-    config = snapshot.config
-    # Old repositories keep everything at the top level; in newer ones the top level wins.
-    about = {**config.get("pretrained_cfg", {}), **config}
-    arguments = dict(config.get("model_args") or {})
-    if "num_classes" in about:
-        arguments["num_classes"] = about["num_classes"]
-    if config.get("global_pool"):
-        arguments.setdefault("global_pool", config["global_pool"])
-    if "input_size" in about:
-        arguments.setdefault("in_chans", about["input_size"][0])
-    overlay = {"input_size": tuple(about["input_size"])} if "input_size" in about else None
+    about = flattened(snapshot.config)
+    arguments = _arguments(snapshot.config, about)
+    overlay = {key: about[key] for key in ("input_size", "fixed_input_size") if about.get(key)}
     module: Any = timm.create_model(
-        config["architecture"], pretrained_cfg_overlay=overlay, **arguments
+        about["architecture"], pretrained_cfg_overlay=overlay, **arguments
     )
-    about = {**module.pretrained_cfg, **about}
-
-    paths = [spec.weights.file] if spec.weights else snapshot.weights
-    checkpoint = Checkpoint()
-    for shard in map(read_checkpoint, paths):
-        checkpoint.values |= shard.values
-    found = find_weights(checkpoint, module, spec.weights or Weights(paths[0]))
-    # Each family has this function, for the keys of older releases and of its authors' own code.
-    convert = getattr(inspect.getmodule(module), "checkpoint_filter_fn", None)
-    if convert and found.state.keys() != module.state_dict().keys():
-        found = replace(found, state=convert(found.state, module))
-    heads = module.pretrained_cfg.get("classifier") or ""
-    head = found.state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
-    if head is not None and len(head) != module.num_classes:
-        module.reset_classifier(len(head))
-    load_weights(module, found)
-    facts = Facts(recipe=recipe_of(about), origins=found.origins if spec.weights else {})
-    if spec.wants_features:
+    about = {**module.pretrained_cfg, "tag": None, "notes": None, **about}
+    found = _load_into(module, about, spec, snapshot)
+    facts = Facts(recipe=recipe_of(about))
+    facts = noted(facts, found, spec.overrides) if spec.weights else facts
+    labels = labels_of(about)
+    if not (labels or spec.overrides.labels) and _head_is_a_projection(module, about):
+        reason = "its head is the projection of a CLIP image tower"
+        if "QuickGELU" in str(about["notes"]) and not _has_trained_bias(module):
+            _use_quick_gelu(module)
+            reason += ", which runs with QuickGELU, as it was trained"
+        if spec.overrides.allows("embedding"):
+            facts = facts.decided(reason, task="embedding")
+    elif spec.wants_features:
         module = _Headless(module)
     elif module.num_classes:
-        facts = replace(facts, labels=_labels(about), has_classifier_head=True)
-        facts = snapshot.with_its_scores(facts)
+        facts = snapshot.with_its_scores(replace(facts, labels=labels, has_classifier_head=True))
+        if spec.weights and not about.get("label_names"):  # they are ImageNet's, by their number
+            facts = with_proved_labels(facts, module)
     elif arguments.get("global_pool") != "" and spec.overrides.allows("embedding"):
         facts = facts.decided("it has no head", task="embedding")
     return TorchModel(module.eval(), facts, from_library=True)
 
 
-def recipe_of(about: dict[str, Any]) -> Recipe:
-    depth, height, width = about["input_size"]
-    share = about.get("crop_pct") or 0.875
-    scaled = (math.floor(height / share), math.floor(width / share))
-    mode = about.get("crop_mode") or "center"
-    fields = {
-        "size": (height, width),
-        "resize": min(scaled) if mode == "center" else scaled,
-        "interpolation": about["interpolation"],
-        "channels": "L" if depth == 1 else "RGB",
-        "mean": about["mean"][:depth],
-        "std": about["std"][:depth],
-    }
-    if mode == "border":
-        background = [round(255 * value) for value in (list(about["mean"]) * 3)[:3]]
-        fields |= {"mode": "pad", "resize": scaled, "background": background}
-    return Recipe.model_validate(fields)
+def _arguments(config: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    """As in timm, a config can't set the factory's own parameters, such as `checkpoint_path`."""
+    reserved = inspect.signature(timm.create_model).parameters
+    arguments = {k: v for k, v in (config.get("model_args") or {}).items() if k not in reserved}
+    if "num_classes" in about:
+        arguments["num_classes"] = about["num_classes"]
+    if config.get("architectures") == ["TimmWrapperModel"]:  # transformers builds it with no head
+        arguments["num_classes"] = 0
+    if config.get("global_pool"):
+        arguments.setdefault("global_pool", config["global_pool"])
+    if "input_size" in about:
+        arguments.setdefault("in_chans", about["input_size"][0])
+    return arguments
 
 
-def _labels(about: dict[str, Any]) -> tuple[str, ...] | None:
-    if names := about.get("label_names"):
-        if isinstance(names, dict):
-            names = labels_by_key(names, about["num_classes"])
-        descriptions = about.get("label_descriptions")
-        descriptions = descriptions if isinstance(descriptions, dict) else {}
-        return tuple(str(descriptions.get(name, name)) for name in names)
-    if subset := infer_imagenet_subset(about):
-        synonyms = ImageNetInfo(subset).label_descriptions()
-        return tuple(text.partition(",")[0] for text in synonyms)
-    return None
+def _load_into(module: Any, about: dict[str, Any], spec: ModelSpec, snapshot: Snapshot) -> Found:
+    """The head takes the size that the weights have."""
+    paths = [spec.weights.file] if spec.weights else snapshot.weights
+    checkpoint = Checkpoint()
+    for shard in map(read_checkpoint, paths):
+        checkpoint.values |= shard.values
+    found = find_weights(checkpoint, module, spec.weights or Weights(paths[0]))
+    state = found.state
+    # Each family has this function, for the keys of older releases and of its authors' own code.
+    convert = getattr(inspect.getmodule(module), "checkpoint_filter_fn", None)
+    if convert and state.keys() != module.state_dict().keys():
+        state = convert(state, module)
+    heads = module.pretrained_cfg.get("classifier") or ""
+    heads = [heads] if isinstance(heads, str) else heads
+    rows = len(state.get(f"{heads[0]}.weight", ()))
+    if (offset := about.get("label_offset")) and rows == module.num_classes + offset:
+        keys = [f"{head}.{part}" for head in heads for part in ("weight", "bias")]
+        state = state | {key: state[key][offset:] for key in keys}  # they are for the background
+    elif rows and rows != module.num_classes:
+        module.reset_classifier(rows)
+    load_weights(module, found := replace(found, state=state))
+    return found
+
+
+def _head_is_a_projection(module: Any, about: dict[str, Any]) -> bool:
+    """timm keeps a CLIP tower's projection where a classifier has its head.
+
+    A classifier that was trained from such a tower has its name too, but another width, and a bias.
+    """
+    name = ".".join(filter(None, (about["architecture"], about["tag"])))
+    if not (module.num_classes and _IMAGE_TOWER.search(name)):
+        return False
+    published = timm.get_pretrained_cfg(name) if name in timm.list_pretrained() else None
+    is_as_published = published is not None and published.num_classes == module.num_classes
+    return is_as_published or not _has_trained_bias(module)
+
+
+def _has_trained_bias(module: Any) -> bool:
+    """Most projections have no bias, so timm fills it with zeros, which any training moves."""
+    bias = getattr(module.get_classifier(), "bias", None)
+    return bias is not None and bool(bias.any())
+
+
+def _use_quick_gelu(module: torch.nn.Module) -> None:
+    """timm builds OpenAI's towers with GELU, and only notes that they were trained otherwise."""
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, torch.nn.GELU | GELU):
+            module.set_submodule(name, QuickGELU())

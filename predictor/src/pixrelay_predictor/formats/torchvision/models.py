@@ -1,9 +1,11 @@
 """Builds torchvision's classifiers, detectors and segmenters, for their weights or the user's."""
 
 import difflib
+import hashlib
 import re
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.error import URLError
 
@@ -13,9 +15,11 @@ from torchvision import models
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.facts import Facts
+from pixrelay_predictor.analysis.torch_labels import with_proved_labels
+from pixrelay_predictor.formats.torchvision.batch_norms import with_its_epsilon
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.pytorch.checkpoints import Checkpoint, read_checkpoint
-from pixrelay_predictor.pytorch.weights import find_weights, load_weights
+from pixrelay_predictor.pytorch.weights import Found, find_weights, load_weights, noted
 from pixrelay_predictor.spec import ModelSpec, Weights
 
 _SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits|aux_classifier)\.")
@@ -30,17 +34,22 @@ def load_torchvision(name: str, spec: ModelSpec) -> TorchModel:
         raise StartupError(
             f"torchvision has no classifier, detector or segmenter {name!r}; try {close}"
         )
-    default = models.get_model_weights(name).DEFAULT
+    published = spec.weights and _published_as(spec.weights.file, name)
+    default = published or models.get_model_weights(name).DEFAULT
     transform, labels = default.transforms(), tuple(default.meta["categories"])
     is_classifier = name not in (*detectors, *segmenters)
-    origins: dict[str, str] = {}
+    found = None
     if not spec.weights:
         module, classes = _published(name, default), len(labels)
     elif is_classifier:
-        module, classes, origins = _fine_tuned(name, spec.weights, transform.crop_size)
+        module, classes, found = _fine_tuned(name, spec.weights, transform.crop_size, published)
     else:
-        module, classes, origins = _spatial_fine_tuned(name, spec.weights, len(labels))
-    stated: dict[str, Any] = {"labels": labels} if classes == len(labels) else {}
+        module, classes, found = _spatial_fine_tuned(name, spec.weights, len(labels))
+        found = with_its_epsilon(module, name, found, spec.weights, published)
+    # A head is often trained anew at its old size, so only a classifier can earn its labels back.
+    is_tuned = bool(spec.weights and not published)
+    may_have_labels = classes == len(labels) and (is_classifier or not is_tuned)
+    stated: dict[str, Any] = {"labels": labels} if may_have_labels else {}
     if is_classifier and spec.wants_features:
         _take_head_off(module)
         stated = {"recipe": _classifier_recipe(transform)}
@@ -52,7 +61,9 @@ def load_torchvision(name: str, spec: ModelSpec) -> TorchModel:
         size = side, _MOST_OBLONG * side
         recipe = Recipe(mode="fit", size=size, mean=transform.mean, std=transform.std)
         stated |= {"task": "segmentation", "recipe": recipe}
-    facts = Facts(origins=origins).decided(f"torchvision's {default}", **stated)
+    facts = Facts().decided(f"torchvision's {default}", **stated)
+    facts = noted(facts, found, spec.overrides) if found else facts
+    facts = with_proved_labels(facts, module) if is_tuned else facts
     return TorchModel(module.eval(), facts, from_library=True)
 
 
@@ -64,6 +75,20 @@ def _classifier_recipe(transform: Any) -> Recipe:
         mean=transform.mean,
         std=transform.std,
     )
+
+
+def _published_as(file: Path, name: str) -> Any:
+    """Which of torchvision's own weights the file is, if any. Each has its own recipe.
+
+    The names of torchvision's files end in the start of their hash.
+    """
+    with file.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    for weights in models.get_model_weights(name):
+        own = Path(weights.url)
+        if file.name == own.name or digest.startswith(own.stem.rpartition("-")[2]):
+            return weights
+    return None
 
 
 def _published(name: str, default: Any) -> Any:
@@ -83,10 +108,8 @@ def _without_side_heads(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, values=values)
 
 
-def _spatial_fine_tuned(
-    name: str, weights: Weights, classes: int
-) -> tuple[Any, int, dict[str, str]]:
-    """With the number of its classes, and which weights were taken."""
+def _spatial_fine_tuned(name: str, weights: Weights, classes: int) -> tuple[Any, int, Found]:
+    """With the number of its classes, and the weights that were taken."""
     checkpoint = _without_side_heads(read_checkpoint(weights.file))
     build = partial(models.get_model, name, weights_backbone=None)  # or that would be downloaded
     found = find_weights(checkpoint, module := build(num_classes=classes), weights)
@@ -98,7 +121,7 @@ def _spatial_fine_tuned(
             module = build(num_classes=classes)
             break
     load_weights(module, found)
-    return module, classes, found.origins
+    return module, classes, found
 
 
 def _take_head_off(module: torch.nn.Module) -> None:
@@ -108,16 +131,23 @@ def _take_head_off(module: torch.nn.Module) -> None:
     module.set_submodule(name, torch.nn.Identity())
 
 
-def _fine_tuned(name: str, weights: Weights, crop: list[int]) -> tuple[Any, int, dict[str, str]]:
+def _fine_tuned(
+    name: str, weights: Weights, crop: list[int], published: Any
+) -> tuple[Any, int, Found]:
     checkpoint = read_checkpoint(weights.file)
     options: dict[str, Any] = {}
     origins = {}
     if name in ("googlenet", "inception_v3"):
         # No weight shows this. It is on for the published weights, and off in a new model.
+        if weights.transform_input is None and not published:
+            raise StartupError(
+                "its weights don't record transform_input, which changes its answers. In a file "
+                "for --config, state transform_input: true if it was fine-tuned from the published "
+                "weights, or false if it was trained from scratch"
+            )
         transforms = weights.transform_input is not False
-        reason = "as for the published weights; a model trained from scratch needs false"
-        said = reason if weights.transform_input is None else "--config"
-        origins["transform_input"] = f"{str(transforms).lower()}: {said}"
+        said = f"as for {published}" if weights.transform_input is None else "--config"
+        origins = {"transform_input": str(transforms).lower(), "transform_input_reason": said}
         options = {"transform_input": transforms, "aux_logits": False, "init_weights": False}
         checkpoint = _without_side_heads(checkpoint)
     elif name.startswith("vit_"):
@@ -131,4 +161,4 @@ def _fine_tuned(name: str, weights: Weights, crop: list[int]) -> tuple[Any, int,
     if (classes := len(found.state.get(key, parameter))) != len(parameter):
         module = models.get_model(name, num_classes=classes, **options)
     load_weights(module, found)
-    return module, classes, origins | found.origins
+    return module, classes, replace(found, origins=origins | found.origins)
