@@ -20,7 +20,17 @@ PROTOCOLS = ("grpc-v2", "v2", "v1")
 # The list of tasks. Each has a file in tasks/. A model gets the first that recognises it.
 TaskName = Literal["classification", "detection", "segmentation", "embedding", "raw"]
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
-BoxLayout = Literal["detr", "detr_sigmoid", "torchvision", "yolov5", "yolov8", "yolov10"]
+BoxLayout = Literal[
+    "detr",
+    "detr_sigmoid",
+    "torchvision",
+    "mmdeploy",
+    "yolov5",
+    "yolox",
+    "yolov8",
+    "yolov10",
+    "rtdetr",
+]
 Scores = Literal["softmax", "sigmoid", "none"]
 
 KEY = re.compile(r"[ -~]+")  # a header must carry it, and an empty one would leave a service open

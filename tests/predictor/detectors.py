@@ -69,11 +69,39 @@ class Yolo(nn.Module):
         if self.layout == "yolov8":
             return torch.cat([centres, sides, cells[..., 5:]], 2).transpose(1, 2)
         scores, classes = cells[..., 5:].max(2, keepdim=True)
+        shares = torch.cat([centres, sides], 2) / torch.tensor([256, 192] * 2)
+        if self.layout == "rtdetr":
+            return torch.cat([shares, scores, classes.float()], 2)
+        if self.layout == "older rtdetr":
+            return torch.cat([shares, cells[..., 5:]], 2)
         return torch.cat([centres - sides / 2, centres + sides / 2, scores, classes.float()], 2)
 
 
 def end_to_end():
     return Yolo("yolov10")
+
+
+class YoloSeg(Yolo):
+    """With 32 prototypes, and a weight of each for every box."""
+
+    def forward(self, images):
+        prototypes = images[:, :1, ::4, ::4].repeat(1, 32, 1, 1)
+        return torch.nn.functional.pad(super().forward(images), (0, 0, 0, 32)), prototypes
+
+
+class ForTwoImages(Yolo):
+    """As an export with nms=True and batch=2, whose loop over the images is unrolled."""
+
+    def forward(self, images):
+        table = super().forward(images)
+        return torch.stack([table[0], table[1]])
+
+
+def yolo_cls(softmax):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 8, 8), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(128, 3)
+    layers[-1].weight.data *= 8
+    return nn.Sequential(*layers, *[nn.Softmax(1)] * softmax)
 
 
 class WhiteOnly(nn.Module):

@@ -10,17 +10,16 @@ import torchvision
 import transformers
 from torch.nn.functional import interpolate, pad
 from torchvision.ops import batched_nms, box_convert
-from torchvision.transforms.functional import to_tensor
+from torchvision.transforms.functional import center_crop, normalize, resize, to_tensor
 
-from pixrelay.errors import ModelError, StartupError
+from pixrelay.errors import StartupError
 from pixrelay_predictor.pytorch.jit import restore_jit
 from tests.imaging.pictures import encode
 from tests.predictor import detectors
-from tests.predictor.small_models import convnet, exported, load, scripted
-from tests.predictor.test_onnx import export
+from tests.predictor.small_models import exported, load, scripted
 from tests.support import services
 from tests.support.requests import ok, png
-from tests.support.spatial import answer, assert_same_boxes, photos
+from tests.support.spatial import answer, assert_same_boxes, assert_same_mask, photos
 
 CODE = detectors.__file__
 NAMES = {0: "cup", 1: "spoon", 2: "saucer"}
@@ -30,6 +29,8 @@ METADATA = {
     "yolov10": V8 | {"end2end": True},
     "yolov5": {"stride": 32, "shape": [1, 3, 192, 256], "names": NAMES},
 }
+ENGINES = {"onnx": "auto", "torchscript": "torch"}  # where a conversion is not under test
+FORMS = [*ENGINES]
 
 
 def config(folder, text):
@@ -80,9 +81,13 @@ def test_fixed_inputs_keep_a_detectors_levels(tmp_path):
     assert (recipe.mode, recipe.size, recipe.std) == ("squash", (96, 128), (1, 1, 1))
 
 
+def test_imagenets_recipe_leaves_out_what_a_detector_does_itself():
+    assert load(f"{CODE}:fcos", recipe="imagenet", engine="torch").info.recipe.std == (1, 1, 1)
+
+
 def test_a_detector_inside_the_users_module_needs_a_word(fcos, tmp_path):
     settings = {"task": "detection", "engine": "torch"}
-    with pytest.raises(StartupError, match=r"may change what its detector sees.*state a recipe"):
+    with pytest.raises(StartupError, match=r"may change what its detector sees.*--recipe '{}'"):
         load(f"{CODE}:Wrapped", **settings)
     weights = tmp_path / "weights.pth"
     torch.save({f"detector.{key}": value for key, value in fcos[0].state_dict().items()}, weights)
@@ -118,17 +123,24 @@ def test_torchvision_by_name(tmp_path, name, size):
 
 
 def yolo_file(folder, form, layout, metadata):
-    module = detectors.Yolo(layout).eval()
-    if form == "onnx":
-        graph = onnx.load(file := export(folder, module, (1, 3, 192, 256)))
-        onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
-        onnx.save(graph, file)
-        return file
+    return with_metadata(folder, form, detectors.Yolo(layout), metadata)
+
+
+def with_metadata(folder, form, module, metadata, shape=(1, 3, 192, 256)):
+    """As Ultralytics and YOLOv5 store it."""
+    example = torch.rand(shape)
     with warnings.catch_warnings(action="ignore"):
-        script = restore_jit().trace(module, torch.rand(1, 3, 192, 256))
-        script.save(
-            file := folder / "net.torchscript", _extra_files={"config.txt": json.dumps(metadata)}
+        if form == "torchscript":
+            extras = {"config.txt": json.dumps(metadata)}
+            script = restore_jit().trace(module.eval(), example)
+            script.save(file := folder / "net.torchscript", _extra_files=extras)
+            return file
+        names = {"input_names": ["photos"], "output_names": ["scores"]}
+        torch.onnx.export(
+            module.eval(), example, file := folder / "net.onnx", dynamo=False, **names
         )
+    onnx.helper.set_model_props(graph := onnx.load(file), {k: str(v) for k, v in metadata.items()})
+    onnx.save(graph, file)
     return file
 
 
@@ -148,7 +160,7 @@ def yolo_reference(layout, picture, threshold, iou):
     return above({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}, threshold)
 
 
-@pytest.mark.parametrize("form", ["onnx", "torchscript"])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("layout", "iou"), [("yolov8", 0.7), ("yolov5", 0.45), ("yolov10", 1)])
 def test_yolo_by_its_metadata(tmp_path, form, layout, iou):
     model = load(yolo_file(tmp_path, form, layout, METADATA[layout]))
@@ -161,7 +173,7 @@ def test_yolo_by_its_metadata(tmp_path, form, layout, iou):
 
 def test_yolo_by_the_config_and_from_its_optimized_folder(tmp_path):
     file = yolo_file(tmp_path, "onnx", "yolov8", {})
-    with pytest.raises(StartupError, match=r"gives scores \[-1, 7, 48\].*yolov8 is \[N, 4\+C, K\]"):
+    with pytest.raises(StartupError, match=r"gives scores \[-1, 7, 48\].*yolov8 if it is"):
         load(file, task="detection")
     with pytest.raises(StartupError, match=r"yolov5 is \[N, K, 5\+C\], but .* \[-1, 7, 48\]"):
         load(file, config=config(tmp_path, "box_layout: yolov5"))
@@ -177,20 +189,106 @@ def test_yolo_by_the_config_and_from_its_optimized_folder(tmp_path):
 
 
 def test_a_yolo_script_gives_tensors_on_request(tmp_path):
-    file, stated = yolo_file(tmp_path, "torchscript", "yolov8", V8), "recipe: {size: [192, 256]}"
-    info = load(file, engine="torch", task="raw", config=config(tmp_path, stated)).info
-    assert (info.task, info.recipe.mode, info.recipe.antialias) == ("raw", "crop", True)
+    file = yolo_file(tmp_path, "torchscript", "yolov8", V8)
+    listed = config(tmp_path, "outputs: [{shape: [-1, 7, 48]}]")
+    for settings in ({"task": "raw"}, {"config": listed}):
+        info = load(file, engine="torch", **settings).info
+        assert (info.task, info.recipe.mode, info.recipe.std) == ("raw", "pad", (1, 1, 1))
 
 
-def test_a_classifier_with_yolov5s_metadata_is_no_detector(tmp_path):
-    about = {"config.txt": json.dumps(METADATA["yolov5"])}
-    scripted(convnet()).save(file := tmp_path / "net.torchscript", _extra_files=about)
-    assert load(file, engine="torch").info.task == "raw"
+@pytest.mark.parametrize("form", FORMS)
+def test_yolov10_whose_metadata_does_not_say_end2end(tmp_path, form):
+    about = V8 | {"description": "Ultralytics best model trained on /data/rtdetr/coco.yaml"}
+    model = load(yolo_file(tmp_path, form, "yolov10", about), engine=ENGINES[form])
+    ((file, picture),) = photos((640, 300))
+    theirs = yolo_reference("yolov10", picture, 0.1, 1)
+    assert_same_boxes(answer(model, file, threshold=0.1), theirs, picture.size)
 
 
-@pytest.mark.parametrize("other", [{"task": "pose"}, {"head": "RTDETRDecoder"}])
-def test_other_models_of_ultralytics_are_not_taken_for_yolo(tmp_path, other):
-    assert load(yolo_file(tmp_path, "onnx", "yolov10", V8 | other)).info.recipe is None
+def test_a_script_that_was_unrolled_for_two_images_serves_one(tmp_path):
+    about = V8 | {"batch": 2, "args": {"nms": True}}
+    module, shape = detectors.ForTwoImages("yolov10"), (2, 3, 192, 256)
+    model = load(with_metadata(tmp_path, "torchscript", module, about, shape), engine="torch")
+    ((file, picture),) = photos((640, 300))
+    theirs = yolo_reference("yolov10", picture, 0.1, 1)
+    assert_same_boxes(answer(model, file, threshold=0.1), theirs, picture.size)
+
+
+@pytest.mark.parametrize(
+    ("layout", "about"),
+    [
+        ("rtdetr", {"head": "RTDETRDecoder"}),
+        ("older rtdetr", {"description": "Ultralytics rtdetr-l model"}),
+    ],
+)
+def test_ultralytics_rtdetr_squashes_the_photo(tmp_path, layout, about):
+    model = load(yolo_file(tmp_path, "onnx", layout, V8 | about))
+    ((file, picture),) = photos((640, 300))
+    image = interpolate(to_tensor(picture)[None], (192, 256), mode="bilinear")
+    table = detectors.Yolo("yolov10")(image)[0].detach()
+    boxes = table[:, :4] * torch.tensor([640 / 256, 300 / 192] * 2)
+    theirs = {"boxes": boxes, "scores": table[:, 4], "labels": table[:, 5]}
+    assert_same_boxes(answer(model, file, threshold=0), theirs, picture.size)
+
+
+@pytest.mark.parametrize(
+    ("form", "size", "softmax"),
+    [("onnx", [64, 64], True), ("torchscript", [64, 64], False), ("onnx", [64, 96], True)],
+)
+def test_a_yolo_classifier_by_its_metadata(tmp_path, form, size, softmax):
+    about = {"task": "classify", "stride": 1, "imgsz": size, "names": NAMES}
+    export = with_metadata(tmp_path, form, detectors.yolo_cls(softmax), about, (1, 3, *size))
+    model = load(export, engine=ENGINES[form])
+    for file, picture in photos((640, 300), (400, 350)):
+        image = center_crop(resize(picture, 64 if size == [64, 64] else size), size)
+        assert_same_scores(answer(model, file), to_tensor(image))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_yolov5_classifier_has_imagenets_levels(tmp_path, form):
+    about = {"stride": 32, "names": NAMES} | ({} if form == "onnx" else {"shape": [1, 3, 64, 64]})
+    export = with_metadata(tmp_path, form, detectors.yolo_cls(False), about, (1, 3, 64, 64))
+    ((file, picture),) = photos((384, 192))
+    image = interpolate(to_tensor(center_crop(picture, 192))[None], 64, mode="bilinear")[0]
+    image = normalize(image, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    assert_same_scores(answer(load(export, engine=ENGINES[form]), file), image)
+
+
+def assert_same_scores(entries, image):
+    theirs = dict(
+        zip(NAMES.values(), detectors.yolo_cls(True)(image[None])[0].tolist(), strict=True)
+    )
+    assert {e["label"]: e["score"] for e in entries} == pytest.approx(theirs, abs=0.01)
+
+
+def test_a_yolo_semantic_segmenter_by_its_metadata(tmp_path):
+    module = torch.nn.Conv2d(3, 3, 1).requires_grad_(False)
+    module.weight[:, :, 0, 0], module.bias[:] = torch.eye(3), torch.tensor([-0.2, 0, 0.1])
+    export = with_metadata(tmp_path, "torchscript", module, V8 | {"task": "semantic"})
+    ((file, picture),) = photos((256, 150))
+    entry = answer(load(export, engine="torch"), file)
+    assert_same_mask(entry, module(to_tensor(picture)).argmax(0), [*NAMES.values()], least=2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("about", [V8 | {"task": "segment"}, METADATA["yolov5"]])
+def test_prototypes_are_no_classes(tmp_path, form, about):
+    file = with_metadata(tmp_path, form, detectors.YoloSeg(), about)
+    for task in ("segmentation", "detection"):
+        with pytest.raises(StartupError, match=r"instance masks.*prototypes.*--task raw.*hook"):
+            load(file, task=task, config=config(tmp_path, "recipe: {mode: pad}"))
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"), [("pose", "keypoints"), ("obb", "oriented boxes"), ("new", "task new")]
+)
+def test_yolos_other_tasks_give_only_tensors(tmp_path, task, kind):
+    file = yolo_file(tmp_path, "onnx", "yolov8", V8 | {"task": task})
+    info = load(file).info
+    assert (info.task, info.recipe, kind in info.origins["recipe"]) == ("raw", None, True)
+    assert load(file, task="raw").info.recipe.background == (114,) * 3
+    with pytest.raises(StartupError, match=kind):
+        load(file, config=config(tmp_path, "box_layout: yolov8"))
 
 
 def test_a_detector_that_finds_nothing_in_any_sample_stays_on_torch(tmp_path):
@@ -203,9 +301,8 @@ def test_a_detector_that_finds_nothing_in_any_sample_stays_on_torch(tmp_path):
 def test_logits_are_not_taken_for_scores(tmp_path):
     module = torch.nn.Sequential(torch.nn.Conv2d(3, 7, 4, 4), torch.nn.Flatten(2))
     torch.nn.init.constant_(module[0].bias, 3)
-    model = load(exported(tmp_path, module), config=config(tmp_path, "box_layout: yolov8"))
-    with pytest.raises(ModelError, match="scores are not from 0 to 1"):
-        answer(model, photos((64, 48))[0][0])
+    with pytest.raises(StartupError, match=r"on a trial photo, with box_layout yolov8.*--task raw"):
+        load(exported(tmp_path, module), config=config(tmp_path, "box_layout: yolov8"))
 
 
 def small_detr(family):

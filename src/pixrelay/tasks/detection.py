@@ -1,6 +1,6 @@
 """Each image's answer is the boxes that were found in it, the best first."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,8 +13,10 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.options import share_of
 from pixrelay.protocol.request import Reply, top_k_of
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
+from pixrelay.settings import BoxLayout
 from pixrelay.tasks.base import Shapes, Specs, Task, shapes_of
-from pixrelay.tasks.box_layouts import LAYOUTS, Candidates, Layout, layout_of
+from pixrelay.tasks.box_checks import impossible_values, nonsense_in
+from pixrelay.tasks.box_layouts import LAYOUTS, advice, layout_of
 from pixrelay.tensors import Array, element_total
 
 _THRESHOLD, _TOP_K = 0.5, 100
@@ -52,28 +54,34 @@ class Detection(Task):
     def agreement(info: ModelInfo) -> Agreement:
         return _SameBoxes(info)
 
+    @classmethod
+    def check_trial(cls, reply: Reply) -> None:
+        name, used = layout_of(reply.info, shapes := shapes_of(reply.outputs))
+        if problem := _nonsense(reply, name, used):
+            likely = [
+                other
+                for other, layout in LAYOUTS.items()
+                if (read := layout.outputs(shapes, 0)) and not _nonsense(reply, other, read)
+            ]
+            raise ModelError(f"with box_layout {name}, {problem}. {advice(likely)}")
+        cls({}).answers(reply)  # each class that it finds must have a label
+
     def answers(self, reply: Reply) -> Any:
         name, used = layout_of(reply.info, shapes_of(reply.outputs))
-        layout, outputs = LAYOUTS[name], [reply.outputs[each] for each in used]
-        if outputs[0].ndim == 2:  # of a model that takes one image at a time
-            outputs = [output[np.newaxis] for output in outputs]
-        if any(o.dtype == object or len(o) != len(reply.placements) for o in outputs):
-            raise ModelError("the model did not give a row of numbers for each image")
-        return [
-            self._answer(_read(layout, rows), layout, reply.placements[index], reply.info)
-            for index, rows in enumerate(zip(*outputs, strict=True))
-        ]
+        return [self._answer(name, *image, reply.info) for image in _images(reply, used)]
 
     def memory(self, reply: Reply) -> int:
         return _BYTES_A_BOX * min(element_total(reply.outputs), self._top_k * len(reply.placements))
 
     def _answer(
-        self, found: Candidates, layout: Layout, placement: Placement, info: ModelInfo
+        self, name: BoxLayout, rows: Sequence[Array], placement: Placement, info: ModelInfo
     ) -> list[dict[str, Any]]:
+        layout = LAYOUTS[name]
+        if problem := impossible_values(found := layout.candidates(rows, placement.tensor)):
+            raise ModelError(f"with box_layout {name}, {problem}; see box_layout in --config")
         (passing,) = np.nonzero(found.scores > self._threshold)
         best_first = passing[np.argsort(-found.scores[passing], kind="stable")]
         boxes, scores, classes = (values[best_first] for values in found)
-        boxes = boxes * np.tile(placement.tensor, 2) if layout.is_relative else boxes
         if not np.isfinite(boxes).all():
             raise ModelError("the model's boxes are not finite")
         in_photo = placement.boxes_to_photo(boxes).round(2)
@@ -91,17 +99,22 @@ class Detection(Task):
         ]
 
 
-def _read(layout: Layout, rows: tuple[Array, ...]) -> Candidates:
-    with np.errstate(invalid="ignore"):
-        found = layout.read(*(row.astype(np.float32, copy=False) for row in rows))
-    if not ((found.scores >= -1e-3) & (found.scores <= 1.001)).all():  # or NaN
-        raise ModelError("the model's scores are not from 0 to 1; see box_layout in --config")
-    return found
+def _images(reply: Reply, used: Sequence[str]) -> list[tuple[Sequence[Array], Placement]]:
+    """Each image's rows of those outputs, and its place in the tensor."""
+    outputs = [reply.outputs[name] for name in used]
+    if outputs[0].ndim == 2:  # of a model that takes one image at a time
+        outputs = [output[np.newaxis] for output in outputs]
+    if any(o.dtype == object or len(o) != len(reply.placements) for o in outputs):
+        raise ModelError("the model did not give a row of numbers for each image")
+    return [(rows, reply.placements[i]) for i, rows in enumerate(zip(*outputs, strict=True))]
+
+
+def _nonsense(reply: Reply, name: BoxLayout, used: Sequence[str]) -> str | None:
+    problems = (nonsense_in(name, rows, place.tensor) for rows, place in _images(reply, used))
+    return next(filter(None, problems), None)
 
 
 def _label(index: Any, labels: tuple[str, ...] | None) -> str | None:
-    if not (index >= 0 and float(index).is_integer()):
-        raise ModelError(f"the model gives {index:g} as a class; see box_layout in --config")
     if labels and index >= len(labels):
         raise ModelError(f"there are {len(labels)} labels, but the model gives class {index:g}")
     return labels[int(index)] if labels else None

@@ -3,16 +3,17 @@
 import json
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
-from pixrelay.tasks.base import shapes_of
-from pixrelay.tasks.box_layouts import layout_of
+from pixrelay.model.overrides import Overrides
+from pixrelay.tasks.base import Shapes, shapes_of
 from pixrelay_predictor.formats.base import TorchFormat, zip_members
-from pixrelay_predictor.formats.yolo import is_yolo_detector, with_metadata
+from pixrelay_predictor.formats.yolo import Metadata, described_by_metadata, input_shape
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.spec import ModelSpec
 
@@ -38,23 +39,37 @@ class TorchScript(TorchFormat):
         metadata = None
         with suppress(ValueError):  # others may keep any text there
             metadata = json.loads(extras["config.txt"])
-        if isinstance(metadata, dict) and is_yolo_detector(metadata):
-            as_yolo = with_metadata(facts, metadata) if spec.overrides.allows("detection") else None
-            if as_yolo and (spec.overrides.task or _gives_boxes(module, as_yolo, device)):
-                facts = as_yolo
-        return TorchModel(module, facts, is_saved_graph=True)
+        model = TorchModel(module, facts, is_saved_graph=True)
+        if isinstance(metadata, dict):
+            return _with_yolos_metadata(model, metadata, spec.overrides, device)
+        return model
 
 
-def _gives_boxes(module: Any, facts: Facts, device: str) -> bool:
-    """YOLOv5's classifiers and segmenters have the same metadata as its detectors."""
+def _with_yolos_metadata(
+    model: TorchModel, metadata: Metadata, overrides: Overrides, device: str
+) -> TorchModel:
+    if not (shape := input_shape(metadata)):
+        return model
+    shapes = _output_shapes(model.module, (1, *shape[1:]), device)
+    # With nms=True, its loop over the images is unrolled for the batch of the export.
+    if not shapes and shape[0] > 1 and (shapes := _output_shapes(model.module, shape, device)):
+        facts = replace(model.facts, inputs=(TensorSpec("FP32", shape),))
+        model = replace(model, facts=facts, fixed_rows=shape[0])
+    facts = described_by_metadata(model.facts, metadata, shapes, overrides) or model.facts
+    if facts.task and not overrides.allows(facts.task):
+        facts = replace(facts, task=None, labels=None, box_layout=None)
+    return replace(model, facts=facts)
+
+
+def _output_shapes(module: Any, shape: tuple[int, ...], device: str) -> Shapes:
+    """Empty if it doesn't take that input."""
     import torch
 
     from pixrelay_predictor.engines.torch_engine import named_outputs
 
-    with suppress(ModelError, RuntimeError), torch.no_grad():
-        image = torch.zeros(1, *facts.recipe.shape, device=device) if facts.recipe else None
-        return bool(layout_of(facts, shapes_of(named_outputs(module(image)))))
-    return False
+    with suppress(ModelError, RuntimeError, torch.jit.Error), torch.no_grad():
+        return shapes_of(named_outputs(module(torch.zeros(shape, device=device))))
+    return {}
 
 
 def _named_inputs(module: Any, spec: ModelSpec) -> tuple[TensorSpec, ...]:

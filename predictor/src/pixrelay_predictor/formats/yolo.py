@@ -1,11 +1,13 @@
-"""What exports of Ultralytics' YOLO and of YOLOv5 say of themselves. No framework is imported."""
+"""What exports of Ultralytics and of YOLOv5 say of themselves. No framework is imported."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.model.labels import labels_from
@@ -13,48 +15,127 @@ from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.recipes import default_recipe
 from pixrelay.settings import BoxLayout
 from pixrelay.tasks.base import Shapes
+from pixrelay.tasks.box_layouts import LAYOUTS, LETTERBOX
+
+Metadata = Mapping[str, Any]
 
 _ORIGIN = "its metadata"
+# What the exports for the tasks that have no answer here give.
+_UNREAD = {
+    "segment": "instance masks, as boxes and prototypes that are no classes",
+    "pose": "keypoints",
+    "obb": "oriented boxes",
+    "semantic": "a map of class indexes, where its TorchScript export gives their scores",
+    "depth": "a depth map",
+}
 
 
 def described_by_metadata(
-    facts: Facts, metadata: Mapping[str, Any], output_shapes: Shapes, overrides: Overrides
+    facts: Facts, metadata: Metadata, output_shapes: Shapes, overrides: Overrides
 ) -> Facts | None:
     """None if the metadata is not Ultralytics' or YOLOv5's. `output_shapes` may lack any output."""
-    # YOLOv5's classifiers have the same metadata as its detectors.
-    if is_yolo_detector(metadata) and len(next(iter(output_shapes.values()), ())) != 2:
-        return with_metadata(facts, metadata)
-    return None
-
-
-def is_yolo_detector(metadata: Mapping[str, Any]) -> bool:
-    """Ultralytics' RT-DETR has the same metadata, but other boxes and another recipe."""
-    about = f"{metadata.get('head')} {metadata.get('description')}".upper().replace("-", "")
-    is_detector = metadata.get("task", "detect") == "detect" and "RTDETR" not in about
-    return is_detector and {"names", "stride"} <= metadata.keys()
-
-
-def with_metadata(facts: Facts, metadata: Mapping[str, Any]) -> Facts:
-    """With the task, the layout, the labels and the recipe."""
-    try:
+    if not (shape := input_shape(metadata)):
+        return None
+    facts = replace(facts, inputs=facts.inputs or (TensorSpec("FP32", (-1, *shape[1:])),))
+    first = next(iter(output_shapes.values()), ())
+    task = metadata.get("task") or _yolov5s_task(output_shapes)
+    with _reading():
         labels = labels_from(_value(metadata["names"]))
-        size = _value(metadata.get("imgsz") or metadata.get("shape") or [])[-2:]
-        layout = _layout(metadata)
-        depth = int(metadata.get("channels", 3))
-        inputs = facts.inputs or (TensorSpec("FP32", (-1, depth, *(size or (-1, -1)))),)
-        recipe = default_recipe(replace(facts, inputs=inputs, box_layout=layout))
-        recipe = recipe.updated({"size": size}) if recipe and size else recipe
-    except (ValueError, SyntaxError, TypeError, AttributeError) as error:
-        raise StartupError(f"its YOLO metadata can't be read: {first_line(error)}") from None
-    facts = replace(facts, inputs=inputs).decided(_ORIGIN, recipe=recipe)
-    return facts.decided(_ORIGIN, task="detection", box_layout=layout, labels=labels)
+        if task == "detect":
+            layout = overrides.box_layout or _layout(metadata, first, len(labels))
+            recipe = _recipe(facts, shape, LAYOUTS[layout].recipe or LETTERBOX)
+            facts = facts.decided(_ORIGIN, task="detection", box_layout=layout)
+        elif task == "classify":
+            recipe = _classifiers_recipe(facts, shape, is_yolov5="task" not in metadata)
+            facts = facts.decided(_ORIGIN, task="classification")
+        elif task == "semantic" and len(first) == 4:
+            recipe = _recipe(facts, shape, LETTERBOX)
+            facts = facts.decided(_ORIGIN, task="segmentation")
+        else:
+            facts = facts.decided(_ORIGIN, recipe=_recipe(facts, shape, LETTERBOX))
+            return _as_tensors(facts, task, overrides)
+    return facts.decided(_ORIGIN, recipe=recipe, labels=labels)
 
 
-def _layout(metadata: Mapping[str, Any]) -> BoxLayout:
+def input_shape(metadata: Metadata) -> tuple[int, ...] | None:
+    """Of the batch that it was exported for, with -1 for an unstated side. None if not theirs."""
+    if not {"names", "stride"} <= metadata.keys():
+        return None
+    with _reading():
+        if "shape" in metadata:  # as YOLOv5 writes it
+            rows, depth, height, width = _value(metadata["shape"])
+        else:
+            rows, depth = metadata.get("batch", 1), metadata.get("channels", 3)
+            height, width = _value(metadata.get("imgsz") or (-1, -1))
+        return int(rows), int(depth), int(height), int(width)
+
+
+def _yolov5s_task(output_shapes: Shapes) -> str:
+    """YOLOv5 writes the same metadata for each of its three tasks."""
+    match [len(shape) for shape in output_shapes.values()]:
+        case [2]:
+            return "classify"
+        case [3, 4, *_]:
+            return "segment"
+    return "detect"
+
+
+def _layout(metadata: Metadata, shape: Sequence[int], classes: int) -> BoxLayout:
     if "task" not in metadata:
         return "yolov5"
-    has_nms = _value(metadata.get("args", {})).get("nms")
-    return "yolov10" if has_nms or _value(metadata.get("end2end")) else "yolov8"
+    # Older exports name their family only in the description, before the data set's path.
+    about = metadata.get("head") or str(metadata.get("description")).partition(" model")[0]
+    if "RTDETR" in (family := about.upper().replace("-", "")):
+        return "rtdetr"
+    if _value(metadata.get("args", {})).get("nms") or _value(metadata.get("end2end")):
+        return "yolov10"
+    if "end2end" in metadata:
+        return "yolov8"
+    # Its detectors have just these two forms, and no grid is as small as six cells.
+    match shape:
+        case [_, _, 6]:
+            return "yolov10"
+        case [_, fields, _] if fields == 4 + classes:
+            return "yolov8"
+    return "yolov10" if "V10" in family else "yolov8"
+
+
+def _recipe(facts: Facts, shape: Sequence[int], fields: Mapping[str, Any]) -> Recipe | None:
+    """A size that the input fixes wins over the metadata's, and that over the usual one."""
+    if not (recipe := default_recipe(facts)):
+        return None
+    sides = zip(facts.inputs[0].shape[-2:], shape[-2:], (fields["size"],) * 2, strict=True)
+    size = [next(side for side in choices if side > 0) for choices in sides]
+    return recipe.updated({**fields, "size": size if recipe.layout == "CHW" else recipe.size})
+
+
+def _classifiers_recipe(facts: Facts, shape: Sequence[int], *, is_yolov5: bool) -> Recipe | None:
+    """Both cut out the largest square, with no margin. Only YOLOv5 has ImageNet's levels."""
+    own = {"antialias": False} if is_yolov5 else {"mean": 0, "std": 1}
+    if not (recipe := _recipe(facts, shape, {"size": 224, **own})):
+        return None
+    height, width = recipe.size
+    return recipe.updated({"resize": height} if height == width else {"mode": "squash"})
+
+
+def _as_tensors(facts: Facts, task: str, overrides: Overrides) -> Facts:
+    """No task may read its outputs. A caller who sends a photo would not expect tensors."""
+    problem = f"it is a YOLO export for the task {task}"
+    problem += f", and gives {_UNREAD[task]}" if task in _UNREAD else ""
+    problem += ". No --task reads that: give --task raw, and decode its tensors in a hook"
+    if overrides.task == "raw":
+        return facts
+    if overrides.task or overrides.labels:
+        raise StartupError(problem)
+    return replace(facts, recipe_problem=problem).decided(_ORIGIN, task="raw")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, SyntaxError, TypeError, AttributeError) as error:
+        raise StartupError(f"its YOLO metadata can't be read: {first_line(error)}") from None
 
 
 def _value(stored: Any) -> Any:

@@ -13,6 +13,10 @@ from pixrelay_predictor.pytorch import TorchModel
 
 # The model normalises by itself, and resizes as these do.
 _AS_IT_DOES = {"mean": 0, "std": 1, "antialias": False, "rounding": "down"}
+_MAY_PREPROCESS = (
+    "its code may change what its detector sees; if it doesn't, --recipe '{}' confirms the "
+    "detector's own"
+)
 
 
 class PaddedBoxes(torch.nn.Module):
@@ -51,10 +55,11 @@ def with_padded_boxes(model: TorchModel, overrides: Overrides) -> TorchModel:
             "torchvision counts the background, as the first"
         )
     facts = model.facts.decided("it is a detector", task="detection", box_layout="torchvision")
+    facts = replace(facts, shown_recipe=_recipe(detector.transform))
     heads = getattr(detector, "roi_heads", detector)
     if not facts.recipe:
-        problem = "" if detector is model.module else "its code may change what its detector sees"
-        facts = facts.decided("its own transform", recipe=_recipe(detector.transform))
+        problem = "" if detector is model.module else _MAY_PREPROCESS
+        facts = facts.decided("its own transform", recipe=facts.shown_recipe)
         facts = replace(facts, recipe_problem=problem)
     if detector is model.module and not isinstance(detector, torch.jit.ScriptModule):
         _resize_only_once(detector.transform)
