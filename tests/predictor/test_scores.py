@@ -41,9 +41,9 @@ def head(bias, weight=1e-3):
 
 
 def gated():
-    """A sigmoid and a softmax come just before its logits, which lie between 0 and 1."""
+    """A sigmoid and a softmax come just before its logits, which are never negative."""
     module = Function(lambda x: (y := module.net(x)).sigmoid() * y.softmax(1) * module.scale)
-    module.net, module.scale = convnet(), nn.Parameter(torch.tensor([0.5, 1, 2]))
+    module.net, module.scale = convnet(), nn.Parameter(torch.tensor([5.0, 10, 20]))
     return module.eval()
 
 
@@ -163,6 +163,7 @@ WEIGHTS = torch.tensor([0.7, 0.3])
         (exported, lambda y: (both_sigmoids(y) * WEIGHTS).sum(2)),
         (exported, lambda y: (both_sigmoids(y) @ WEIGHTS[:, None])[..., 0]),
         (exported, lambda y: (y.sigmoid() > 0.5).float()),
+        (exported, lambda y: y.sigmoid() * y.softmax(1) * torch.tensor([0.5, 1, 0.8])),
         (exported, lambda y: y.clamp(0, 1)),
         (exported, lambda y: (y * 100).to(torch.int8)),
         (onnx_file, lambda y: (both_sigmoids(y) @ WEIGHTS[:, None])[..., 0]),
