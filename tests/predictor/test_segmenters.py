@@ -48,7 +48,8 @@ def test_torchvision(tmp_path):
 def test_torchvisions_labels_and_side_head(tmp_path):
     name = "deeplabv3_mobilenet_v3_large"
     library = torchvision.models.get_model(name, weights_backbone=None, aux_loss=True)
-    torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
+    published = torchvision.models.get_model_weights(name).DEFAULT.url.rpartition("/")[2]
+    torch.save(library.state_dict(), weights := tmp_path / published)
     info = load(f"torchvision:{name}", weights=weights, engine="torch").info
     assert (info.labels[15], [spec.name for spec in info.outputs]) == ("person", ["out"])
 

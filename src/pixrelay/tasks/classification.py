@@ -18,7 +18,9 @@ from pixrelay.tasks.base import Specs, Task, first_shape, is_map
 from pixrelay.tensors import Array, ranked
 
 BYTES_A_CLASS = 500  # in an answer
-PROBABILITIES_OR_LOGITS = "give --scores none if they are probabilities, or --scores softmax or sigmoid if they are logits"
+PROBABILITIES_OR_LOGITS = (
+    "give --scores none if they are probabilities, or else --scores softmax or sigmoid for logits"
+)
 LOGIT_OR_QUANTITY = (
     "the model gives one value, which may or may not be a logit; give --scores sigmoid for a "
     "logit, or --scores none for a probability or a quantity, such as an age"
