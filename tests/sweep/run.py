@@ -1,8 +1,9 @@
-"""`make sweep`: serves each family's model, and compares its answer with its own library's.
+"""`make sweep`: serves each family's model, and compares its answers with its own library's.
 
 Arguments choose models by a part of their name.
 """
 
+import argparse
 import io
 import multiprocessing
 import os
@@ -10,78 +11,143 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image
+import httpx
 
 from pixrelay.process.cpus import cpu_count
-from tests.support.services import ROOT, Running, wait_until
-from tests.sweep import families
+from pixrelay.process.ports import free_ports
+from tests.support.services import environment, wait_until
+from tests.sweep.comparing import photos, worst_gap
 
-LEAST_SERVED = 0.9
-# Of the change that a crop of 1/16 makes. Seeded weights give no other scale for a difference.
-ALLOWED = 0.25
+# The shares that must be served, of the models that their own libraries can run.
+LEAST_CLASSIFIERS, LEAST_SERVED = 0.9, 0.85
+ALLOWED = 0.25  # of the change that a crop of 1/16 makes
+CALLERS = 16
+_OPTIONS = {"classification": {"top_k": 100}, "detection": {"threshold": 0, "top_k": 1000}}
+_FORKS = multiprocessing.get_context("forkserver")
 
 
-def outcome(member):
-    """`openvino`, `torch`, `refused`, `absent` or `WRONG`, and a remark."""
-    torch.set_num_threads(1)
-    photo = Image.open(ROOT / "examples/coffee.jpg").convert("RGB")
-    width, height = photo.size
-    cropped = photo.crop((width // 32, height // 32, width * 31 // 32, height * 31 // 32))
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+def outcome(member, builders, engine):
+    """`openvino`, `torch`, `refused`, `absent` or `WRONG`; the task; and a remark."""
+    with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "model")).mkdir()
-        try:
-            flags, logits_of = families.build(*member, folder, photo)
-        except ImportError as error:
-            return "absent", f"its library can't build it: {str(error).strip()[:80]}"
-        server = Running("serve", *flags, "--model-name", "m", "--cache-dir", Path(scratch, "c"))
-        try:
-            wait_until(lambda: _has_settled(server), "a start or a refusal", timeout=900)
-            if server.process.poll() is not None:
-                return "refused", server.log.splitlines()[-1]
-            photo.save(file := io.BytesIO(), "PNG")
-            reply = server.http.post("/v1/models/m:predict?top_k=100", content=file.getvalue())
-            platform = server.http.get("/v2/models/m").json()["platform"]
-        finally:
-            server.stop()
-    if reply.status_code != 200:
-        return "WRONG", f"it starts, and then answers {reply.text}"
-    with torch.no_grad():
-        expected, nearby = (logits_of(p)[0].double() for p in (photo, cropped))
-    is_normalised = expected.min() >= 0 and abs(expected.sum() - 1) < 1e-5
-    expected, nearby = (
-        row.log() if is_normalised else row.log_softmax(0) for row in (expected, nearby)
-    )
-    scores = {entry["label"]: entry["score"] for entry in reply.json()["predictions"][0]}
-    got = np.log([scores.get(label, np.nan) for label in families.LABELS])
-    gap = np.linalg.norm(got - expected.numpy()) / float((nearby - expected).norm())
-    why = [line.partition(", as ")[2] for line in server.log.splitlines() if "not OpenVINO" in line]
-    return platform if gap < ALLOWED else "WRONG", " ".join([f"{gap:.3f}", *why])
+        if isinstance(built := _in_builder(builders, "built", member, folder), str):
+            return "absent", "", built
+        flags = *built.flags, "--engine", engine, "--cache-dir", Path(scratch, "cache")
+        with _serving(flags, log := Path(scratch, "log")) as http:
+            if not http:
+                return "refused", "", log.read_text().splitlines()[-1]
+            about = http.get("/v2/models/m").json()
+            task = about["properties"]["task"]
+            answers = built.answers or _in_builder(builders, "pipelines_answers", member, folder)
+            alone = [*range(len(answers))]
+            together = [alone[caller % len(alone)] for caller in range(CALLERS)]
+            with ThreadPoolExecutor(CALLERS) as callers:
+                ask = partial(_ask, http, task)
+                replies = [*map(ask, alone), *callers.map(ask, together)]
+        lines = log.read_text().splitlines()
+    if failed := [reply for reply in replies if reply.status_code != 200]:
+        return "WRONG", task, f"it starts, and then answers {failed[0].text}"
+    # Equal replies are compared once.
+    distinct = {(i, r.content): r for i, r in zip(alone + together, replies, strict=True)}
+    served = [(index, reply.json()["predictions"][0]) for (index, _), reply in distinct.items()]
+    worst = worst_gap(task, served, answers)
+    why = [line.partition(", as ")[2] for line in lines if "not OpenVINO" in line]
+    return about["platform"] if worst < ALLOWED else "WRONG", task, " ".join([f"{worst:.3f}", *why])
 
 
-def _has_settled(server):
-    return server.process.poll() is not None or "ready: http" in server.log
+def _in_builder(builders, function, *arguments):
+    """By its name, so that this process needn't import torch."""
+    return builders.submit(_reference, function, *arguments).result()
+
+
+def _reference(function, *arguments):
+    return getattr(import_module("tests.sweep.references"), function)(*arguments)
+
+
+@contextmanager
+def _serving(flags, log):
+    """A client of `pixrelay serve`, or None if that refuses the model."""
+    http_port, grpc_port = free_ports(2)
+    arguments = "serve", *flags, "--model-name", "m", "--host", "127.0.0.1"
+    arguments += "--http-port", http_port, "--grpc-port", grpc_port
+    log.touch()
+    (server := _FORKS.Process(target=_pixrelay, args=([*map(str, arguments)], log))).start()
+    try:
+        wait_until(lambda: not server.is_alive() or "ready: http" in log.read_text(), "it", 900)
+        url = f"http://127.0.0.1:{http_port}"
+        with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
+            yield http if server.is_alive() else None
+    finally:
+        server.terminate()
+        server.join()
+
+
+def _pixrelay(arguments, log):
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    sys.argv[1:] = arguments
+    import_module("pixrelay.cli").main()
+
+
+def _ask(http, task, index):
+    return http.post("/v1/models/m:predict", params=_OPTIONS.get(task), content=_png(index))
+
+
+@cache
+def _png(index):
+    photos()[index].save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=[""])
+    parser.add_argument("--engine", default="auto")
+    parser.add_argument("--workers", type=int, default=min(cpu_count(), 4))
+    options = parser.parse_args()
+    for name in os.environ.keys() - environment().keys():
+        del os.environ[name]
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    parts = sys.argv[1:] or [""]
-    members = [m for m in families.members() if any(part in " ".join(m) for part in parts)]
-    counts, started = Counter(), time.monotonic()
-    with ProcessPoolExecutor(min(cpu_count(), 4), multiprocessing.get_context("spawn")) as pool:
-        for member, job in [(member, pool.submit(outcome, member)) for member in members]:
-            result, remark = ("UNBUILT", repr(job.exception())) if job.exception() else job.result()
-            counts[result] += 1
-            print(f"{member[0]:12} {member[1]:52} {result:8} {remark}", flush=True)
-    served = counts["openvino"] + counts["torch"]
-    minutes = (time.monotonic() - started) / 60
-    print(f"{served} of {len(members)} served, in {minutes:.0f} minutes: {dict(counts)}")
-    return counts["WRONG"] or counts["UNBUILT"] or served < LEAST_SERVED * len(members)
+    _FORKS.set_forkserver_preload(["tests.sweep.preload"])
+    groups, started = {}, time.monotonic()
+    with (
+        ProcessPoolExecutor(options.workers, _FORKS) as builders,
+        ThreadPoolExecutor(options.workers) as pool,
+    ):
+        everyone = _in_builder(builders, "members")
+        members = [m for m in everyone if any(part in " ".join(m) for part in options.parts)]
+        for member, job in [
+            (m, pool.submit(outcome, m, builders, options.engine)) for m in members
+        ]:
+            error = job.exception()
+            result, task, remark = ("BROKEN", "", repr(error)) if error else job.result()
+            groups.setdefault(member[0], []).append((result, task))
+            print(f"{member[0]:24} {member[1]:48} {result:8} {task:14} {remark}", flush=True)
+    print(f"in {(time.monotonic() - started) / 60:.1f} minutes:")
+    return _summary(groups)
+
+
+def _summary(groups):
+    """Whether they pass."""
+    for group, results in groups.items():
+        raw = sum(task == "raw" for _, task in results)
+        print(f"{group}: {dict(Counter(r for r, _ in results))}; {raw} give raw tensors")
+    passes = True
+    for is_pipeline in (False, True):  # the names of transformers' pipelines have hyphens
+        counts = Counter(r for g in groups if ("-" in g) == is_pipeline for r, _ in groups[g])
+        served, tried = counts["openvino"] + counts["torch"], counts.total() - counts["absent"]
+        print(f"{served} of {tried} {'other models' if is_pipeline else 'classifiers'} are served")
+        least = LEAST_SERVED if is_pipeline else LEAST_CLASSIFIERS
+        passes &= not (counts["WRONG"] or counts["BROKEN"]) and served >= least * tried
+    return passes
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main()))
+    sys.exit(not main())

@@ -82,6 +82,8 @@ def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
         model.classifier = torch.nn.Identity()
     elif is_classifier:
         facts = snapshot.with_its_scores(replace(facts, labels=_labels(model)))
+        if not facts.scores and model.config.num_labels == 1:
+            facts = facts.decided("as in its pipeline", scores="sigmoid")
     is_detector = "ForObjectDetection" in kind
     if recipe.mode == "corner" and not (is_classifier or hasattr(model, "get_image_features")):
         model = Padded(model, recipe)

@@ -1,4 +1,4 @@
-"""A small member of each family, with seeded weights, saved as its library saves it.
+"""A small classifier of each family, with seeded weights, saved as its library saves it.
 
 Each builder returns the flags that serve it, and the library's own function from a photo to logits.
 """
@@ -62,7 +62,10 @@ def members():
     return [
         *(("torchvision", name) for name in _smallest_of_torchvision()),
         *(("timm", name) for name in TIMM.split()),
-        *(("transformers", name) for name in _transformers_architectures()),
+        *(
+            ("transformers", name)
+            for name in architectures(MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES)
+        ),
     ]
 
 
@@ -80,16 +83,15 @@ def _smallest_of_torchvision():
     return sorted(min(sizes)[1] for sizes in families.values())
 
 
-def _transformers_architectures():
-    entries = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.values()
-    return sorted({name for e in entries for name in ([e] if isinstance(e, str) else e)})
+def architectures(mapping):
+    return sorted({name for e in mapping.values() for name in ([e] if isinstance(e, str) else e)})
 
 
-def _awakened(model, logits_of, photo):
+def awaken(model, logits_of, photo, bias=0.5):
     """A new model barely sees its input: many weights start near 0, and statistics at 1."""
     with torch.no_grad():
         for weight in model.parameters():
-            if weight.is_floating_point() and weight.abs().max() < 1e-3:
+            if weight.is_floating_point() and (weight.abs() < 1e-3).all():
                 weight.normal_(0, 0.05)
         model.eval()
         for layer in model.modules():
@@ -98,7 +100,7 @@ def _awakened(model, logits_of, photo):
             # Or a deep stack is chaotic, and magnifies one level's rounding.
             if isinstance(layer, _BATCH_NORM | torch.nn.GroupNorm) and layer.affine:
                 layer.weight.fill_(0.5)
-                layer.bias.fill_(0.5)
+                layer.bias.fill_(bias)
         logits_of(*(photo.rotate(angle) for angle in range(15, 360, 60)))
     model.eval()
 
@@ -112,17 +114,20 @@ def _torchvision(name, folder, photo):
     options = options if name in ("googlenet", "inception_v3") else {}
     model = torchvision.models.get_model(name, num_classes=CLASSES, **options)
     transform = torchvision.models.get_model_weights(name).DEFAULT.transforms()
-    _awakened(model, _after(transform, model), photo)
+    awaken(model, _after(transform, model), photo)
     torch.save(model.state_dict(), folder / "weights.pth")
     (folder / "labels.txt").write_text("\n".join(LABELS))
     flags = "--weights", folder / "weights.pth", "--labels", folder / "labels.txt"
+    if options:  # no weights show it
+        (folder / "config.yaml").write_text("transform_input: true")
+        flags += "--config", folder / "config.yaml"
     return ("--model", f"torchvision:{name}", *flags), _after(transform, model)
 
 
 def _timm(name, folder, photo):
     model = timm.create_model(name, num_classes=CLASSES)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    _awakened(model, _after(transform, model), photo)
+    awaken(model, _after(transform, model), photo)
     as_safetensors = not name.startswith("coat_")  # its layers share weights, which they can't hold
     labels = {"label_names": LABELS}
     timm.models._hub.save_for_hf(model, folder, labels, safe_serialization=as_safetensors)
@@ -152,6 +157,6 @@ def _transformers(name, folder, photo):
         return model(first[1], **dict(others))[0]
 
     if family != "shieldgemma2":  # it needs a text too
-        _awakened(model, logits_of, photo)
+        awaken(model, logits_of, photo)
     model.save_pretrained(folder)
     return ("--model", folder), logits_of
