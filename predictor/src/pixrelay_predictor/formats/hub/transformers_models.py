@@ -64,7 +64,7 @@ def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
         raise StartupError("--weights does not apply to transformers; use save_pretrained's folder")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    model = _model(snapshot)
+    model = model_in(snapshot)
     kind = type(model).__name__
     recipe, problem = recipe_of(snapshot.folder, getattr(model.config, "num_channels", 3))
     facts = Facts(recipe_problem=problem).decided("its image processor", recipe=recipe)
@@ -119,7 +119,8 @@ def _labels(model: Any) -> tuple[str, ...]:
     return tuple(label.partition(",")[0] for label in labels) if is_imagenet else labels
 
 
-def _model(snapshot: Snapshot) -> Any:
+def model_in(snapshot: Snapshot) -> Any:
+    """With all its weights, and nothing in its config passed over."""
     name = (snapshot.config.get("architectures") or [""])[0]
     known = getattr(transformers, name, None) if name else None
     _check_config(snapshot.config, known)
