@@ -122,8 +122,12 @@ def _with_recipe(facts: Facts, spec: ModelSpec, file: Path, config: dict[str, An
         return doubted(how_to_install(error) or first_line(error))
     normalises = any(recipe.mean) or {*recipe.std} != {1}
     takes_bytes = any(each.dtype not in FLOATS for each in facts.inputs)
-    if takes_bytes or (facts.recipe and normalises):
+    if takes_bytes or (facts.recipe and (normalises or facts.recipe.scale > recipe.scale)):
         return doubted("the model also prepares photos by itself")
+    if recipe.mode == "corner" and not problem:
+        problem = (
+            f"the {file.name} beside it pads photos, and the model gets no mask of the padding"
+        )
     if facts.inputs and not recipe_fits(recipe, facts.inputs[0]):
         made, taken = list(recipe.free_shape), facts.inputs[0]
         problem = f"the {file.name} beside it makes {made}, but the model takes {taken}"
