@@ -43,8 +43,9 @@ def described_by_files(
     """
     files = {file.name: file for file in reversed(files_beside(Path(spec.location)))}
     config = _config_in(files.get(CONFIG))
-    is_pooled = "sentence_embedding" in outputs
-    if MODULES in files and not is_pooled and spec.overrides.allows("embedding"):
+    is_for_images = len(facts.inputs) < 2 and all(len(s.shape) in (3, 4) for s in facts.inputs)
+    lacks_steps = MODULES in files and "sentence_embedding" not in outputs
+    if is_for_images and lacks_steps and spec.overrides.allows("embedding"):
         raise StartupError(
             f"the {MODULES} beside it lists steps of sentence-transformers that the export lacks. "
             "Serve the folder of the original model, or the export's own tensors with --task raw"
@@ -53,7 +54,7 @@ def described_by_files(
     if not (processor or config):
         return _without_its_processor(facts, spec)
     file = files[CONFIG] if "architecture" in config or not processor else processor
-    if len(facts.inputs) > 1 or any(len(each.shape) not in (3, 4) for each in facts.inputs):
+    if not is_for_images:
         problem = f"the {file.name} beside it can be followed only for a model of one image input"
         return replace(facts, recipe_problem=problem)
     facts = _with_recipe(facts, spec, file, config)
@@ -125,9 +126,7 @@ def _with_recipe(facts: Facts, spec: ModelSpec, file: Path, config: dict[str, An
     if takes_bytes or (facts.recipe and (normalises or facts.recipe.scale > recipe.scale)):
         return doubted("the model also prepares photos by itself")
     if recipe.mode == "corner" and not problem:
-        problem = (
-            f"the {file.name} beside it pads photos, and the model gets no mask of the padding"
-        )
+        problem = f"the {file.name} beside it pads photos, and no mask shows the model where"
     if facts.inputs and not recipe_fits(recipe, facts.inputs[0]):
         made, taken = list(recipe.free_shape), facts.inputs[0]
         problem = f"the {file.name} beside it makes {made}, but the model takes {taken}"
@@ -160,6 +159,8 @@ def _with_head(
     if labels and len(labels) == 1000 and labels[0].startswith("tench,"):  # with synonyms
         labels = tuple(label.partition(",")[0] for label in labels)
     if "ForImageClassification" in kind:
+        if len(names) == 1:
+            facts = facts.decided("as in its pipeline", scores="sigmoid")
         return with_scores_in(config, facts.decided(origin, labels=labels))
     if "ForSemanticSegmentation" in kind and spec.overrides.allows("segmentation"):
         return facts.decided(origin, labels=labels, task="segmentation")

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from pixrelay.errors import StartupError
 from pixrelay.model.facts import Facts
-from pixrelay_predictor.formats.hub.files import Snapshot
+from pixrelay_predictor.formats.hub.files import CONFIG, Snapshot
 from pixrelay_predictor.formats.hub.processors import recipe_of
 from pixrelay_predictor.formats.hub.sentence_files import MODULES, WAY_OUT, Module, Modules
+from pixrelay_predictor.formats.hub.transformers_models import model_in
 from pixrelay_predictor.formats.hub.two_towers import image_features
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.pytorch.checkpoints import read_checkpoint
@@ -121,7 +124,7 @@ def load_sentence_model(spec: ModelSpec, snapshot: Snapshot, modules: Modules) -
         steps.append(_built(step))
     if given != _VECTOR:
         raise StartupError(f"its {MODULES} lists no Pooling, so it gives no vector; {WAY_OUT}")
-    model = _backbone(snapshot, output)
+    model = _backbone(snapshot)
     recipe, problem = recipe_of(snapshot.folder, getattr(model.config, "num_channels", 3))
     facts = Facts(recipe_problem=problem).decided("its image processor", recipe=recipe)
     if spec.overrides.allows("embedding"):
@@ -188,25 +191,14 @@ def _built(step: Module) -> nn.Module:
     return module
 
 
-def _backbone(snapshot: Snapshot, output: str) -> Any:
+def _backbone(snapshot: Snapshot) -> Any:
     """The library takes the base model, whichever head the folder has."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    model, report = transformers.AutoModel.from_pretrained(
-        snapshot.folder,
-        dtype=torch.float32,
-        weights_only=True,
-        output_loading_info=True,
-        local_files_only=True,
-        trust_remote_code=False,
-    )
-    missing = sorted(report["missing_keys"])  # transformers would fill them at random
-    if output == "last_hidden_state" and missing and all(k.startswith("pooler.") for k in missing):
-        model.pooler = None
-    elif missing:
-        kind = type(model).__name__
-        raise StartupError(f"the weights lack {len(missing)} of {kind}'s: {missing[0]}")
-    return model
+    base = MODEL_MAPPING_NAMES.get(snapshot.config.get("model_type", ""))
+    if not isinstance(base, str):
+        raise StartupError(f"transformers has no base model for its {CONFIG}; {WAY_OUT}")
+    return model_in(replace(snapshot, config=snapshot.config | {"architectures": [base]}))
 
 
 def _unfollowed(kind: str, what: str) -> StartupError:
