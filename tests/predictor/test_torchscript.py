@@ -1,5 +1,6 @@
 """TorchScript, alone and inside Python modules, whether or not torch still offers it."""
 
+import json
 import sys
 
 import numpy as np
@@ -30,6 +31,14 @@ def test_a_module_that_holds_a_script(name, platform):
     assert model.info.platform == platform
     expected = module(torch.from_numpy(ROWS)).detach()
     np.testing.assert_allclose(run(model, ROWS)["output-0"], expected, atol=1e-3)
+
+
+def test_the_processor_beside_it_is_followed(tmp_path):
+    scripted(small_models.convnet()).save(tmp_path / "model.pt")
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 40, "width": 48}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    recipe = load(tmp_path / "model.pt", engine="torch").info.recipe
+    assert (recipe.mode, recipe.size, recipe.std) == ("squash", (40, 48), (0.5,) * 3)
 
 
 def test_a_torch_without_torchscript_names_one_that_has_it(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import ModelError, StartupError
@@ -12,7 +13,8 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.model.overrides import Overrides
 from pixrelay.tasks.base import Shapes, shapes_of
-from pixrelay_predictor.formats.base import TorchFormat, zip_members
+from pixrelay_predictor.formats.base import Files, TorchFormat, zip_members
+from pixrelay_predictor.formats.sidecars import described_module, files_beside
 from pixrelay_predictor.formats.yolo import Metadata, described_by_metadata, input_shape
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.spec import ModelSpec
@@ -26,23 +28,26 @@ class TorchScript(TorchFormat):
     def recognises(self, location: str) -> bool:
         return "constants.pkl" in zip_members(location)
 
+    def files(self, spec: ModelSpec) -> Files:
+        return Files([Path(spec.location)], files_beside(Path(spec.location)))
+
     def load_module(self, spec: ModelSpec, device: str) -> TorchModel:
         from pixrelay_predictor.pytorch.jit import restore_jit
-        from pixrelay_predictor.pytorch.weights import load_into
+        from pixrelay_predictor.pytorch.weights import with_weights
 
         import_module("torchvision")  # it registers operators that scripts call, such as nms
         extras = {"config.txt": b""}
         with warnings.catch_warnings(action="ignore"):  # deprecated, but users have these files
             module = restore_jit().load(spec.location, map_location=device, _extra_files=extras)
         _point_at(device, module.eval())
-        facts = Facts(inputs=_named_inputs(module, spec), origins=load_into(module, spec.weights))
+        model = TorchModel(module, Facts(inputs=_named_inputs(module, spec)), is_saved_graph=True)
         metadata = None
         with suppress(ValueError):  # others may keep any text there
             metadata = json.loads(extras["config.txt"])
-        model = TorchModel(module, facts, is_saved_graph=True)
         if isinstance(metadata, dict):
-            return _with_yolos_metadata(model, metadata, spec.overrides, device)
-        return model
+            model = _with_yolos_metadata(model, metadata, spec.overrides, device)
+        model = replace(model, facts=with_weights(module, model.facts, spec))
+        return described_module(model, spec, device)
 
 
 def _with_yolos_metadata(
