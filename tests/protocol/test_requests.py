@@ -131,6 +131,7 @@ def test_several_inputs_need_json(zoo, path, body):
         message = refusal(post(zoo, path.format(model), body))
         assert message.startswith("not valid JSON")
         assert message.endswith(f"send the inputs {names} by name")
+        assert ("a photo alone is not enough" in message) == (body == RED)
 
 
 def test_every_tensor_instance(front):

@@ -66,12 +66,9 @@ def _loads(body: bytes, specs: Sequence[TensorSpec]) -> Any:
         if len(specs) < 2 or jsontext.looks_like_json(body):
             raise
         names = [spec.name for spec in specs]
-        if media_type(body):
-            raise BadInputError(
-                f"a photo alone is not enough: send the inputs {names} by name, "
-                "or make the others in a hook (--preprocess)"
-            ) from None
-        raise BadInputError(f"{error}; send the inputs {names} by name") from None
+        lone_photo = "a photo alone is not enough, unless a hook (--preprocess) makes the rest"
+        cause = f"{error}; {lone_photo}" if media_type(body) else error
+        raise BadInputError(f"{cause}; send the inputs {names} by name") from None
 
 
 def _from_envelope(document: Any, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
