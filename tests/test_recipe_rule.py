@@ -25,7 +25,7 @@ from tests.predictor import small_models
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import write_colours
 from tests.support.requests import b64, ok, png, v1_raw, v1_tensor
-from tests.support.services import HOPS, run, running, transformer_for
+from tests.support.services import HOPS, run, running, transformer_for, wait_until
 
 COLOUR = np.array([200, 100, 50])
 PHOTO = png(tuple(COLOUR.tolist()))
@@ -242,6 +242,19 @@ def test_imagenet_only_fills_in_on_a_transformer_for_all_models(predictor):
 def test_imagenet_on_a_transformer_for_one_model_replaces_what_is_stated(predictor, model, mean):
     with transformer_for(predictor, "v2", "--recipe", "imagenet", "--model-name", model) as front:
         assert recipes_of(front, [model])[0]["mean"] == mean
+
+
+def test_a_transformer_may_not_rename_the_classes_that_are_built_into_a_model(tmp_path):
+    manifest = write_colours(tmp_path / "colours") / "pixrelay.json"
+    as_zero_shot = {"origins": {"texts": "a photo of {}"}}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | as_zero_shot))
+    (labels := tmp_path / "labels.txt").write_text("cat\ndog\nbird")
+    with (
+        running("predictor", "--model", manifest.parent) as back,
+        transformer_for(back, "v2", "--labels", labels, wait_for=None) as front,
+    ):
+        wait_until(lambda: "its labels are encoded in it" in front.log, "the refusal")
+        assert front.http.post("/serve/colours", content=PHOTO).status_code == 503
 
 
 def test_a_bad_flag_stops_every_service_at_the_start(files):

@@ -32,6 +32,9 @@ MAP = giving(out=[2, 56, 56])
 QUERIES = giving(logits=[9, 3], pred_boxes=[9, 4], hidden=[9, 8])
 DETR = replace(QUERIES, task="detection", box_layout="detr", labels=AB, recipe=FIT)
 OWN_LEVELS = replace(MAP, recipe=Recipe(mean=0, std=1))
+TWO_INPUTS = replace(
+    LOGITS, inputs=(TensorSpec("FP32", [-1, 3, 640, 640]), TensorSpec("INT64", [-1, 2]))
+)
 NO_RECIPE = replace(LOGITS, recipe_problem="no recipe matches")
 
 
@@ -79,7 +82,6 @@ def case(facts, *configs, flags=None, **expected):
         case(CLASSIFIER, "task: classification", flags={"task": "raw"}, task="raw"),
         case(CLASSIFIER, "labels: [c, d]", "labels: [e, f]", labels=("e", "f")),
         case(QUERIES, "box_layout: detr", task="detection", mode="squash"),
-        case(QUERIES, "labels: [a, b, c]\ntask: detection", box_layout="detr_sigmoid"),
         # Scores: the user, then the model, then the output that is served, then a softmax.
         case(CHANCES, scores="softmax"),
         case(ONE_CLASS, "task: segmentation", scores="none", served=["out"]),
@@ -102,6 +104,7 @@ def case(facts, *configs, flags=None, **expected):
         case(LOGITS, "recipe: {mean: 0.5}", "recipe: {size: 8}", recipe=Recipe(mean=0.5, size=8)),
         case(OWN_LEVELS, "task: segmentation", recipe=Recipe(mode="squash", mean=0, std=1)),
         case(giving(table=[6, 99]), "box_layout: yolov8", mode="pad"),
+        case(TWO_INPUTS, "recipe: {mode: squash}", recipe=Recipe(mode="squash", size=640)),
         case(NO_RECIPE, "recipe: {}", recipe=Recipe()),
         case(NO_RECIPE, "inputs: [{shape: [-1, 3, 8, 8]}]", recipe=None),
     ],
@@ -124,7 +127,8 @@ def test_what_is_decided(facts, configs, flags, expected):
         (MAP, "task: classification", "not a row of classes"),
         (MAP, "task: embedding", r"an embedding is \[N, D\]"),
         (LOGITS, "task: segmentation", r"a segmenter gives \[N, C, H, W\]"),
-        (LOGITS, "task: detection", "State its box_layout"),
+        (LOGITS, "task: detection", "no box_layout fits"),
+        (QUERIES, "labels: [a, b, c]\ntask: detection", "detr if it is.*detr_sigmoid if it is"),
         (CLASSIFIER, "task: embedding", "scores of classes, which are no embedding"),
         (replace(LOGITS, has_classifier_head=True), "task: embedding", "no embedding"),
         (replace(CLASSIFIER, has_built_in_labels=True), "labels: [c, d]", "encoded in it"),

@@ -20,6 +20,7 @@ NORMALISED = (COLOURS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
 
 PICKY = """
 labels: [red, green, blue]
+scores: softmax
 inputs: [{dtype: FP64, shape: [-1, 3, 8, 8]}]
 recipe: {channels: BGR, mean: 0, std: 1}
 """

@@ -46,7 +46,8 @@ class Observed:
     rows_are_alike: bool = False  # they got the same answers, so that their trial proved nothing
     recognises_sample: bool = False  # it gives ImageNet's class for our sample photo
     # What makes scores of an output, and the evidence. An output that isn't listed holds logits.
-    scores: Mapping[str, tuple[Scores, str]] = field(default_factory=dict)
+    # None: two readings fit.
+    scores: Mapping[str, tuple[Scores | None, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,7 @@ class ModelInfo(Traits):
     versions: tuple[str, ...] = ("1",)  # the last is the one that this describes
     digest: str = ""  # of its weights; empty where the predictor gives none
     recipe_problem: str = ""  # why it has no recipe, where ImageNet's is known not to do
+    has_built_in_labels: bool = False  # as a zero-shot classifier has, so they can't be replaced
     # A repository's shares by version, for requests that name none. Empty for any other model.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
 
@@ -81,6 +82,8 @@ class ModelInfo(Traits):
             properties["shown_recipe"] = self.shown_recipe.model_dump_json()
         if self.recipe_problem:
             properties["recipe_problem"] = self.recipe_problem
+        if self.has_built_in_labels:
+            properties["built_in_labels"] = "true"
         if self.traffic:
             properties["traffic"] = orjson.dumps(self.traffic).decode()
         return {
@@ -119,6 +122,7 @@ class ModelInfo(Traits):
             recipe=None if recipe is None else Recipe(**recipe),
             shown_recipe=Recipe.model_validate_json(shown) if shown else None,
             recipe_problem=properties.get("recipe_problem", ""),
+            has_built_in_labels="built_in_labels" in properties,
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),

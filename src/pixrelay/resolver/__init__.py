@@ -6,11 +6,12 @@ for it.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.imaging.recipe import Recipe
-from pixrelay.model.contract import TensorSpec, own_output_names, with_names
-from pixrelay.model.facts import Facts, Observed
+from pixrelay.model.contract import TensorSpec, with_names
+from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.edits import edited
@@ -21,27 +22,28 @@ from pixrelay.resolver.recipes import (
     with_imagenet,
     without_stated_recipe,
 )
+from pixrelay.resolver.scores import with_scores
 from pixrelay.settings import TaskName
 from pixrelay.tasks import TASK_CLASSES, task_of
-from pixrelay.tasks.base import shapes_of
 
 
 def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     """For a model that has been run, so that its outputs are known."""
-    model = resolve_task(facts, overrides)
+    model, stated_task = resolve_task(facts, overrides), _stated_task(facts, overrides)
+    fitted = partial(_fitted, name, has_stated_task=bool(stated_task))
     if not (model.recipe_problem or model.has_unknown_levels):
-        return _fitted(name, model)
+        return fitted(model)
     if facts.observed.recognises_sample and not model.recipe_problem:
         evidence = "it recognises the sample photo under ImageNet's recipe"
-        return _fitted(name, model.noting(recipe=evidence))
+        return fitted(model.noting(recipe=evidence))
     problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
     # A model with labels or a task is meant for photos, so it must not start without them.
-    is_for_photos = model.labels or _stated_task(facts, overrides) not in (None, "raw")
+    is_for_photos = model.labels or stated_task not in (None, "raw")
     if is_for_photos and not (model.has_stated_inputs or overrides.has_hook):
-        _fitted(name, model)  # its error comes first, as a missing box_layout may bring a recipe
+        fitted(model)  # its error comes first, as a missing box_layout may bring a recipe
         raise StartupError(f"{problem}. {_state_a_recipe(model)}")
     model = replace(model, recipe=None, task=model.task if is_for_photos else "raw")
-    return _fitted(name, model.noting(recipe=f"photos are refused, as {problem}"))
+    return fitted(model.noting(recipe=f"photos are refused, as {problem}"))
 
 
 def resolve_task(facts: Facts, overrides: Overrides) -> Facts:
@@ -86,11 +88,18 @@ def with_defaults(model: Facts) -> Facts:
     return replace(model, inputs=inputs, outputs=outputs)
 
 
-def _fitted(name: str, model: Facts) -> ModelInfo:
+def _fitted(name: str, model: Facts, *, has_stated_task: bool) -> ModelInfo:
     task, observed = model.task or "raw", model.observed
-    info = ModelInfo(name, task, recipe_problem=model.recipe_problem, **model.traits())
+    info = ModelInfo(
+        name,
+        task,
+        recipe_problem=model.recipe_problem,
+        has_built_in_labels=model.has_built_in_labels,
+        **model.traits(),
+    )
     try:
-        return _with_scores(task_of(info).fit(info, observed.outputs), observed)
+        info = task_of(info).fit(info, observed.outputs)
+        return with_scores(info, observed, has_stated_task=has_stated_task)
     except ModelError as error:
         raise StartupError(str(error)) from None
 
@@ -119,7 +128,10 @@ def _shown_task(model: Facts, overrides: Overrides) -> TaskName:
 
 def _check_conflicts(facts: Facts, model: Facts) -> None:
     if facts.has_built_in_labels and model.labels != facts.labels:
-        raise StartupError("its labels are encoded in it; give new ones to pixrelay optimize")
+        raise StartupError(
+            "its labels are encoded in it; give new ones to what loads the original model, "
+            "or to pixrelay optimize"
+        )
     if model.task != facts.task:
         scores_classes = facts.has_classifier_head or facts.labels or facts.task == "classification"
         if scores_classes and task_of(model).wants_features:
@@ -131,13 +143,3 @@ def _check_conflicts(facts: Facts, model: Facts) -> None:
         counts = len(model.labels), len(facts.labels)
         if counts[0] != counts[1]:
             raise StartupError("there are {} labels, but the model has {} classes".format(*counts))
-
-
-def _with_scores(info: ModelInfo, observed: Observed) -> ModelInfo:
-    """They are those of the first output that the task reads."""
-    if info.scores:
-        return info
-    own = own_output_names(info.outputs, [spec.name for spec in observed.outputs])
-    first, *_ = task_of(info).outputs_used(info, shapes_of(info.outputs)) or [""]
-    scores, evidence = observed.scores.get(own.get(first, ""), ("softmax", "the default"))
-    return info.decided(evidence, scores=scores)

@@ -52,7 +52,10 @@ def decisions(info: ModelInfo) -> list[Decision]:
 
 def scores_of(info: ModelInfo) -> Decision:
     if info.scores is None:
-        by_row = "none for a row that adds up to 1, sigmoid for one value, else softmax"
+        by_row = (
+            "softmax once a value lies outside 0 to 1, none for rows that add up to 1, "
+            "else an error"
+        )
         return Decision("scores", by_row, "the predictor doesn't say", "--scores")
     return Decision("scores", info.scores, info.origins.get("scores", "the default"), "--scores")
 

@@ -26,7 +26,8 @@ def edited(model: Facts, edit: TensorEdit) -> Facts:
 
 
 def _with_recipe(model: Facts, fields: Fields, edit: TensorEdit) -> Facts:
-    recipe = (model.recipe or default_recipe(model) or Recipe()).updated(fields)
+    default = default_recipe(replace(model, inputs=model.inputs[:1]))  # photos go to the first
+    recipe = (model.recipe or default or Recipe()).updated(fields)
     origin = ", over ".join(filter(None, (edit.origin, model.origins.get("recipe"))))
     model = replace(model, recipe_problem="", has_unknown_levels=False).decided(
         origin, recipe=recipe

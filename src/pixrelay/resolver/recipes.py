@@ -65,7 +65,7 @@ def recipe_for_new_task(before: Facts, after: Facts) -> Recipe | None:
     if not (recipe and old and new):
         return recipe
     own = {name: value for name, value in recipe if value != getattr(old, name)}
-    return new.updated(own) if own.keys() <= {"scale", "mean", "std"} else recipe
+    return new.updated(own) if own.keys() <= {"scale", "mean", "std", "channels"} else recipe
 
 
 def recipe_for_new_inputs(recipe: Recipe | None, inputs: Sequence[TensorSpec]) -> Recipe | None:

@@ -73,15 +73,17 @@ async def describe_model(
         stated = replace(_read(metadata, fingerprint), name=name)
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
-    given = "--recipe" if settings.recipe else "--config"
     try:
         info = (_our_model if fingerprint else _foreign_model)(
             stated, overrides_for(name, settings)
         )
     except StartupError as error:
         log.error("%s", error)
-        raise UnavailableError(f"{given} does not fit the predictor's model; see the log") from None
+        raise UnavailableError(
+            "--config, --recipe or --labels does not fit the predictor's model; see the log"
+        ) from None
     if stated.recipe and info.recipe != stated.recipe:
+        given = "--recipe" if settings.recipe else "--config"
         log.warning("%s: %s overrides the recipe that the predictor publishes", name, given)
     if not info.recipe and not info.hooked and default_recipe(info):
         log.info("%s: it takes tensors, and refuses photos until --recipe is given", name)
@@ -151,7 +153,12 @@ def overrides_for(name: str, settings: TransformerSettings) -> Overrides:
 
 def _our_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:
     """Our own predictor has applied the defaults already."""
-    facts = Facts(**stated.traits(), task=stated.task, recipe_problem=stated.recipe_problem)
+    facts = Facts(
+        **stated.traits(),
+        task=stated.task,
+        recipe_problem=stated.recipe_problem,
+        has_built_in_labels=stated.has_built_in_labels,
+    )
     if stated.shown_recipe and not stated.recipe:  # it resizes by itself, and the rest is open
         facts = replace(facts, recipe=stated.shown_recipe, has_unknown_levels=True)
     model = overridden(facts, overrides)
