@@ -8,6 +8,7 @@ from tests.support.services import HOPS, ROOT, every_front, run, running
 from tests.support.theatre import _theatre, colours, stage, theatre  # noqa: F401
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 
 

@@ -32,6 +32,7 @@ class Tinted(torch.nn.Module):
 class Corner(torch.nn.Module):
     """The first pixel of each image, as it arrived."""
 
+    recipe = {"size": 4}  # noqa: RUF012
     input_specs = (TensorSpec("FP32", [-1, 3, 4, 4], name="pixels"),)
 
     def forward(self, pixels):
