@@ -125,7 +125,7 @@ def _check_mode(model: TorchModel, layers: str, name: str) -> None:
 
 def _with_own_preprocessing(eager: Eager, stated: Facts, spec: ModelSpec) -> Facts:
     info = resolve_task(eager.facts, spec.overrides)
-    default = default_recipe(replace(stated, task=info.task, box_layout=info.box_layout))
+    default = default_recipe(info)
     keeps_its_own = stated.recipe and not spec.overrides.drops_stated_recipe
     if keeps_its_own or len(info.inputs) > 1 or not (info.recipe and default):
         return stated
