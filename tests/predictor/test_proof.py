@@ -12,7 +12,10 @@ from torch import nn
 
 from pixrelay import TensorSpec
 from pixrelay.errors import StartupError
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.info import ModelInfo
 from pixrelay.settings import ModelSettings
+from pixrelay_predictor.analysis.ranked_boxes import are_same_boxes
 from pixrelay_predictor.optimize import optimize
 from tests.predictor.small_models import PHOTO, Function, load, our_tensor, run
 
@@ -111,6 +114,25 @@ def test_rows_that_mix_only_on_photos_are_not_batched():
 def test_a_detector_that_fills_one_row_is_run_row_by_row(tmp_path):
     (config := tmp_path / "config.yaml").write_text("box_layout: yolov10")
     assert load(here("fills_one_row"), config=config, engine="torch").info.max_batch_size == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "change", "is_same"),
+    [
+        ([1, 0, 2, 3], 0, True),
+        ([0, 1, 2, 4], 0, True),  # another of the tied boxes made the cut
+        ([0, 0, 2, 3], 0, False),
+        ([1, 0, 2, 3], [1, 0, 0, 0, 0, 0], False),
+        ([1, 0, 2, 3], [0, 0, 0, 0, 0.01, 0], False),
+        ([1, 0, 2, 3], [0, 0, 0, 0, 0, 1], False),
+    ],
+)
+def test_only_boxes_with_equal_scores_may_change_places(rows, change, is_same):
+    scores = 0.9, 0.9, 0.5, 0.1, 0.1
+    table = np.float32([[x, x, x + 9, x + 9, score, 0] for x, score in enumerate(scores)])
+    info = ModelInfo("m", "detection", recipe=Recipe(**LEVELS), box_layout="yolov10")
+    got, expected = {"y": table[None, rows] + np.float32(change)}, {"y": table[None, :4]}
+    assert are_same_boxes(got, expected, {"x": np.zeros((1, 3, 32, 32))}, info) == is_same
 
 
 def test_a_rewrite_that_changes_the_answers_is_left_out():

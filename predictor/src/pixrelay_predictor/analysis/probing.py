@@ -20,6 +20,7 @@ from pixrelay_predictor.analysis.photos import (
     trial_photos,
     with_photo,
 )
+from pixrelay_predictor.analysis.ranked_boxes import are_same_boxes
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import gist
@@ -217,9 +218,17 @@ def difference(got: Tensors, expected: Tensors, rounding: float = ROUNDING) -> s
     return None
 
 
-def disagreement(engine: Engine, trials: Iterable[Trial], rounding: float = ROUNDING) -> str | None:
+def disagreement(
+    engine: Engine,
+    trials: Iterable[Trial],
+    rounding: float = ROUNDING,
+    info: ModelInfo | None = None,
+) -> str | None:
+    """With the `info` of a detector, its boxes may come in another order."""
     for trial in trials:
-        if problem := difference(engine.run(trial.inputs, alone=False), trial.outputs, rounding):
+        got = engine.run(trial.inputs, alone=False)
+        problem = difference(got, trial.outputs, rounding)
+        if problem and not (info and are_same_boxes(got, trial.outputs, trial.inputs, info)):
             return f"on {[list(array.shape) for array in trial.inputs.values()]}: {problem}"
     return None
 

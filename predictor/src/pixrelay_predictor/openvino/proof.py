@@ -59,7 +59,7 @@ def proved(
     for rewrites in dict.fromkeys([served.possible_rewrites(), ()]):
         candidate = replace(served, rewrites=rewrites)
         engine = candidate.engine()
-        if not (problem := disagreement(candidate.for_any_rows(engine), trials, rounding)):
+        if not (problem := disagreement(candidate.for_any_rows(engine), trials, rounding, info)):
             return candidate, engine
         log.debug("with the rewrites %s, %s disagrees %s", list(rewrites), info.name, problem)
     raise NotConvertibleError(f"it disagrees with {reference} {problem}")
