@@ -223,7 +223,7 @@ def test_the_epsilon_of_a_detectors_batch_norms(tmp_path, monkeypatch):
     expected = torchvision.models.get_model(name, weights=weights).eval().backbone(images)["0"]
 
     def features(file, text=""):
-        (config := tmp_path / "c.yaml").write_text(text)
+        (config := tmp_path / f"{len(text)}.yaml").write_text(text)
         (spec,) = model_specs(
             ModelSettings(model=(f"torchvision:{name}",), weights=file, config=config)
         )

@@ -15,7 +15,7 @@ from PIL import Image
 from pixrelay.errors import StartupError
 from pixrelay.protocol.request import Reply
 from pixrelay.tasks import task_of
-from tests.predictor.small_models import PHOTO, exported, load, our_tensor, run
+from tests.predictor.small_models import PHOTO, exported, levels_apart, load, our_tensor, run
 from tests.support import services
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -139,6 +139,8 @@ def towers(request, tmp_path_factory):
     model = getattr(transformers, f"{request.param}Model")(config)
     with torch.no_grad():
         model.logit_scale.fill_(2.5)
+        if request.param == "Siglip":  # it answers from a padding token, which must see the text
+            model.text_model.encoder.layers[0].self_attn.out_proj.weight.mul_(20)
         getattr(model, "logit_bias", torch.zeros(1)).fill_(-1)
     model.save_pretrained(folder)
     getattr(transformers, f"{request.param}ImageProcessor")().save_pretrained(folder)
@@ -163,12 +165,15 @@ def test_two_towers_classify_as_their_pipeline_does(towers, tmp_path):
 def test_the_published_siglip_classifies_as_its_pipeline_does(tmp_path):
     repo, labels = "google/siglip-base-patch16-224", ["a cup of coffee", "a cup of tea", "a dog"]
     (file := tmp_path / "labels.txt").write_text("\n".join(labels))
-    ours = answer(load(repo, labels=file, cache_dir=tmp_path))
-    theirs = transformers.pipeline("zero-shot-image-classification", repo)(
-        Image.open(PHOTO), labels
-    )
-    assert [entry["label"] for entry in ours] == [entry["label"] for entry in theirs] == labels
-    assert [e["score"] for e in ours] == pytest.approx([e["score"] for e in theirs], rel=0.1)
+    model = load(repo, labels=file, cache_dir=tmp_path)
+    pipeline = transformers.pipeline("zero-shot-image-classification", repo)
+    theirs = {entry["label"]: entry["score"] for entry in pipeline(Image.open(PHOTO), labels)}
+    assert [entry["label"] for entry in answer(model)] == [*theirs] == labels
+    # Its logits are cosines times 117, which magnifies a level's rounding. So we compare halves.
+    pixels = pipeline.image_processor(Image.open(PHOTO), return_tensors="pt").pixel_values
+    assert levels_apart(our_tensor(model.info.recipe), pixels, model.info.recipe) < 1
+    (entries,) = task_of(model.info)({}).answers(Reply(model.info, run(model, pixels.numpy())))
+    assert {e["label"]: e["score"] for e in entries} == pytest.approx(theirs, rel=5e-3)
 
 
 def test_two_towers_embed(towers):

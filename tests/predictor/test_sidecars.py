@@ -16,7 +16,7 @@ from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.protocol.request import Reply
 from pixrelay.tasks import task_of
 from pixrelay_predictor.storage.urls import _companions
-from tests.predictor.small_models import PHOTO, convnet, exported, load, run
+from tests.predictor.small_models import PHOTO, convnet, exported, load, run, traced
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "patch_size": 8, "initializer_range": 0.3}
@@ -91,7 +91,7 @@ def test_an_onnx_file_answers_as_the_pipeline_does(vit, tmp_path, inside, spec):
     assert scores(answer(load(tmp_path / spec))) == pytest.approx(expected, abs=5e-3)
 
 
-@pytest.mark.parametrize("save", [exported])
+@pytest.mark.parametrize("save", [exported, traced])
 def test_so_do_torchs_own_exports(vit, tmp_path, save):
     module, expected, folder = vit
     copy(folder, tmp_path, "*.json")
@@ -107,16 +107,20 @@ def test_a_changed_file_is_not_served_from_the_cache(vit, tmp_path):
         assert load(file, cache_dir=tmp_path / "cache").info.recipe.mean == (mean,) * 3
 
 
-def test_without_transformers_the_file_is_named_and_no_levels_are_guessed(vit, monkeypatch):
-    _, expected, folder = vit
+def test_without_transformers_the_file_is_named_and_no_levels_are_guessed(
+    vit, tmp_path, monkeypatch
+):
+    module, expected, folder = vit
+    copy(folder, tmp_path, "*.json")
+    file = exported(tmp_path, module)
     monkeypatch.setitem(sys.modules, "transformers.models.auto.image_processing_auto", None)
     monkeypatch.delitem(sys.modules, "pixrelay_predictor.formats.hub.processors", False)
     for recipe in (None, "{mode: squash}", "{mode: squash, mean: 0.5}"):
         with pytest.raises(
             StartupError, match=r"preprocessor_config.json .*transformers is missing"
         ):
-            load(folder, recipe=recipe)
-    model = load(folder, recipe="{mode: squash, mean: 0.5, std: 0.5}")
+            load(file, engine="torch", recipe=recipe)
+    model = load(file, engine="torch", recipe="{mode: squash, mean: 0.5, std: 0.5}")
     assert scores(answer(model)) == pytest.approx(expected, abs=5e-3)
 
 

@@ -79,15 +79,6 @@ def load_weights(module: torch.nn.Module, found: Found) -> None:
         ) from None
 
 
-def load_into(module: torch.nn.Module, weights: Weights | None) -> dict[str, str]:
-    """For a module whose shape is settled. Returns what was taken, and why."""
-    if weights is None:
-        return {}
-    found = find_weights(read_checkpoint(weights.file), module, weights)
-    load_weights(module, found)
-    return found.origins
-
-
 def with_weights(module: torch.nn.Module, facts: Facts, spec: ModelSpec) -> Facts:
     """Loads the user's weights, if any, into a module whose shape is settled."""
     if not (weights := spec.weights):
