@@ -208,9 +208,9 @@ def tower(name, classes, **options):
     return module
 
 
-@pytest.mark.parametrize("task", [None, "embedding"])
-def test_a_clip_tower_keeps_its_projection(tmp_path, task):
-    module = tower("vit_base_patch32_clip_224.laion2b", 512)
+@pytest.mark.parametrize(("task", "width"), [(None, 512), ("embedding", 8)])
+def test_a_clip_tower_keeps_its_projection(tmp_path, task, width):
+    module = tower("vit_base_patch32_clip_224.laion2b", width)
     timm.models.save_for_hf(module, tmp_path, safe_serialization=True)
     model = load(tmp_path, task=task, engine="torch")
     assert model.info.task == "embedding"

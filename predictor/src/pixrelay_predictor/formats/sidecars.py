@@ -182,14 +182,14 @@ def _box_layout(processor: Path, classes: int) -> BoxLayout | None:
     """The proof reads only the shapes of a model's outputs, so it needs no model."""
     try:
         import torch
-        from transformers.utils import ModelOutput
+        from transformers.utils.generic import ModelOutput
 
         from pixrelay_predictor.formats.hub.detectors import box_layout_of
         from pixrelay_predictor.formats.hub.processors import processor_in
 
         def stand_in(**_: object) -> Any:
             logits, boxes = torch.zeros(1, 300, classes + 1), torch.zeros(1, 300, 4)
-            return ModelOutput(logits=logits, pred_boxes=boxes)
+            return ModelOutput(logits=logits, pred_boxes=boxes)  # type: ignore[no-untyped-call]
 
         return box_layout_of(stand_in, processor_in(processor.parent), (1,))
     except Exception:  # transformers is missing, or this processor reads other outputs too

@@ -68,7 +68,7 @@ def _listed(listing: Path) -> list[tuple[str, str]]:
         first, *others = ((str(each["type"]), PurePosixPath(each["path"])) for each in entries)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise StartupError(f"can't read {listing}: {first_line(error)}") from None
-    modules = []
+    modules: list[tuple[str, str]] = []
     for name, path in (first, *others):
         kind, known = name.rpartition(".")[2], _STEPS if modules else _BACKBONES
         if not (name.startswith("sentence_transformers.") and kind in known):
