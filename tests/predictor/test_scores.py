@@ -191,6 +191,8 @@ def test_one_value_may_be_a_quantity(tmp_path):
     with pytest.raises(StartupError, match=r"--scores sigmoid for a logit, or --scores none"):
         classifier(file, ["age"])
     assert scores_in(classifier(file, ["age"], scores="none")) == [31]
+    (score,) = scores_in(classifier(exported(tmp_path, head([1.0], weight=0)), ["cat"]))
+    assert score == pytest.approx(torch.tensor(1.0).sigmoid().item())
 
 
 def test_several_heads_share_no_softmax(tmp_path):

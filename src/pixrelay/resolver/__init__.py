@@ -6,7 +6,6 @@ for it.
 """
 
 from dataclasses import replace
-from functools import partial
 
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.imaging.recipe import Recipe
@@ -30,20 +29,19 @@ from pixrelay.tasks import TASK_CLASSES, task_of
 def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     """For a model that has been run, so that its outputs are known."""
     model, stated_task = resolve_task(facts, overrides), _stated_task(facts, overrides)
-    fitted = partial(_fitted, name, has_stated_task=bool(stated_task))
     if not (model.recipe_problem or model.has_unknown_levels):
-        return fitted(model)
+        return _fitted(name, model)
     if facts.observed.recognises_sample and not model.recipe_problem:
         evidence = "it recognises the sample photo under ImageNet's recipe"
-        return fitted(model.noting(recipe=evidence))
+        return _fitted(name, model.noting(recipe=evidence))
     problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
     # A model with labels or a task is meant for photos, so it must not start without them.
     is_for_photos = model.labels or stated_task not in (None, "raw")
     if is_for_photos and not (model.has_stated_inputs or overrides.has_hook):
-        fitted(model)  # its error comes first, as a missing box_layout may bring a recipe
+        _fitted(name, model)  # its error comes first, as a missing box_layout may bring a recipe
         raise StartupError(f"{problem}. {_state_a_recipe(model)}")
     model = replace(model, recipe=None, task=model.task if is_for_photos else "raw")
-    return fitted(model.noting(recipe=f"photos are refused, as {problem}"))
+    return _fitted(name, model.noting(recipe=f"photos are refused, as {problem}"))
 
 
 def resolve_task(facts: Facts, overrides: Overrides) -> Facts:
@@ -88,7 +86,7 @@ def with_defaults(model: Facts) -> Facts:
     return replace(model, inputs=inputs, outputs=outputs)
 
 
-def _fitted(name: str, model: Facts, *, has_stated_task: bool) -> ModelInfo:
+def _fitted(name: str, model: Facts) -> ModelInfo:
     task, observed = model.task or "raw", model.observed
     info = ModelInfo(
         name,
@@ -99,7 +97,7 @@ def _fitted(name: str, model: Facts, *, has_stated_task: bool) -> ModelInfo:
     )
     try:
         info = task_of(info).fit(info, observed.outputs)
-        return with_scores(info, observed, has_stated_task=has_stated_task)
+        return with_scores(info, observed)
     except ModelError as error:
         raise StartupError(str(error)) from None
 

@@ -9,7 +9,7 @@ from pixrelay.tasks.base import shapes_of
 from pixrelay.tasks.classification import LOGIT_OR_QUANTITY, PROBABILITIES_OR_LOGITS
 
 
-def with_scores(info: ModelInfo, observed: Observed, *, has_stated_task: bool) -> ModelInfo:
+def with_scores(info: ModelInfo, observed: Observed) -> ModelInfo:
     """They are those of the first output that the task reads. Raises ModelError."""
     if info.scores:
         return info
@@ -18,8 +18,8 @@ def with_scores(info: ModelInfo, observed: Observed, *, has_stated_task: bool) -
     first, *_ = task.outputs_used(info, shapes_of(info.outputs)) or [""]
     scores, evidence = observed.scores.get(own.get(first, ""), ("softmax", "the default"))
     if scores is None and task.uses_scores:
-        raise ModelError(f"{evidence}; {PROBABILITIES_OR_LOGITS}")
-    # A label alone doesn't make a classifier of a model that gives one value: it may be "age".
-    if scores == "sigmoid" and task.uses_scores and not (has_stated_task or task.is_spatial):
-        raise ModelError(LOGIT_OR_QUANTITY)
+        is_one_value = len(info.labels or ()) == 1
+        raise ModelError(
+            f"{evidence}; {LOGIT_OR_QUANTITY if is_one_value else PROBABILITIES_OR_LOGITS}"
+        )
     return info.decided(evidence, scores=scores or "none")

@@ -19,11 +19,12 @@ from pixrelay.tensors import Array, ranked
 
 BYTES_A_CLASS = 500  # in an answer
 PROBABILITIES_OR_LOGITS = (
-    "give --scores none if they are probabilities, or else --scores softmax or sigmoid for logits"
+    "give --scores none if they are probabilities or quantities, or else --scores softmax or "
+    "sigmoid for logits"
 )
 LOGIT_OR_QUANTITY = (
-    "the model gives one value, which may or may not be a logit; give --scores sigmoid for a "
-    "logit, or --scores none for a probability or a quantity, such as an age"
+    "give --scores sigmoid for a logit, or --scores none for a probability or a quantity, such as "
+    "an age"
 )
 _ROUNDING = 1e-3
 # Other servers' models that have given a value which no probability has, by their id.
@@ -101,7 +102,7 @@ def _rows_of(reply: Reply) -> Array | None:
 def _scores_shown_by(rows: Array, info: ModelInfo) -> Scores:
     """For another server's model, of which we see only the replies."""
     if rows.shape[1] == 1:
-        raise ModelError(LOGIT_OR_QUANTITY)
+        raise ModelError(f"the model gives one value; {LOGIT_OR_QUANTITY}")
     if has_shown_logits(rows, info):
         return "softmax"
     if all(map(adds_up_to_1, rows)):

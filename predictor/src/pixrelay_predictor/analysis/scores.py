@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pixrelay_predictor.engines import Engine
 
 _SQUASHES = {"Softmax", "Sigmoid", "Exp", "HardSigmoid", "HSigmoid"}
 _FACTORS = (0, -1, 1000, -1000)  # logits that happen to lie near 0 leave that range
+_CONFIDENT_LOGIT = 2  # a classifier is seldom this sure that its class is in every image
 
 
 Finding = tuple[Scores | None, str]  # with its evidence. None: two readings fit
@@ -78,6 +80,8 @@ def _of_values(
     if output.shape[1] == 1 if is_map else _first_row(output).size == 1:
         if not is_plain and all(run.min() >= 0 for run in runs()):
             return None, "its values are never negative, and don't come straight from a layer"
+        if not is_map and all(run.min() > _CONFIDENT_LOGIT for run in islice(runs(), 3)):
+            return None, "its one value is large for any input, as a quantity would be"
         return "sigmoid", "it gives one logit" + " a pixel" * is_map
     # In a map of several classes, the highest value wins whatever it is.
     if not (is_plain or is_map) and all(map(lies_between_0_and_1, runs())):
