@@ -83,7 +83,8 @@ def _pictures(recipe: Recipe) -> Iterator[Image.Image]:
     yield ImageOps.expand(photo, 64, "white")  # some cut margins off
     # Only a picture that shrinks to half its size or less shows whether it was antialiased.
     repeats = math.ceil(2 * max(recipe.size) / mosaic.width)
-    yield Image.fromarray(np.tile(mosaic, (repeats, repeats, 1)[: np.ndim(mosaic)]))
+    pixels = np.asarray(mosaic)
+    yield Image.fromarray(np.tile(pixels, (repeats, repeats, 1)[: pixels.ndim]))
 
 
 def _departure(recipe: Recipe, file: bytes, theirs: Any) -> str:

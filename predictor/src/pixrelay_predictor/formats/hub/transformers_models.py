@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
@@ -168,8 +168,9 @@ def _check_config(config: dict[str, Any], builder: Any) -> None:
 
 
 def _can_load(quantization: dict[str, Any]) -> bool:
+    is_supported: Any = AutoHfQuantizer.supports_quant_method
     with suppress(ValueError):  # it names no method
-        return bool(AutoHfQuantizer.supports_quant_method(quantization))
+        return bool(is_supported(quantization))
     return False
 
 
