@@ -6,7 +6,7 @@ export CLUSTER_STATE=${CLUSTER_STATE:-$HOME/.cache/local-k8s}
 tools=$HOME/.cache/pixrelay-ci-tools
 seaweed=$HOME/.cache/pixrelay-ci-seaweed
 PATH=$PATH:$tools/bin:$seaweed/bin
-export HF_HUB_DISABLE_TELEMETRY=1
+export HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1
 
 logs=$(mktemp -d)
 trap 'wait; "$cluster" down; rm -rf "$logs"' EXIT

@@ -179,6 +179,7 @@ def test_rows_that_depend_on_each_other_are_never_joined(tmp_path):
         ("g (float[n,2] x) => (float[n,2] y) { y = Unheard(x) }", {}, "Unheard"),
         ("g (float[n,2] x) => (float[n,2] y) { y = RandomNormalLike(x) }", {}, "nothing random"),
         ("g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }", {}, "y is a sequence"),
+        ("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }", {}, "Div crashes"),
         (BATCH_NORM_IN_TRAINING, {}, IN_TRAINING),
         (BATCH_NORM_IN_TRAINING.replace("1,2,4,4", "n,2"), {}, IN_TRAINING),
         (DROPOUT_IN_TRAINING, {}, IN_TRAINING),

@@ -206,4 +206,4 @@ def test_a_pixel_mask_is_all_ones_unless_the_recipe_pads(tmp_path):
     images = np.random.default_rng(0).random((2, 3, 20, 30), np.float32)
     np.testing.assert_allclose(run(model, images)["y"], images.mean((2, 3)), atol=1e-6)
     assert model.info.platform == "openvino"
-    assert len(load(file, recipe="{mode: pad}", **settings).info.inputs) == 2
+    assert len(load(file, recipe="{mode: pad, mean: 0, std: 1}", **settings).info.inputs) == 2

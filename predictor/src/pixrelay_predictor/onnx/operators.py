@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from pixrelay.tensors import Array
 from pixrelay_predictor.analysis.onnx_graph import OnnxGraph, attributes_of
@@ -51,6 +51,17 @@ def _has_a_window(node: _Node) -> bool:
     return any(node.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
 
 
+def _makes_16_bits(node: _Node) -> bool:
+    kind = node.get("output_dtype") or node.graph.element_type(node.input(2))
+    return kind in (TensorProto.INT16, TensorProto.UINT16)
+
+
+def _divides_callers_integers(node: _Node) -> bool:
+    graph, operands = node.graph, node.proto.input
+    is_wide = graph.element_type(operands[0]) in (TensorProto.INT32, TensorProto.INT64)
+    return is_wide and all(each in {value.name for value in graph.inputs} for each in operands)
+
+
 _POOLS = "MaxPool AveragePool LpPool"
 _IN_OPENVINO = (
     _Difference(_POOLS, "with ceil_mode has another last window", _may_pool_past_the_edge),
@@ -85,8 +96,9 @@ _IN_OPENVINO = (
     _Difference("Unique", "sorts its result", lambda node: not node.get("sorted", 1)),
     _Difference("QLinearMatMul", "gives values that change from start to start"),
     _Difference("DynamicQuantizeLinear", "rounds to other steps"),
+    _Difference("QuantizeLinear", "rounds to other steps in 16 bits", _makes_16_bits),
     _Difference("BitShift", "overflows differently"),
-    _Difference("DFT", "gives another half of a spectrum", lambda node: node.get("onesided")),
+    _Difference("DFT", "gives other values along some axes"),
     _Difference("LSTM", "ignores peepholes", lambda node: node.input(7)),
 )
 # Rounding decides such ties among a detector's boxes anyway.
@@ -95,6 +107,7 @@ _AT_TIES = (
     _Difference("NonMaxSuppression", "drops a box whose overlap equals the threshold"),
 )
 _IN_ONNXRUNTIME = (
+    _Difference("Div", "crashes on the lowest integer over -1", _divides_callers_integers),
     _Difference(
         _POOLS,
         "leaves the dilation out of auto_pad",
