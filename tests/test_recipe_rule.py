@@ -25,7 +25,7 @@ from tests.predictor import small_models
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import write_colours
 from tests.support.requests import b64, ok, png, v1_raw, v1_tensor
-from tests.support.services import HOPS, run, running, transformer_for, wait_until
+from tests.support.services import HOPS, run, running, transformer_for
 
 COLOUR = np.array([200, 100, 50])
 PHOTO = png(tuple(COLOUR.tolist()))
@@ -251,10 +251,10 @@ def test_a_transformer_may_not_rename_the_classes_that_are_built_into_a_model(tm
     (labels := tmp_path / "labels.txt").write_text("cat\ndog\nbird")
     with (
         running("predictor", "--model", manifest.parent) as back,
-        transformer_for(back, "v2", "--labels", labels, wait_for=None) as front,
+        transformer_for(back, "v2", "--labels", labels) as front,
     ):
-        wait_until(lambda: "its labels are encoded in it" in front.log, "the refusal")
         assert front.http.post("/serve/colours", content=PHOTO).status_code == 503
+        assert "its labels are encoded in it" in front.log
 
 
 def test_a_bad_flag_stops_every_service_at_the_start(files):
