@@ -92,7 +92,8 @@ def _is_served_for_photos(verdict: Verdict, spec: ModelSpec) -> bool:
     if info.task == "raw" or not info.recipe:
         return False
     # A mask of ones would make the padding a part of the photo.
-    return info.recipe.mode != "pad" or all(fill.kind != "mask" for fill in verdict.fills)
+    is_padded = info.recipe.mode in ("pad", "corner")
+    return not (is_padded and any(fill.kind == "mask" for fill in verdict.fills))
 
 
 def _with_further_inputs(
