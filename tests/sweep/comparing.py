@@ -68,9 +68,9 @@ def _between_vectors(ours, theirs, photo):
 
 
 def _between_tensors(ours, theirs, photo):
-    """The first, which is what a pipeline gives, and any boxes."""
+    """The first, which is what a pipeline gives, and any features or boxes."""
     ours = ours if isinstance(ours, dict) else {next(iter(theirs)): ours}
-    names = {next(iter(theirs)), "pred_boxes"} & theirs.keys()
+    names = {next(iter(theirs)), "last_hidden_state", "pred_boxes"} & theirs.keys()
     return sum(np.linalg.norm(np.ravel(ours[name]) - theirs[name].ravel()) for name in names)
 
 
