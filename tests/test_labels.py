@@ -183,3 +183,8 @@ def test_a_semicolon_in_a_single_column(tmp_path):
 def test_a_legacy_encoding_is_not_guessed(tmp_path):
     with pytest.raises(StartupError, match="save it as UTF-8"):
         read(tmp_path, "txt", "café\nthé", "cp1252")
+
+
+def test_numbers_in_lines_of_different_forms_belong_to_the_names(tmp_path):
+    names = "Type 2 diabetes", "Stage 1 cancer", "healthy"
+    assert read(tmp_path, "txt", "\n".join(names)) == names

@@ -17,6 +17,7 @@ from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.config_file import sections_for
 from pixrelay.model.facts import Facts, Observed
+from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import read_overrides
 from pixrelay.resolver import resolve
 from pixrelay.settings import DescriptionSettings
@@ -300,3 +301,9 @@ def test_only_a_model_that_recognises_the_sample_photo_keeps_imagenets(tmp_path)
     assert scores.argmax() == 967  # espresso
     with pytest.raises(StartupError, match="--recipe imagenet"):
         small_models.load(tmp_path / "seeded.pt", labels=labels, engine="torch")
+
+
+def test_a_transformer_learns_that_the_scores_are_undecided(resolved):
+    doubtful = BARE.observing(scores={"logits": (None, "two readings fit")})
+    for facts, scores in ((BARE, "softmax"), (doubtful, None)):
+        assert ModelInfo.from_metadata(resolved(facts).to_metadata()).scores == scores

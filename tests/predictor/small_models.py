@@ -212,7 +212,7 @@ def writes_to_a_view():
 
 
 def holds_a_script():
-    module = Function(lambda x: module.inner(x).relu())
+    module = Function(lambda x: module.inner(x).abs())
     module.inner = scripted(tabular())
     return module
 

@@ -13,6 +13,7 @@ from pixrelay.settings import ModelSettings
 from pixrelay_predictor import loading
 from pixrelay_predictor.loading import subprocess
 from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.optimize import optimize
 from tests.predictor.small_models import load, run
 from tests.predictor.test_onnx import IMAGES, quick_children, written  # noqa: F401
 
@@ -125,6 +126,17 @@ def test_a_file_that_onnx_runtime_gets_wrong_needs_openvino_by_name(tmp_path, ca
     model = load(file, engine="openvino")
     assert run(model, np.float32([[[1, 2, 3, 4, 5]]]))["y"].tolist() == [[[2, 3, 4]]]
     assert "nothing has checked" in caplog.text
+    with pytest.raises(StartupError, match=r"nothing has checked.*--engine openvino"):
+        optimize(ModelSettings(model=(str(file),)), tmp_path / "out", None, 0)
+
+
+def test_wide_integers_are_optimized_only_for_one_who_asks_for_openvino(tmp_path):
+    file = str(written(tmp_path, "g (int64[n,2] x) => (int64[n,2] y) { y = Add(x, x) }"))
+    with pytest.raises(StartupError, match=r"x is INT64.*--engine openvino"):
+        optimize(ModelSettings(model=(file,)), folder := tmp_path / "out", None, 0)
+    assert not folder.exists()
+    optimize(ModelSettings(model=(file,), engine="openvino"), folder, None, 0)
+    assert run(load(folder), np.int64([[3, -4]]))["y"].tolist() == [[6, -8]]
 
 
 @pytest.mark.parametrize(

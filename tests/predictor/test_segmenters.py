@@ -132,6 +132,15 @@ def segmenter(folder, classes, ending, size=(32, 32), **settings):
     return load(file, engine="torch", task="segmentation", recipe="imagenet", **settings)
 
 
+def test_a_softmax_for_other_models_leaves_a_binary_mask_as_it_is(tmp_path):
+    ((file, _),) = photos((64, 48))
+    plain, told = (
+        answer(segmenter(tmp_path, 1, torch.sigmoid, **settings), file)
+        for settings in ({}, {"scores": "softmax"})
+    )
+    assert (told, len(plain["classes"])) == (plain, 2)
+
+
 def classes_last(x):
     return x.permute(0, 2, 3, 1)
 

@@ -14,7 +14,9 @@ from PIL import Image
 from pixrelay.errors import StartupError
 from pixrelay.imaging.preprocess import Preprocessor, normalise
 from pixrelay.protocol.request import Reply
+from pixrelay.settings import ModelSettings
 from pixrelay.tasks import task_of
+from pixrelay_predictor.optimize import optimize
 from pixrelay_predictor.storage.urls import _companions
 from tests.predictor.small_models import PHOTO, convnet, exported, load, run, traced
 
@@ -146,8 +148,27 @@ def test_an_export_of_another_size_keeps_the_levels(vit, tmp_path):
     assert scores(answer(model)) == pytest.approx(vit[1], abs=5e-3)
 
 
-def test_a_trainers_config_json_is_not_the_models(tmp_path):
-    (tmp_path / "config.json").write_text('{"architecture": "mine", "epochs": 3}')
+def test_levels_that_are_left_behind_must_be_stated_again(tmp_path):
+    file = exported(tmp_path, convnet())
+    transformers.ViTImageProcessor().save_pretrained(tmp_path)
+    optimize(ModelSettings(model=(str(file),)), folder := tmp_path / "folder", None, 0)
+    with pytest.raises(StartupError, match="State both mean and std"):
+        load(folder, recipe="{size: 32}")
+    assert load(folder, recipe="{size: 32, mean: 0.5, std: 0.5}").info.recipe.mean == (0.5,) * 3
+
+
+def test_callers_are_not_told_where_the_files_lie(tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 32, "mean": 0.5}')
+    properties = load(exported(tmp_path, convnet()), engine="torch").info.to_metadata()[
+        "properties"
+    ]
+    assert "preprocessor_config.json beside it" in properties["recipe_problem"]
+    assert str(tmp_path) not in properties["recipe_problem"]
+
+
+@pytest.mark.parametrize("text", ['{"architecture": "mine", "epochs": 3}', "[1]", "// notes"])
+def test_a_trainers_config_json_is_not_the_models(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
     model = load(exported(tmp_path, convnet()), engine="torch", recipe="{mode: squash}")
     assert (model.info.labels, model.info.recipe.mode) == (None, "squash")
 

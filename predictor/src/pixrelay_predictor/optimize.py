@@ -31,10 +31,13 @@ def optimize(
         if others:
             raise StartupError("optimize takes one --model at a time")
         spec = replace(spec, run=replace(spec.run, engine="openvino", cache_dir=None))
-        _optimize(spec, output, calibration, min_agreement)
+        _optimize(spec, output, calibration, min_agreement, asked=settings.engine == "openvino")
 
 
-def _optimize(spec: ModelSpec, output: Path, calibration: Path | None, least: float) -> None:
+def _optimize(
+    spec: ModelSpec, output: Path, calibration: Path | None, least: float, *, asked: bool
+) -> None:
+    """`asked` says that the user chose OpenVINO."""
     _check_output(output)
     if calibration:
         with explained(spec):  # a missing extra is reported before any work is done
@@ -45,6 +48,10 @@ def _optimize(spec: ModelSpec, output: Path, calibration: Path | None, least: fl
     with console.status("Converting"):
         model = load(spec)
     conversion = _with_settings(model, spec)
+    if not asked and (risk := _risk_in(conversion)):
+        raise StartupError(
+            f"{risk}. Serve {spec.location} itself, or accept that with --engine openvino"
+        )
     if calibration:
         conversion, report = quantize(conversion, model.info, photos, console)
         print(report)
@@ -65,6 +72,16 @@ def _with_settings(model: LoadedModel, spec: ModelSpec) -> Conversion:
     facts = replace(facts, **info.traits(), task=info.task, recipe_problem=problem)
     facts = replace(facts, has_unknown_levels=False)
     return replace(artifact.conversion, facts=replace(facts, scores=scores))
+
+
+def _risk_in(conversion: Conversion) -> str | None:
+    """Why the folder might answer wrongly although its trials did not."""
+    if not conversion.facts.observed.is_checked:
+        return "ONNX Runtime can't run it, so nothing has checked its answers"
+    for spec in conversion.inputs:
+        if spec.dtype in ("INT64", "UINT64", "UINT32"):
+            return f"{spec.name} is {spec.dtype}, and OpenVINO computes in signed 32-bit integers"
+    return None
 
 
 def _judge(agreement: Figure, least: float) -> None:

@@ -7,7 +7,7 @@ import click
 
 from pixrelay.cli.options import options_for, settings_from
 from pixrelay.process.optional import require
-from pixrelay.settings import ModelSettings
+from pixrelay.settings import ModelSettings, choice
 
 
 @click.command()
@@ -19,6 +19,12 @@ from pixrelay.settings import ModelSettings
     type=click.Path(file_okay=False, path_type=Path),
     required=True,
     help="Folder to write: new, empty, or written by this command before.",
+)
+@click.option(
+    "--engine",
+    type=choice("auto", "openvino"),
+    default="auto",
+    help="openvino also accepts 64-bit integer inputs, and an ONNX file that can't be checked.",
 )
 @click.option("--int8", is_flag=True, help="Quantize to INT8; needs --calibration.")
 @click.option(

@@ -43,6 +43,7 @@ class Observed:
     outputs: tuple[TensorSpec, ...] = ()  # under the model's own names; empty if those vary
     batches: bool = False  # each row of every output depends on that row of the inputs alone
     max_rows: int | None = None  # the most that may share a batch
+    is_checked: bool = True  # its reference ran the trials, and not OpenVINO itself
     rows_are_alike: bool = False  # they got the same answers, so that their trial proved nothing
     recognises_sample: bool = False  # it gives ImageNet's class for our sample photo
     # What makes scores of an output, and the evidence. An output that isn't listed holds logits.

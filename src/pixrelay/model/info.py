@@ -82,6 +82,8 @@ class ModelInfo(Traits):
             properties["shown_recipe"] = self.shown_recipe.model_dump_json()
         if self.recipe_problem:
             properties["recipe_problem"] = self.recipe_problem
+        if self.scores is None and not self.hooked:  # 0.2.0 needs a value under scores
+            properties["scores_undecided"] = "true"
         if self.has_built_in_labels:
             properties["built_in_labels"] = "true"
         if self.traffic:
@@ -127,7 +129,9 @@ class ModelInfo(Traits):
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),
             hooked=is_newer or properties.get("has_hook", properties["hooked"]) == "true",
-            scores=properties.get("scores", "softmax"),
+            scores=None
+            if "scores_undecided" in properties
+            else properties.get("scores", "softmax"),
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
             digest=properties.get("digest", ""),

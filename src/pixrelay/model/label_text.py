@@ -80,7 +80,9 @@ def _check_order(names: list[str]) -> None:
     # Folders such as 0_cat, 10_eel and 1_dog get their indexes in the order of their names.
     if len(parts) <= len(names) / 2 or names == sorted(names) or numbers == sorted(numbers):
         return
-    if len({*numbers}) == len(numbers) and not _many_collide([m[1] + m[3] for m in parts]):
+    has_one_form = any(len({match[side] for match in parts}) == 1 for side in (1, 3))
+    are_distinct = len({*numbers}) == len(numbers)
+    if has_one_form and are_distinct and not _many_collide([m[1] + m[3] for m in parts]):
         raise ValueError(
             "the numbers in the lines may be indexes; write each line as '0: name' if they are, "
             "and otherwise write the names as a JSON list"

@@ -7,7 +7,7 @@ for it.
 
 from dataclasses import replace
 
-from pixrelay.errors import ModelError, StartupError
+from pixrelay.errors import ModelError, StartupError, redact
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, with_names
 from pixrelay.model.facts import Facts
@@ -91,7 +91,7 @@ def _fitted(name: str, model: Facts) -> ModelInfo:
     info = ModelInfo(
         name,
         task,
-        recipe_problem=model.recipe_problem,
+        recipe_problem=redact(model.recipe_problem),  # callers see it
         has_built_in_labels=model.has_built_in_labels,
         **model.traits(),
     )

@@ -22,4 +22,4 @@ def with_scores(info: ModelInfo, observed: Observed) -> ModelInfo:
         raise ModelError(
             f"{evidence}; {LOGIT_OR_QUANTITY if is_one_value else PROBABILITIES_OR_LOGITS}"
         )
-    return info.decided(evidence, scores=scores or "none")
+    return info.decided(evidence, scores=scores)

@@ -167,8 +167,9 @@ def _check_probabilities(maps: Array) -> None:
 
 
 def _even_chance(maps: Array, info: ModelInfo) -> float:
-    """For a map of one class. Of another server's model, we see only the values."""
-    are_chances = info.scores == "none" if info.scores else not has_shown_logits(maps, info)
+    """For a map of one class. A softmax says nothing of that, so the values must then tell."""
+    is_known = info.scores in ("none", "sigmoid")
+    are_chances = info.scores == "none" if is_known else not has_shown_logits(maps, info)
     return 0.5 if are_chances else 0
 
 

@@ -14,6 +14,7 @@ from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.protocol.headers import Headers
 from pixrelay.resolver import overridden, with_defaults
 from pixrelay.resolver.decisions import scores_of
+from pixrelay.resolver.doubted_levels import with_doubted_levels
 from pixrelay.resolver.recipes import default_recipe, layouts_recipe
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.settings import TransformerSettings
@@ -161,6 +162,8 @@ def _our_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:
     )
     if stated.shown_recipe and not stated.recipe:  # it resizes by itself, and the rest is open
         facts = replace(facts, recipe=stated.shown_recipe, has_unknown_levels=True)
+    if stated.recipe_problem:  # the predictor may know its levels, but we don't
+        facts = with_doubted_levels(facts, overrides, stated.recipe_problem)
     model = overridden(facts, overrides)
     return _served(stated, replace(model, recipe=None) if model.has_unknown_levels else model)
 

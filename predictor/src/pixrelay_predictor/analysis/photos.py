@@ -49,7 +49,7 @@ def can_show_photo(inputs: Tensors, recipe: Recipe) -> bool:
     images = next(iter(inputs.values()))
     return (
         images.ndim in (3, 4)
-        and images.shape[-3:] == recipe.shape_at(*sides_of(images, recipe))
+        and images.shape[-3:] == recipe.shape_at(*recipe.sides_in(images.shape))
         and datatype_of(images) in {*FLOATS, "UINT8"}
     )
 
@@ -59,15 +59,10 @@ def with_photo(inputs: Tensors, photo: bytes, recipe: Recipe | None) -> Tensors:
     if not (recipe and can_show_photo(inputs, recipe)):
         return inputs
     name, images = next(iter(inputs.items()))
-    if (sides := sides_of(images, recipe)) != recipe.size or recipe.varies:
+    if (sides := recipe.sides_in(images.shape)) != recipe.size or recipe.varies:
         recipe = recipe.updated({"mode": "squash", "size": sides})
     rows = np.broadcast_to(tensor_of(photo, recipe), images.shape)
     return {**inputs, name: rows.astype(images.dtype, order="C")}
-
-
-def sides_of(images: Array, recipe: Recipe) -> tuple[int, ...]:
-    """The height and the width."""
-    return images.shape[-2:] if recipe.layout == "CHW" else images.shape[-3:-1]
 
 
 @lru_cache(4)  # a load tries each photo several times

@@ -9,7 +9,6 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.tasks.base import shapes_of
 from pixrelay.tasks.box_layouts import LAYOUTS, Candidates
 from pixrelay.tensors import Tensors
-from pixrelay_predictor.analysis.photos import sides_of
 
 _ROUNDING = 1e-3  # of the best score, and of the tensor's longer side
 _MOST_COMPARED = 300
@@ -24,7 +23,7 @@ def are_same_boxes(got: Tensors, expected: Tensors, inputs: Tensors, info: Model
     names = layout.outputs(shapes, 0)
     if {*names} != {*expected} or expected[names[0]].ndim != 3:
         return False
-    height, width = sides_of(next(iter(inputs.values())), info.recipe)
+    height, width = info.recipe.sides_in(next(iter(inputs.values())).shape)
     for row in range(len(expected[names[0]])):
         one, other = (
             _best(layout.candidates([side[name][row] for name in names], (width, height)))

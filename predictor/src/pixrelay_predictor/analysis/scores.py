@@ -19,7 +19,7 @@ from pixrelay_predictor.engines import Engine
 
 _SQUASHES = {"Softmax", "Sigmoid", "Exp", "HardSigmoid", "HSigmoid"}
 _FACTORS = (0, -1, 1000, -1000)  # logits that happen to lie near 0 leave that range
-_CONFIDENT_LOGIT = 2  # a classifier is seldom this sure that its class is in every image
+_CONFIDENT_LOGIT = 4  # a classifier is seldom this sure that its class is in every image
 
 
 Finding = tuple[Scores | None, str]  # with its evidence. None: two readings fit

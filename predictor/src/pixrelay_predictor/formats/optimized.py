@@ -6,6 +6,7 @@ from pathlib import Path
 from pixrelay.errors import StartupError
 from pixrelay.model.text_files import read_json
 from pixrelay.resolver import resolve_inputs
+from pixrelay.resolver.doubted_levels import with_doubted_levels
 from pixrelay_predictor.artifact import Artifact
 from pixrelay_predictor.formats.base import Files, ReadyFormat
 from pixrelay_predictor.openvino import folder
@@ -26,6 +27,8 @@ class Optimized(ReadyFormat):
     def open(self, spec: ModelSpec) -> Artifact:
         spec.check_openvino_is_allowed(self.example)
         artifact = folder.read(Path(spec.location))
+        if (problem := artifact.facts.recipe_problem) and not artifact.facts.recipe:
+            artifact.facts = with_doubted_levels(artifact.facts, spec.overrides, problem)
         inputs = resolve_inputs(artifact.facts, spec.overrides).inputs
         if not artifact.conversion.takes(inputs):
             made, asked = (", ".join(map(str, s)) for s in (artifact.conversion.inputs, inputs))

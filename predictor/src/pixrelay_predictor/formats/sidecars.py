@@ -13,10 +13,10 @@ from pixrelay.model.facts import Facts
 from pixrelay.model.labels import labels_by_key
 from pixrelay.model.text_files import read_json
 from pixrelay.process.optional import how_to_install
+from pixrelay.resolver.doubted_levels import with_doubted_levels
 from pixrelay.resolver.recipes import default_recipe, recipe_fits, recipe_for_new_inputs
 from pixrelay.settings import BoxLayout
 from pixrelay.tensors import FLOATS
-from pixrelay_predictor.analysis.doubted_levels import with_doubted_levels
 from pixrelay_predictor.formats.hub import timm_config
 from pixrelay_predictor.formats.hub.files import CONFIG, PROCESSORS, with_scores_in
 from pixrelay_predictor.formats.hub.sentence_files import MODULES
@@ -86,7 +86,10 @@ def _with_own_steps(model: TorchModel, device: str) -> Facts:
 
 def _config_in(file: Path | None) -> dict[str, Any]:
     """Empty unless it is timm's or transformers'. Trainers give their settings this name too."""
-    config = read_json(file) if file else {}
+    try:
+        config = read_json(file) if file else {}
+    except StartupError:  # neither library could read it
+        return {}
     is_timm = (
         "architecture" in config
         and {"input_size", "mean", "std"} <= timm_config.flattened(config).keys()

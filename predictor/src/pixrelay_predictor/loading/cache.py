@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import pixrelay_predictor
 from pixrelay.errors import StartupError, first_line
 from pixrelay_predictor.formats.base import Format
 from pixrelay_predictor.loading.digests import sha256_of
-from pixrelay_predictor.onnx.verdict import Verdict
+from pixrelay_predictor.onnx.verdict import LIBRARIES, Verdict
 from pixrelay_predictor.openvino import folder
 from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import Conversion, installed
@@ -47,12 +48,13 @@ def fetch(entry: Path) -> OpenVinoArtifact | None:
     except StartupError as error:
         log.warning("converting again: %s", error)
         return None
-    return artifact if _is_current(artifact.conversion.made_with) else None
+    made_with = artifact.conversion.made_with
+    return artifact if _is_current(made_with, made_with) else None
 
 
-def _is_current(made_with: dict[str, str]) -> bool:
+def _is_current(made_with: dict[str, str], libraries: Iterable[str]) -> bool:
     """These versions are no part of the key, so that an entry also serves where torch is absent."""
-    return installed(made_with).items() <= made_with.items()
+    return installed(libraries).items() <= made_with.items()
 
 
 def store(conversion: Conversion, name: str, entry: Path) -> None:
@@ -73,7 +75,7 @@ def fetch_verdict(entry: Path) -> Verdict | None:
         verdict = TypeAdapter(Verdict).validate_json(entry.read_bytes())
     except (OSError, ValueError):
         return None
-    return verdict if _is_current(verdict.made_with) else None
+    return verdict if _is_current(verdict.made_with, LIBRARIES) else None
 
 
 def store_verdict(verdict: Verdict, entry: Path) -> None:

@@ -27,7 +27,7 @@ def verdict_on(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
         verdict = _examined(model_format, spec)
         if entry:
             store_verdict(verdict, entry)
-    if not verdict.is_checked:
+    if not verdict.facts.observed.is_checked:
         log.warning("%s: ONNX Runtime can't run it, so nothing has checked its answers", spec.name)
     return verdict
 

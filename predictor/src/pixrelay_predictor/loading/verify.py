@@ -10,7 +10,7 @@ from pixrelay.model.facts import Observed
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Reply
 from pixrelay.tasks import task_of
-from pixrelay_predictor.analysis.photos import can_show_photo, sides_of, trial_photos, with_photo
+from pixrelay_predictor.analysis.photos import can_show_photo, trial_photos, with_photo
 from pixrelay_predictor.analysis.probing import Trial, attempt, check_contract
 from pixrelay_predictor.artifact import LoadedModel
 from pixrelay_predictor.engines.adapters import Renamed
@@ -51,7 +51,7 @@ def _check_answer(info: ModelInfo, trial: Trial, names: dict[str, str]) -> None:
     if not (info.recipe and can_show_photo(trial.inputs, info.recipe)):
         return
     images = next(iter(trial.inputs.values()))
-    placement = Placement.of_tensor(*reversed(sides_of(images, info.recipe)))
+    placement = Placement.of_tensor(*reversed(info.recipe.sides_in(images.shape)))
     placements = dict.fromkeys(range(len(images) if images.ndim == 4 else 1), placement)
     outputs = {name: trial.outputs[own] for name, own in names.items()}
     try:

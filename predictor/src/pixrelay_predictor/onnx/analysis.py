@@ -18,14 +18,13 @@ from pixrelay_predictor.analysis.scores import with_observed_scores
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.onnx.fills import Fill, Filled, fills_for
 from pixrelay_predictor.onnx.operators import layer_in_training
-from pixrelay_predictor.onnx.verdict import Verdict
+from pixrelay_predictor.onnx.verdict import LIBRARIES, Verdict
 from pixrelay_predictor.openvino.conversion import installed
 from pixrelay_predictor.spec import ModelSpec
 
 # Adds what the file's author says of it to facts that hold its inputs.
 Describe = Callable[[Facts, OnnxGraph, ModelSpec], Facts]
 
-_LIBRARIES = ("pixrelay", "openvino", "onnxruntime", "onnx", "timm", "transformers")
 _SERVED_TYPES = {
     *("BOOL", "STRING", "FLOAT16", "FLOAT", "DOUBLE"),
     *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
@@ -125,7 +124,7 @@ def _probed(
         sample_shapes=shapes_in(trials[0].inputs),
         fixed_rows=None if facts.inputs == stated.inputs else rows,
         fills=fills,
-        made_with=installed(_LIBRARIES),
+        made_with=installed(LIBRARIES),
     )
     engine = verdict.adapted(plain)
     if problem := difference(attempt(engine, trials[0].inputs).outputs, trials[0].outputs):

@@ -39,7 +39,7 @@ def examine(
     check_tensors(graph)
     plain = _onnxruntime(graph) if on_onnxruntime else _openvino(graph)
     verdict, trials = analysed(graph, plain, describe, spec)
-    verdict = replace(verdict, is_checked=on_onnxruntime)
+    verdict = replace(verdict, facts=verdict.facts.observing(is_checked=on_onnxruntime))
     info = resolve(spec.name, verdict.facts, spec.overrides)
     check_contract(info, trials)
     if spec.run.engine == "onnxruntime":
@@ -106,7 +106,7 @@ def _proved_build(
     spec: ModelSpec,
 ) -> Build:
     asked = spec.run.engine == "openvino"
-    name = "ONNX Runtime" if verdict.is_checked else "itself"
+    name = "ONNX Runtime" if verdict.facts.observed.is_checked else "itself"
     # Only a user who chose OpenVINO accepts the coarser rounding of a quantized file.
     is_quantized = asked and any(node.op_type == "QuantizeLinear" for node in file.all_nodes())
 

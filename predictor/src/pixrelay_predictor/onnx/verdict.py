@@ -18,6 +18,9 @@ from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
 from pixrelay_predictor.spec import RunOptions
 
+# A verdict depends on their versions, and on whether the last two are there to read its sidecars.
+LIBRARIES = ("pixrelay", "openvino", "onnxruntime", "onnx", "timm", "transformers")
+
 
 class UncheckedError(StartupError):
     """ONNX Runtime can't run the file, or would answer wrongly."""
@@ -41,7 +44,6 @@ class Verdict:
     fixed_rows: int | None  # the file's batch size, if it serves any other
     fills: tuple[Fill, ...]
     made_with: dict[str, str]
-    is_checked: bool = True  # ONNX Runtime was the reference
     build: Build | None = None  # the one that was proved
     objection: str = ""  # why none was
 

@@ -51,8 +51,8 @@ def proved(
     trials = [Trial(each.inputs, {name: each.outputs[name] for name in names}) for each in trials]
     if not (asked or answers_vary(trials)):
         raise NotConvertibleError(
-            "every trial got the same answer, which proves nothing; a trial_photo in --config "
-            "that it finds something in would"
+            "every trial got the same answer, which proves nothing; if it takes photos, state a "
+            "trial_photo in --config that it finds something in"
         )
     rounding = _DETR_ROUNDING if "pred_boxes" in names else ROUNDING
     rounding = COARSE_ROUNDING if served.quantization else rounding

@@ -14,7 +14,7 @@ from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.facts import Facts
 from pixrelay.model.overrides import Overrides
-from pixrelay_predictor.analysis.doubted_levels import with_doubted_levels
+from pixrelay.resolver.doubted_levels import with_doubted_levels
 from pixrelay_predictor.pytorch.checkpoints import Checkpoint, read_checkpoint
 from pixrelay_predictor.spec import ModelSpec, Weights
 
