@@ -102,7 +102,7 @@ def quantize(
     operations = {node.get_type_name() for node in conversion.graph.get_ops()}
     has_attention = "ScaledDotProductAttention" in operations or {"MVN", "Softmax"} <= operations
     kept = _last_steps(conversion.graph) + (_after_gelu(conversion.graph) if has_attention else [])
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)
     try:
         with redirect_stdout(console.file):  # its progress bars belong with ours
             graph = nncf.quantize(
