@@ -198,6 +198,7 @@ def test_the_recipes_own_levels_beside_it_change_nothing(loaded):
     agrees(loaded(content, "torchvision:squeezenet1_1"), module)
 
 
+@pytest.mark.large
 def test_torchvisions_older_weights_have_their_own_recipe(tmp_path):
     older = torchvision.models.MobileNet_V2_Weights.IMAGENET1K_V1
     torch.save(
@@ -209,6 +210,7 @@ def test_torchvisions_older_weights_have_their_own_recipe(tmp_path):
     assert info.labels[967] == "espresso"
 
 
+@pytest.mark.large
 def test_the_epsilon_of_a_detectors_batch_norms(tmp_path, monkeypatch):
     """torchvision builds the reference itself, from its cache, which holds seeded weights."""
     name, weights = "retinanet_resnet50_fpn", detection.RetinaNet_ResNet50_FPN_Weights.COCO_V1
@@ -266,6 +268,7 @@ def test_mnasnet(loaded, keep_versions):
     agrees(loaded({"model": state}, "torchvision:mnasnet0_5"), module)
 
 
+@pytest.mark.large
 def test_densenets_old_names(loaded):
     module = torchvision.models.densenet121(num_classes=3)
     old = {
@@ -289,6 +292,7 @@ def test_an_old_swin_of_timms(loaded, tmp_path):
 
 
 @pytest.mark.parametrize("transforms", [True, False])
+@pytest.mark.large
 def test_googlenets_input_transform(loaded, tmp_path, transforms):
     module = torchvision.models.googlenet(init_weights=False, transform_input=transforms)
     for layer in module.modules():

@@ -106,6 +106,7 @@ def test_a_detector_inside_the_users_module_needs_a_word(fcos, tmp_path):
         ("ssdlite320_mobilenet_v3_large", (320, 320)),
     ],
 )
+@pytest.mark.large
 def test_torchvision_by_name(tmp_path, name, size):
     torch.manual_seed(0)
     library = torchvision.models.get_model(name, weights_backbone=None, num_classes=3)

@@ -14,9 +14,10 @@ from PIL import Image
 
 from pixrelay.errors import StartupError
 from pixrelay.protocol.request import Reply
+from pixrelay.settings import ModelSettings
 from pixrelay.tasks import task_of
+from pixrelay_predictor.optimize import optimize
 from tests.predictor.small_models import PHOTO, exported, levels_apart, load, our_tensor, run
-from tests.support import services
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 TOWER |= {"num_attention_heads": 2}
@@ -48,6 +49,7 @@ def test_a_timm_model_without_a_head_is_an_embedder(tmp_path):
     assert_embeds(load(tmp_path), library)
 
 
+@pytest.mark.large
 def test_torchvision(tmp_path):
     library = torchvision.models.resnet18(num_classes=3).eval()
     torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
@@ -93,8 +95,7 @@ def test_an_output_that_does_not_fit_stops_start_up(tmp_path):
 
 def test_a_classifiers_folder_is_no_embedder(tiny_folder, tmp_path):
     torch.save(torchvision.models.resnet18(num_classes=3).state_dict(), file := tmp_path / "w.pth")
-    model = "--model", "torchvision:resnet18", "--weights", file
-    assert services.run("optimize", *model, "--output", tmp_path / "o").returncode == 0
+    optimize(ModelSettings(model=("torchvision:resnet18",), weights=file), tmp_path / "o", None, 0)
     for folder in (tiny_folder, tmp_path / "o"):
         with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
             load(folder, task="embedding")
@@ -187,8 +188,7 @@ def test_two_towers_embed(towers):
 def test_encoded_labels_are_not_renamed(towers, tmp_path):
     (made := tmp_path / "made.txt").write_text("cat\ndog")
     (other := tmp_path / "other.txt").write_text("tea\ncoffee")
-    done = services.run("optimize", "--model", towers, "--labels", made, "--output", tmp_path / "o")
-    assert done.returncode == 0, done.stderr
+    optimize(ModelSettings(model=(str(towers),), labels=made), tmp_path / "o", None, 0)
     assert load(tmp_path / "o").info.labels == ("cat", "dog")
     with pytest.raises(StartupError, match="labels are encoded in it"):
         load(tmp_path / "o", labels=other)

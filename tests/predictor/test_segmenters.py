@@ -20,6 +20,7 @@ def enlarged(scores, picture):
     return interpolate(scores.detach(), picture.size[::-1], mode="bilinear")[0]
 
 
+@pytest.mark.large
 def test_torchvision(tmp_path):
     """Briefly trained to tell four levels of brightness apart, as a seeded one gives noise."""
     torch.manual_seed(0)

@@ -34,9 +34,9 @@ def trial_photos(own: Path | None = None) -> Iterator[bytes]:
         raise StartupError(f"trial_photo {path}: {error}") from None
     height, width, _ = pixels.shape
     photo = Image.fromarray(pixels)
-    yield _png(photo)
-    yield _png(Image.fromarray(np.pad(pixels, ((0, height), (0, 3 * width), (0, 0)), "symmetric")))
-    yield _png(
+    yield _file(photo)
+    yield _file(Image.fromarray(np.pad(pixels, ((0, height), (0, 3 * width), (0, 0)), "symmetric")))
+    yield _file(
         photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT).resize((height * 3 // 4 + 1, height))
     )
 
@@ -70,6 +70,6 @@ def _pixels(photo: bytes, recipe: Recipe) -> Array:
     return Preprocessor(ServerSettings.max_pixels).prepare(photo, recipe).pixels
 
 
-def _png(image: Image.Image) -> bytes:
-    image.save(file := io.BytesIO(), "PNG", compress_level=0)
+def _file(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "BMP")  # lossless, and far quicker than PNG
     return file.getvalue()
