@@ -70,8 +70,8 @@ def _with_settings(model: LoadedModel, spec: ModelSpec) -> Conversion:
     scores = spec.overrides.values.get("scores", facts.scores)
     problem = "" if info.recipe else facts.recipe_problem
     facts = replace(facts, **info.traits(), task=info.task, recipe_problem=problem)
-    facts = replace(facts, has_unknown_levels=False)
-    return replace(artifact.conversion, facts=replace(facts, scores=scores))
+    facts = replace(facts, scores=scores, has_unknown_levels=False)
+    return replace(artifact.conversion, facts=facts)
 
 
 def _risk_in(conversion: Conversion) -> str | None:

@@ -10,7 +10,6 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
-from pixrelay.model.labels import labels_by_key
 from pixrelay.model.text_files import read_json
 from pixrelay.process.optional import how_to_install
 from pixrelay.resolver.doubted_levels import with_doubted_levels
@@ -18,7 +17,7 @@ from pixrelay.resolver.recipes import default_recipe, recipe_fits, recipe_for_ne
 from pixrelay.settings import BoxLayout
 from pixrelay.tensors import FLOATS
 from pixrelay_predictor.formats.hub import timm_config
-from pixrelay_predictor.formats.hub.files import CONFIG, PROCESSORS, with_scores_in
+from pixrelay_predictor.formats.hub.files import CONFIG, PROCESSORS, labels_in, with_scores_in
 from pixrelay_predictor.formats.hub.sentence_files import MODULES
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.spec import ModelSpec
@@ -158,9 +157,7 @@ def _with_head(
         )
         return with_scores_in(config, facts.decided(origin, labels=labels)) if labels else facts
     names = config.get("id2label") or {}
-    labels = labels_by_key(names, len(names)) or None
-    if labels and len(labels) == 1000 and labels[0].startswith("tench,"):  # with synonyms
-        labels = tuple(label.partition(",")[0] for label in labels)
+    labels = labels_in(names, len(names)) or None
     if "ForImageClassification" in kind:
         if len(names) == 1:
             facts = facts.decided("as in its pipeline", scores="sigmoid")

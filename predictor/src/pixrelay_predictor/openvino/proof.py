@@ -84,7 +84,8 @@ def further_trials(
 ) -> Iterator[Trial]:
     """Those that a conversion needs beyond the analysis' own: more rows, and other sizes."""
     observed = conversion.facts.observed
-    if observed.batches and not conversion.fixed_rows and (observed.max_rows or 8) >= _MANY_ROWS:
+    takes_any_rows = observed.batches and not conversion.fixed_rows
+    if takes_any_rows and (observed.max_rows or _MANY_ROWS) >= _MANY_ROWS:
         yield attempt(reference, among_others(first.inputs, _MANY_ROWS))
     # Code that resizes its input chooses by the photo's shape, and a graph may freeze that choice.
     if info.recipe and -1 in (spec := info.inputs[0]).shape[-3:]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pixrelay.errors import StartupError, first_line
 from pixrelay.model.facts import Facts
+from pixrelay.model.labels import labels_by_key
 from pixrelay.model.text_files import read_json
 from pixrelay.settings import Scores
 from pixrelay_predictor.formats.hub.sentence_files import MODULES, Modules, read_modules
@@ -64,6 +65,13 @@ def with_scores_in(config: dict[str, Any], facts: Facts) -> Facts:
     problem = str(config.get("problem_type"))
     scores = _SCORES.get(problem)
     return facts.decided(f"its problem_type is {problem}", scores=scores) if scores else facts
+
+
+def labels_in(id2label: dict[Any, Any], count: int) -> tuple[str, ...]:
+    """ImageNet's come with synonyms, which are left out."""
+    labels = labels_by_key(id2label, count)
+    is_imagenet = len(labels) == 1000 and labels[0].startswith("tench,")
+    return tuple(label.partition(",")[0] for label in labels) if is_imagenet else labels
 
 
 def locate(spec: ModelSpec) -> Snapshot:

@@ -14,10 +14,9 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.facts import Facts
-from pixrelay.model.labels import labels_by_key
 from pixrelay.settings import TaskName
 from pixrelay_predictor.formats.hub.detectors import box_layout_of
-from pixrelay_predictor.formats.hub.files import Snapshot
+from pixrelay_predictor.formats.hub.files import Snapshot, labels_in
 from pixrelay_predictor.formats.hub.padding import Padded
 from pixrelay_predictor.formats.hub.processors import processor_in, recipe_of
 from pixrelay_predictor.formats.hub.two_towers import TEMPLATE, ZeroShot, image_features
@@ -114,9 +113,7 @@ def _with_own_task(facts: Facts, model: Any, spec: ModelSpec, snapshot: Snapshot
 
 
 def _labels(model: Any) -> tuple[str, ...]:
-    labels = labels_by_key(model.config.id2label, model.config.num_labels)
-    is_imagenet = len(labels) == 1000 and labels[0].startswith("tench,")  # with synonyms
-    return tuple(label.partition(",")[0] for label in labels) if is_imagenet else labels
+    return labels_in(model.config.id2label, model.config.num_labels)
 
 
 def model_in(snapshot: Snapshot) -> Any:
