@@ -21,7 +21,8 @@ INTRODUCTION = """\
 Every setting has three spellings: `--http-port`, `--http_port` (which KServe's controller passes)
 and `PIXRELAY_HTTP_PORT`. A flag wins over a variable, and an empty variable counts as unset. A
 switch stands alone or takes `true` or `false`. In a variable, spaces separate the values of a
-repeatable setting. A bad value stops start-up with one line.
+repeatable setting. A size is a number of bytes, or has a unit, as in `512Mi` or `1GiB`. A bad value
+stops start-up with one line.
 
 `pixrelay serve` takes the settings of both services, except those that locate the predictor.
 """
@@ -36,7 +37,7 @@ def row(setting):
     if default in (None, ()):
         shown = ""
     elif setting.name.endswith("_bytes"):
-        shown = f"`{default}` ({default // MIB} MiB)"
+        shown = f"`{default // MIB}Mi`"
     else:
         shown = f"`{str(default).lower() if isinstance(default, bool) else default}`"
     return f"| {names} | {shown} | {text} |\n"

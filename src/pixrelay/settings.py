@@ -1,6 +1,7 @@
 """Every setting, defined once. Flags, variables, `--help` and the manual are made from these."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,25 @@ _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0, min_open=True)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def size(value: object) -> int:
+    """A number of bytes, or a size as Kubernetes and people write it: 512Mi, 1GiB, 1.5 GB."""
+    found = re.fullmatch(r"(?i)(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip())
+    # Kubernetes reads a lone "m" as a thousandth and Docker as a mebibyte, so it is refused.
+    if found and not found[0].endswith("m"):
+        number, prefix, is_binary = found.groups("")
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if total := int(float(number) * (1024 if is_binary else 1000) ** power):
+            return total
+    raise click.BadParameter(f"expected bytes, or a size such as 512Mi or 1GiB, got {value!r}")
+
+
+class _Files(click.Path):
+    """In a variable, spaces separate them as they do other values, and so do colons as in PATH."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(os.pathsep, " ").split()
 
 
 def choice(*choices: str) -> "click.Choice[str]":
@@ -100,14 +120,11 @@ class ServerSettings(DescriptionSettings):
     drain_delay: float = setting(
         0.0, click.FloatRange(min=0), "Seconds to keep serving, unready, after SIGTERM."
     )
-    max_body_bytes: int = setting(64 * MIB, _COUNT, "Largest request, after decompression.")
+    max_body_bytes: int = setting(64 * MIB, size, "Largest request, after decompression.")
     max_pixels: int = setting(256_000_000, _COUNT, "Largest image.")
     max_images: int = setting(256, _COUNT, "Most images in a request.")
     memory_limit: int | None = setting(
-        None,
-        _COUNT,
-        "Memory for all of the command's processes. Default: the container's limit.",
-        metavar="BYTES",
+        None, size, "Memory for all of the command's processes. Default: the container's limit."
     )
     max_concurrent_requests: int | None = setting(
         None,
@@ -117,13 +134,13 @@ class ServerSettings(DescriptionSettings):
     )
     max_buffered_bytes: int | None = setting(
         None,
-        _COUNT,
+        size,
         "Bodies and tensors held by in-flight requests; more get 429. "
         f"Default: {BUFFERED_BYTES // MIB} MiB, or no bound of its own under a memory limit.",
     )
     max_decode_bytes: int | None = setting(
         None,
-        _COUNT,
+        size,
         "Pixels held by concurrent decodes; more wait. "
         f"Default: {DECODE_BYTES // MIB} MiB, or no bound of its own under a memory limit.",
     )
@@ -133,7 +150,7 @@ class ServerSettings(DescriptionSettings):
     api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
     api_key_file: tuple[Path, ...] = setting(
         (),
-        click.Path(dir_okay=False, path_type=Path),
+        _Files(dir_okay=False, path_type=Path),
         "Keys, one a line, read again when they change; repeatable. Wins over --api-key.",
     )
     tls_cert: Path | None = setting(None, FILE, "PEM certificate chain: both ports use TLS.")

@@ -5,6 +5,7 @@ import signal
 import socket
 from dataclasses import fields
 
+import click
 import psutil
 import pytest
 import yaml
@@ -52,6 +53,27 @@ def test_every_setting_is_a_flag_its_underscore_spelling_and_a_variable(parse, c
         assert value != parse(command)[name], name
         assert value == parse(command, f"--{name}={text}")[name], name
         assert value == parse(command, **{f"PIXRELAY_{name.upper()}": text})[name], name
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("4096", 4096), ("512Mi", 2**29), ("1GiB", 2**30), ("1.5 GB", 15 * 10**8), ("2g", 2 * 10**9)],
+)
+def test_a_size_may_have_a_unit(parse, text, size):
+    for name in ("memory_limit", "max_body_bytes", "max_buffered_bytes", "max_decode_bytes"):
+        assert parse("predictor", f"--{name}={text}")[name] == size
+
+
+@pytest.mark.parametrize("text", ["0", "512m", "-1Gi", "1,5GB", "much"])
+def test_a_size_that_is_none_or_ambiguous_is_refused(parse, text):
+    with pytest.raises(click.BadParameter, match="512Mi or 1GiB"):
+        parse("predictor", f"--memory-limit={text}")
+
+
+@pytest.mark.parametrize("text", ["a b", "a:b"])
+def test_a_variable_names_several_key_files(parse, text):
+    files = parse("predictor", PIXRELAY_API_KEY_FILE=text)["api_key_file"]
+    assert [file.name for file in files] == ["a", "b"]
 
 
 def test_kserves_names_work_and_a_flag_wins(parse):
