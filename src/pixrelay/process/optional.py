@@ -9,6 +9,8 @@ _INSTALLED_BY = {
     "pixrelay_predictor": ". ./predictor",
     "pixrelay_transformer": ". ./transformer",
     "opentelemetry": "'.[tracing]'",
+    "obstore": "'.[bulk]'",
+    "pyarrow": "'.[bulk]'",
     "faster_coco_eval": "'.[coco]'",
     "transformers": "'./predictor[transformers]'",
     "nncf": "'./predictor[int8]'",

@@ -19,15 +19,15 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
+from pixrelay.stores import Entry, StoreError, StoreUnavailableError
+from pixrelay.stores.places import open_store
 from pixrelay_predictor.registry.follower import Follower, public_reason
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.version import ModelConfig, version_spec
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.spec import cache_folder
-from pixrelay_predictor.storage import Entry, StoreError, StoreUnavailableError
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.layout import Listing, group_by_model
-from pixrelay_predictor.storage.urls import open_store
 
 log = logging.getLogger(__name__)
 

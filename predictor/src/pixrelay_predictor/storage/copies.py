@@ -17,7 +17,7 @@ from time import monotonic
 
 from pixrelay.errors import StartupError, quoted
 from pixrelay.settings import MIB
-from pixrelay_predictor.storage import Entry, Store, StoreError
+from pixrelay.stores import Entry, Store, StoreError
 
 log = logging.getLogger(__name__)
 

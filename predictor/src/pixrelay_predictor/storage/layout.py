@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from pixrelay.stores import Entry
 from pixrelay_predictor.spec import MODEL_NAME
-from pixrelay_predictor.storage import Entry
 
 CONFIG, TRITON_CONFIG = "config.yaml", "config.pbtxt"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")

@@ -9,27 +9,19 @@ from typing import TypeVar
 
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import ModelSettings
+from pixrelay.stores import Entry, Store, StoreError
+from pixrelay.stores.places import is_url
 from pixrelay_predictor.spec import cache_folder
-from pixrelay_predictor.storage import RECIPE_FILES, Entry, Store, StoreError, sidecars_of
+from pixrelay_predictor.storage import RECIPE_FILES, sidecars_of
 from pixrelay_predictor.storage.copies import Copies
-from pixrelay_predictor.storage.folder import Folder
 
 S = TypeVar("S", bound=ModelSettings)
 
-_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]*://")
 _CALLABLE = re.compile(r"(?<=\.py)(:\w+)$")
 
 
-def open_store(location: str) -> Store:
-    if not _URL.match(location):
-        return Folder(Path(location.removeprefix("file://")))
-    from pixrelay_predictor.storage.remote import Bucket
-
-    return Bucket(location)
-
-
 def has_urls(settings: ModelSettings) -> bool:
-    return any(_URL.match(split_name(text)[1]) for text in _specs(settings))
+    return any(is_url(split_name(text)[1]) for text in _specs(settings))
 
 
 def with_downloads(settings: S, holder: ExitStack) -> S:
@@ -39,7 +31,7 @@ def with_downloads(settings: S, holder: ExitStack) -> S:
     local = []
     for text in _specs(settings):
         name, spec = split_name(text)
-        if _URL.match(spec):
+        if is_url(spec):
             url, *function = _CALLABLE.split(spec)
             spec = "".join([str(_download(url, cache_folder(settings), holder)), *function])
         local.append(spec if name is None else f"{name}={spec}")
@@ -52,7 +44,7 @@ def _specs(settings: ModelSettings) -> tuple[str, ...]:
 
 def _download(url: str, cache: Path, holder: ExitStack) -> Path:
     """The local path ends in the URL's last name, which gives the model its default name."""
-    from pixrelay_predictor.storage.remote import Bucket, WebFile
+    from pixrelay.stores.remote import Bucket, WebFile
 
     def copy(store: Store, entries: list[Entry], inside: str = "") -> Path:
         copies = Copies(store, cache, url.partition("?")[0])

@@ -14,7 +14,7 @@ from obstore.store import HTTPStore, from_url
 
 from pixrelay.errors import StartupError, quoted
 from pixrelay.settings import MIB
-from pixrelay_predictor.storage import Entry, Store, StoreError, StoreUnavailableError, is_hidden
+from pixrelay.stores import Entry, Store, StoreError, StoreUnavailableError, is_hidden
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

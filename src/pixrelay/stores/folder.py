@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pixrelay.settings import MIB
-from pixrelay_predictor.storage import Entry, Store, StoreError, is_hidden
+from pixrelay.stores import Entry, Store, StoreError, is_hidden
 
 
 class Folder(Store):
