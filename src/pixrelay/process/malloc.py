@@ -35,9 +35,19 @@ def trim() -> None:
 
 def resident() -> int:
     """The bytes that the kernel can't take back: mapped files are left out. 0 without /proc."""
-    if (file := _statm()) is None:
+    return 0 if (file := _statm()) is None else _anonymous(os.pread(file, 256, 0))
+
+
+def resident_of(pid: int) -> int:
+    """As `resident`, of another process. 0 if it has ended."""
+    try:
+        return _anonymous(Path(f"/proc/{pid}/statm").read_bytes())
+    except OSError:
         return 0
-    _, pages, of_files, *_ = os.pread(file, 256, 0).split()
+
+
+def _anonymous(statm: bytes) -> int:
+    _, pages, of_files, *_ = statm.split()
     return (int(pages) - int(of_files)) * mmap.PAGESIZE
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 from time import monotonic
 
 from pixrelay.errors import LimitError
@@ -17,15 +18,20 @@ _USABLE = 7 / 8  # the rest is for connections, small decodes and the allocator'
 # and one of them is copied twice.
 _UNCLAIMED_MESSAGES = 4
 _MIN_SIZE = 64 * MIB
+_FAIR_PART = 1 / 16  # of the limit, which models must leave for requests to claim
 _MEASURE_EVERY = 1.0
 _MEASURE_AFTER = 16 * MIB  # RSS is also measured whenever this much has been claimed
 _TRIM_ABOVE = 256 * MIB
 
 
+def memory_limit(settings: ServerSettings) -> float:
+    """In bytes, for all the processes of this command. Infinite if there is none."""
+    return settings.memory_limit or cgroups.memory_limit() or math.inf
+
+
 def share_of_limit(settings: ServerSettings) -> float:
-    """The bytes that each process of this command may use. Infinite if there is no limit."""
-    limit = settings.memory_limit or cgroups.memory_limit() or math.inf
-    return limit / len(shared_state.all_processes)
+    """The bytes that each process of this command may use."""
+    return memory_limit(settings) / len(shared_state.all_processes)
 
 
 def largest_grpc_reply(settings: ServerSettings) -> int:
@@ -40,19 +46,48 @@ def largest_grpc_request(settings: ServerSettings) -> int:
     return min(2 * most, largest_grpc_reply(settings))
 
 
+def rss_of_all() -> int:
+    """Of every process of this command, now."""
+    others = (state for state in shared_state.all_processes if state.pid not in (0, os.getpid()))
+    return malloc.resident() + sum(malloc.resident_of(state.pid) for state in others)
+
+
+def take_baseline() -> None:
+    """Counts all that this process holds now as the models', and none as the requests'."""
+    shared_state.this_process.idle_rss = malloc.resident()
+
+
+def left_for_models(settings: ServerSettings) -> float:
+    """What more models may keep, so that requests still have a fair part. It may be negative."""
+    processes, own = shared_state.all_processes, shared_state.this_process
+    own.idle_rss = min(own.idle_rss or math.inf, malloc.resident())
+    share = share_of_limit(settings)
+    for_requests = _set_aside(settings) + max(_MIN_SIZE, share * _FAIR_PART)
+    return sum(share * _USABLE - for_requests - int(state.idle_rss) for state in processes)
+
+
+def left_for_loads(settings: ServerSettings) -> float:
+    """What a load may take for a while, beside the requests that are in flight now."""
+    return memory_limit(settings) * _USABLE - rss_of_all()
+
+
+def _set_aside(settings: ServerSettings) -> int:
+    return _UNCLAIMED_MESSAGES * largest_grpc_request(settings)
+
+
 class Account(Budget):
     """Claims are estimates, and users' code makes none, so the process's RSS is watched too."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.share = share_of_limit(settings)
-        self._set_aside = _UNCLAIMED_MESSAGES * largest_grpc_request(settings)
+        self._set_aside = _set_aside(settings)
         self._is_loading = True
         self._newly_claimed = 0.0
         self._next_trim = 0.0
         self._unclaimed = 0.0  # the part of the RSS that no claim explains
         self._unclaimed_when_idle = 0.0
         self._state = shared_state.this_process
-        self._state.idle_rss = malloc.resident()
+        take_baseline()
         super().__init__(max(self._for_requests(), _MIN_SIZE), "--memory-limit")
 
     def check_size(self, claim: float) -> None:
