@@ -17,6 +17,7 @@ DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 REQUESTS_PER_MODEL = 128
 BUFFERED_BYTES = 192 * MIB
 DECODE_BYTES = 512 * MIB
+CACHE_BYTES = 10240 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
 # The list of tasks. Each has a file in tasks/. A model gets the first that recognises it.
 TaskName = Literal["classification", "detection", "segmentation", "embedding", "raw"]
@@ -256,6 +257,12 @@ class ModelSettings(DescriptionSettings):
         None,
         click.Path(file_okay=False, path_type=Path),
         "Where conversions and downloads are kept. Default: pixrelay in the user's cache folder.",
+    )
+    cache_limit: int = setting(
+        CACHE_BYTES,
+        size,
+        "Most that --cache-dir holds. What was used least recently is deleted first, "
+        "and never what a process is using.",
     )
     max_batch_size: int = setting(8, _COUNT, "Most rows that the model runs at once.")
 

@@ -3,12 +3,13 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pixrelay.errors import StartupError
 from pixrelay.model.overrides import Overrides
-from pixrelay.settings import ModelSettings
+from pixrelay.settings import CACHE_BYTES, ModelSettings
+from pixrelay.stores.cache import Holder
 from pixrelay.tasks import TASK_CLASSES
 from pixrelay.tensors import Array
 
@@ -53,6 +54,7 @@ class RunOptions:
     precision: str
     max_batch_size: int
     cache_dir: Path | None  # None: no conversion is kept or reused
+    cache_limit: int = CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class ModelSpec:
     version: str | None = None
     reshapes: tuple[Reshape, ...] = ()
     triton_inputs: tuple[str, ...] = ()  # the names in config.pbtxt
+    # This process has loaded and checked it before, so no conversion or check is repeated.
+    is_reload: bool = False
+    # The cache's entries that its model uses.
+    held: Holder = field(default_factory=Holder, compare=False, repr=False)
 
     @property
     def joins_other_models(self) -> bool:

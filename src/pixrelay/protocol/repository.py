@@ -9,6 +9,8 @@ Action = Literal["load", "unload"]
 Index = list[dict[str, str]]  # each with a name and a state, and perhaps a version and a reason
 
 READY, UNAVAILABLE, LOADING = "READY", "UNAVAILABLE", "LOADING"
+UNLOADED = "unloaded"  # the reason of a version that has no fault
+LAZY_LOADING = "lazy_loading"  # an extension in the metadata of a predictor that loads on demand
 
 
 def check_parameters(names: Collection[str]) -> None:

@@ -13,6 +13,7 @@ from pixrelay.serving.servable import Servable
 
 class Registry(ABC):
     after_change: Callable[[], None]  # the data plane's, to call when models have come or gone
+    extensions: tuple[str, ...] = ()  # what it adds to those of the server's metadata
 
     @abstractmethod
     async def start(self) -> None:
@@ -43,6 +44,10 @@ class Registry(ABC):
     @abstractmethod
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
         """Without a version, of the one with the largest share. Raises as `lease` does."""
+
+    async def check_ready(self, name: str, version: str, headers: Headers) -> None:
+        """Raises as `lease` would."""
+        await self.describe(name, version, headers)
 
     async def index(self, headers: Headers) -> Index | None:
         """Every version in the repository. None if there is no repository."""

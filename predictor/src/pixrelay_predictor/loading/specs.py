@@ -57,6 +57,7 @@ def spec_for(
         settings.precision,
         settings.max_batch_size,
         cache_folder(settings),
+        settings.cache_limit,
     )
     hook, trial_photo = file_for("preprocess", sections), file_for("trial_photo", sections)
     return ModelSpec(

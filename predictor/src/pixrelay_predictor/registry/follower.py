@@ -14,7 +14,7 @@ from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
 from pixrelay.stores import Entry, StoreError
-from pixrelay_predictor.registry.version import ModelConfig, read_model_config
+from pixrelay_predictor.loading.version_specs import ModelConfig, read_model_config
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 

@@ -21,9 +21,9 @@ from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
 from pixrelay.stores import Entry, StoreError, StoreUnavailableError
 from pixrelay.stores.places import open_store
+from pixrelay_predictor.loading.version_specs import ModelConfig, version_spec
 from pixrelay_predictor.registry.follower import Follower, public_reason
 from pixrelay_predictor.registry.local import LocalRegistry
-from pixrelay_predictor.registry.version import ModelConfig, version_spec
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
 from pixrelay_predictor.spec import cache_folder
 from pixrelay_predictor.storage.copies import Copies

@@ -8,7 +8,7 @@ from pixrelay.stores import Entry
 from pixrelay_predictor.spec import MODEL_NAME
 
 CONFIG, TRITON_CONFIG = "config.yaml", "config.pbtxt"
-_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 @dataclass
@@ -44,7 +44,7 @@ def group_by_model(entries: Iterable[Entry]) -> tuple[dict[str, Listing], set[st
                 warnings.add(f"{name}/ is ignored: a name has letters, digits, '_', '.' and '-'")
             case [name, _]:
                 models.setdefault(name, Listing()).shared.append(entry)
-            case [name, version, _, *_] if _VERSION.fullmatch(version):
+            case [name, version, _, *_] if VERSION.fullmatch(version):
                 models.setdefault(name, Listing()).versions.setdefault(version, []).append(entry)
             case [name, folder, _, *_]:
                 models.setdefault(name, Listing())

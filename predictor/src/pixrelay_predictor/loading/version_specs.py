@@ -1,5 +1,6 @@
 """What a model's config files say, and the spec that they give each version."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,13 @@ from pydantic import BeforeValidator, Field
 from pixrelay.errors import StartupError
 from pixrelay.model.config_file import FileKeys, Section, parse_config
 from pixrelay.model.text_files import read_text
-from pixrelay.settings import PredictorSettings
+from pixrelay.settings import ModelSettings
+from pixrelay.stores import Entry
 from pixrelay_predictor.formats import likely_formats
 from pixrelay_predictor.formats.hub import Hub
 from pixrelay_predictor.loading.specs import locations_in, spec_for
-from pixrelay_predictor.spec import ModelSpec
-from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
+from pixrelay_predictor.spec import MODEL_NAME, ModelSpec
+from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, VERSION, Listing
 from pixrelay_predictor.storage.pbtxt import TritonConfig, read_pbtxt
 
 _AS_PERCENT = BeforeValidator(lambda share: str(share).removesuffix("%").strip())
@@ -70,8 +72,24 @@ def _check_spelling(paths: list[str]) -> None:
             raise StartupError(f"{path}: a config is called {CONFIG} or {TRITON_CONFIG}")
 
 
+def spec_of_version(folder: Path, settings: ModelSettings) -> ModelSpec | None:
+    """What `serve` loads for a local REPOSITORY/NAME/VERSION. None for any other place."""
+    folder = Path(os.path.normpath(folder.expanduser().absolute()))
+    model, name = folder.parent, folder.parent.name
+    if not (folder.is_dir() and VERSION.fullmatch(folder.name) and MODEL_NAME.fullmatch(name)):
+        return None
+    shared = [Entry(f"{name}/{file.name}", 0, "") for file in model.iterdir() if file.is_file()]
+    listing = Listing(shared)
+    pbtxt, yaml = (
+        read_text(model / file) if listing.shared_file(file) else ""
+        for file in (TRITON_CONFIG, CONFIG)
+    )
+    config = read_model_config(name, listing, pbtxt, yaml)
+    return version_spec(model.parent, name, folder.name, config, settings)
+
+
 def version_spec(
-    copy: Path, name: str, version: str, config: ModelConfig, settings: PredictorSettings
+    copy: Path, name: str, version: str, config: ModelConfig, settings: ModelSettings
 ) -> ModelSpec:
     """`copy` holds the version's files, as they lie in the repository."""
     folder, triton = copy / name / version, config.triton
@@ -89,11 +107,7 @@ def version_spec(
     if others:
         raise StartupError(f"{folder} holds several archives; give each a model of its own")
     spec = spec_for(name, location, settings, sections)
-    run = replace(
-        spec.run,
-        max_batch_size=triton.max_batch_size or settings.max_batch_size,
-        cache_dir=copy / ".conversions",  # so that they go when the copy does
-    )
+    run = replace(spec.run, max_batch_size=triton.max_batch_size or settings.max_batch_size)
     inputs = tuple(str(tensor.name) for tensor in triton.keys.inputs or ())
     return replace(spec, run=run, version=version, reshapes=triton.reshapes, triton_inputs=inputs)
 
