@@ -17,12 +17,20 @@ from numpy.typing import ArrayLike, NDArray
 
 from pixrelay import errors
 from pixrelay.client import connect
-from pixrelay.client.arguments import ImageLike, image_files, is_batch, options_of, tensors_of
+from pixrelay.client.arguments import (
+    ImageLike,
+    image_files,
+    is_batch,
+    options_of,
+    tensors_of,
+    text_payloads,
+)
 from pixrelay.client.connection import Connection, Inference, Target, reading_reply
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext, v1
-from pixrelay.protocol.options import Options
+from pixrelay.protocol.options import CANDIDATE_LABELS, Options
+from pixrelay.protocol.texts import no_text_tower
 from pixrelay.settings import MIB, PROTOCOLS
 from pixrelay.tensors import Tensors, bytes_tensor
 
@@ -90,9 +98,11 @@ class AsyncClient:
         top_k: int | None = None,
         threshold: float | None = None,
         normalize: bool | None = None,
+        candidate_labels: Iterable[str] | None = None,
         **options: Any,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
+        options[CANDIDATE_LABELS] = candidate_labels
         checked = options_of(dict(options, top_k=top_k, threshold=threshold, normalize=normalize))
         batch: list[Any] = list(images) if is_batch(images) else [images]  # type: ignore[arg-type]
         for _ in range(_MAX_ATTEMPTS):
@@ -101,6 +111,11 @@ class AsyncClient:
                 with reading_reply():
                     return answers if is_batch(images) else answers[0]
         raise errors.UnavailableError(_BEING_REPLACED)
+
+    async def embed_text(self, texts: str | Iterable[str], *, normalize: bool | None = None) -> Any:
+        """A two-tower model's vector for one text, or a list of them for any number of texts."""
+        vectors = await self.predict(text_payloads(texts), normalize=normalize)
+        return vectors[0] if isinstance(texts, str) else vectors
 
     async def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""
@@ -223,6 +238,10 @@ class AsyncClient:
     ) -> Any:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
+        if CANDIDATE_LABELS in options and not (model.info.text_tower or model.info.hooked):
+            self._model = None  # the next call sees a model that has gained one
+            # An older server, or someone else's, would answer as if there were no labels.
+            raise no_text_tower(model.info).at(CANDIDATE_LABELS)
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
@@ -314,14 +333,23 @@ class Client:
         top_k: int | None = None,
         threshold: float | None = None,
         normalize: bool | None = None,
+        candidate_labels: Iterable[str] | None = None,
         **options: Any,
     ) -> Any:
         """The answer for one image, or a list of answers for any number of them."""
         # A generator runs the caller's code, which must stay off the event loop.
         if isinstance(images, Iterator) and is_batch(images):
             images = list(images)
+        if isinstance(candidate_labels, Iterator):
+            candidate_labels = list(candidate_labels)
+        options[CANDIDATE_LABELS] = candidate_labels
         options.update(top_k=top_k, threshold=threshold, normalize=normalize)
         return _run(self._client.predict(images, **options))
+
+    def embed_text(self, texts: str | Iterable[str], *, normalize: bool | None = None) -> Any:
+        """A two-tower model's vector for one text, or a list of them for any number of texts."""
+        texts = list(texts) if isinstance(texts, Iterator) else texts
+        return _run(self._client.embed_text(texts, normalize=normalize))
 
     def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""

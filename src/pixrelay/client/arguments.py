@@ -14,17 +14,23 @@ from PIL import Image
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol import jsontext
-from pixrelay.protocol.options import Options, from_parameters
+from pixrelay.protocol.options import CANDIDATE_LABELS, Options, from_parameters
+from pixrelay.protocol.texts import text_payload
 from pixrelay.tasks import TASK_CLASSES
+from pixrelay.tasks.zero_shot import ZeroShot
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | NDArray[np.uint8]
 
 _MAX_INTEGER = 10**9 - 1  # The largest that a server reads, and as good as no limit.
-_SCHEMAS = {
-    each["name"]: each["schema"] for task in TASK_CLASSES.values() for each in task.parameters
+_TASKS = (*TASK_CLASSES.values(), ZeroShot)
+_SCHEMAS = {each["name"]: each["schema"] for task in _TASKS for each in task.parameters}
+_EXACT_TYPES = {
+    "integer": (int, "a whole number"),
+    "boolean": (bool, "True or False"),
+    "string": (str, "a string"),
+    "array": (list, "a list of strings"),
 }
-_EXACT_TYPES = {"integer": (int, "a whole number"), "boolean": (bool, "True or False")}
 _PNG_MODES = {"1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA"}
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
 
@@ -36,12 +42,31 @@ def is_batch(images: object) -> bool:
     return isinstance(images, Iterable) and not is_one
 
 
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def text_payloads(texts: object) -> list[bytes]:
+    """Of one text, or of any number of them."""
+    payloads: list[bytes] = []
+    for index, text in enumerate(texts if _is_sequence(texts) else [texts]):  # type: ignore[arg-type]
+        try:
+            if not isinstance(text, str):
+                raise BadInputError(f"expected a string, got {type(text).__name__}")
+            payloads.append(text_payload(str(text)))
+        except PixrelayError as error:
+            raise error.at_instance(index) from None
+    return payloads
+
+
 def options_of(given: Mapping[str, Any]) -> Options:
     """Checks the options against those that the tasks declare. None means the task's default."""
     values = {}
     for name, value in given.items():
         if name not in _SCHEMAS:
             raise BadInputError(f"no option named {quoted(name)}; there are {', '.join(_SCHEMAS)}")
+        if _SCHEMAS[name]["type"] == "array" and _is_sequence(value):
+            value = [*value]
         kind, expected = _EXACT_TYPES.get(_SCHEMAS[name]["type"], (type(value), ""))
         if value is not None and type(value) is not kind:
             raise BadInputError(f"{name}: expected {expected}, got {quoted(value)}")
@@ -50,6 +75,8 @@ def options_of(given: Mapping[str, Any]) -> Options:
     for task in TASK_CLASSES.values():
         if any(each["name"] in options for each in task.parameters):
             task(options)  # It refuses a value that is out of range.
+    if CANDIDATE_LABELS in options:
+        ZeroShot(options)
     return options
 
 

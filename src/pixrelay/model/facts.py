@@ -10,6 +10,19 @@ from pixrelay.settings import BoxLayout, Scores, TaskName
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextTower:
+    """The half of a model such as SigLIP or CLIP that embeds texts into its photos' space."""
+
+    max_tokens: int  # of a text, with those that mark its start and end
+    width: int  # of a vector
+    # A label's logit is its cosine with the photo, times the scale, plus the bias.
+    scale: float
+    bias: float
+    scores: Scores
+    tokenizer: str  # a hash, so that the fingerprint changes with it
+
+
+@dataclass(frozen=True, kw_only=True)
 class Traits:
     """How a model is fed, and how its outputs are read."""
 
@@ -22,6 +35,7 @@ class Traits:
     scores: Scores | None = None  # None: nobody has said, and the model has not been seen
     box_layout: BoxLayout | None = None  # None: the outputs' names must tell
     nms_iou: float | None = None  # None: as is usual for the layout
+    text_tower: TextTower | None = None
     # Where each value came from. It is text for the log, and nothing is decided by it.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 

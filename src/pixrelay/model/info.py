@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any, Self
 
 import orjson
+from pydantic import TypeAdapter
 
 from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.facts import Traits
+from pixrelay.model.facts import TextTower, Traits
 from pixrelay.settings import TASKS, TaskName
 
 _SCHEMA = 2  # the version of the published properties
@@ -64,6 +65,7 @@ class ModelInfo(Traits):
             "max_batch_size": str(self.max_batch_size),
             "hooked": orjson.dumps(self.hooked).decode(),
             **{key: str(value) for key, value in boxes.items() if value is not None},
+            **({"text_tower": orjson.dumps(self.text_tower).decode()} if self.text_tower else {}),
         }
 
     def check_version(self, version: str) -> None:
@@ -114,7 +116,7 @@ class ModelInfo(Traits):
         contract, recipe, labels = (
             orjson.loads(properties[key]) for key in ("contract", recipe_key, "labels")
         )
-        shown = properties.get("shown_recipe")
+        shown, tower = properties.get("shown_recipe"), properties.get("text_tower")
         # We can't make a newer predictor's answers, so it gets the photos, as if it had a hook.
         is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
         return replace(
@@ -134,6 +136,7 @@ class ModelInfo(Traits):
             else properties.get("scores", "softmax"),
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
+            text_tower=TypeAdapter(TextTower).validate_json(tower) if tower else None,
             digest=properties.get("digest", ""),
             traffic=orjson.loads(properties.get("traffic", "{}")),
         )

@@ -9,6 +9,7 @@ from pixrelay.protocol import jsontext
 
 Options = Mapping[str, str]
 
+CANDIDATE_LABELS = "candidate_labels"  # a list, so its text is a JSON array
 _ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
@@ -23,7 +24,7 @@ def _as_text(value: Any) -> str:
         return value
     try:
         text = jsontext.dumps(value).decode()
-    except TypeError:  # an integer beyond 64 bits
+    except TypeError:  # an integer beyond 64 bits, or a string that is not Unicode
         return str(value)
     return text.removesuffix(".0")  # some writers of JSON give every number a point
 
@@ -50,6 +51,16 @@ def share_of(options: Options, name: str, *, default: float) -> float:
         if 0 <= (share := float(options[name])) <= 1:
             return share
     raise BadInputError(f"{name}: expected a number from 0 to 1, got {quoted(options[name])}")
+
+
+def texts_of(options: Options, name: str) -> list[str]:
+    """Of an option that is a list."""
+    text = options.get(name, "")
+    with suppress(BadInputError):
+        texts = jsontext.loads(text.encode(), arrays=False)
+        if texts and isinstance(texts, list) and all(isinstance(each, str) for each in texts):
+            return texts
+    raise BadInputError(f"{name}: expected a list of one or more strings, got {quoted(text)}")
 
 
 def switch_of(options: Options, name: str, *, default: bool = False) -> bool:

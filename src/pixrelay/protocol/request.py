@@ -1,6 +1,6 @@
 """An inference request and its reply, whichever protocol carries them.
 
-A payload is an element of a BYTES input: usually an image file.
+A payload is an element of a BYTES input: usually an image file, or else a text (see `texts.py`).
 """
 
 from collections.abc import Mapping
@@ -156,6 +156,7 @@ class Reply:
     answers: Any = None  # one for each payload, ready for JSON, if they were wanted
     placements: dict[int, Placement] = field(default_factory=dict)  # by image, where we decoded it
     crops: dict[int, bytes] = field(default_factory=dict)  # PNGs of what the model saw, if wanted
+    tokens: int = 0  # in the request's texts, without padding
     response: HandlerReply | None = None  # a TorchServe handler's own, on TorchServe's route
 
     @property

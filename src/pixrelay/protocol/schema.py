@@ -3,7 +3,7 @@
 from typing import Any
 
 Json = dict[str, Any]
-INTEGER, NUMBER = {"type": "integer"}, {"type": "number"}
+INTEGER, NUMBER, STRING = {"type": "integer"}, {"type": "number"}, {"type": "string"}
 LABEL = {"type": ["string", "null"]}
 _TYPES: dict[type, str] = {bool: "boolean", int: "integer", float: "number"}
 
@@ -19,4 +19,9 @@ def array_of(items: Json, size: int = -1) -> Json:
 
 def query_parameter(name: str, description: str, default: float, **bounds: int) -> Json:
     schema = {"type": _TYPES[type(default)], "default": default}
-    return {"name": name, "in": "query", "description": description, "schema": schema | bounds}
+    return optional_parameter(name, description, schema | bounds)
+
+
+def optional_parameter(name: str, description: str, schema: Json) -> Json:
+    """One that has no default: leaving it out means something else than any value."""
+    return {"name": name, "in": "query", "description": description, "schema": schema}

@@ -88,7 +88,7 @@ def _renamed(instance: Any, specs: Sequence[TensorSpec]) -> Any:
     if isinstance(instance, dict) and len(instance) == len(specs) == 1:
         ((key, value),) = instance.items()
         if key not in ("b64", specs[0].name, *_WRAPPERS) and specs[0].dtype != "BYTES":
-            is_image = isinstance(value, str) and is_base64_image(value.encode())
+            is_image = isinstance(value, str) and key != "text" and is_base64_image(value.encode())
             if is_image or isinstance(value, list | np.ndarray):
                 return {specs[0].name: value}
     return instance
@@ -101,8 +101,13 @@ def decode_bare(body: bytes, specs: Sequence[TensorSpec], hooked: bool = False) 
     document = _loads(body, specs)
     if isinstance(document, dict) and "instances" in document:
         return _from_envelope(document, specs, hooked)
+    names = {spec.name for spec in specs}
+    if isinstance(document, dict) and set(document) == {"inputs", "parameters"} != names:
+        inputs = document["inputs"]  # Hugging Face's envelope, where one image needs no list
+        listed = [inputs] if isinstance(inputs, str) else inputs
+        return _from_envelope(document | {"inputs": listed}, specs, hooked)
     document = document if hooked else _renamed(document, specs)
-    named = isinstance(document, dict) and set(document) == {spec.name for spec in specs}
+    named = isinstance(document, dict) and set(document) == names
     lone = isinstance(document, dict) and not named
     return decode_instances([document] if lone else document, specs), {}
 
@@ -191,7 +196,7 @@ def _row(instance: Any, name: str, datatype: str | None) -> Array:
     for key in (name, *encoded, *_WRAPPERS):
         if key in instance:
             return _row(instance[key], name, datatype)
-    return _scalar(JsonText(jsontext.dumps(instance)))  # only a hook can say what it means
+    return _scalar(JsonText(jsontext.dumps(instance)))  # a text, or else it is for a hook
 
 
 def _is_number(value: Any) -> bool:

@@ -97,6 +97,8 @@ def _fitted(name: str, model: Facts) -> ModelInfo:
     )
     try:
         info = task_of(info).fit(info, observed.outputs)
+        if task not in ("embedding", "raw") or len(info.outputs) != 1:
+            info = replace(info, text_tower=None)  # a text is answered as a photo's vector is
         return with_scores(info, observed)
     except ModelError as error:
         raise StartupError(str(error)) from None

@@ -46,6 +46,10 @@ def decisions(info: ModelInfo) -> list[Decision]:
         made.append(Decision("box_layout", layout, origin("box_layout", "its outputs"), "--config"))
     if template := origin("texts"):
         made.append(Decision("texts", repr(template), "it is a zero-shot classifier", "--labels"))
+    if tower := info.text_tower:
+        made.append(
+            Decision("texts", f"up to {tower.max_tokens} tokens", "its text tower", "--model")
+        )
     labels = _labels(info.labels or ())
     return [*made, Decision("labels", labels, origin("labels", "it states none"), "--labels")]
 

@@ -17,6 +17,8 @@ from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.image_model import ImageModel
 from pixrelay.serving.relay import Relay
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
+from pixrelay.serving.texts import DormantTower, LocalEncoder, RemoteEncoder
+from pixrelay.serving.two_tower_model import TwoTowerModel
 from pixrelay.settings import ServerSettings
 
 
@@ -60,11 +62,16 @@ class Composer:
         assert self.hooks
         return HookedModel(info, None, self.hooks, self._settings)
 
-    def compose(self, info: ModelInfo, runner: Runner, own_hooks: Hooks | None = None) -> Servable:
-        most = self._settings.max_images
+    def compose(
+        self,
+        info: ModelInfo,
+        runner: Runner,
+        own_hooks: Hooks | None = None,
+        text_tower: DormantTower | None = None,
+    ) -> Servable:
         if self.is_a_model:
             return self.hook_as_model(info)
-        servable: Servable = ImageModel(info, runner, self._preprocessor, self._decoders, most)
+        servable: Servable = self._image_model(info, runner, text_tower)
         if info.platform == handler.PLATFORM:
             servable = HandlerModel(info, runner, self._settings)
         elif isinstance(runner, RemoteRunner) and runner.reads_payloads:
@@ -72,6 +79,14 @@ class Composer:
         of_config = own_hooks or self._model_hooks.get(info.name) or self._model_hooks.get("")
         hooks = self.hooks or of_config
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
+
+    def _image_model(self, info: ModelInfo, runner: Runner, own: DormantTower | None) -> ImageModel:
+        parts = info, runner, self._preprocessor, self._decoders, self._settings.max_images
+        if (tower := info.text_tower) and own:
+            return TwoTowerModel(tower, LocalEncoder(tower, own, runner), *parts)
+        if tower and isinstance(runner, RemoteRunner) and not runner.reads_payloads:
+            return TwoTowerModel(tower, RemoteEncoder(tower, runner), *parts)
+        return ImageModel(*parts)
 
 
 async def config_hooks(

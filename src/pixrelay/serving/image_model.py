@@ -17,6 +17,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.protocol.texts import is_text, no_text_tower
 from pixrelay.resolver.recipes import how_to_state_one
 from pixrelay.serving.admission import BUFFER_COPIES, BYTES_AS_TEXT, OUTPUT_COPIES
 from pixrelay.serving.call import Call
@@ -68,9 +69,10 @@ class ImageModel(Servable):
         )
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        task, name = self._task(request.task_options), self.payload_input(request.inputs)
+        task = await self.task_for(call, request.task_options)
+        name = self.payload_input(request.inputs)
         if name is not None and self.info.recipe:
-            reply = await self._predict_photos(call, request, task, name, self.info.recipe)
+            reply = await self._predict_payloads(call, request, task, name, self.info.recipe)
         else:
             reply = await self._predict_tensors(call, request, task, name)
         if request.lone and request.wants is Wants.ANSWERS:  # a bare body gets exactly one answer
@@ -81,13 +83,16 @@ class ImageModel(Servable):
                 reply.answers = [reply.answers]  # the body was JSON with several images
         return reply
 
-    async def _predict_photos(
+    async def _predict_payloads(
         self, call: Call, request: Request, task: Task, name: str, recipe: Recipe
     ) -> Reply:
         files = listed_payloads(request.inputs[name], self._max_images)
+        for index, file in enumerate(files):
+            if is_text(file):
+                raise request.locate(no_text_tower(self.info), name, index)
         others = self._companions(request.inputs, name, len(files))
         reply = Reply(self.info)
-        photos = Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
+        photos = self._photos(files, request, name, recipe, reply)
         wants_answers = request.wants_answers(has_payloads=True)
         if wants_answers and (task.is_spatial or recipe.varies) and not request.names_a_tensor:
             # Each photo's outputs may be huge and have their own shape, so they are never joined.
@@ -117,6 +122,11 @@ class ImageModel(Servable):
         if drops_outputs:
             reply.outputs = {}
         return reply
+
+    def _photos(
+        self, files: list[bytes], request: Request, name: str, recipe: Recipe, reply: Reply
+    ) -> Photos:
+        return Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
 
     async def _run_photos(self, call: Call, photos: Photos, others: Tensors) -> Tensors:
         joins = self.info.max_batch_size and not photos.recipe.varies

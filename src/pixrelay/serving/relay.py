@@ -5,14 +5,16 @@ from urllib.parse import urlencode
 
 import pybase64
 
-from pixrelay.errors import PixrelayError, about_lone_payload
+from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.process.threads import LARGE_TEXT, offload_if
-from pixrelay.protocol import options, v1
+from pixrelay.protocol import v1
+from pixrelay.protocol.options import CANDIDATE_LABELS, Options, from_unread
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import RemoteRunner, Servable
-from pixrelay.tasks import task_of
+from pixrelay.tasks import parameters_of, task_of
+from pixrelay.tasks.base import Task
 from pixrelay.tensors import Tensors, bytes_tensor
 
 _MOST_OPTION_BYTES = 4096  # proxies commonly take 8 KiB of headers
@@ -28,7 +30,7 @@ class Relay(Servable):
         if isinstance(text, Instances):
             return await super().parse(call, text)
         body = text.payload
-        return {}, await offload_if(len(body) > LARGE_TEXT, options.from_unread, body)
+        return {}, await offload_if(len(body) > LARGE_TEXT, from_unread, body)
 
     async def predict(self, call: Call, request: Request) -> Reply:
         if request.unparsed:
@@ -36,7 +38,8 @@ class Relay(Servable):
                 return await self._answers(call, _wrapped(request.unparsed.payload), request)
             except PixrelayError as error:
                 raise about_lone_payload(error) from None
-        if self.payload_input(inputs := request.inputs) is None:
+        inputs, is_zero_shot = request.inputs, CANDIDATE_LABELS in request.task_options
+        if self.payload_input(inputs) is None and not is_zero_shot:
             return await self._for_tensors.predict(call, request)
         if request.wants is Wants.TENSORS:
             return Reply(self.info, await self._hop.run(call, inputs, self._options(request)))
@@ -45,17 +48,24 @@ class Relay(Servable):
             reply.outputs = await self._hop.run(call, inputs, self._options(request))
         return reply
 
+    async def task_for(self, call: Call, options: Options) -> Task:
+        """A hook of our own asks, which makes the answers itself from the predictor's tensors."""
+        if self.info.text_tower and CANDIDATE_LABELS in options:
+            raise BadInputError(f"{CANDIDATE_LABELS} can't pass a hook on both services")
+        return await super().task_for(call, options)
+
     async def _answers(self, call: Call, inputs: Tensors, request: Request) -> Reply:
         task_of(self.info)(request.options)  # refuses a bad option
         answers = await self._hop.answers(call, inputs, self._options(request))
         return Reply(self.info, answers=answers)
 
-    def _options(self, request: Request) -> options.Options:
+    def _options(self, request: Request) -> Options:
         """They cross in a header. Beside the task's own, as many as fit, the shortest first."""
         given = {name: text for name, text in request.options.items() if name != "crops"}
-        own = {parameter["name"] for parameter in task_of(self.info).parameters}
+        own = {parameter["name"] for parameter in parameters_of(self.info)}
         items = sorted(given.items(), key=lambda item: (item[0] not in own, len(item[1])))
-        sizes = accumulate(len(urlencode([item])) + 1 for item in items)
+        in_header = (item if item[0] != CANDIDATE_LABELS else ("", "") for item in items)
+        sizes = accumulate(len(urlencode([item])) + 1 for item in in_header)
         return {
             name: text
             for (name, text), size in zip(items, sizes, strict=True)

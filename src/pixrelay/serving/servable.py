@@ -9,10 +9,12 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import jsontext, v1
-from pixrelay.protocol.options import Options
+from pixrelay.protocol.options import CANDIDATE_LABELS, Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
+from pixrelay.protocol.texts import no_text_tower
 from pixrelay.serving.admission import BUFFER_COPIES, drop_json
 from pixrelay.serving.call import Call
+from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
 from pixrelay.tensors import Array, JsonText, Tensors, element_total
 
@@ -64,6 +66,14 @@ class Servable(ABC):
 
     @abstractmethod
     async def predict(self, call: Call, request: Request) -> Reply: ...
+
+    async def task_for(self, call: Call, options: Options) -> Task:
+        """What makes the answers of a request with these options. A bad option is refused."""
+        if isinstance(self._behind, Servable):
+            return await self._behind.task_for(call, options)
+        if CANDIDATE_LABELS in options and not self.info.hooked:  # a hook may read them itself
+            raise no_text_tower(self.info).at(CANDIDATE_LABELS)
+        return task_of(self.info)(options)
 
     def check_room(self) -> None:
         if self._behind:

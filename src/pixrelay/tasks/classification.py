@@ -1,18 +1,30 @@
 """Each image's answer is its likeliest classes, with their scores."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Any, ClassVar, cast, get_args
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from pixrelay.errors import ModelError
+from pixrelay.errors import BadInputError, ModelError, quoted
 from pixrelay.evaluation.agreement import LIKELY, Agreement, Entry, Numbers, class_of
 from pixrelay.model.facts import Traits
 from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.options import share_of
 from pixrelay.protocol.request import DEFAULT_TOP_K, Reply, top_k_of
-from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
+from pixrelay.protocol.schema import (
+    INTEGER,
+    LABEL,
+    NUMBER,
+    Json,
+    array_of,
+    optional_parameter,
+    query_parameter,
+    record,
+)
 from pixrelay.settings import Scores
 from pixrelay.tasks.base import Specs, Task, first_shape, is_map
 from pixrelay.tensors import Array, ranked
@@ -27,18 +39,38 @@ LOGIT_OR_QUANTITY = (
     "an age"
 )
 _ROUNDING = 1e-3
+_FUNCTIONS = get_args(Scores)
 # Other servers' models that have given a value which no probability has, by their id.
 _GIVE_LOGITS: WeakValueDictionary[int, ModelInfo] = WeakValueDictionary()
 
 
 class Classification(Task):
     schema = array_of(record(label=LABEL, index=INTEGER, score=NUMBER))
-    parameters = (query_parameter("top_k", "Classes for each image.", DEFAULT_TOP_K, minimum=1),)
+    parameters: ClassVar[Sequence[Json]] = (
+        query_parameter("top_k", "Classes for each image.", DEFAULT_TOP_K, minimum=1),
+        optional_parameter(
+            "threshold",
+            "Only classes that score more. Unless top_k is given, all of them.",
+            {"type": "number", "minimum": 0, "maximum": 1},
+        ),
+        optional_parameter(
+            "function_to_apply",
+            "What makes scores of the model's values, in place of its own choice.",
+            {"type": "string", "enum": list(_FUNCTIONS)},
+        ),
+    )
     evidence = "it has labels"
     uses_scores = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        self._top_k = top_k_of(options)
+        self._top_k = top_k_of(options, sys.maxsize if "threshold" in options else DEFAULT_TOP_K)
+        self._threshold = share_of(options, "threshold", default=-math.inf)
+        if (function := options.get("function_to_apply")) not in (None, *_FUNCTIONS):
+            raise BadInputError(
+                f"function_to_apply: expected one of {', '.join(_FUNCTIONS)}, "
+                f"got {quoted(function)}"
+            )
+        self._scores = cast(Scores | None, function)
 
     @classmethod
     def recognises(cls, model: Traits, observed: Specs) -> bool:
@@ -67,8 +99,8 @@ class Classification(Task):
         if (rows := _rows_of(reply)) is None:
             return super().answers(reply)
         info = reply.info
-        scores = info.scores or _scores_shown_by(rows, info)
-        return [top_classes(row, info.labels, self._top_k, scores) for row in rows]
+        scores = self._scores or info.scores or _scores_shown_by(rows, info)
+        return [top_classes(row, info.labels, self._top_k, scores, self._threshold) for row in rows]
 
     def memory(self, reply: Reply) -> int:
         logits = next(iter(reply.outputs.values()))
@@ -125,7 +157,11 @@ def lies_between_0_and_1(values: Array) -> bool:
 
 
 def top_classes(
-    logits: Array, labels: Sequence[str] | None, k: int, scores: Scores = "softmax"
+    logits: Array,
+    labels: Sequence[str] | None,
+    k: int,
+    scores: Scores = "softmax",
+    threshold: float = -math.inf,
 ) -> list[dict[str, Any]]:
     weights, total = logits.astype(np.float64), 1.0
     if not weights.size or not math.isfinite(peak := weights.item(weights.argmax())):  # or a NaN
@@ -138,7 +174,7 @@ def top_classes(
         heaviest = ((i, np.exp(-np.logaddexp(0, -logit))) for i, logit in heaviest)
     return [
         {"label": labels[i] if labels else None, "index": i, "score": np.float32(weight / total)}
-        for i, weight in heaviest
+        for i, weight in takewhile(lambda each: each[1] / total > threshold, heaviest)
     ]
 
 
