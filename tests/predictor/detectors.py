@@ -31,6 +31,80 @@ def fcos():
     return detection.FCOS(backbone, 4, 96, 160, anchor_generator=anchors, head=head, nms_thresh=0.3)
 
 
+def _features():
+    """Three maps, with strides of 16, 32 and 64."""
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.Conv2d(3, 8, 16, 16), nn.ReLU(), nn.Conv2d(8, 8, 3, 2, 1))
+    return detection.backbone_utils.BackboneWithFPN(body, {"0": "0", "2": "1"}, [8, 8], 8)
+
+
+def _lively(model):
+    """torchvision starts its heads so near to 0 that all scores would be alike."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.reset_parameters()
+    return model.eval()
+
+
+def _anchors():
+    return detection.anchor_utils.AnchorGenerator(((16,), (32,), (64,)), ((0.5, 1.0),) * 3)
+
+
+def faster_rcnn(kind=detection.FasterRCNN, **options):
+    backbone, parts = _features(), detection.faster_rcnn
+    heads = {
+        "box_head": parts.TwoMLPHead(8 * 49, 16),
+        "box_predictor": parts.FastRCNNPredictor(16, 4),
+    }
+    return _lively(
+        kind(backbone, None, 96, 160, rpn_anchor_generator=_anchors(), **heads, **options)
+    )
+
+
+def no_proposals():
+    return faster_rcnn(rpn_score_thresh=1)
+
+
+def retinanet():
+    return _lively(detection.RetinaNet(_features(), 4, 96, 160, anchor_generator=_anchors()))
+
+
+def ssd():
+    backbone, boxes = _features(), detection.anchor_utils.DefaultBoxGenerator([[2]] * 3)
+    backbone.out_channels = [8] * 3
+    return _lively(detection.ssd.SSD(backbone, boxes, (128, 96), 4))
+
+
+class _TurnsPortraits(nn.Module):
+    def forward(self, images):
+        return images.flip(3) if images.shape[2] > images.shape[3] else images
+
+
+class _DimsBrightPhotos(nn.Module):
+    def forward(self, images):
+        return images / 2 if images.mean() > 2 else images
+
+
+def _fcos_after(step):
+    model = _lively(fcos())
+    model.backbone.insert(0, step)
+    return model
+
+
+def turns_portraits():
+    return _fcos_after(_TurnsPortraits())
+
+
+def dims_bright_photos():
+    return _fcos_after(_DimsBrightPhotos())
+
+
+def reaches_into_its_backbone():
+    model = _lively(fcos())
+    model.register_forward_pre_hook(lambda own, _: own.backbone.out_channels and None)
+    return model
+
+
 def trained(model):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for step in range(150):

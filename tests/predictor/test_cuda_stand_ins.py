@@ -3,19 +3,25 @@
 import asyncio
 import ctypes
 import threading
+import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 
+from pixrelay.errors import StartupError
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import ModelSettings, PredictorSettings
+from pixrelay_predictor import loading
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.cuda_engine import CudaEngine, forbid_tf32
 from pixrelay_predictor.engines.devices import choose_device
+from pixrelay_predictor.engines.onnxruntime_engine import CUDA, has_cuda_provider
 from pixrelay_predictor.engines.torch_engine import autocast
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.specs import model_specs
@@ -80,12 +86,62 @@ def test_a_gpu_that_goes_unused_is_reported(monkeypatch, caplog, status, warns):
     assert ("there is a GPU, but it can't be used" in caplog.text) == warns
 
 
+@pytest.fixture
+def driver(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(cuInit=lambda _: 0))
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(driver, monkeypatch, caplog):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    run = model_specs(ModelSettings())[0].run
+    assert choose_device(run) == "cpu"
+    assert "can't be used: torch can't compute on it (" in caplog.text
+    with pytest.raises(StartupError, match=r"--device cuda: .*no kernel image"):
+        choose_device(replace(run, device="cuda"))
+
+
+def test_an_unloaded_models_weights_are_freed_before_torchs_cache_is_emptied(monkeypatch):
+    module = MakesTensors()
+    module.cycle, were_freed = [module], []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: were_freed.append(weight() is None))
+    engine, weight = CudaEngine(module, "meta"), weakref.ref(module.convolution.weight)
+    del module
+    engine.close()
+    assert were_freed == [True]
+
+
+@pytest.mark.skipif(has_cuda_provider(), reason="there is a real CUDA provider")
+@pytest.mark.parametrize(
+    ("providers", "problem"), [([], "install onnxruntime-gpu"), ([CUDA], "does not start")]
+)
+def test_an_onnx_file_needs_a_cuda_provider_that_works(
+    driver, monkeypatch, caplog, tmp_path, providers, problem
+):
+    text = (
+        '<ir_version: 8, opset_import: ["": 17]> g (float[N, 2] x) => (float[N, 2] y) {y = Neg(x)}'
+    )
+    onnx.save(onnx.parser.parse_model(text), file := tmp_path / "net.onnx")
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: providers)
+    settings = ModelSettings(model=(str(file),), cache_dir=tmp_path / "cache")
+    assert loading.load(*model_specs(settings)).device == "cpu"
+    assert problem in caplog.text
+    with pytest.raises(StartupError, match=f"--device cuda: .*{problem}"):
+        loading.load(*model_specs(replace(settings, device="cuda")))
+
+
 def test_a_dead_context_fails_liveness(monkeypatch, caplog):
     def assertion_failed():
         raise RuntimeError("CUDA error: device-side assert triggered")
 
     stream = SimpleNamespace(query=lambda: True)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     registry = FixedRegistry(PredictorSettings(model=(here("tabular"),)))
     registry._devices.add("cuda:0")
     assert registry.live()

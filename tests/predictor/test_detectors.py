@@ -58,7 +58,8 @@ def test_a_trained_torchvision_detector(fcos, form):
     spec, weights = (f"{CODE}:fcos", folder / "weights.pth")
     spec, weights = (spec, weights) if form == "code" else (folder / "script.pt", None)
     model = load(spec, weights=weights, labels=folder / "labels.txt")
-    assert "chooses among boxes" in model.info.origins["engine"]
+    platform, reason = ("openvino", "backbone and heads") if weights else ("torch", "TorchScript")
+    assert (model.info.platform, reason in model.info.origins["engine"]) == (platform, True)
     # The last loses a pixel to torchvision's rounding.
     for size in ((100, 80), (640, 480), (700, 400), (211, 161))[: None if weights else 3]:
         picture, target = detectors.squares(-1, size)
@@ -117,7 +118,8 @@ def test_torchvision_by_name(tmp_path, name, size):
     library([to_tensor(picture), to_tensor(picture).flip(1)], [target] * 2)
     torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
     model = load(f"torchvision:{name}", weights=weights)
-    assert (model.info.task, model.info.labels, model.info.platform) == ("detection", None, "torch")
+    info = model.info
+    assert (info.task, info.labels, info.platform) == ("detection", None, "openvino")
     theirs = library.eval().requires_grad_(False)([to_tensor(picture)])[0]
     best = {key: values[:10] for key, values in theirs.items()}
     assert_same_boxes(answer(model, file, threshold=0, top_k=10), best, size)

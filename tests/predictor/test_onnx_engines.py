@@ -170,8 +170,8 @@ def test_a_setting_that_an_engine_cannot_follow_is_refused(tmp_path):
         load(file := written(tmp_path, CROPS), engine="openvino")
     with pytest.raises(StartupError, match="leave --precision BF16 out"):
         load(file, precision="BF16")
-    with pytest.raises(StartupError, match="on the CPU"):
-        loading.load(*model_specs(ModelSettings(model=(str(file),), device="cuda")))
+    with pytest.raises(StartupError, match="--device cuda:99"):
+        loading.load(*model_specs(ModelSettings(model=(str(file),), device="cuda:99")))
 
 
 def detector(folder, second="orig_target_sizes", order="0, 1, 0, 1"):

@@ -3,7 +3,9 @@
 Each lane has a CUDA stream of its own, so one batch's copies overlap another's compute.
 """
 
+import gc
 import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,6 +45,13 @@ class CudaEngine(Engine):
             done.synchronize()
             # Copied, so that a slow reader holds no pinned memory.
             return {name: np.array(to_array(value)) for name, value in staged.items()}
+
+    def close(self) -> None:
+        """torch keeps a freed block for the stream that used it, and the next model has others."""
+        self.module = torch.nn.Module()
+        gc.collect()  # a module's parts may refer to each other
+        with suppress(RuntimeError):  # the context has failed, which liveness reports
+            torch.cuda.empty_cache()
 
     def _upload(self, array: Array) -> Any:
         if array.dtype == DTYPES["BYTES"]:

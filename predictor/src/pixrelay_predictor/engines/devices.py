@@ -1,9 +1,10 @@
-"""Which device `--device` means. torch is imported only where a GPU could be the answer."""
+"""Which device `--device` means. A framework is imported only where a GPU could be the answer."""
 
 import ctypes
 import logging
 import re
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 
 from pixrelay.errors import StartupError, first_line
@@ -14,50 +15,63 @@ log = logging.getLogger(__name__)
 _NO_DEVICE = 100  # cuInit's status
 
 
-def choose_device(run: RunOptions) -> str:
-    device = run.device.lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+def _torch_problem(device: str) -> str | None:
+    if find_spec("torch") is None:
+        return "torch is not installed"
+    import torch
+
+    if not torch.cuda.is_available():
+        if built_for := torch.version.cuda:
+            return f"torch can't start CUDA {built_for}, for which the driver may be too old"
+        return "this build of torch is for the CPU"
+    if torch.device(device).index >= (count := torch.cuda.device_count()):
+        return f"torch finds {count} CUDA devices here"
+    try:  # a GPU that is older than this build's kernels counts as available
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        return f"torch can't compute on it ({first_line(error)})"
+    return None
+
+
+def choose_device(
+    run: RunOptions, problem_with: Callable[[str], str | None] = _torch_problem
+) -> str:
+    """`problem_with` says why the model's framework can't use a GPU, if it can't."""
+    asked = run.device.lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", asked):
         raise StartupError(f"--device {run.device}: use auto, cpu, cuda or cuda:N")
-    if device == "cpu":
-        return device
-    if device == "auto":
-        return "cuda:0" if run.engine != "openvino" and _gpu_count() else "cpu"
+    if asked == "cpu" or (asked, run.engine) == ("auto", "openvino"):
+        return "cpu"
     if run.engine == "openvino":
-        raise StartupError(f"--engine openvino runs on the CPU, not on --device {device}")
-    index, count = int(device.partition(":")[2] or 0), _gpu_count()
-    if index >= count:
-        raise StartupError(f"--device {device}: torch finds {count} CUDA devices here")
-    return f"cuda:{index}"
+        raise StartupError(f"--engine openvino runs on the CPU, not on --device {asked}")
+    device = f"cuda:{int(asked.partition(':')[2] or 0)}"
+    if (status := _driver_status()) == _NO_DEVICE:
+        if asked == "auto":
+            return "cpu"
+        raise StartupError(f"--device {asked}: there are 0 CUDA devices here")
+    problem = f"its driver fails to start, with status {status}" if status else problem_with(device)
+    if not problem:
+        return device
+    if asked != "auto":
+        raise StartupError(f"--device {asked}: {problem}")
+    log.warning("there is a GPU, but it can't be used: %s; --device cpu silences this", problem)
+    return "cpu"
 
 
 def gpu_fault(device: str) -> str | None:
     """After some errors, such as a failed assertion in a kernel, every CUDA call fails for good."""
-    if device != "cpu":
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    # ONNX Runtime has no such query, and may have the GPU to itself.
+    if device != "cpu" and cuda and cuda.is_initialized():
         try:
-            sys.modules["torch"].cuda.default_stream(device).query()  # it does not wait
+            cuda.default_stream(device).query()  # it does not wait
         except RuntimeError as error:
             return first_line(error)
     return None
 
 
-def _gpu_count() -> int:
+def _driver_status() -> int:
     try:
-        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+        return int(ctypes.CDLL("libcuda.so.1").cuInit(0))
     except (OSError, AttributeError):
-        return 0
-    if status == _NO_DEVICE:
-        return 0
-    if status:
-        reason = f"its driver fails to start, with status {status}"
-    elif find_spec("torch") is None:
-        reason = "torch is not installed"
-    else:
-        import torch
-
-        if torch.cuda.is_available():
-            return torch.cuda.device_count()
-        reason = "this build of torch is for the CPU"
-        if built_for := torch.version.cuda:
-            reason = f"torch can't start CUDA {built_for}, for which the driver may be too old"
-    log.warning("there is a GPU, but it can't be used: %s; --device cpu silences this", reason)
-    return 0
+        return _NO_DEVICE

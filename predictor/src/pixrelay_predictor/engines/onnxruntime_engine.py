@@ -1,4 +1,4 @@
-"""Runs an ONNX file on ONNX Runtime, on the CPU."""
+"""Runs an ONNX file on ONNX Runtime, on the CPU or on an NVIDIA GPU."""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from pixrelay.process.cpus import cpu_count
 from pixrelay.tensors import Array, Tensors, encoded
 from pixrelay_predictor.engines import Engine
 
+CUDA = "CUDAExecutionProvider"
 _FATAL = 4  # any lesser failure is raised, so logging it would say it twice
 # The status, a C++ source location with its function, and an assertion.
 _PREAMBLES = re.compile(
@@ -23,18 +24,20 @@ _PREAMBLES = re.compile(
 class OnnxRuntimeError(RuntimeError):
     """ONNX Runtime's own errors share no base class."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: Exception | str) -> None:
         super().__init__(" ".join(_PREAMBLES.sub("", str(error)).split())[:300])
 
 
 class OnnxRuntimeEngine(Engine):
     """The lanes share a session in which each runs in its own thread. A lone batch has another."""
 
-    def __init__(self, model: str | bytes, outputs: Iterable[str] = ()) -> None:
+    def __init__(
+        self, model: str | bytes, outputs: Iterable[str] = (), device: str = "cpu"
+    ) -> None:
         """`model` is a path, or the content of a file. Without `outputs`, it gives them all."""
-        self.lanes = cpu_count()
+        self.lanes = cpu_count() if device == "cpu" else 1
         self._model = model
-        self._wide = _session(model, threads=self.lanes)
+        self._wide = _session(model, threads=cpu_count(), device=device)
         self._inputs = [each.name for each in self._wide.get_inputs()]
         self._outputs = [*outputs] or [each.name for each in self._wide.get_outputs()]
 
@@ -68,7 +71,11 @@ def _readable(array: Array) -> Array:
     return np.array(texts, object).reshape(array.shape)
 
 
-def _session(model: str | bytes, *, threads: int) -> ort.InferenceSession:
+def has_cuda_provider() -> bool:
+    return CUDA in ort.get_available_providers()
+
+
+def _session(model: str | bytes, *, threads: int, device: str = "cpu") -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads  # once this is set, it pins no thread to a core
     options.log_severity_level = _FATAL
@@ -77,7 +84,15 @@ def _session(model: str | bytes, *, threads: int) -> ort.InferenceSession:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Without VNNI, its quickest 8-bit products overflow.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    providers: list[object] = ["CPUExecutionProvider"]
+    if device != "cpu":
+        ort.preload_dlls()  # CUDA and cuDNN, where pip installed them
+        # TF32 rounds FP32 to ten bits.
+        providers.insert(0, (CUDA, {"device_id": int(device.partition(":")[2]), "use_tf32": 0}))
     try:
-        return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+        session = ort.InferenceSession(model, options, providers, enable_fallback=False)
     except Exception as error:
         raise OnnxRuntimeError(error) from None
+    if device != "cpu" and CUDA not in session.get_providers():  # it goes on without one that fails
+        raise OnnxRuntimeError("its CUDA provider does not start")
+    return session

@@ -20,10 +20,12 @@ from pixrelay_predictor.formats.onnx_file import OnnxFile
 from pixrelay_predictor.loading.cache import fetch, key_for, store
 from pixrelay_predictor.loading.subprocess import in_subprocess
 from pixrelay_predictor.loading.verdicts import verdict_on
-from pixrelay_predictor.onnx.verdict import OnnxRuntimeArtifact
+from pixrelay_predictor.onnx.verdict import OnnxRuntimeArtifact, Verdict
 from pixrelay_predictor.openvino import folder
 from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import NotConvertibleError
+from pixrelay_predictor.openvino.detector import DetectorArtifact, has_parts
+from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -65,13 +67,29 @@ def _chosen(
 
 
 def _from_onnx(model_format: OnnxFile, spec: ModelSpec) -> Artifact:
-    if spec.run.engine == "torch" or spec.run.device.lower() not in ("auto", "cpu"):
-        raise StartupError(
-            f"{spec.location} is an ONNX file: it runs on OpenVINO or ONNX Runtime, on the CPU"
-        )
+    if spec.run.engine == "torch":
+        raise StartupError(f"{spec.location} is an ONNX file: it runs on OpenVINO or ONNX Runtime")
     verdict, file = verdict_on(model_format, spec), spec.location
+    if (device := choose_device(spec.run, partial(_onnx_problem, verdict, spec))) != "cpu":
+        return OnnxRuntimeArtifact(file, verdict, "there is a GPU", device)
     on_reference = partial(OnnxRuntimeArtifact, file, verdict)
     return _chosen(spec, "onnxruntime", partial(verdict.on_openvino, file), on_reference)
+
+
+def _onnx_problem(verdict: Verdict, spec: ModelSpec, device: str) -> str | None:
+    """Why ONNX Runtime can't serve the file on that GPU, if it can't."""
+    from pixrelay_predictor.engines.onnxruntime_engine import has_cuda_provider
+    from pixrelay_predictor.onnx.gpu import check_on_gpu
+
+    if not has_cuda_provider():
+        return "ONNX Runtime has no CUDA provider (install onnxruntime-gpu in its place)"
+    if spec.run.precision != "FP32":
+        return f"ONNX Runtime computes in the file's own types, not in {spec.run.precision}"
+    try:
+        in_subprocess(partial(check_on_gpu, verdict, spec, device))
+    except StartupError as error:
+        return f"ONNX Runtime fails there ({error})"
+    return None
 
 
 def _from_module(model_format: TorchFormat, spec: ModelSpec) -> Artifact:
@@ -79,7 +97,13 @@ def _from_module(model_format: TorchFormat, spec: ModelSpec) -> Artifact:
     eager = cache(partial(_eager, model_format, spec, device))
     if device != "cpu":
         return _with_reason(eager(), "there is a GPU")
-    on_openvino = partial(_on_openvino, model_format, spec, eager)
+
+    def on_openvino() -> Artifact:
+        artifact = _on_openvino(model_format, spec, eager)
+        if has_parts(artifact.conversion.graph):
+            return DetectorArtifact(artifact.conversion, partial(_module, model_format, spec))
+        return artifact
+
     return _chosen(spec, "torch", on_openvino, lambda reason: _with_reason(eager(), reason))
 
 
@@ -107,6 +131,12 @@ def _on_openvino(
 def _convert_into(entry: Path, model_format: TorchFormat, spec: ModelSpec) -> None:
     artifact = _converted(_eager(model_format, spec, "cpu"), spec)
     store(artifact.conversion, spec.name, entry)
+
+
+def _module(model_format: TorchFormat, spec: ModelSpec) -> TorchModel:
+    from pixrelay_predictor.pytorch.eager import opened
+
+    return opened(model_format.load_module, spec, "cpu")
 
 
 def _eager(model_format: TorchFormat, spec: ModelSpec, device: str) -> "Eager":

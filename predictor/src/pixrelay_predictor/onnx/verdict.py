@@ -78,8 +78,8 @@ class Verdict:
 
 
 class OnnxRuntimeArtifact(Artifact):
-    def __init__(self, file: str, verdict: Verdict, reason: str) -> None:
-        self._file, self._verdict = file, verdict
+    def __init__(self, file: str, verdict: Verdict, reason: str, device: str = "cpu") -> None:
+        self._file, self._verdict, self._device = file, verdict, device
         self.facts = verdict.facts.noting(engine=reason)
 
     def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
@@ -90,9 +90,9 @@ class OnnxRuntimeArtifact(Artifact):
                 f"it runs on ONNX Runtime ({self.facts.origins['engine']}), which computes in the "
                 f"file's own types; leave --precision {run.precision} out"
             )
-        verdict, engine = self._verdict, OnnxRuntimeEngine(self._file)
+        verdict, engine = self._verdict, OnnxRuntimeEngine(self._file, device=self._device)
         engine.prepare_lanes()
-        rows = batch_limit(info, self.facts.observed, run, "cpu")
+        rows = batch_limit(info, self.facts.observed, run, self._device)
         info = replace(info, platform="onnxruntime", max_batch_size=rows)
         noise = sample(verdict.inputs, verdict.sample_shapes)
-        return LoadedModel(info, verdict.adapted(engine), self, noise)
+        return LoadedModel(info, verdict.adapted(engine), self, noise, self._device)

@@ -57,6 +57,10 @@ def reads_values(module: torch.nn.Module, example: Tensors, *, or_selects: bool)
     return bool(reads.noticed or (or_selects and reads.selects))
 
 
+def has_script(module: torch.nn.Module) -> bool:
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
 def capture(
     module: torch.nn.Module, example: Tensors, shapes: Sequence[Sequence[int]], *, trace: bool
 ) -> ov.Model:
@@ -66,9 +70,8 @@ def capture(
         (ov.PartialShape(list(shape)), ov.Type(array.dtype))
         for shape, array in zip(shapes, example.values(), strict=True)
     ]
-    has_script = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     with torch.no_grad(), _quiet():
-        if trace or has_script:  # torch.export refuses TorchScript
+        if trace or has_script(module):  # torch.export refuses TorchScript
             traced = restore_jit().trace(_Flat(module), inputs, check_trace=False)
             return ov.convert_model(traced, example_input=inputs, input=signature)
         return ov.convert_model(_export(module, inputs, shapes), input=signature)

@@ -1,5 +1,6 @@
 """Converts a torch module to OpenVINO, and refuses any result that might answer differently."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import openvino as ov
@@ -12,6 +13,7 @@ from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.batch_shapes import gains_from_batches, has_large_rows
 from pixrelay_predictor.openvino.capture import capture, outside_calls, reads_values
 from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError, installed
+from pixrelay_predictor.openvino.convert_detector import graph_of_parts, prove_parts
 from pixrelay_predictor.openvino.proof import further_trials, proved
 from pixrelay_predictor.pytorch.detectors import PaddedBoxes
 from pixrelay_predictor.pytorch.eager import Eager
@@ -26,12 +28,19 @@ def convert(eager: Eager, info: ModelInfo, photo: Path | None, *, asked: bool) -
     try:
         if not asked:
             _check_hidden_differences(eager, info)
-        graph, example = _graph(eager, info)
+        is_detector = isinstance(eager.model.module, PaddedBoxes)
+        graph, example = (
+            (graph_of_parts(eager), eager.example()) if is_detector else _graph(eager, info)
+        )
         if not asked and any(op.get_type_name().endswith("DFT") for op in graph.get_ops()):
             raise NotConvertibleError("its Fourier transform would be quadratic at most lengths")
         conversion = Conversion(
             graph, eager.facts, info.inputs, shapes_in(example), made_with=installed(_LIBRARIES)
         )
+        if is_detector:
+            prove_parts(eager, conversion, info, photo)
+            reason = f"{eager.facts.origins['engine']}, for its backbone and heads"
+            return OpenVinoArtifact(replace(conversion, facts=eager.facts.noting(engine=reason)))
         further = further_trials(eager.engine(), info, conversion, eager.trials[0], photo)
         trials = [*eager.trials, *further]
         return OpenVinoArtifact(*proved(conversion, info, trials, "torch", asked=asked))
@@ -70,8 +79,6 @@ def _graph(eager: Eager, info: ModelInfo) -> tuple[ov.Model, Tensors]:
     example, recipe = eager.example(), info.recipe
     # A detector may find nothing in any sample, and a graph of that would never find anything.
     detects = bool(info.box_layout)
-    if isinstance(module, PaddedBoxes):
-        raise NotConvertibleError("its Python code chooses among boxes")
     if not eager.model.branches_are_shortcuts and reads_values(module, example, or_selects=detects):
         raise NotConvertibleError("its Python code reads tensor values")
     # torch.export narrows a free length to those like the example's. A trace would freeze a read.

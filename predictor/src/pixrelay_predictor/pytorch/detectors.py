@@ -41,9 +41,14 @@ class PaddedBoxes(torch.nn.Module):
         return pad(rows, (0, 0) * (rows.dim() - 1) + (0, self.count - len(rows)))
 
 
+def detector_in(module: torch.nn.Module) -> Any:
+    """None if it holds none."""
+    return next(filter(_is_detector, module.modules()), None)
+
+
 def with_padded_boxes(model: TorchModel, overrides: Overrides) -> TorchModel:
     """Any other model is returned as it is, and so is one of the user's that has another task."""
-    detector: Any = next(filter(_is_detector, model.module.modules()), None)
+    detector = detector_in(model.module)
     # Inside a module of the user's, a detector's boxes need not be what comes out.
     detects = overrides.allows("detection") and (overrides.task or detector is model.module)
     if detector is None or not (detects or model.from_library):

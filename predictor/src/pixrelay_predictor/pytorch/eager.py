@@ -83,10 +83,16 @@ class Eager(Artifact):
         return LoadedModel(info, engine, self, row, self.device, every_batch_size)
 
 
+def opened(
+    load: Callable[[ModelSpec, str], TorchModel], spec: ModelSpec, device: str
+) -> TorchModel:
+    torch.set_num_threads(cpu_count())  # torch counts the node's cores, not the container's
+    return with_padded_boxes(load(spec, device), spec.overrides)
+
+
 def analysed(load: Callable[[ModelSpec, str], TorchModel], spec: ModelSpec, device: str) -> Eager:
     """Loads a module, and runs it to learn what it does not state."""
-    torch.set_num_threads(cpu_count())  # torch counts the node's cores, not the container's
-    model = with_padded_boxes(load(spec, device), spec.overrides)
+    model = opened(load, spec, device)
     own = [key for key in ("recipe", "labels", "scores") if getattr(model.facts, key)]
     stated = model.facts.noting(**dict.fromkeys(own, "the model states it"))
     stated = stated.noting(**model.facts.origins)

@@ -1,0 +1,94 @@
+"""Converts a torchvision detector's backbone and heads, and proves each against torch."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+from pixrelay.model.info import ModelInfo
+from pixrelay.tensors import Tensors, joined
+from pixrelay_predictor.analysis.photos import tensor_of, trial_photos, with_photo
+from pixrelay_predictor.analysis.probing import difference, shapes_in
+from pixrelay_predictor.openvino.capture import capture, has_script, reads_values
+from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
+from pixrelay_predictor.openvino.detector import Part, parts_in, side_by_side
+from pixrelay_predictor.pytorch.detector_parts import (
+    OnEngine,
+    TakesList,
+    arrays_in,
+    nesting_of,
+    parts_of,
+    replace_parts,
+    watching,
+)
+from pixrelay_predictor.pytorch.detectors import detector_in
+from pixrelay_predictor.pytorch.eager import Eager
+
+
+def graph_of_parts(eager: Eager) -> ov.Model:
+    """It is not checked here. Raises NotConvertibleError."""
+    detector = detector_in(eager.model.module)
+    if has_script(detector):
+        raise NotConvertibleError("it is TorchScript, whose backbone can't be replaced")
+    modules = parts_of(detector)
+    calls: dict[str, tuple[Any, Any]] = {}
+    with watching(modules, lambda path, argument, result: calls.update({path: (argument, result)})):
+        eager.engine().run(eager.example(), alone=True)
+    if "backbone" not in calls:
+        raise NotConvertibleError("its code calls no backbone")
+    parts = []
+    for path, (argument, result) in calls.items():
+        module = TakesList(modules[path]) if isinstance(argument, list) else modules[path]
+        example = arrays_in(argument)
+        if not eager.model.from_library and reads_values(module, example, or_selects=True):
+            raise NotConvertibleError(f"the Python code of its {path} reads tensor values")
+        # The box head's rows are the proposals, each pooled to one size.
+        has_free_sides = not (detector.transform.fixed_size or path == "roi_heads.box_head")
+        shapes = [
+            (-1, channels, *(-1 if has_free_sides else side for side in sides))
+            for _, channels, *sides in shapes_in(example)
+        ]
+        graph = capture(module, example, shapes, trace=True)
+        parts.append(Part(path, graph, nesting_of(result), shapes_in(example)))
+    return side_by_side(parts)
+
+
+def prove_parts(eager: Eager, conversion: Conversion, info: ModelInfo, photo: Path | None) -> None:
+    """Each must give what torch's own gives, as the detector runs. Raises NotConvertibleError.
+
+    Boxes would prove less: a detector may find none, and rounding decides between equal ones.
+    """
+    replacements = {
+        part.path: OnEngine(part.engine(conversion), part.nesting)
+        for part in parts_in(conversion.graph)
+    }
+
+    def compare(path: str, argument: Any, result: Any) -> None:
+        if problem := difference(arrays_in(replacements[path](argument)), arrays_in(result)):
+            shape = [*shapes_in(arrays_in(argument))[0]]
+            raise NotConvertibleError(f"its {path} disagrees with torch on {shape}: {problem}")
+
+    detector = detector_in(eager.model.module)
+    with watching(originals := parts_of(detector), compare):
+        for inputs in _photos(eager, info, photo):
+            eager.engine().run(inputs, alone=True)
+    if not eager.model.from_library:  # the user's code may reach into a part, and would then fail
+        replace_parts(detector, replacements)
+        try:
+            eager.engine().run(eager.example(), alone=True)
+        finally:
+            replace_parts(detector, originals)
+
+
+def _photos(eager: Eager, info: ModelInfo, photo: Path | None) -> Iterator[Tensors]:
+    """Each in its own shape, or else as a batch, since the graphs were captured on one row."""
+    noise, recipe = eager.example(), info.recipe
+    if recipe and recipe.varies:
+        yield from (
+            {name: tensor_of(each, recipe)[None] for name in noise} for each in trial_photos(photo)
+        )
+        return
+    first, *others = (with_photo(noise, each, recipe) for each in trial_photos(photo))
+    yield first
+    yield from [joined(others)] if eager.facts.observed.batches else others

@@ -1,0 +1,98 @@
+"""Serves a torchvision detector with its backbone and heads on OpenVINO, and the rest on torch.
+
+Its conversion holds the parts side by side in one graph, so that it is cached like any other.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import openvino as ov
+
+from pixrelay.model.info import ModelInfo
+from pixrelay.tensors import Tensors
+from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO, with_photo
+from pixrelay_predictor.analysis.precision import check_precision
+from pixrelay_predictor.artifact import Artifact, LoadedModel, batch_limit
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.engines.timing import log_precision_gain
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.spec import RunOptions
+
+if TYPE_CHECKING:
+    from pixrelay_predictor.pytorch import TorchModel
+
+_PARTS = "detector_parts"  # the key in the graph's runtime information
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str  # in the detector
+    graph: ov.Model
+    nesting: Any  # of its result
+    sample_shapes: Sequence[Sequence[int]]
+
+    def engine(self, conversion: Conversion, precision: str = "FP32") -> OpenVinoEngine:
+        names = [str(index) for index in range(len(self.graph.outputs))]
+        return OpenVinoEngine(self.graph, names, precision, conversion.weights)
+
+    def sample(self) -> Tensors:
+        return {str(i): np.zeros(shape, np.float32) for i, shape in enumerate(self.sample_shapes)}
+
+
+def side_by_side(parts: Sequence[Part]) -> ov.Model:
+    results = [result for part in parts for result in part.graph.get_results()]
+    graph = ov.Model(results, [each for part in parts for each in part.graph.get_parameters()])
+    about = [(p.path, len(p.graph.outputs), p.nesting, p.sample_shapes) for p in parts]
+    graph.set_rt_info(json.dumps(about), _PARTS)
+    return graph
+
+
+def has_parts(graph: ov.Model) -> bool:
+    return bool(graph.has_rt_info(_PARTS))
+
+
+def parts_in(graph: ov.Model) -> Iterator[Part]:
+    results, parameters = iter(graph.get_results()), iter(graph.get_parameters())
+    for path, outputs, nesting, shapes in json.loads(graph.get_rt_info(_PARTS).astype(str)):
+        own = ov.Model([*islice(results, outputs)], [*islice(parameters, len(shapes))])
+        yield Part(path, own, nesting, shapes)
+
+
+class DetectorArtifact(Artifact):
+    def __init__(self, conversion: Conversion, load: Callable[[], "TorchModel"]) -> None:
+        """`load` gives a new module at each call, whose parts can then be replaced."""
+        self.facts, self._conversion, self._load = conversion.facts, conversion, load
+        self._parts = [*parts_in(conversion.graph)]
+
+    def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
+        engine, of_parts = self._engines(run.precision)
+        sample = with_photo(self._conversion.sample(), SAMPLE_PHOTO.read_bytes(), info.recipe)
+        if run.precision != "FP32":
+            in_fp32, _ = self._engines("FP32")
+            check_precision(info.name, run.precision, engine, in_fp32, sample)
+            log_precision_gain(info.name, run.precision, engine, in_fp32, sample)
+
+        def tune() -> None:
+            for part, its_engine in zip(self._parts, of_parts, strict=True):
+                its_engine.tune(part.sample())
+
+        rows = batch_limit(info, self.facts.observed, run, "cpu")
+        info = replace(info, platform="openvino", max_batch_size=rows)
+        return LoadedModel(info, engine, self, sample, start_tuning=tune)
+
+    def _engines(self, precision: str) -> tuple[Engine, list[OpenVinoEngine]]:
+        """The detector's, and those of its parts. Boxes are always computed in FP32."""
+        from pixrelay_predictor.engines.torch_engine import TorchEngine
+        from pixrelay_predictor.pytorch.detector_parts import OnEngine, replace_parts
+        from pixrelay_predictor.pytorch.detectors import detector_in
+
+        module = self._load().module
+        engines = [part.engine(self._conversion, precision) for part in self._parts]
+        pairs = zip(self._parts, engines, strict=True)
+        replace_parts(detector_in(module), {p.path: OnEngine(e, p.nesting) for p, e in pairs})
+        return TorchEngine(module), engines

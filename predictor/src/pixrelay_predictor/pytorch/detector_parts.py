@@ -1,0 +1,88 @@
+"""The parts of a torchvision detector that only compute, and modules that take their places.
+
+The rest of a detector chooses among boxes by the values of tensors, which a graph would freeze.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from pixrelay.tensors import Tensors
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.torch_engine import named_outputs, to_array
+
+# One-stage detectors have `head`, and two-stage ones the last two.
+_PATHS = ("backbone", "head", "rpn.head", "roi_heads.box_head")
+
+
+def parts_of(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By path. Each takes one argument: a tensor, or a list of feature maps."""
+    modules = dict(detector.named_modules())
+    return {path: modules[path] for path in _PATHS if path in modules}
+
+
+def replace_parts(detector: torch.nn.Module, parts: Mapping[str, torch.nn.Module]) -> None:
+    for path, part in parts.items():
+        detector.set_submodule(path, part)
+
+
+@contextmanager
+def watching(
+    parts: Mapping[str, torch.nn.Module], watch: Callable[[str, Any, Any], None]
+) -> Iterator[None]:
+    """Calls `watch` with each part's path, argument and result, as the detector runs."""
+
+    def hook(path: str, _: torch.nn.Module, arguments: tuple[Any], result: Any) -> None:
+        watch(path, *arguments, result)
+
+    with ExitStack() as hooks:
+        for path, part in parts.items():
+            hooks.enter_context(part.register_forward_hook(partial(hook, path)))
+        yield
+
+
+def arrays_in(value: Any) -> Tensors:
+    return {name: to_array(tensor) for name, tensor in named_outputs(value).items()}
+
+
+def nesting_of(result: Any) -> Any:
+    """The dicts and lists of a result, with None in place of each tensor."""
+    return _filled(result, lambda: None)
+
+
+def _filled(nesting: Any, leaf: Callable[[], Any]) -> Any:
+    if isinstance(nesting, Mapping):
+        return {key: _filled(value, leaf) for key, value in nesting.items()}
+    if isinstance(nesting, list | tuple):
+        return [_filled(value, leaf) for value in nesting]
+    return leaf()
+
+
+class TakesList(torch.nn.Module):
+    """A head whose feature maps come as separate arguments, as a graph's inputs do."""
+
+    def __init__(self, head: torch.nn.Module) -> None:
+        super().__init__()
+        self.head = head
+        self.training = False
+
+    def forward(self, *features: torch.Tensor) -> Any:
+        return self.head([*features])
+
+
+class OnEngine(torch.nn.Module):
+    """Takes a part's place, and has another engine do its work."""
+
+    def __init__(self, engine: Engine, nesting: Any) -> None:
+        super().__init__()
+        self.engine, self.nesting = engine, nesting
+        self.training = False
+
+    def forward(self, argument: torch.Tensor | Sequence[torch.Tensor]) -> Any:
+        # The two libraries take turns on the same cores: the lane's own, or all when it is alone.
+        alone = torch.get_num_threads() > 1
+        arrays = iter(self.engine.run(arrays_in(argument), alone=alone).values())
+        return _filled(self.nesting, lambda: torch.from_numpy(next(arrays)))
