@@ -26,6 +26,8 @@ REQUIREMENTS = {
         *(f"opentelemetry-instrumentation-{part}==0.60b0" for part in ("fastapi", "grpc")),
     ],
     "bentoml": ["bentoml==1.4.40"],
+    # Its extra `torch` would install another torch. It can't read transformers 5's features.
+    "infinity": ["infinity-emb[server]==0.0.78", "transformers[sentencepiece]==4.57.6"],
 }
 
 
