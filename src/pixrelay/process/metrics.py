@@ -68,6 +68,12 @@ _HAS_OTHER_WORKERS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
 _waiting: list[tuple[str, str, str, int, float, dict[str, float]]] = []
 
 
+def model_label(name: str) -> str:
+    """Its name, or `other` once too many models have series of their own."""
+    _models.add(label := name if name in _models or len(_models) < _MOST_MODELS else "other")
+    return label
+
+
 def record(
     name: str, version: str, protocol: str, status: int, seconds: float, stages: dict[str, float]
 ) -> None:
@@ -78,8 +84,7 @@ def record(
 
 def _count_waiting() -> None:
     for name, version, protocol, status, seconds, stages in _waiting:
-        model = name if name in _models or len(_models) < _MOST_MODELS else "other"
-        _models.add(model)
+        model = model_label(name)
         _labelled(_REQUESTS, model, protocol, status).inc()
         if status == 200:  # quick refusals would flatter the percentiles
             _labelled(_LATENCY, model).observe(seconds)

@@ -45,6 +45,10 @@ class Registry(ABC):
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
         """Without a version, of the one with the largest share. Raises as `lease` does."""
 
+    def must_load(self, name: str) -> bool:
+        """Whether the model exists, and `lease` would wait for its load."""
+        return False
+
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
         """Raises as `lease` would."""
         await self.describe(name, version, headers)
