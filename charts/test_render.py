@@ -20,6 +20,7 @@ from pixrelay.settings import PredictorSettings, TransformerSettings
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "charts/pixrelay"
 EVERYTHING = f"--values={ROOT / 'charts/everything.yaml'}"
+ROLE = "serviceAccount.annotations.role=r"
 
 
 def template(*args, release="pixrelay"):
@@ -132,6 +133,7 @@ def test_a_users_own_key_is_not_overruled_by_the_secrets_file():
         ("replicas=1", None),
         ("cacheVolume.persistentVolumeClaim.claimName=c", 10001),
         ("cacheVolume.persistentVolumeClaim.claimName=c,podSecurityContext.fsGroup=7", 7),
+        ("cacheVolume.persistentVolumeClaim.claimName=c,openShift=true", None),
     ],
 )
 def test_a_fresh_claim_can_be_written(settings, group):
@@ -158,7 +160,6 @@ def test_what_platform_teams_add():
     template = pod(resources, "transformer")
     assert template["metadata"]["labels"]["app.kubernetes.io/name"] == "pixrelay"
     spec = template["spec"]
-    assert ("ServiceAccount", spec["serviceAccountName"]) in resources
     containers = spec["initContainers"] + spec["containers"]
     assert [container["name"] for container in containers] == ["first", "transformer", "beside"]
     assert containers[1]["image"].endswith(f"@sha256:{'0' * 64}")
@@ -166,6 +167,34 @@ def test_what_platform_teams_add():
     first, *others = (r["backendRefs"] for r in resources["HTTPRoute", "pixrelay"]["spec"]["rules"])
     assert first == [{"name": "pixrelay-transformer", "port": 8080}]
     assert all(backends == first for backends in others)
+
+
+@pytest.mark.parametrize(
+    ("settings", "made", "accounts"),
+    [
+        (ROLE, "pixrelay", (None, "pixrelay")),
+        (f"{ROLE},serviceAccount.create=true", "pixrelay", (None, "pixrelay")),
+        (f"{ROLE},serviceAccountName=own", "own", (None, "own")),
+        ("serviceAccount.create=true", "pixrelay", ("pixrelay", "pixrelay")),
+        ("serviceAccountName=own", None, ("own", "own")),
+    ],
+)
+def test_only_the_predictor_gets_an_accounts_cloud_role(settings, made, accounts):
+    resources = render(f"--set={settings}")
+    assert [name for kind, name in resources if kind == "ServiceAccount"] == [made] * bool(made)
+    if "role" in settings:
+        assert resources["ServiceAccount", made]["metadata"]["annotations"] == {"role": "r"}
+    specs = (pod(resources, service)["spec"] for service in ("transformer", "predictor"))
+    assert tuple(spec.get("serviceAccountName") for spec in specs) == accounts
+    assert resources["Pod", "pixrelay-test"]["spec"].get("serviceAccountName") == accounts[0]
+
+
+def test_a_proxy_waits_longer_than_we_do():
+    resources = render(EVERYTHING, "--set=requestTimeout=300")
+    rules = resources["HTTPRoute", "pixrelay"]["spec"]["rules"]
+    assert {rule["timeouts"]["request"] for rule in rules} == {"305s"}
+    annotations = resources["Ingress", "pixrelay"]["metadata"]["annotations"]
+    assert annotations["nginx.ingress.kubernetes.io/proxy-read-timeout"] == "305"
 
 
 def served_paths():
@@ -278,8 +307,9 @@ def test_the_readme_names_every_value():
 def test_the_versions_agree():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
-    example = (ROOT / "k8s/inferenceservice.yaml").read_text()
-    assert set(re.findall(r"image: \S+:(\S+)", example)) == {version}
+    for example in ("inferenceservice.yaml", "bulk-job.yaml"):
+        text = (ROOT / "k8s" / example).read_text()
+        assert set(re.findall(r"image: \S+:(\S+)", text)) == {version}
 
 
 def test_a_repository_and_its_secret_reach_only_the_predictor():
@@ -295,12 +325,44 @@ def test_a_repository_and_its_secret_reach_only_the_predictor():
     assert pod(resources, "transformer") == pod(render(), "transformer")
 
 
+def test_the_values_for_many_models_are_the_predictors_settings():
+    values = {"modelRepository": "s3://models", "modelControl": "lazy", "loadModels": ["a", "b"]}
+    values |= {"maxLoadedModels": 20, "exitOnError": False}
+    resources = render(*(f"--set-json=predictor.{k}={json.dumps(v)}" for k, v in values.items()))
+    environment = {e["name"]: e["value"] for e in variables(resources, "predictor")}
+    assert environment.items() >= {
+        ("PIXRELAY_MODEL_CONTROL", "lazy"),
+        ("PIXRELAY_LOAD_MODEL", "a b"),
+        ("PIXRELAY_MAX_LOADED_MODELS", "20"),
+        ("PIXRELAY_EXIT_ON_ERROR", "false"),
+    }
+    ours = {name.removeprefix("PIXRELAY_").lower() for name in environment if "PIXRELAY_" in name}
+    assert ours <= {field.name for field in fields(PredictorSettings)}
+
+
+EXPLICIT = "modelRepository=s3://models,modelControl=explicit"
+CLAIM = "modelVolume.persistentVolumeClaim.claimName=c"
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ("predictor.modelControl=poll", "needs predictor.modelRepository"),
-        ("predictor.modelRepository=/mnt/models,predictor.model=a/b", "takes the place of"),
+        ("modelControl=poll", "needs predictor.modelRepository"),
+        ("modelRepository=/mnt/models,model=a/b", "takes the place of"),
+        ("modelRepository=/mnt/models", "no volume is mounted"),
+        (f"modelRepository=file:///models,{CLAIM}", "no volume is mounted"),
+        (f"modelRepository=/mnt/models,{CLAIM}", None),
+        (f"modelRepository=file:///mnt/models/prod,{CLAIM}", None),
+        ("modelRepository=/models,volumeMounts[0].mountPath=/models", None),
+        (f"{EXPLICIT},replicas=3", "only one of several pods"),
+        (f"{EXPLICIT},autoscaling.enabled=true", "only one of several pods"),
+        (f"{EXPLICIT},replicas=3,loadModels={{a}}", None),
+        (f"{EXPLICIT},replicas=3,args={{--load-model=a}}", None),
+        (EXPLICIT, None),
+        (f"{EXPLICIT},maxLoadedModels=3", "needs predictor.modelControl=lazy"),
+        ("loadModels={a}", "explicit or lazy"),
     ],
 )
-def test_a_repository_that_could_not_start_is_refused(values, cause):
-    assert cause in template(f"--set={values}").stderr
+def test_a_repository_is_refused_only_if_it_could_not_work(values, cause):
+    done = template(*(f"--set=predictor.{value}" for value in values.split(",")))
+    assert cause in done.stderr if cause else done.returncode == 0, done.stderr

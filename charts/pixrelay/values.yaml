@@ -65,8 +65,14 @@ predictor:
   task: ""
   # In place of model: a bucket's URL, or a folder such as /mnt/models, with NAME/VERSION/model.*.
   modelRepository: ""
-  # Or poll, or explicit. An explicit load reaches one pod, so several pods need poll.
+  # Or poll, lazy or explicit. An explicit load reaches only one pod.
   modelControl: none
+  # With lazy, the models that stay loaded. With explicit, those that each pod starts with.
+  loadModels: []
+  # With lazy, the most models that a pod holds. Default: as many as fit in its memory.
+  maxLoadedModels: null
+  # If false, a new pod serves the other models when one is broken.
+  exitOnError: true
   # A Secret with the store's variables. Its entries are also files in /etc/pixrelay/storage.
   storageSecretName: ""
   # A volume source, mounted read-only at /mnt/models.
@@ -141,6 +147,8 @@ fullnameOverride: ""
 commonLabels: {}
 extraObjects: []
 
+# OpenShift assigns each pod its user and groups, and refuses the fsGroup that cacheVolume brings.
+openShift: false
 podSecurityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}

@@ -69,15 +69,21 @@ PIXRELAY_MODEL: {value: {{ quote . }}}
 {{- with $predictor.task }}
 PIXRELAY_TASK: {value: {{ quote . }}}
 {{- end }}
+{{- include "pixrelay.checkRepository" $predictor }}
 {{- with $predictor.modelRepository }}
-{{- if or $predictor.model $predictor.modelName $predictor.classLabels }}
-{{- fail "predictor.modelRepository takes the place of predictor.model, modelName and classLabels: set those to \"\"" }}
-{{- end }}
 PIXRELAY_MODEL_REPOSITORY: {value: {{ quote . }}}
 {{- end }}
 {{- if ne ($predictor.modelControl | default "none") "none" }}
-{{- $_ := required "predictor.modelControl needs predictor.modelRepository" $predictor.modelRepository }}
 PIXRELAY_MODEL_CONTROL: {value: {{ $predictor.modelControl }}}
+{{- end }}
+{{- with $predictor.loadModels }}
+PIXRELAY_LOAD_MODEL: {value: {{ join " " . | quote }}}
+{{- end }}
+{{- with $predictor.maxLoadedModels }}
+PIXRELAY_MAX_LOADED_MODELS: {value: "{{ int . }}"}
+{{- end }}
+{{- if eq (toString $predictor.exitOnError) "false" }}
+PIXRELAY_EXIT_ON_ERROR: {value: "false"}
 {{- end }}
 {{- if $predictor.modelVolume }}
 STORAGE_URI: {value: /mnt/models}

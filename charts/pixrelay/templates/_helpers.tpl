@@ -90,8 +90,20 @@ prefixes: [/v1, /v2/models, /v2/health, /serve, /predictions, /static]
 {{- end }}
 {{- end }}
 
-{{- define "pixrelay.serviceAccount" -}}
-{{- .Values.serviceAccountName | default (and (.Values.serviceAccount).create (include "pixrelay.fullname" .)) | default "" }}
+{{/* The account that the chart makes, if any. */}}
+{{- define "pixrelay.newAccount" -}}
+{{- if or (.Values.serviceAccount).create (.Values.serviceAccount).annotations }}
+{{- .Values.serviceAccountName | default (include "pixrelay.fullname" .) }}
+{{- end }}
+{{- end }}
+
+{{/* A pod's account. Annotations grant a cloud role, which only the service that reads models needs. */}}
+{{- define "pixrelay.account" -}}
+{{- $ := first . }}
+{{- $reader := include "pixrelay.services" $ | splitList " " | last }}
+{{- if or (not ($.Values.serviceAccount).annotations) (eq (last .) $reader) }}
+{{- include "pixrelay.newAccount" $ | default $.Values.serviceAccountName | default "" }}
+{{- end }}
 {{- end }}
 
 {{/* What every pod of the release has in its spec. */}}
@@ -99,10 +111,10 @@ prefixes: [/v1, /v2/models, /v2/health, /serve, /predictions, /static]
 # A Service's own variables, such as PIXRELAY_PREDICTOR_PORT, would read as settings.
 enableServiceLinks: false
 automountServiceAccountToken: false
-{{- with include "pixrelay.serviceAccount" . }}
+{{- with include "pixrelay.account" . }}
 serviceAccountName: {{ quote . }}
 {{- end }}
-{{- with .Values.imagePullSecrets }}
+{{- with (first .).Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}

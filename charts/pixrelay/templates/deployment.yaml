@@ -35,9 +35,12 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "pixrelay.podDefaults" $ | nindent 6 }}
+      {{- include "pixrelay.podDefaults" $this | nindent 6 }}
       {{- /* A new volume belongs to root. */}}
-      {{- $writable := ternary dict (dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch") (empty $service.cacheVolume) }}
+      {{- $writable := dict }}
+      {{- if and $service.cacheVolume (not $.Values.openShift) }}
+      {{- $writable = dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" }}
+      {{- end }}
       securityContext: {{- mergeOverwrite $writable ($.Values.podSecurityContext | default dict) | toYaml | nindent 8 }}
       terminationGracePeriodSeconds: {{ add $.Values.drainDelay $.Values.requestTimeout 5 }}
       {{- range $field := list "initContainers" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}

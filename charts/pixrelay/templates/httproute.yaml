@@ -20,6 +20,8 @@ spec:
     {{- /* Older releases of the Gateway API allow only eight matches in a rule. */}}
     {{- range chunk 8 ($list | default list) }}
     - backendRefs: [{name: {{ include "pixrelay.name" $entry }}, port: 8080}]
+      # Envoy Gateway would cut a request off after 15 s. Ours ends first, and says why.
+      timeouts: {request: {{ add $.Values.requestTimeout 5 }}s}
       matches:
         {{- range . }}
         - path: {type: {{ $type }}, value: {{ quote . }}}

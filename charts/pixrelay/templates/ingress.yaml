@@ -6,9 +6,12 @@ kind: Ingress
 metadata:
   name: {{ include "pixrelay.fullname" . }}
   labels: {{- include "pixrelay.labels" $entry | nindent 4 }}
-  {{- /* ingress-nginx would refuse a photo of over 1 MB. */}}
-  {{- $bodyLimit := dict "nginx.ingress.kubernetes.io/proxy-body-size" "64m" }}
-  annotations: {{- mergeOverwrite $bodyLimit ($ingress.annotations | default dict) | toYaml | nindent 4 }}
+  {{- /* ingress-nginx would refuse a photo of over 1 MB, and cut a request off after 60 s. */}}
+  {{- $limits := dict "nginx.ingress.kubernetes.io/proxy-body-size" "64m" }}
+  {{- if gt (int .Values.requestTimeout) 60 }}
+  {{- $_ := set $limits "nginx.ingress.kubernetes.io/proxy-read-timeout" (add .Values.requestTimeout 5 | toString) }}
+  {{- end }}
+  annotations: {{- mergeOverwrite $limits ($ingress.annotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- with $ingress.className }}
   ingressClassName: {{ quote . }}

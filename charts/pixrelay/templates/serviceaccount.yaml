@@ -1,10 +1,10 @@
-{{- if (.Values.serviceAccount).create -}}
+{{- with include "pixrelay.newAccount" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "pixrelay.serviceAccount" . }}
-  labels: {{- include "pixrelay.labels" (list . "account") | nindent 4 }}
-  {{- with .Values.serviceAccount.annotations }}
+  name: {{ quote . }}
+  labels: {{- include "pixrelay.labels" (list $ "account") | nindent 4 }}
+  {{- with $.Values.serviceAccount.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}

@@ -11,7 +11,7 @@ metadata:
     {{- $readsFirst := semverCompare ">=4.2.0-0" .Capabilities.HelmVersion.Version }}
     helm.sh/hook-delete-policy: before-hook-creation{{ if $readsFirst }},hook-succeeded{{ end }}
 spec:
-  {{- include "pixrelay.podDefaults" . | nindent 2 }}
+  {{- include "pixrelay.podDefaults" (list . "test") | nindent 2 }}
   securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
   restartPolicy: Never
   {{- with (get .Values (last $entry)).nodeSelector }}
