@@ -128,16 +128,19 @@ class Release:
         pods = f"--selector=app.kubernetes.io/instance={self.name}"
         self.namespace.kubectl("annotate", "pods", pods, "--overwrite", f"at={time.time()}")
 
-    def served(self, pod, **labels):
-        """How many requests a pod has counted."""
+    def metric(self, pod, name, **labels):
         path = f"/api/v1/namespaces/{self.namespace.name}/pods/{pod}:8080/proxy/metrics"
         text = self.namespace.kubectl("get", "--raw", path)
         return sum(
             sample.value
             for family in text_string_to_metric_families(text)
             for sample in family.samples
-            if sample.name == "pixrelay_requests_total" and labels.items() <= sample.labels.items()
+            if sample.name == name and labels.items() <= sample.labels.items()
         )
+
+    def served(self, pod, **labels):
+        """How many requests a pod has counted."""
+        return self.metric(pod, "pixrelay_requests_total", **labels)
 
     @contextmanager
     def forward(self, service, port=8080):

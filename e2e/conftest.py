@@ -1,4 +1,5 @@
 import re
+import socket
 
 import pytest
 from kubernetes import config
@@ -7,6 +8,7 @@ pytest.register_assert_rewrite("e2e.cluster", "e2e.load")
 
 from e2e.cluster import Namespace, Release  # noqa: E402
 from e2e.load import start_caller  # noqa: E402
+from tests.support.seaweed import Seaweed  # noqa: E402
 
 LOCAL_CONTEXT = r"(kind|k3d|minikube)(-.*)?|docker-desktop|rancher-desktop|orbstack|colima"
 NAMESPACE = pytest.StashKey()
@@ -59,6 +61,22 @@ def release(namespace, request):
 @pytest.fixture(scope="session")
 def caller(namespace):
     start_caller(namespace)
+
+
+@pytest.fixture
+def seaweed(namespace, tmp_path):
+    """On the address by which this machine reaches the node, and so the pods reach it.
+
+    The Secret `storage` holds its variables.
+    """
+    [node, *_] = namespace.core.list_node().items
+    address = next(each.address for each in node.status.addresses if each.type == "InternalIP")
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((address, 9))  # this sends nothing
+        ours, _ = route.getsockname()
+    with Seaweed(tmp_path, ours) as server:
+        namespace.put_secret("storage", server.variables)
+        yield server
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,5 @@
 """Two predictors that follow a bucket of a real S3 server, which runs beside the tests."""
 
-import socket
 import time
 from collections import Counter
 
@@ -8,7 +7,7 @@ import pytest
 
 from e2e.cluster import ROOT, wait_for
 from e2e.load import load
-from tests.support.seaweed import Seaweed, needs_seaweed
+from tests.support.seaweed import needs_seaweed
 
 MODEL = ROOT / "tests/predictor/optimized_v1"  # it names the strongest channel
 # The photo is red. With one version's recipe and the other's labels, it would be blue.
@@ -17,18 +16,6 @@ CONFIGS = {
     "2": "labels: [blue, green, red]\nrecipe: {channels: BGR}",
 }
 ANSWERS = {"1": ("red", 0), "2": ("red", 2)}
-
-
-@pytest.fixture
-def seaweed(namespace, tmp_path):
-    """On the address by which this machine reaches the node, and so the pods reach it."""
-    [node, *_] = namespace.core.list_node().items
-    address = next(each.address for each in node.status.addresses if each.type == "InternalIP")
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((address, 9))  # this sends nothing
-        ours, _ = route.getsockname()
-    with Seaweed(tmp_path, ours) as server:
-        yield server
 
 
 @needs_seaweed
@@ -47,7 +34,6 @@ def test_a_new_version_a_canary_and_a_lost_store(release, namespace, seaweed, re
         return Counter(reply.version for reply in replies[start : start + count])
 
     upload("1")
-    namespace.put_secret("storage", seaweed.variables)
     repository = {"modelRepository": "s3://models/repo", "modelControl": "poll", "replicas": 2}
     release.install(values={"predictor": repository | {"storageSecretName": "storage"}})
     with load(release, "channels") as replies:

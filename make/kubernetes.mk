@@ -46,7 +46,7 @@ manifests:
 ifneq ($(E2E_VENV),$(VENV))
 $(E2E_VENV)/installed: pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $(E2E_VENV)
-	$(E2E_VENV)/bin/pip install --quiet -c $(LOCK) -e . kubernetes obstore pytest 'tritonclient[grpc,http]'
+	$(E2E_VENV)/bin/pip install --quiet -c $(LOCK) -e '.[bulk]' kubernetes onnx pytest 'tritonclient[grpc,http]'
 	touch $@
 endif
 

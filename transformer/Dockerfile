@@ -30,7 +30,15 @@ COPY . /src
 RUN export PIP_CONSTRAINT=/src/requirements-lock.txt PIP_BUILD_CONSTRAINT=/src/requirements-lock.txt \
  && SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/transformer
 
+# This image also runs `pixrelay predict` in a Job.
+FROM base AS bulk-list
+COPY pyproject.toml /src/
+RUN python -c "import tomllib; core = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
+print(*core['optional-dependencies']['bulk'], sep='\n')" > /bulk.txt
+
 FROM core
+COPY --from=bulk-list /bulk.txt /opt/venv/
+RUN SOURCE_DATE_EPOCH=1600000000 python -m pip install -c /opt/venv/lock.txt -r /opt/venv/bulk.txt
 COPY --from=code /code/opt/venv /opt/venv
 USER 10001:10001
 ENTRYPOINT ["pixrelay", "transformer"]
