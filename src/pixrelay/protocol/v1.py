@@ -239,7 +239,7 @@ def _as_base64(element: bytes) -> dict[str, str]:
     return {"b64": pybase64.b64encode_as_string(element)}
 
 
-def encode_request(inputs: Tensors) -> bytes:
+def encode_request(inputs: Tensors, parameters: options.Options | None = None) -> bytes:
     first, *others = inputs.values()
     instances: Any
     if any(array.shape[:1] == (0,) for array in inputs.values()):
@@ -253,7 +253,7 @@ def encode_request(inputs: Tensors) -> bytes:
         instances = inputs
     else:  # KServe's image predictors read "data"; its tabular ones take bare rows
         instances = [{"data": row} for row in first] if first.ndim == 4 else first
-    return jsontext.dumps({"instances": instances})
+    return jsontext.dumps({"instances": instances, **({"parameters": parameters} if parameters else {})})
 
 
 def decode_response(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:
