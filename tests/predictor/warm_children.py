@@ -20,6 +20,7 @@ def starter(method):
     def start(pipe):
         (child := context.Process(target=_work_for, args=(pipe,))).start()
         return SimpleNamespace(
+            pid=child.pid,
             poll=lambda: child.exitcode,
             wait=lambda: child.join() or child.exitcode,
             kill=child.kill,

@@ -1,6 +1,7 @@
 """A model's two stages: opened and understood, and then compiled and ready to run."""
 
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,10 +17,17 @@ class Artifact(ABC):
     """An OpenVINO graph, a torch module or a TorchServe handler, with what is known of it."""
 
     facts: Facts
+    has_lean_build = False  # `compile` heeds `run.is_lean`, and may be called more than once
 
     @abstractmethod
     def compile(self, info: ModelInfo, run: RunOptions) -> "LoadedModel":
         """Its `info` gains the platform and the batch size. Outputs keep the model's own names."""
+
+    def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
+        """The `info` that `compile` gives. A subclass may know it without compiling."""
+        model = self.compile(info, run)
+        model.engine.close()
+        return model.info.noting(device=model.device)
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,8 @@ class LoadedModel:
     sample: Tensors | None  # inputs to check it on; None if only its own code knows what it takes
     device: str = "cpu"
     lane_warm_up: Callable[[], Iterable[Tensors]] = tuple  # for each lane to run, in its own thread
-    start_tuning: Callable[[], None] = lambda: None  # it goes on while the model serves
+    # Tuning goes on while the model serves, in the thread that this returns.
+    start_tuning: Callable[[], threading.Thread | None] = lambda: None
 
 
 def batch_limit(info: ModelInfo, observed: Observed, run: RunOptions, device: str) -> int:

@@ -2,9 +2,12 @@
 
 Lanes pull: a batch forms when a lane is free, so nothing waits on a timer. Rows are joined only
 with rows of the same dtypes and shapes, and each caller gets back its own.
+
+Each model has its own queue, and borrows as many lanes as its engine can use while rows wait.
 """
 
 import asyncio
+import gc
 import logging
 import math
 import threading
@@ -12,26 +15,30 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, sleep
 
 from pixrelay import errors
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import conform_outputs
 from pixrelay.model.info import ModelInfo
-from pixrelay.process import metrics
-from pixrelay.process.threads import THREAD_PREFIX, in_daemon_thread
+from pixrelay.process import malloc, metrics
+from pixrelay.process.cpus import cpu_count
+from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.watchdog import Watched
 from pixrelay.serving.admission import OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.servable import Runner
 from pixrelay.tensors import Tensors, byte_total, joined, row_count, rows_between
 from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.lanes import Lanes
 
 log = logging.getLogger(__name__)
 
 # After lanes have overlapped, this many batches must run singly before one takes every core.
 _SERIAL_BATCHES = 2
 _OPEN: dict[str, set["Batcher"]] = {}  # by model, for the metric of rows that wait
+_SHARED_LANES = Lanes(max(16, 4 * cpu_count()))
+_CLOSE_WAIT = 1.0  # for a batch whose callers have gone
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +49,13 @@ class _Entry:
     call: Call
     result: asyncio.Future[Tensors]
     queued: float
+
+
+class _Closed(Engine):
+    lanes = 1
+
+    def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
+        raise errors.UnavailableError("the model was unloaded; retry soon")
 
 
 class Batcher(Runner):
@@ -59,27 +73,25 @@ class Batcher(Runner):
         self._log_name = f"the model {info.name}"
         self._max_queue_rows = max_queue_rows
         self._loop = asyncio.get_running_loop()
-        self._changed = threading.Condition()  # guards everything below
+        self._lock = threading.Lock()  # guards everything below
         self._queue: deque[_Entry] = deque()
         self._queued_rows = 0
+        self._held_lanes = 0  # borrowed, or asked for
         self._busy_lanes = 0
         self._serial_batches = _SERIAL_BATCHES
-        self._closed = False
         self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
         self._wait_metric = metrics.WAITED.labels(info.name)
         (versions := _OPEN.setdefault(info.name, set())).add(self)
         metrics.QUEUE_ROWS.labels(info.name).set_function(
             lambda: sum(batcher._queued_rows for batcher in versions.copy())
         )
-        self._lanes = [
-            threading.Thread(target=self._pull, name=f"{THREAD_PREFIX}lane", daemon=True)
-            for _ in range(engine.lanes)
-        ]
-        for lane in self._lanes:
-            lane.start()
+        self._lanes, self._warming = _SHARED_LANES, 0
+        if engine.lanes_take_turns:
+            self._lanes, self._warming = Lanes(engine.lanes), engine.lanes
+            self._lanes.start_all(self._warm_up)
 
     def wait_until_warm(self) -> None:
-        for _ in self._lanes:
+        for _ in range(self._warming):
             self._warm_lanes.acquire()
 
     def check_room(self, rows: int = 1) -> None:
@@ -106,14 +118,11 @@ class Batcher(Runner):
         if rows == 1 and self._engine.is_instant() and not (self._queue or self._busy_lanes):
             _deliver(self._run([entry], alone=False))
         else:
-            with self._changed:
-                self._queue.append(entry)
-                self._queued_rows += rows
-                self._changed.notify()
+            self._enqueue(entry)
         try:
             outputs = await entry.result
         except asyncio.CancelledError:
-            with self._changed:
+            with self._lock:
                 if entry in self._queue:  # a lane may have taken it
                     self._remove(entry)
             raise
@@ -121,13 +130,32 @@ class Batcher(Runner):
         return outputs
 
     async def close(self) -> None:
+        """When it returns, the model's memory has gone back to the system."""
         _OPEN[self._info.name].discard(self)
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        for lane in self._lanes:
-            await in_daemon_thread(lane.join, 0.5)
-        self._engine.close()
+        await in_daemon_thread(self._free, any(_OPEN.values()))
+
+    def _free(self, others_are_open: bool) -> None:
+        # Whatever still refers to this batcher must not keep the weights.
+        engine, self._engine = self._engine, _Closed()
+        deadline = monotonic() + _CLOSE_WAIT
+        while self._held_lanes and monotonic() < deadline:
+            sleep(0.002)
+        engine.close()
+        del engine
+        if not (others_are_open and self._lanes is _SHARED_LANES):
+            self._lanes.end_idle()
+        if "torch" in self._info.platform:  # a module's parts may refer to each other
+            gc.collect()
+        malloc.trim()
+
+    def _enqueue(self, entry: _Entry) -> None:
+        with self._lock:
+            self._queue.append(entry)
+            self._queued_rows += entry.rows
+            if self._held_lanes >= min(self._engine.lanes, self._busy_lanes + len(self._queue)):
+                return
+            self._held_lanes += 1
+        self._lanes.submit(self._pull)
 
     def _has_room(self, rows: int) -> bool:
         return not self._queued_rows or self._queued_rows + rows <= self._max_queue_rows
@@ -147,11 +175,11 @@ class Batcher(Runner):
             self._warm_lanes.release()
 
     def _pull(self) -> None:
-        self._warm_up()
+        """One lane's turn. It lasts until the queue is empty, or another model needs the lane."""
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
-                if self._closed:
+            with self._lock:
+                if not self._queue or self._held_lanes > self._engine.lanes:
+                    self._held_lanes -= 1
                     return
                 batch = self._take()
                 overlaps = self._busy_lanes or self._queue
@@ -159,15 +187,17 @@ class Batcher(Runner):
                 alone = self._serial_batches > _SERIAL_BATCHES
                 self._busy_lanes += 1
             outcomes = self._run(batch, alone)
-            with self._changed:  # before callers hear, or their next request would find us busy
+            with self._lock:  # before callers hear, or their next request would find us busy
                 self._busy_lanes -= 1
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(_deliver, outcomes)
-            del batch, outcomes  # or an idle lane would keep them
+            if self._lanes.waiting:
+                self._lanes.submit(self._pull)
+                return
 
     def _take(self) -> list[_Entry]:
         """The oldest entry, and as many like it as make this lane's share of the queue."""
-        shares = 1 if self._engine.lanes_take_turns else len(self._lanes)
+        shares = 1 if self._engine.lanes_take_turns else self._engine.lanes
         share = min(self._info.max_batch_size, math.ceil(self._queued_rows / shares))
         first, *others = self._queue
         batch, rows = [first], first.rows

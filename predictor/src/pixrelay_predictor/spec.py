@@ -55,6 +55,8 @@ class RunOptions:
     max_batch_size: int
     cache_dir: Path | None  # None: no conversion is kept or reused
     cache_limit: int = CACHE_BYTES
+    is_lean: bool = False  # one compiled copy and no thread of its own, for one model among many
+    is_repeat: bool = False  # this process has compiled and checked it before
 
 
 @dataclass(frozen=True)

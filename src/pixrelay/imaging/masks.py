@@ -4,6 +4,7 @@ The scores are enlarged bilinearly and only then compared, as transformers does 
 once would take gigabytes, so it goes tile by tile, with only the classes that could win there.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,13 +25,19 @@ class _Run(NamedTuple):
     weight: Array  # of the cell after
 
 
-def classes_in_photo(scores: Array, placement: Placement) -> Array:
-    """From [classes, height, width]. A pixel that a crop cut off gets the dtype's largest value."""
+def classes_in_photo(
+    scores: Array, placement: Placement, check: Callable[[], None] = lambda: None
+) -> Array:
+    """From [classes, height, width]. A pixel that a crop cut off gets the dtype's largest value.
+
+    `check` is called before each tile, and may raise to end the work.
+    """
     dtype = np.uint8 if len(scores) < 256 else np.uint16
     mask = np.full(placement.size[::-1], np.iinfo(dtype).max, dtype)
     across = _runs(placement, 0, scores.shape[2])
     for y in _runs(placement, 1, scores.shape[1]):
         for x in across:
+            check()
             mask[y.pixels, x.pixels] = _tile(scores[:, y.cells, x.cells], y, x)
     return placement.upright(mask)
 

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 
-from pixrelay.errors import StartupError, first_line
+from pixrelay.errors import DeadlineError, StartupError, first_line
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -24,19 +25,34 @@ THREAD_PREFIX = "pixrelay-"  # of threads that may be stuck in someone else's co
 class Job(Generic[T]):
     """Work in a pool's queue. Once its caller has gone, the queue no longer keeps its data."""
 
-    __slots__ = ("_work",)
+    __slots__ = ("_work", "is_abandoned")
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = [work]
+        self.is_abandoned = False
 
     def __call__(self) -> T:
-        return self._work.pop()()
+        token = _job.set(self)
+        try:
+            return self._work.pop()()
+        finally:
+            _job.reset(token)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._work.clear()
+        self.is_abandoned = True
+
+
+_job: ContextVar[Job[Any] | None] = ContextVar("job", default=None)
+
+
+def stop_if_abandoned() -> None:
+    """For long work to call as it goes, since nothing can stop a thread from outside."""
+    if (job := _job.get()) and job.is_abandoned:
+        raise DeadlineError("the caller has gone")
 
 
 async def offload_if(heavy: bool, work: Callable[[*Ts], T], *args: *Ts) -> T:

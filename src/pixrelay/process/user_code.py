@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from types import ModuleType
 
 from pixrelay.errors import StartupError, first_line
 
+# Models load at the same time, and sys.path, sys.modules and the working folder are the process's.
+LOADING_CODE = threading.RLock()
 _serial = count()
 _folders: set[Path] = set()  # that code has been loaded from
 
@@ -40,16 +43,17 @@ def user_file(path: Path) -> Iterator[ModuleType]:
 @contextmanager
 def importing_from(folder: Path) -> Iterator[None]:
     """Puts the folder's modules first, as for a script; afterwards they come last."""
-    _forget_namesakes(folder)
-    _folders.add(folder)
-    sys.path.insert(0, entry := str(folder))
-    try:
-        yield
-    finally:
-        if entry in sys.path:
-            sys.path.remove(entry)
-        if entry not in sys.path:
-            sys.path.append(entry)
+    with LOADING_CODE:
+        _forget_namesakes(folder)
+        _folders.add(folder)
+        sys.path.insert(0, entry := str(folder))
+        try:
+            yield
+        finally:
+            if entry in sys.path:
+                sys.path.remove(entry)
+            if entry not in sys.path:
+                sys.path.append(entry)
 
 
 def forget_code_in(folder: Path) -> None:
@@ -57,9 +61,9 @@ def forget_code_in(folder: Path) -> None:
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must stay asleep
         if isinstance(file, str) and file.startswith(f"{folder}{os.sep}"):
-            del sys.modules[name]
-    for gone in [each for each in _folders if each.is_relative_to(folder)]:
-        _folders.remove(gone)
+            sys.modules.pop(name, None)
+    for gone in [each for each in _folders.copy() if each.is_relative_to(folder)]:
+        _folders.discard(gone)
         with suppress(ValueError):
             sys.path.remove(str(gone))
 

@@ -14,6 +14,7 @@ from pixrelay.evaluation.agreement import Agreement, Entry, class_of
 from pixrelay.imaging.masks import classes_in_photo
 from pixrelay.model.facts import Traits
 from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import stop_if_abandoned
 from pixrelay.protocol.request import Reply
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, record
 from pixrelay.tasks.base import Shapes, Specs, Task, listed, shapes_of
@@ -108,7 +109,7 @@ class Segmentation(Task):
             maps = np.concatenate([np.full_like(maps, _even_chance(maps, reply.info)), maps], 1)
             labels = ("background", *labels)[-2:] if labels else None
         return [
-            _answer(classes_in_photo(scores, reply.placements[index]), labels)
+            _answer(classes_in_photo(scores, reply.placements[index], stop_if_abandoned), labels)
             for index, scores in enumerate(maps)
         ]
 
@@ -173,9 +174,18 @@ def _even_chance(maps: Array, info: ModelInfo) -> float:
     return 0.5 if are_chances else 0
 
 
+class _File(io.BytesIO):
+    """Pillow writes a PNG in blocks, so a large one can be given up between them."""
+
+    def write(self, block: Any) -> int:
+        stop_if_abandoned()
+        return super().write(block)
+
+
 def _answer(mask: Array, labels: tuple[str, ...] | None) -> dict[str, Any]:
     mask = np.ascontiguousarray(mask)
-    Image.fromarray(mask).save(file := io.BytesIO(), "PNG", compress_level=1)
+    Image.fromarray(mask).save(file := _File(), "PNG", compress_level=1)
+    stop_if_abandoned()
     unseen = np.iinfo(mask.dtype).max
     parts = np.array_split(mask.ravel(), math.ceil(mask.size / _COUNTED_AT_ONCE))
     counts = np.sum([np.bincount(part, minlength=unseen + 1)[:unseen] for part in parts], 0)

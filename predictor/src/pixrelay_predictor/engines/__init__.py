@@ -6,8 +6,10 @@ from pixrelay.tensors import Tensors
 
 
 class Engine(ABC):
-    lanes: int  # how many batches may run at once; each lane calls `run` from its own thread
-    lanes_take_turns = False  # they share one GPU, so dividing a queue between them gains nothing
+    lanes: int  # how many batches may run at once; each calls `run` in a thread, which may be any
+    # They share one GPU, so dividing a queue between them gains nothing. They also keep a stream
+    # and plans in each thread, so the model gets threads of its own.
+    lanes_take_turns = False
 
     @abstractmethod
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:

@@ -2,6 +2,8 @@
 
 The graph is first compiled with a single-threaded stream for each lane, which gives the most rows
 a second. What `tune` adds is compiled in the background, while the model already serves.
+
+A lean engine is one copy with no stream, for which OpenVINO starts no thread. It is never tuned.
 """
 
 import logging
@@ -28,6 +30,8 @@ _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
 # For a run shorter than this, waking another thread costs more than it saves.
 _LIGHT_SECONDS = 0.002
 _INSTANT_SECONDS = 0.0003
+# A graph of free sizes makes kernels for each new size, and would keep 5,000 of each kind.
+_CACHED_KERNELS = 100
 _PREAMBLES = ("Exception from", "Check '", "Loading input model")
 
 
@@ -76,15 +80,22 @@ class _Requests:
 
 class OpenVinoEngine(Engine):
     def __init__(
-        self, graph: ov.Model, outputs: Sequence[str], precision: str, weights: mmap.mmap | None
+        self,
+        graph: ov.Model,
+        outputs: Sequence[str],
+        precision: str,
+        weights: mmap.mmap | None,
+        *,
+        is_lean: bool = False,
     ) -> None:
         self._weights = weights  # the graph points into this mapping, so it must stay open
-        self.lanes = cpu_count()
+        self.lanes = 1 if is_lean else cpu_count()
+        self._is_lean = is_lean
         self._instant = False
         self._graph = graph
         self._outputs = outputs
         self._precision = precision
-        compiled = self._compile(streams=self.lanes, threads=self.lanes)
+        compiled = self._compile(streams=0 if is_lean else self.lanes, threads=self.lanes)
         self._shared = self._alone = _Requests([compiled] * self.lanes, outputs)
         asked = getattr(ov.Type, _PRECISIONS[precision])
         self.has_its_precision = compiled.get_property("INFERENCE_PRECISION_HINT") == asked
@@ -99,10 +110,17 @@ class OpenVinoEngine(Engine):
         """Frees the streams for the others."""
         self._shared = self._alone
 
-    def tune(self, sample: Tensors, then: Callable[[], None] | None = None) -> None:
+    def tune(
+        self, sample: Tensors, then: Callable[[], None] | None = None
+    ) -> threading.Thread | None:
         """`then` is further tuning, for a graph that is not light."""
+        if self._is_lean:
+            self._give_memory_back()
+            return None
         # No daemon: a process that exits in the middle of a compilation crashes.
-        threading.Thread(target=self._tune, args=(sample, then), name="tune", daemon=False).start()
+        thread = threading.Thread(None, self._tune, "tune", (sample, then), daemon=False)
+        thread.start()
+        return thread
 
     def _tune(self, sample: Tensors, then: Callable[[], None] | None) -> None:
         try:
@@ -115,15 +133,18 @@ class OpenVinoEngine(Engine):
                 then()
         except RuntimeError as error:
             log.warning("the model serves without further tuning: %s", first_line(error))
+        self._give_memory_back()
+
+    def _give_memory_back(self) -> None:
         # Compiling repacked the weights. Any page that is still needed comes back from the file.
         if self._weights is not None:
             self._weights.madvise(mmap.MADV_DONTNEED)
         malloc.trim()
 
     def _specialize(self, sample: Tensors, light: bool) -> None:
-        # A graph with one stream runs in its caller's thread; with more, in a thread of theirs.
+        # A graph with one stream or none runs in its caller's thread, and with more in theirs.
         if light:
-            copies = [self._compile(streams=1, threads=1) for _ in range(self.lanes)]
+            copies = [self._compile(streams=0, threads=1) for _ in range(self.lanes)]
             self._shared = self._alone = _Requests(copies, self._outputs)
         else:
             wide = _Requests([self._compile(streams=1, threads=self.lanes)], self._outputs)
@@ -151,4 +172,7 @@ class OpenVinoEngine(Engine):
             "ENABLE_CPU_PINNING": False,  # every pod on a node would pin to the same cores
             "INFERENCE_PRECISION_HINT": _PRECISIONS[self._precision],  # unset, it may pick BF16
         }
+        shapes = [port.get_partial_shape() for port in self._graph.inputs]
+        if any(size.is_dynamic for shape in shapes for size in [*shape][1:]):
+            options["CPU_RUNTIME_CACHE_CAPACITY"] = str(_CACHED_KERNELS)
         return core().compile_model(self._graph, "CPU", options)

@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pixrelay.errors import StartupError, first_line
+from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import how_to_install
 from pixrelay.resolver import resolve
-from pixrelay_predictor.artifact import LoadedModel
+from pixrelay_predictor.artifact import Artifact, LoadedModel
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.digests import digest_of
 from pixrelay_predictor.loading.prepare import prepare
-from pixrelay_predictor.loading.reshaping import reshaped
+from pixrelay_predictor.loading.reshaping import reshaped, reshaped_info
+from pixrelay_predictor.loading.subprocess import TooLargeError
 from pixrelay_predictor.loading.verify import verified
 from pixrelay_predictor.spec import ModelSpec
 
@@ -20,18 +22,66 @@ log = logging.getLogger(__name__)
 
 
 def load(spec: ModelSpec) -> LoadedModel:
-    """Blocks until the model is warm. Any failure is a StartupError."""
+    """Blocks until the model is warm. Any failure is a StartupError, here and below."""
+    model, _ = opened(spec).built(is_lean=spec.run.is_lean)
+    return model
+
+
+def describe(spec: ModelSpec) -> ModelInfo:
+    """The `info` that `load` would give. A graph is converted if need be, but not compiled."""
+    source = opened(spec)
+    with explained(spec):
+        info = source.info.noting(device="cpu")
+        info = source.artifact.describe(info, replace(spec.run, is_lean=True))
+        return reshaped_info(source.identified(info), spec.reshapes)
+
+
+def opened(spec: ModelSpec) -> "Opened":
     with explained(spec):
         model_format = format_of(spec.location)
         artifact = prepare(model_format, spec)
         info = resolve(spec.name, artifact.facts, spec.overrides)
-        model = verified(artifact.compile(info, spec.run), spec)
-        info = replace(
-            model.info.noting(device=model.device),
-            digest=digest_of(model_format, spec),
-            versions=(spec.version,) if spec.version else model.info.versions,
-        )
-        return reshaped(replace(model, info=info), spec.reshapes)
+        return Opened(spec, artifact, info, digest_of(model_format, spec))
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A model that is converted and resolved, and can be compiled."""
+
+    spec: ModelSpec
+    artifact: Artifact
+    info: ModelInfo
+    digest: str
+    was_built: bool = False
+
+    def built(self, *, is_lean: bool) -> tuple[LoadedModel, "Opened"]:
+        """The model, and what another build of it can be made from."""
+        spec = self.spec
+        run = replace(spec.run, is_lean=is_lean, is_repeat=spec.is_reload or self.was_built)
+        with explained(spec):
+            self._check_files()
+            model = self.artifact.compile(self.info, run)
+            if self.was_built or not spec.is_reload or _renames_outputs(model):
+                model = verified(model, spec)
+            self._check_files()
+            info = self.identified(model.info.noting(device=model.device))
+            model = reshaped(replace(model, info=info), spec.reshapes)
+        return model, replace(self, artifact=model.artifact, was_built=True)
+
+    def identified(self, info: ModelInfo) -> ModelInfo:
+        versions = (self.spec.version,) if self.spec.version else info.versions
+        return replace(info, digest=self.digest, versions=versions)
+
+    def _check_files(self) -> None:
+        """Weights are mapped from their file, so a later build would get whatever it holds then."""
+        if self.was_built and digest_of(format_of(self.spec.location), self.spec) != self.digest:
+            raise StartupError("its files have changed since it was loaded")
+
+
+def _renames_outputs(model: LoadedModel) -> bool:
+    """`verified` sees to that, so even a reload needs it."""
+    own = model.artifact.facts.observed.outputs
+    return [spec.name for spec in model.info.outputs or own] != [spec.name for spec in own]
 
 
 @contextmanager
@@ -39,6 +89,8 @@ def explained(spec: ModelSpec) -> Iterator[None]:
     """Turns any failure into one line that names the model and the cause."""
     try:
         yield
+    except TooLargeError as error:
+        raise TooLargeError(f"can't load {spec.name}: {error}", error.reached) from None
     except Exception as error:
         log.debug("loading %s failed", spec.location, exc_info=True)
         cause = str(error) if isinstance(error, StartupError) else first_line(error)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from pixrelay.errors import StartupError
 from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
 from pixrelay.tasks import task_of
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.artifact import LoadedModel
@@ -29,14 +30,24 @@ def _applied(reshapes: dict[str, Reshape], tensors: Tensors) -> Tensors:
 
 
 def reshaped(model: LoadedModel, reshapes: Sequence[Reshape]) -> LoadedModel:
+    if not (kept := _kept(model.info, reshapes)):
+        return model
+    info = reshaped_info(model.info, kept)
+    return replace(model, info=info, engine=_Reshaped(model.engine, kept), lane_warm_up=tuple)
+
+
+def _kept(info: ModelInfo, reshapes: Sequence[Reshape]) -> list[Reshape]:
     """A config.yaml that gives a tensor another name or shape has the last word."""
-    info = model.info
     specs = {True: info.inputs, False: info.outputs}
-    kept = [
+    return [
         r for r in reshapes if (r.name, r.own) in [(s.name, s.shape) for s in specs[r.is_input]]
     ]
-    if not kept:
-        return model
+
+
+def reshaped_info(info: ModelInfo, reshapes: Sequence[Reshape]) -> ModelInfo:
+    if not (kept := _kept(info, reshapes)):
+        return info
+    specs = {True: info.inputs, False: info.outputs}
     if task_of(info).drops_outputs and not all(each.is_input for each in kept):
         raise StartupError(f"an output's reshape can't go with the task {info.task}; take it out")
 
@@ -47,11 +58,10 @@ def reshaped(model: LoadedModel, reshapes: Sequence[Reshape]) -> LoadedModel:
     inputs, outputs = as_seen(True), as_seen(False)
     has_rows = all(each.seen[:1] == each.own[:1] == (-1,) for each in kept)
     takes_images = len(inputs[0].shape) < 5 and inputs[0].shape[-3:] == info.inputs[0].shape[-3:]
-    info = replace(
+    return replace(
         info,
         inputs=inputs,
         outputs=outputs,
         recipe=info.recipe if takes_images else None,
         max_batch_size=info.max_batch_size if has_rows else 0,
     )
-    return replace(model, info=info, engine=_Reshaped(model.engine, kept), lane_warm_up=tuple)
