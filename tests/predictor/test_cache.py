@@ -64,6 +64,8 @@ def test_an_entry_does_not_outlive_the_code_that_made_it(serve, tmp_path, monkey
     assert serve()
     with (clone / "spec.py").open("a") as source:
         source.write("# changed\n")
+    # A process reads its source once, so the changed one gets a path of its own.
+    monkeypatch.setattr(pixrelay_predictor, "__path__", [str(clone.rename(tmp_path / "changed"))])
     assert [serve(), serve()] == [False, True]
 
 

@@ -253,7 +253,9 @@ def encode_request(inputs: Tensors, parameters: options.Options | None = None) -
         instances = inputs
     else:  # KServe's image predictors read "data"; its tabular ones take bare rows
         instances = [{"data": row} for row in first] if first.ndim == 4 else first
-    return jsontext.dumps({"instances": instances, **({"parameters": parameters} if parameters else {})})
+    return jsontext.dumps(
+        {"instances": instances, **({"parameters": parameters} if parameters else {})}
+    )
 
 
 def decode_response(body: bytes, specs: Sequence[TensorSpec]) -> Tensors:

@@ -1,10 +1,21 @@
 """Folders and buckets behind one interface. Importing this imports no cloud library."""
 
+import asyncio
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from threading import Event
+from time import monotonic
+from typing import NamedTuple, TypeVar
 
 from pixrelay.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PATIENCE = 60.0  # seconds for which a store that is down is retried
+_LONGEST_PAUSE = 16
 
 
 class StoreError(StartupError):
@@ -13,6 +24,10 @@ class StoreError(StartupError):
 
 class StoreUnavailableError(StoreError):
     """The store is down or overloaded, so the same request is worth retrying."""
+
+
+class NoSuchFileError(StoreError):
+    """The store answered, and has no such file."""
 
 
 class Entry(NamedTuple):
@@ -25,17 +40,74 @@ class Entry(NamedTuple):
 
 
 class Store(ABC):
+    """Every method blocks, makes one quick attempt, and raises StoreError."""
+
     address: str  # tells stores apart, and holds no secret
 
     @abstractmethod
     def entries(self) -> list[Entry]:
-        """Lists every file that isn't hidden. Raises StoreError."""
+        """Lists every file that isn't hidden, in sorted order."""
 
     @abstractmethod
-    def read(self, entry: Entry) -> Iterator[bytes]:
-        """Yields the content in chunks. Raises StoreError, also if it changed since the listing."""
+    def read(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
+        """Yields the content from `start`, in chunks. Fails if it changed since the listing."""
+
+
+class Place(Store):
+    """A folder or a bucket's prefix, which may hold any number of files and can be written to."""
+
+    @abstractmethod
+    def walk(self, patience: float = 0) -> Iterator[Entry]:
+        """Yields the files that aren't hidden, in any order, without keeping the listing."""
+
+    @abstractmethod
+    def get(self, path: str, most: int | None = None) -> bytes:
+        """The file as it is now, or its first `most` bytes."""
+
+    async def get_async(self, path: str) -> bytes:
+        return await asyncio.to_thread(self.get, path)
+
+    @abstractmethod
+    def create(self, path: str, content: bytes) -> bool:
+        """The file appears whole or not at all. Returns False, and keeps it, if there is one."""
+
+
+class Backoff:
+    """Waits longer after each failure in a row, until `patience` seconds have passed."""
+
+    def __init__(self, patience: float, cancelled: Event | None = None) -> None:
+        self._patience, self._cancelled = patience, cancelled or Event()
+        self.reset()
+
+    def reset(self) -> None:
+        self._deadline: float | None = None
+        self._pause = 1
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise StoreError("the download was cancelled")
+
+    def wait_or_raise(self, error: StoreUnavailableError) -> None:
+        if self._deadline is None:
+            self._deadline = monotonic() + self._patience
+        if (left := self._deadline - monotonic()) <= 0:
+            raise error
+        log.warning("%s; retrying in %.0f s", error, pause := min(self._pause, left))
+        self._cancelled.wait(pause)
+        self.raise_if_cancelled()
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+def retried(work: Callable[[], T], patience: float = PATIENCE) -> T:
+    """Blocks, and repeats `work` while the store is unavailable."""
+    backoff = Backoff(patience)
+    while True:
+        try:
+            return work()
+        except StoreUnavailableError as error:
+            backoff.wait_or_raise(error)
 
 
 def is_hidden(path: str) -> bool:
     """Examples are .git, rsync's unfinished files, and ..data in a Kubernetes volume."""
-    return any(part.startswith(".") for part in path.split("/"))
+    return path.startswith(".") or "/." in path

@@ -6,42 +6,102 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pixrelay.settings import MIB
-from pixrelay.stores import Entry, Store, StoreError, is_hidden
+from pixrelay.stores import Entry, NoSuchFileError, Place, StoreError, is_hidden
+
+_Identity = tuple[int, int]
 
 
-class Folder(Store):
+class Folder(Place):
+    """Links are followed and never resolved: one through /proc/PID/root has no other path."""
+
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().absolute()
         self.address = str(self._root)
 
     def entries(self) -> list[Entry]:
-        with self._as_store_error():
-            return sorted(self._walk(self._root))
+        return sorted(self.walk())
 
-    def read(self, entry: Entry) -> Iterator[bytes]:
-        with self._as_store_error(), (self._root / entry.path).open("rb") as file:
+    def walk(self, patience: float = 0) -> Iterator[Entry]:
+        with self._as_store_error("read"):
+            yield from self._walk("", _folder_and_parents(self._root))
+
+    def read(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
+        with self._as_store_error("read"), (self._root / entry.path).open("rb") as file:
+            file.seek(start)
             yield from iter(lambda: file.read(8 * MIB), b"")
             if _entry(entry.path, os.fstat(file.fileno())) != entry:
                 raise StoreError(f"{entry.path} changed while it was being read")
 
-    def _walk(self, folder: Path) -> Iterator[Entry]:
-        for path in folder.iterdir():
-            if is_hidden(path.name) or path.name == "lost+found":  # only root may read that
-                continue
-            with suppress(FileNotFoundError):  # it is being deleted
-                if path.is_dir():
-                    yield from self._walk(path)
-                elif path.is_file():
-                    yield _entry(path.relative_to(self._root).as_posix(), path.stat())
+    def get(self, path: str, most: int | None = None) -> bytes:
+        with self._as_store_error("read"), (self._root / path).open("rb") as file:
+            return file.read(most)
+
+    def create(self, path: str, content: bytes) -> bool:
+        target = self._root / path
+        draft = target.with_name(f".pixrelay-{os.urandom(8).hex()}")
+        with self._as_store_error("write"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("xb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                return _rename_unless_taken(draft, target)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _walk(self, prefix: str, above: frozenset[_Identity]) -> Iterator[Entry]:
+        with os.scandir(f"{self.address}/{prefix}") as listing:
+            for found in listing:
+                if is_hidden(found.name) or found.name == "lost+found":  # only root may read that
+                    continue
+                path = prefix + found.name
+                # Unlike DirEntry's methods, these don't raise for a link that leads to itself.
+                is_file = os.path.isfile(found) if found.is_symlink() else found.is_file()  # noqa: PTH113
+                try:
+                    if is_file:
+                        yield _entry(path, found.stat())
+                    elif os.path.isdir(found) and (own := _identity(found.stat())) not in above:  # noqa: PTH112
+                        yield from self._walk(f"{path}/", above | {own})
+                    elif not found.is_symlink():
+                        found.stat()  # It raises in a folder that may be listed but not entered.
+                except FileNotFoundError:  # it is being deleted
+                    continue
+                except OSError as error:
+                    if is_file:
+                        raise
+                    yield Entry(f"{path}/", 0, "", fault=error.strerror or str(error))
 
     @contextmanager
-    def _as_store_error(self) -> Iterator[None]:
+    def _as_store_error(self, verb: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise StoreError(
-                f"can't read {error.filename or self._root}: {error.strerror}"
-            ) from None
+            kind = NoSuchFileError if isinstance(error, FileNotFoundError) else StoreError
+            raise kind(f"can't {verb} {error.filename or self._root}: {error.strerror}") from None
+
+
+def _rename_unless_taken(draft: Path, target: Path) -> bool:
+    try:
+        os.link(draft, target)  # Unlike a rename, this never replaces a file.
+    except OSError:  # Also where there are no links, as on SMB or a mounted bucket.
+        if target.exists():
+            return False
+        draft.rename(target)
+    return True
+
+
+def _folder_and_parents(folder: Path) -> frozenset[_Identity]:
+    """A link to any of these would lead back to the folder."""
+    found = {_identity(folder.stat())}
+    with suppress(OSError):
+        while (parent := _identity((folder := folder / "..").stat())) not in found:
+            found.add(parent)
+    return frozenset(found)
+
+
+def _identity(status: os.stat_result) -> _Identity:
+    return status.st_dev, status.st_ino
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from pixrelay.process.optional import require
-from pixrelay.stores import Store
+from pixrelay.stores import Place
 from pixrelay.stores.folder import Folder
 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]*://")
@@ -14,7 +14,7 @@ def is_url(place: str) -> bool:
     return bool(_URL.match(place))
 
 
-def open_store(place: str) -> Store:
+def open_store(place: str) -> Place:
     if not is_url(place):
         return Folder(Path(place.removeprefix("file://")))
     require("obstore")

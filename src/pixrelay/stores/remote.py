@@ -6,53 +6,72 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from itertools import chain, pairwise
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote, urlsplit
 
 from obstore import exceptions
 from obstore.store import HTTPStore, from_url
 
 from pixrelay.errors import StartupError, quoted
 from pixrelay.settings import MIB
-from pixrelay.stores import Entry, Store, StoreError, StoreUnavailableError, is_hidden
+from pixrelay.stores import (
+    Backoff,
+    Entry,
+    NoSuchFileError,
+    Place,
+    Store,
+    StoreError,
+    StoreUnavailableError,
+    is_hidden,
+)
+from pixrelay.stores.spellings import locate, without_secrets
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta
-    from obstore.store import ClientConfig, RetryConfig
+    from obstore import GetOptions, GetResult, ObjectMeta
+    from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
-_VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # by the URL's scheme
 # A large file may take hours, so a download times out only when it stalls.
 _CLIENT: "ClientConfig" = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=30)}
 _RETRIES: "RetryConfig" = {"max_retries": 3}
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
-_ENDPOINT_VARIABLE = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT(_URL|_URL_S3)?")
 _MAY_BE_EMPTY = ".py", ".yaml", ".pbtxt"
 _CHUNK_SIZE = 2 * MIB
 
 
-class Bucket(Store):
+class _BadKeyError(StoreError):
+    """obstore fails a whole listing for one key with `//`, `..` or a control character."""
+
+
+class Bucket(Place):
     """The objects under a prefix."""
 
     def __init__(self, url: str) -> None:
-        if (scheme := urlsplit(url).scheme) not in _VARIABLE_PREFIXES or _without_secrets(
-            url
-        ) != url:
-            raise StartupError(
-                f"{_without_secrets(url)}: expected s3://, gs:// or az://, then BUCKET/PATH alone"
-            )
-        _clean_variables(_VARIABLE_PREFIXES[scheme])
-        self.address = url.rstrip("/")
+        location = locate(url)
+        self.address, self.prefix = url.rstrip("/"), location.prefix
+        # The clouds' own endpoints are https, so this counts only for one that the user names.
+        client = {**_CLIENT, "allow_http": True, **location.client_options}
+        options: Any = {"config": location.config, "client_options": client}
         with _as_store_error(self.address):
-            # The clouds' own endpoints are https, so this counts only for one that the user names.
-            client = _CLIENT | {"allow_http": True}
-            self._store = from_url(self.address, client_options=client, retry_config=_RETRIES)
+            self._store: ObjectStore = from_url(
+                f"{location.root}/{quote(self.prefix)}", retry_config=_RETRIES, **options
+            )
 
     def entries(self) -> list[Entry]:
-        with _as_store_error(self.address):
-            listed = [_entry(found["path"], found) for found in self._store.list().collect()]
-        # Some tools mark a folder with an empty object. Only its name tells it from an empty file.
-        files = (entry for entry in listed if entry.size or entry.path.endswith(_MAY_BE_EMPTY))
-        return sorted(entry for entry in files if not is_hidden(entry.path))
+        listed = self.walk()
+        return sorted(e for e in listed if e.size or e.fault or e.path.endswith(_MAY_BE_EMPTY))
+
+    def walk(self, patience: float = 0) -> Iterator[Entry]:
+        end = Entry("", 0, "")
+        for entry, following in pairwise(chain(self._objects(Backoff(patience)), [end])):
+            # Some tools mark a folder with an empty object, and obstore drops its final slash.
+            may_be_marker = not (entry.size or entry.fault)
+            is_marker = may_be_marker and (
+                following.path.startswith(f"{entry.path}/") or not PurePosixPath(entry.path).suffix
+            )
+            if not (is_marker or is_hidden(entry.path)):
+                yield entry
 
     def file(self, name: str) -> Entry | None:
         """Returns None if there is no such object, as for a folder."""
@@ -61,47 +80,93 @@ class Bucket(Store):
             return entry if (entry := _entry(name, self._store.head(name))).size else None
         return None
 
-    def read(self, entry: Entry) -> Iterator[bytes]:
+    def read(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
         with _as_store_error(f"{self.address}/{entry.path}"):
-            result = self._store.get(entry.path)
+            options: GetOptions = {"range": {"offset": start}} if start else {}
+            result = self._store.get(entry.path, options=options)
             if _entry(entry.path, result.meta) != entry:
                 raise StoreError(f"{entry.path} changed while it was being read")
             yield from result.stream(_CHUNK_SIZE)
 
+    def get(self, path: str, most: int | None = None) -> bytes:
+        with _as_store_error(f"{self.address}/{path}"):
+            options: GetOptions = {"range": (0, most)} if most else {}
+            return bytes(self._store.get(path, options=options).bytes())
+
+    async def get_async(self, path: str) -> bytes:
+        with _as_store_error(f"{self.address}/{path}"):
+            return bytes(await (await self._store.get_async(path)).bytes_async())
+
+    def create(self, path: str, content: bytes) -> bool:
+        taken = exceptions.AlreadyExistsError
+        with _as_store_error(f"{self.address}/{path}", "write"), suppress(taken):
+            self._store.put(path, content, mode="create", use_multipart=False)
+            return True
+        return False
+
+    def _objects(self, backoff: Backoff, folder: str = "", after: str = "") -> Iterator[Entry]:
+        """Those in a folder and below it. A listing that fails goes on after its last key."""
+        while True:
+            try:
+                with _as_store_error(self.address):
+                    pages = self._store.list(folder or None, offset=after or None, chunk_size=1000)
+                    for found in chain.from_iterable(pages):
+                        backoff.reset()
+                        yield _entry(after := found["path"], found)
+                return
+            except StoreUnavailableError as error:
+                backoff.wait_or_raise(error)
+            except _BadKeyError:
+                break
+        yield from self._around_bad_key(backoff, folder, after)
+
+    def _around_bad_key(self, backoff: Backoff, folder: str, after: str) -> Iterator[Entry]:
+        """Lists each subfolder by itself, so that only the one with the key is lost."""
+        try:
+            with _as_store_error(self.address):
+                level = self._store.list_with_delimiter(folder or None)
+        except _BadKeyError as error:
+            if not folder and after >= "0":
+                raise
+            yield Entry(f"{folder}/", 0, "", fault=str(error).partition(": ")[2])
+            if not folder:  # A key that begins with a slash sorts before "0", and names after it.
+                yield from self._objects(backoff, after="0")
+            return
+        yield from (_entry(o["path"], o) for o in level["objects"] if o["path"] > after)
+        for inner in level["common_prefixes"]:
+            if after.startswith(f"{inner}/"):
+                yield from self._objects(backoff, inner, after)
+            elif f"{inner}/" > after:
+                yield from self._objects(backoff, inner)
+
 
 class WebFile(Store):
     def __init__(self, url: str) -> None:
-        self.address = _without_secrets(url)
+        self.address = without_secrets(url)
         self._name = unquote(urlsplit(url).path).rpartition("/")[2]
         if not self._name or is_hidden(self._name):
             raise StartupError(f"{self.address}: an https:// URL must name one file")
         with _as_store_error(self.address):
-            store = HTTPStore.from_url(url, client_options=_CLIENT, retry_config=_RETRIES)
-            self._result = store.get("")  # a signed URL may allow no HEAD
+            self._store = HTTPStore.from_url(url, client_options=_CLIENT, retry_config=_RETRIES)
+            reply = self._store.get("")  # a signed URL may allow no HEAD
+        self._meta = reply.meta
+        self._unread: GetResult | None = reply
         self._query = urlsplit(url).query
 
     def entries(self) -> list[Entry]:
-        entry = _entry(self._name, self._result.meta)
+        entry = _entry(self._name, self._meta)
         return [entry._replace(stamp=entry.stamp + self._query)]  # the query may choose the file
 
-    def read(self, entry: Entry) -> Iterator[bytes]:
+    def read(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
+        """Not every web server takes a range, so a second attempt skips what the first one read."""
         with _as_store_error(self.address):
-            yield from self._result.stream(_CHUNK_SIZE)
-
-
-def _without_secrets(url: str) -> str:
-    """Removes a password, and a query, which may be a signature."""
-    return re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", url)
-
-
-def _clean_variables(prefix: str) -> None:
-    """obstore reads these from the environment, and panics on a value that it can't send."""
-    for name in [name for name in os.environ if name.startswith(prefix)]:
-        # A Kubernetes secret that was made with `echo` ends in a newline.
-        if (value := os.environ[name].strip()) != os.environ[name]:
-            os.environ[name] = value
-        if _ENDPOINT_VARIABLE.fullmatch(name) and not re.fullmatch(r"(?i)https?://\S+", value):
-            raise StartupError(f"{name}: expected a URL that starts with http:// or https://")
+            reply, self._unread = self._unread or self._store.get(""), None
+            if reply.meta != self._meta:
+                raise StoreError(f"{entry.path} changed while it was being read")
+            for chunk in reply.stream(_CHUNK_SIZE):
+                if start < len(chunk):
+                    yield bytes(chunk)[start:]
+                start = max(0, start - len(chunk))
 
 
 def _entry(path: str, found: "ObjectMeta") -> Entry:
@@ -112,29 +177,35 @@ def _entry(path: str, found: "ObjectMeta") -> Entry:
 
 
 @contextmanager
-def _as_store_error(address: str) -> Iterator[None]:
+def _as_store_error(address: str, verb: str = "read") -> Iterator[None]:
     try:
         yield
     except (exceptions.BaseError, OSError, ValueError) as error:
-        # obstore has no field for the HTTP status. A wrong key or bucket doesn't pass by itself.
-        kind = (
-            StoreError if re.search(r"status code: 40[0-4]", str(error)) else StoreUnavailableError
-        )
-        raise kind(f"can't read {address}: {_cause(str(error))}") from None
+        raise _kind_of(error)(f"can't {verb} {address}: {_cause(str(error))}") from None
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # the class can't be imported
             raise
         cause = f"no request can be made from the credentials and endpoint ({_cause(str(error))})"
-        raise StoreError(f"can't read {address}: {cause}") from None
+        raise StoreError(f"can't {verb} {address}: {cause}") from None
+
+
+def _kind_of(error: Exception) -> type[StoreError]:
+    if isinstance(error, exceptions.InvalidPathError):
+        return _BadKeyError
+    if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+        return NoSuchFileError
+    # obstore has no field for the HTTP status. These faults don't pass by themselves.
+    lasts = re.search(r"status code: (40[0-5]|501)|InvalidCertificate|without LOCATION", str(error))
+    return StoreError if lasts or isinstance(error, ValueError) else StoreUnavailableError
 
 
 def _cause(text: str) -> str:
     """A store's refusal may quote the key and the signature, so only its code is kept."""
     summary, _, details = text.partition("\n\nDebug source")
-    summary = _without_secrets(re.split(r"[<{\n]", summary)[0]).strip(": ")
+    summary = without_secrets(re.split(r"[<{\n]", summary)[0]).strip(": ")
     causes = re.findall(r'(?<=message: ").*(?=")|InvalidCertificate', details)
     codes = re.findall(r"<Code>(\w+)</Code>", text) or causes
-    cause = f"{summary} ({_without_secrets(codes[-1])})" if codes else summary
+    cause = f"{summary} ({without_secrets(codes[-1])})" if codes else summary
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.fullmatch(name) and len(value) > 7:
             cause = cause.replace(value, "<hidden>")

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import openvino as ov
@@ -15,7 +16,8 @@ from pydantic import TypeAdapter
 import pixrelay
 import pixrelay_predictor
 from pixrelay.errors import StartupError, first_line
-from pixrelay_predictor.formats.base import Format
+from pixrelay.stores.cache import Cache, discard
+from pixrelay_predictor.formats.base import Format, TorchFormat
 from pixrelay_predictor.loading.digests import sha256_of
 from pixrelay_predictor.onnx.verdict import LIBRARIES, Verdict
 from pixrelay_predictor.openvino import folder
@@ -25,6 +27,39 @@ from pixrelay_predictor.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
+_THIS_PROCESS = os.urandom(16).hex()
+
+
+def conversion_entry(model_format: TorchFormat, spec: ModelSpec) -> Path | None:
+    """Where its conversion is kept, if anywhere. The entry stays until `spec.held` is closed."""
+    if not (spec.run.cache_dir and (model_format.is_cached or spec.joins_other_models)):
+        return None
+    made_from = [key_for(model_format, spec)]
+    if not model_format.is_cached:
+        # Its code may read anything. A version's location names all of that version's files, and
+        # the installed packages stay the same for as long as this process lives.
+        made_from += spec.location, _THIS_PROCESS
+    return _held(_cache(spec).entry("conversion", made_from), spec)
+
+
+def verdict_entry(model_format: Format, spec: ModelSpec) -> Path | None:
+    """The same, for the verdict on an ONNX file."""
+    if not spec.run.cache_dir:
+        return None
+    # Each precision has kernels of its own, which may crash where the others don't.
+    made_from = key_for(model_format, spec), spec.run.precision
+    return _held(_cache(spec).entry("verdict", made_from, ".json"), spec)
+
+
+def _held(entry: Path, spec: ModelSpec) -> Path:
+    _cache(spec).hold(entry, spec.held)
+    return entry
+
+
+def _cache(spec: ModelSpec) -> Cache:
+    assert spec.run.cache_dir
+    return Cache(spec.run.cache_dir, spec.run.cache_limit)
+
 
 def key_for(model_format: Format, spec: ModelSpec) -> str:
     """A hash of everything that decides the conversion, and of no path."""
@@ -32,7 +67,7 @@ def key_for(model_format: Format, spec: ModelSpec) -> str:
     parts = [*map(sha256_of, (*files.weights, *files.others))] or [spec.location]
     parts += (path.name for path in files.others)
     # `--engine openvino` accepts conversions that `auto` refuses.
-    parts += _code_digest(), ov.__version__, spec.run.engine, repr(spec.overrides)
+    parts += _code_digest(*_source_folders()), ov.__version__, spec.run.engine, repr(spec.overrides)
     if spec.trial_photo:
         parts.append(sha256_of(spec.trial_photo))
     if weights := spec.weights:  # the entry records the file's name
@@ -47,14 +82,27 @@ def fetch(entry: Path) -> OpenVinoArtifact | None:
         artifact = folder.read(entry)
     except StartupError as error:
         log.warning("converting again: %s", error)
-        return None
-    made_with = artifact.conversion.made_with
-    return artifact if _is_current(made_with, made_with) else None
+    else:
+        if _is_current(artifact.conversion.made_with, artifact.conversion.made_with):
+            return artifact
+    discard(entry)
+    return None
 
 
 def _is_current(made_with: dict[str, str], libraries: Iterable[str]) -> bool:
     """These versions are no part of the key, so that an entry also serves where torch is absent."""
     return installed(libraries).items() <= made_with.items()
+
+
+def keep(conversion: Conversion, spec: ModelSpec, entry: Path) -> None:
+    constants = (op for op in conversion.graph.get_ops() if op.get_type_name() == "Constant")
+    try:
+        with _cache(spec).adding(entry, sum(op.get_byte_size() for op in constants)) as draft:
+            draft.mkdir()
+            folder.write(conversion, spec.name, draft)
+    except (OSError, RuntimeError) as error:
+        cause = first_line(error)
+        raise StartupError(f"can't keep the conversion ({cause}); see --cache-dir") from None
 
 
 def store(conversion: Conversion, name: str, entry: Path) -> None:
@@ -78,18 +126,21 @@ def fetch_verdict(entry: Path) -> Verdict | None:
     return verdict if _is_current(verdict.made_with, LIBRARIES) else None
 
 
-def store_verdict(verdict: Verdict, entry: Path) -> None:
+def keep_verdict(verdict: Verdict, spec: ModelSpec, entry: Path) -> None:
+    text = TypeAdapter(Verdict).dump_json(verdict)
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".partial-") as scratch:
-            (draft := Path(scratch) / "entry").write_bytes(TypeAdapter(Verdict).dump_json(verdict))
-            draft.replace(entry)
+        with _cache(spec).adding(entry, len(text)) as draft:
+            draft.write_bytes(text)
     except OSError as error:
         log.warning("can't keep the verdict (%s); see --cache-dir", first_line(error))
 
 
-def _code_digest() -> str:
+def _source_folders() -> list[str]:
+    return [*pixrelay.__path__, *pixrelay_predictor.__path__]
+
+
+@cache
+def _code_digest(*folders: str) -> str:
     """Of our own source, which changes in a clone without a change of version."""
-    folders = [*pixrelay.__path__, *pixrelay_predictor.__path__]
     files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

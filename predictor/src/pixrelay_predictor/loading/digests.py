@@ -23,11 +23,12 @@ def sha256_of(path: Path) -> str:
     target = path.resolve()
     if target.parent.name == "blobs" and len(target.name) == 64:
         return target.name  # the hub's cache names a large file after its content
-    status = target.stat()
-    return _hashed(target, status.st_size, status.st_ctime_ns)
+    # Not the target's: a link through /proc/PID/root resolves to a path that we don't have.
+    status = path.stat()
+    return _hashed(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-@lru_cache(64)
+@lru_cache(1 << 14)  # so that a model that is loaded again, among thousands, isn't read again
 def _hashed(path: Path, *_: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

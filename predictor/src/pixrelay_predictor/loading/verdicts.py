@@ -9,7 +9,7 @@ from functools import partial
 
 from pixrelay.errors import StartupError
 from pixrelay_predictor.formats.onnx_file import OnnxFile
-from pixrelay_predictor.loading.cache import fetch_verdict, key_for, store_verdict
+from pixrelay_predictor.loading.cache import fetch_verdict, keep_verdict, verdict_entry
 from pixrelay_predictor.loading.subprocess import CrashError, in_subprocess
 from pixrelay_predictor.onnx.verdict import UncheckedError, Verdict
 from pixrelay_predictor.spec import ModelSpec
@@ -18,15 +18,13 @@ log = logging.getLogger(__name__)
 
 
 def verdict_on(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
-    folder = spec.run.cache_dir
-    # Each precision has kernels of its own, which may crash where the others don't.
-    entry = folder and folder / f"{key_for(model_format, spec)}-{spec.run.precision}.json"
+    entry = verdict_entry(model_format, spec)
     if entry and (verdict := fetch_verdict(entry)):
         log.info("%s: using the verdict in %s", spec.name, entry)
     else:
         verdict = _examined(model_format, spec)
         if entry:
-            store_verdict(verdict, entry)
+            keep_verdict(verdict, spec, entry)
     if not verdict.facts.observed.is_checked:
         log.warning("%s: ONNX Runtime can't run it, so nothing has checked its answers", spec.name)
     return verdict

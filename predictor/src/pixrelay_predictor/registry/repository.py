@@ -25,8 +25,7 @@ from pixrelay_predictor.loading.version_specs import ModelConfig, version_spec
 from pixrelay_predictor.registry.follower import Follower, public_reason
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.versions import LoadedVersion, Versions
-from pixrelay_predictor.spec import cache_folder
-from pixrelay_predictor.storage.copies import Copies
+from pixrelay_predictor.storage.copies import Copies, cache_of
 from pixrelay_predictor.storage.layout import Listing, group_by_model
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class RepositoryRegistry(LocalRegistry):
     def __init__(self, settings: PredictorSettings) -> None:
         super().__init__(settings)
         self._store = open_store(str(settings.model_repository))
-        self._copies = Copies(self._store, cache_folder(settings), self._store.address)
+        self._copies = Copies(self._store, cache_of(settings))
         self._listings: dict[str, Listing] = {}
         self._followers: dict[str, Follower] = {}
         self._warnings: set[str] = set()
@@ -82,7 +81,6 @@ class RepositoryRegistry(LocalRegistry):
             if names or expects_models or settings.model_control == "none":
                 raise StartupError(f"no model of {self._store.address} can be served: {what}")
             log.info("no model is loaded yet")
-        await in_daemon_thread(self._copies.prune)
         self._has_started = True
         if settings.model_control == "poll":
             self._in_background(self._poll())
@@ -228,25 +226,22 @@ class RepositoryRegistry(LocalRegistry):
         del old  # or its weights would outlive the collection below
         await self._serve(name, new)
         if self._has_started and not has_same_versions:
-            await in_daemon_thread(self._copies.prune)
             self.after_change()
 
     async def _build_version(
         self, name: str, version: str, listing: Listing, config: ModelConfig
     ) -> LoadedVersion:
         async with self._one_load:
-            if self._has_started:  # before then, a copy that nobody holds may yet be needed
-                await in_daemon_thread(self._copies.prune)
             with ExitStack() as files:
-                copy = await self._from_store(
-                    partial(self._copies.hold, listing.files_of(version), files)
-                )
+                hold = partial(self._copies.hold, patience=0 if self._has_started else 60)
+                copy = await in_daemon_thread(hold, listing.files_of(version), files)
                 files.enter_context(self._using_code_in(copy))
                 log.info("loading version %s of %s", version, name)
                 try:
                     spec = await in_daemon_thread(
                         version_spec, copy, name, version, config, self._settings
                     )
+                    files.enter_context(spec.held)
                     build = await self._load(spec)
                 except Exception as error:
                     cause = (

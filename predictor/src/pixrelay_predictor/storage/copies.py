@@ -1,81 +1,87 @@
-"""Local copies of a store's files: whole or absent, and kept for as long as any process uses them.
+"""Local copies of a store's files, as entries of the cache.
 
-A copy is named after its files' stamps, so it never changes. Its users hold a shared lock on its
-folder, and only a folder that nobody holds is deleted.
+A copy is named after its files' stamps, so it never changes, and it outlives the model's unload.
 """
 
-import fcntl
-import hashlib
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
+from threading import Event
 from time import monotonic
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.settings import MIB
-from pixrelay.stores import Entry, Store, StoreError
+from pixrelay.settings import MIB, ModelSettings
+from pixrelay.stores import PATIENCE, Backoff, Entry, Store, StoreError, StoreUnavailableError
+from pixrelay.stores.cache import Cache, discard
+from pixrelay_predictor.spec import cache_folder
 
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY = 3.0
 
 
-class Copies:
-    def __init__(self, store: Store, cache: Path, subject: str) -> None:
-        """`subject` names what the copies are of, so that a newer one replaces an older."""
-        self._store = store
-        self._root = cache / "downloads" / _key(subject)
+def cache_of(settings: ModelSettings) -> Cache:
+    return Cache(cache_folder(settings), settings.cache_limit)
 
-    def hold(self, entries: Sequence[Entry], holder: ExitStack, inside: str = "") -> Path:
-        """A folder with these files, under `inside`. It stays until `holder` is closed."""
-        copy = self._root / _key(entries)
+
+class Copies:
+    """Any number of threads may use one."""
+
+    def __init__(self, store: Store, cache: Cache) -> None:
+        self._store, self._cache = store, cache
+
+    def has(self, entries: Sequence[Entry]) -> bool:
+        """Whether `hold` would download nothing."""
+        return _is_whole(self._entry(entries, ""), entries)
+
+    def hold(
+        self,
+        entries: Sequence[Entry],
+        holder: ExitStack,
+        inside: str = "",
+        *,
+        patience: float = PATIENCE,
+        cancelled: Event | None = None,
+    ) -> Path:
+        """A folder with these files, under `inside`. It stays until `holder` is closed.
+
+        A store that is down is retried until `patience` seconds have passed without progress.
+        Setting `cancelled` ends a download with a StoreError.
+        """
+        for entry in entries:
+            if entry.fault:
+                raise StoreError(f"can't list {self._store.address}/{entry.path}: {entry.fault}")
+            if entry.path.startswith("/") or ".." in f"{inside}/{entry.path}".split("/"):
+                raise StartupError(f"the name {quoted(entry.path)} points outside the store")
+        self._cache.hold(copy := self._entry(entries, inside), holder)
+        was_there = os.path.isdir(copy)  # noqa: PTH112  Path.is_dir raises where it may not look
+        if _is_whole(copy / inside, entries):
+            return copy
+        if was_there:
+            log.warning("%s is damaged, so it is copied again", copy)
+            discard(copy)
         try:
-            with suppress(FileNotFoundError):
-                return holder.enter_context(_locked(copy, fcntl.LOCK_SH))
-            self._download(entries, copy, inside, holder)
-            return holder.enter_context(_locked(copy, fcntl.LOCK_SH))
+            with self._cache.adding(copy, sum(entry.size for entry in entries)) as draft:
+                self._fill(draft / inside, entries, Backoff(patience, cancelled))
         except OSError as error:
             raise StoreError(
-                f"can't keep a copy in {self._root.parent}: {error.strerror}; see --cache-dir"
+                f"can't keep a copy in {self._cache.folder}: {error.strerror}; see --cache-dir"
             ) from None
+        return copy
 
-    def prune(self) -> None:
-        """Deletes the copies that no process holds."""
-        for copy in list(self._root.glob("*")):
-            with suppress(OSError), _locked(copy, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(copy.rename(copy.with_suffix(".gone")))
+    def _entry(self, entries: Sequence[Entry], inside: str) -> Path:
+        return self._cache.entry("copy", (self._store.address, inside, [*map(tuple, entries)]))
 
-    def _download(
-        self, entries: Sequence[Entry], copy: Path, inside: str, holder: ExitStack
-    ) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(".partial", dir=self._root))
-        try:
-            holder.enter_context(_locked(staging, fcntl.LOCK_SH))
-            self._fill(staging / inside, entries)
-            staging.chmod(0o755)
-            try:
-                staging.rename(copy)
-            except OSError:
-                if not copy.is_dir():  # else another process was quicker
-                    raise
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-    def _fill(self, folder: Path, entries: Sequence[Entry]) -> None:
+    def _fill(self, folder: Path, entries: Sequence[Entry], backoff: Backoff) -> None:
         total, done, reported = sum(entry.size for entry in entries), 0, monotonic()
         largest = f"{self._store.address}/{max(entries, key=lambda entry: entry.size).path}"
         log.info("copying %.1f MiB, most of it %s", total / MIB, largest)
         for entry in entries:
-            if not (target := (folder / entry.path).resolve()).is_relative_to(folder.resolve()):
-                raise StartupError(f"the name {quoted(entry.path)} points outside the store")
-            target.parent.mkdir(parents=True, exist_ok=True)
+            (target := folder / entry.path).parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
-                for chunk in self._store.read(entry):
+                for chunk in self._chunks(entry, backoff):
                     done += file.write(chunk)
                     if monotonic() - reported > _REPORT_EVERY:
                         reported = monotonic()
@@ -85,18 +91,23 @@ class Copies:
                 file.flush()
                 os.fsync(file.fileno())
 
+    def _chunks(self, entry: Entry, backoff: Backoff) -> Iterator[bytes]:
+        """After a fault, the download goes on from where it was."""
+        done = 0
+        while done < entry.size:
+            try:
+                for chunk in self._store.read(entry, done):
+                    done += len(chunk)
+                    backoff.raise_if_cancelled()
+                    backoff.reset()
+                    yield chunk
+                return
+            except StoreUnavailableError as error:
+                backoff.wait_or_raise(error)
 
-@contextmanager
-def _locked(folder: Path, how: int) -> Iterator[Path]:
-    descriptor = os.open(folder, os.O_RDONLY)
+
+def _is_whole(folder: Path, entries: Sequence[Entry]) -> bool:
     try:
-        fcntl.flock(descriptor, how)
-        if not os.path.samestat(folder.stat(), os.fstat(descriptor)):  # it was pruned meanwhile
-            raise FileNotFoundError
-        yield folder
-    finally:
-        os.close(descriptor)
-
-
-def _key(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+        return all((folder / entry.path).stat().st_size == entry.size for entry in entries)
+    except OSError:
+        return False

@@ -4,16 +4,18 @@ import os
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from pixrelay.process.user_code import split_name
 from pixrelay.settings import ModelSettings
-from pixrelay.stores import Entry, Store, StoreError
+from pixrelay.stores import Entry, Store, StoreError, retried
+from pixrelay.stores.cache import Cache
 from pixrelay.stores.places import is_url
-from pixrelay_predictor.spec import cache_folder
+from pixrelay.stores.spellings import is_web_file
 from pixrelay_predictor.storage import RECIPE_FILES, sidecars_of
-from pixrelay_predictor.storage.copies import Copies
+from pixrelay_predictor.storage.copies import Copies, cache_of
 
 S = TypeVar("S", bound=ModelSettings)
 
@@ -33,7 +35,7 @@ def with_downloads(settings: S, holder: ExitStack) -> S:
         name, spec = split_name(text)
         if is_url(spec):
             url, *function = _CALLABLE.split(spec)
-            spec = "".join([str(_download(url, cache_folder(settings), holder)), *function])
+            spec = "".join([str(_download(url, cache_of(settings), holder)), *function])
         local.append(spec if name is None else f"{name}={spec}")
     return replace(settings, model=tuple(local))
 
@@ -42,38 +44,39 @@ def _specs(settings: ModelSettings) -> tuple[str, ...]:
     return settings.model or (os.environ.get("STORAGE_URI", ""),)
 
 
-def _download(url: str, cache: Path, holder: ExitStack) -> Path:
+def _download(url: str, cache: Cache, holder: ExitStack) -> Path:
     """The local path ends in the URL's last name, which gives the model its default name."""
     from pixrelay.stores.remote import Bucket, WebFile
 
     def copy(store: Store, entries: list[Entry], inside: str = "") -> Path:
-        copies = Copies(store, cache, url.partition("?")[0])
-        folder = copies.hold(entries, holder, inside)
-        copies.prune()
-        return folder / inside
+        return Copies(store, cache).hold(entries, holder, inside) / inside
 
-    if url.startswith("https://"):
-        entries = (file := WebFile(url)).entries()
+    if is_web_file(url):
+        entries = (file := retried(partial(WebFile, url))).entries()
         return copy(file, entries) / entries[0].path
     folder = Bucket(url)
     parent, _, name = folder.address.rpartition("/")
-    if parent.endswith(":/"):  # a whole bucket
+    if not folder.prefix:  # a whole bucket
         return copy(folder, _files_in(folder), name)
     # The hub keeps ONNX files in onnx/ and their recipe above it, so such a copy starts there.
-    if name.lower().endswith(".onnx") and parent.endswith("/onnx") and parent.count("/") > 2:
+    if name.lower().endswith(".onnx") and parent.endswith("/onnx") and "/" in folder.prefix:
         parent, name = parent.removesuffix("/onnx"), f"onnx/{name}"
     above = Bucket(parent)
-    if entry := above.file(name):
+
+    def find(name: str) -> Entry | None:
+        return retried(partial(above.file, name))
+
+    if entry := find(name):
         entries = [entry]
     elif name == "onnx":
         entries = [each._replace(path=f"onnx/{each.path}") for each in _files_in(folder)]
     else:
         return copy(folder, _files_in(folder), name.rpartition("/")[2])
-    return copy(above, [*entries, *filter(None, map(above.file, _companions(name)))]) / name
+    return copy(above, [*entries, *filter(None, map(find, _companions(name)))]) / name
 
 
 def _files_in(folder: Store) -> list[Entry]:
-    if not (entries := folder.entries()):
+    if not (entries := retried(folder.entries)):
         raise StoreError(f"there is no file or folder at {folder.address}")
     return entries
 

@@ -27,8 +27,9 @@ from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.cpus import cpu_count
 from pixrelay.process.metrics import record_statistics
-from pixrelay.process.user_code import importing_from
+from pixrelay.process.user_code import forget_code_in, importing_from
 from pixrelay.protocol.handler import PLATFORM
+from pixrelay.stores.cache import Cache
 from pixrelay_predictor.artifact import Artifact, LoadedModel
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.formats.torchserve.archive import read_manifest, unpack
@@ -65,7 +66,7 @@ def open_archive(spec: ModelSpec) -> Artifact:
     if find_spec("torch"):  # a handler need not use it
         importlib.import_module("pixrelay_predictor.pytorch.jit").restore_jit()
     device = choose_device(spec.run)
-    folder = _folder(Path(spec.location), spec.run.cache_dir if spec.joins_other_models else None)
+    folder = _folder(spec)
     context = _context(spec.name, folder, device)
     if context.system_properties["gpu_id"] is None:
         device = "cpu"
@@ -83,13 +84,16 @@ def open_archive(spec: ModelSpec) -> Artifact:
     return _Handler(HandlerEngine(handle, context, thread), device)
 
 
-def _folder(path: Path, scratch: Path | None) -> Path:
-    """A repository's version is unpacked into `scratch`, which goes when the version does."""
-    if path.is_dir():
-        return path.resolve()
-    if scratch:
-        scratch.mkdir(exist_ok=True)
-    target = Path(tempfile.mkdtemp(prefix="pixrelay-archive-", dir=scratch))
+def _folder(spec: ModelSpec) -> Path:
+    """A repository's version is unpacked into the cache, and deleted when it is unloaded."""
+    if (path := Path(spec.location)).is_dir():
+        return Path(os.path.normpath(path))  # A link through /proc/PID/root can't be resolved.
+    if spec.joins_other_models and spec.run.cache_dir:
+        cache = Cache(spec.run.cache_dir, spec.run.cache_limit)
+        target = spec.held.enter_context(cache.scratch(path.stat().st_size))
+        spec.held.callback(forget_code_in, target)
+        return unpack(path, target)
+    target = Path(tempfile.mkdtemp(prefix="pixrelay-archive-"))
     # Unlike atexit, this also runs in the child process that `pixrelay serve` forks.
     Finalize(None, shutil.rmtree, (target, True), exitpriority=0)
     return unpack(path, target)
