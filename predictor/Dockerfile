@@ -36,7 +36,7 @@ COPY predictor/pyproject.toml /src/
 RUN python -c "import sys, tomllib; ours = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
 extras = [line for name in sys.argv[1].replace(',', ' ').split() for line in ours['optional-dependencies'][name]]; \
 print(*ours['dependencies'], *extras, sep='\n')" "$EXTRAS" > /all.txt \
- && grep -v ^pixrelay /all.txt > /torch.txt && grep -E '^(obstore|onnx|openvino)' /all.txt > /openvino.txt
+ && grep -v ^pixrelay /all.txt > /torch.txt && grep -E '^(obstore|onnx|openvino|sentencepiece|tokenizers)' /all.txt > /openvino.txt
 
 FROM base AS code
 COPY . /src

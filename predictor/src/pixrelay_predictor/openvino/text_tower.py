@@ -1,0 +1,142 @@
+"""A text tower as an OpenVINO graph, and its files beside those of the photos' graph."""
+
+import mmap
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+import openvino as ov
+from pydantic import TypeAdapter
+
+from pixrelay.errors import ModelError, StartupError, first_line
+from pixrelay.process.cpus import cpu_count
+from pixrelay.serving.texts import Tokenize, token_rows
+from pixrelay.settings import MIB
+from pixrelay_predictor.analysis.texts import TRIAL_TEXTS, trial_rows
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
+from pixrelay_predictor.engines.timing import speed_up
+from pixrelay_predictor.engines.tokenizer import VOCABULARY_COPIES, Tokenization
+from pixrelay_predictor.engines.two_towers import TextArtifact
+
+GRAPH, WEIGHTS, VOCABULARY = TEXT_FILES = "text.xml", "text.bin", "text.vocabulary"
+OUTPUT = "text_embeds"
+_TOKENIZATION = TypeAdapter(Tokenization)
+_CHUNK = 16 * MIB
+_LEAST_COSINE = 0.999
+_WORTHWHILE_GAIN = 1.1
+
+
+@dataclass
+class OpenVinoTexts(TextArtifact):
+    """Its files are only mapped, so they take no memory, and outlast their folder's removal."""
+
+    files: Mapping[str, mmap.mmap]
+    checksums: Mapping[str, int]
+    tokenization: Tokenization
+    max_tokens: int
+    precision: str | None = None  # that `optimize` chose. None: the same as for photos
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any], folder: Path) -> Self:
+        """`entry` is what `write` returned. Raises OSError, LookupError or ValueError."""
+        tokenization = _TOKENIZATION.validate_python(entry["tokenization"])
+        files = {name: _mapped(folder / name) for name in TEXT_FILES}
+        texts = cls(files, entry["crc32"], tokenization, entry["max_tokens"], entry["precision"])
+        texts._check_files()
+        return texts
+
+    @classmethod
+    def of_graph(
+        cls, graph: ov.Model, tokenization: Tokenization, vocabulary: bytes, max_tokens: int
+    ) -> Self:
+        """It passes through a temporary folder, so that it no longer holds torch's weights."""
+        with TemporaryDirectory(prefix="pixrelay-") as name:
+            try:
+                ov.save_model(graph, Path(name, GRAPH), compress_to_fp16=False)
+                Path(name, VOCABULARY).write_bytes(vocabulary)
+            except (OSError, RuntimeError) as error:
+                cause = first_line(error)
+                raise StartupError(f"can't write its text tower ({cause}); see TMPDIR") from None
+            files = {each: _mapped(Path(name, each)) for each in TEXT_FILES}
+        checksums = {name: _checksum(file) for name, file in files.items()}
+        return cls(files, checksums, tokenization, max_tokens)
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Returns its entry for the manifest."""
+        for name, file in self.files.items():
+            (folder / name).write_bytes(file)
+            file.madvise(mmap.MADV_DONTNEED)
+        return {
+            "crc32": dict(self.checksums),
+            "tokenization": _TOKENIZATION.dump_python(self.tokenization, mode="json"),
+            "max_tokens": self.max_tokens,
+            "precision": self.precision,
+        }
+
+    @property
+    def memory(self) -> int:
+        copies = min(cpu_count(), 2)  # a lone text gets a build that takes every core
+        return copies * len(self.files[WEIGHTS]) + VOCABULARY_COPIES * len(self.files[VOCABULARY])
+
+    def open(self, device: str, precision: str) -> tuple[Tokenize, Engine]:
+        try:
+            self._check_files()
+        except ValueError:
+            raise ModelError("the text tower's files were overwritten; load it again") from None
+        tokenize, engine = self._tokenizer(), self.engine(self.precision or precision)
+        engine.tune(self.tokenization.inputs(trial_rows(tokenize, self.max_tokens)[:1]))
+        return tokenize, engine
+
+    def engine(self, precision: str = "FP32") -> OpenVinoEngine:
+        weights = self.files[WEIGHTS]
+        tensor = ov.Tensor(np.frombuffer(weights, np.uint8), shared_memory=True)
+        graph = core().read_model(self.files[GRAPH][:].decode(), tensor)
+        return OpenVinoEngine(graph, [OUTPUT], precision, weights)
+
+    def fastest(self) -> tuple[Self, str]:
+        """In BF16 if that is faster here and gives the same vectors; and that verdict in words."""
+        in_fp32, exact = replace(self, precision="FP32"), self.engine()
+        if not (rounded := self.engine("BF16")).has_its_precision:
+            return in_fp32, "Texts stay in FP32, as this processor has no BF16."
+        tokenize = self._tokenizer()
+        fitting = [text for text in TRIAL_TEXTS if 0 < len(tokenize(text)) <= self.max_tokens]
+        rows = token_rows(tokenize, fitting, self.max_tokens)
+        inputs = self.tokenization.inputs(rows)
+        one, other = (each.run(inputs, alone=False)[OUTPUT] for each in (exact, rounded))
+        lengths = np.linalg.norm(one, axis=1) * np.linalg.norm(other, axis=1)
+        cosine = float(((one * other).sum(1) / lengths).min())
+        gain = speed_up(rounded, exact, [self.tokenization.inputs(rows[:4])])
+        is_better = cosine > _LEAST_COSINE and gain > _WORTHWHILE_GAIN
+        return replace(self, precision="BF16") if is_better else in_fp32, (
+            f"Texts run in {'BF16' if is_better else 'FP32'}: BF16 has {gain:.2f}x the speed, and "
+            f"a cosine of at least {cosine:.4f} with FP32 on {len(rows)} trial texts."
+        )
+
+    def _tokenizer(self) -> Tokenize:
+        return self.tokenization.tokenizer(self.files[VOCABULARY][:])
+
+    def _check_files(self) -> None:
+        for name, file in self.files.items():
+            # Reading past the end of a mapped file that has shrunk would kill the process.
+            if file.size() != len(file) or _checksum(file) != self.checksums[name]:
+                raise ValueError(f"{name} does not match its checksum")
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    """Copy-on-write only because OpenVINO shares no read-only array."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _checksum(file: mmap.mmap) -> int:
+    """Each part leaves the process's memory again once it is read."""
+    checksum = 0
+    for start in range(0, len(file), _CHUNK):
+        checksum = zlib.crc32(memoryview(file)[start : start + _CHUNK], checksum)
+        file.madvise(mmap.MADV_DONTNEED, start, _CHUNK)
+    return checksum

@@ -1,0 +1,32 @@
+"""A text tower as torch runs it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from pixrelay.serving.texts import Tokenize
+from pixrelay_predictor.analysis.probing import Trial
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.cuda_engine import CudaEngine
+from pixrelay_predictor.engines.tokenizer import VOCABULARY_COPIES, Tokenization
+from pixrelay_predictor.engines.torch_engine import TorchEngine
+from pixrelay_predictor.engines.two_towers import TextArtifact
+
+
+@dataclass
+class TorchTexts(TextArtifact):
+    module: torch.nn.Module  # takes what `tokenization` makes, by position
+    tokenization: Tokenization
+    vocabulary: bytes
+    trials: list[Trial]  # with its own library's vectors. The first has several rows
+
+    @property
+    def memory(self) -> int:
+        """Its weights were loaded with the photos'."""
+        return VOCABULARY_COPIES * len(self.vocabulary)
+
+    def open(self, device: str, precision: str) -> tuple[Tokenize, Engine]:
+        tokenize = self.tokenization.tokenizer(self.vocabulary)
+        if device == "cpu":
+            return tokenize, TorchEngine(self.module, precision)
+        return tokenize, CudaEngine(self.module, device, precision)
