@@ -75,5 +75,5 @@ def test_a_repositorys_version_is_captured_in_another_process(tmp_path, monkeypa
     settings = ModelSettings(model=(f"{CODE}:faster_rcnn",), device="cpu", cache_dir=tmp_path)
     model = loading.load(replace(*model_specs(settings), version="1"))
     assert model.info.platform == "openvino"
-    model.start_tuning()
+    model.start_tuning().join()
     assert_torchvisions_boxes(model, "faster_rcnn")

@@ -32,18 +32,27 @@ class OnnxRuntimeEngine(Engine):
     """The lanes share a session in which each runs in its own thread. A lone batch has another."""
 
     def __init__(
-        self, model: str | bytes, outputs: Iterable[str] = (), device: str = "cpu"
+        self,
+        model: str | bytes,
+        outputs: Iterable[str] = (),
+        device: str = "cpu",
+        *,
+        is_lean: bool = False,
     ) -> None:
-        """`model` is a path, or the content of a file. Without `outputs`, it gives them all."""
+        """`model` is a path, or the content of a file. Without `outputs`, it gives them all.
+
+        A lean engine has only the lanes' session, which takes half the memory and no threads.
+        """
         self.lanes = cpu_count() if device == "cpu" else 1
         self._model = model
-        self._wide = _session(model, threads=cpu_count(), device=device)
+        self._has_one_session = is_lean or self.lanes == 1
+        self._wide = _session(model, threads=1 if is_lean else cpu_count(), device=device)
         self._inputs = [each.name for each in self._wide.get_inputs()]
         self._outputs = [*outputs] or [each.name for each in self._wide.get_outputs()]
 
     @cached_property
     def _narrow(self) -> ort.InferenceSession:
-        return _session(self._model, threads=1) if self.lanes > 1 else self._wide
+        return self._wide if self._has_one_session else _session(self._model, threads=1)
 
     def prepare_lanes(self) -> None:
         """Trials run alone, so only a model that will serve needs the second session."""

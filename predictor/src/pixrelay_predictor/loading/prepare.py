@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pixrelay.errors import StartupError
+from pixrelay.process.user_code import LOADING_CODE
 from pixrelay.resolver import resolve
 from pixrelay_predictor.artifact import Artifact
 from pixrelay_predictor.engines.devices import choose_device
 from pixrelay_predictor.formats.base import Format, ReadyFormat, TorchFormat
 from pixrelay_predictor.formats.onnx_file import OnnxFile
-from pixrelay_predictor.loading.cache import fetch, key_for, store
+from pixrelay_predictor.loading.cache import conversion_entry, fetch, keep
 from pixrelay_predictor.loading.subprocess import in_subprocess
 from pixrelay_predictor.loading.verdicts import verdict_on
 from pixrelay_predictor.onnx.verdict import OnnxRuntimeArtifact, Verdict
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from pixrelay_predictor.pytorch.eager import Eager
 
 log = logging.getLogger(__name__)
+
+_objections: dict[Path, str] = {}  # by cache entry, so that a reload doesn't try to convert again
 
 
 def prepare(model_format: Format, spec: ModelSpec) -> Artifact:
@@ -110,39 +113,45 @@ def _from_module(model_format: TorchFormat, spec: ModelSpec) -> Artifact:
 def _on_openvino(
     model_format: TorchFormat, spec: ModelSpec, eager: Callable[[], "Eager"]
 ) -> OpenVinoArtifact:
-    if not spec.run.cache_dir:
+    if not (entry := conversion_entry(model_format, spec)):
         return _converted(eager(), spec)
-    entry = spec.run.cache_dir / key_for(model_format, spec)
-    if model_format.is_cached and (cached := fetch(entry)):
+    if cached := fetch(entry):
         log.info("%s: using the conversion in %s", spec.name, entry)
         return cached
     if spec.joins_other_models:
-        in_subprocess(partial(_convert_into, entry, model_format, spec))
+        if entry in _objections:
+            raise NotConvertibleError(_objections[entry])
+        try:
+            in_subprocess(partial(_convert_into, entry, model_format, spec))
+        except NotConvertibleError as error:
+            _objections[entry] = str(error)
+            raise
         return folder.read(entry)
     artifact = _converted(eager(), spec)
-    if model_format.is_cached:
-        try:
-            store(artifact.conversion, spec.name, entry)
-        except StartupError as error:
-            log.warning("%s", error)
+    try:
+        keep(artifact.conversion, spec, entry)
+    except StartupError as error:
+        log.warning("%s", error)
     return artifact
 
 
 def _convert_into(entry: Path, model_format: TorchFormat, spec: ModelSpec) -> None:
     artifact = _converted(_eager(model_format, spec, "cpu"), spec)
-    store(artifact.conversion, spec.name, entry)
+    keep(artifact.conversion, spec, entry)
 
 
 def _module(model_format: TorchFormat, spec: ModelSpec) -> TorchModel:
     from pixrelay_predictor.pytorch.eager import opened
 
-    return opened(model_format.load_module, spec, "cpu")
+    with LOADING_CODE:
+        return opened(model_format.load_module, spec, "cpu")
 
 
 def _eager(model_format: TorchFormat, spec: ModelSpec, device: str) -> "Eager":
     from pixrelay_predictor.pytorch.eager import analysed
 
-    return analysed(model_format.load_module, spec, device)
+    with LOADING_CODE:  # torch's seeds, threads and patches are the whole process's
+        return analysed(model_format.load_module, spec, device)
 
 
 def _converted(eager: "Eager", spec: ModelSpec) -> OpenVinoArtifact:

@@ -81,18 +81,23 @@ class OnnxRuntimeArtifact(Artifact):
     def __init__(self, file: str, verdict: Verdict, reason: str, device: str = "cpu") -> None:
         self._file, self._verdict, self._device = file, verdict, device
         self.facts = verdict.facts.noting(engine=reason)
+        self.has_lean_build = device == "cpu"
 
-    def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
-        from pixrelay_predictor.engines.onnxruntime_engine import OnnxRuntimeEngine
-
+    def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
         if run.precision != "FP32":
             raise StartupError(
                 f"it runs on ONNX Runtime ({self.facts.origins['engine']}), which computes in the "
                 f"file's own types; leave --precision {run.precision} out"
             )
-        verdict, engine = self._verdict, OnnxRuntimeEngine(self._file, device=self._device)
-        engine.prepare_lanes()
         rows = batch_limit(info, self.facts.observed, run, self._device)
-        info = replace(info, platform="onnxruntime", max_batch_size=rows)
+        return replace(info, platform="onnxruntime", max_batch_size=rows)
+
+    def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
+        from pixrelay_predictor.engines.onnxruntime_engine import OnnxRuntimeEngine
+
+        info, verdict = self.describe(info, run), self._verdict
+        is_lean = run.is_lean and self.has_lean_build
+        engine = OnnxRuntimeEngine(self._file, device=self._device, is_lean=is_lean)
+        engine.prepare_lanes()
         noise = sample(verdict.inputs, verdict.sample_shapes)
         return LoadedModel(info, verdict.adapted(engine), self, noise, self._device)

@@ -4,9 +4,11 @@ Its conversion holds the parts side by side in one graph, so that it is cached l
 """
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.engines.timing import log_precision_gain
 from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.folder import GRAPH
 from pixrelay_predictor.spec import RunOptions
 
 if TYPE_CHECKING:
@@ -56,6 +59,11 @@ def has_parts(graph: ov.Model) -> bool:
     return bool(graph.has_rt_info(_PARTS))
 
 
+def holds_parts(entry: Path) -> bool:
+    """As `has_parts`, for a cache entry that has not been read."""
+    return _PARTS.encode() in (entry / GRAPH).read_bytes()
+
+
 def parts_in(graph: ov.Model) -> Iterator[Part]:
     results, parameters = iter(graph.get_results()), iter(graph.get_parameters())
     for path, outputs, nesting, shapes in json.loads(graph.get_rt_info(_PARTS).astype(str)):
@@ -69,21 +77,30 @@ class DetectorArtifact(Artifact):
         self.facts, self._conversion, self._load = conversion.facts, conversion, load
         self._parts = [*parts_in(conversion.graph)]
 
+    def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
+        rows = batch_limit(info, self.facts.observed, run, "cpu")
+        return replace(info, platform="openvino", max_batch_size=rows)
+
     def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
         engine, of_parts = self._engines(run.precision)
         sample = with_photo(self._conversion.sample(), SAMPLE_PHOTO.read_bytes(), info.recipe)
-        if run.precision != "FP32":
+        if run.precision != "FP32" and not run.is_repeat:
             in_fp32, _ = self._engines("FP32")
             check_precision(info.name, run.precision, engine, in_fp32, sample)
             log_precision_gain(info.name, run.precision, engine, in_fp32, sample)
 
         def tune() -> None:
             for part, its_engine in zip(self._parts, of_parts, strict=True):
-                its_engine.tune(part.sample())
+                if tuning := its_engine.tune(part.sample()):
+                    tuning.join()
 
-        rows = batch_limit(info, self.facts.observed, run, "cpu")
-        info = replace(info, platform="openvino", max_batch_size=rows)
-        return LoadedModel(info, engine, self, sample, start_tuning=tune)
+        def start_tuning() -> threading.Thread:
+            (thread := threading.Thread(target=tune, name="tune", daemon=False)).start()
+            return thread
+
+        return LoadedModel(
+            self.describe(info, run), engine, self, sample, start_tuning=start_tuning
+        )
 
     def _engines(self, precision: str) -> tuple[Engine, list[OpenVinoEngine]]:
         """The detector's, and those of its parts. Boxes are always computed in FP32."""
