@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from pixrelay.model.facts import Facts, Observed
 from pixrelay.model.info import ModelInfo
+from pixrelay.serving.texts import DormantTower
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.two_towers import TextArtifact
 from pixrelay_predictor.spec import RunOptions
 
 
@@ -22,6 +24,11 @@ class Artifact(ABC):
     @abstractmethod
     def compile(self, info: ModelInfo, run: RunOptions) -> "LoadedModel":
         """Its `info` gains the platform and the batch size. Outputs keep the model's own names."""
+
+    @property
+    def texts(self) -> TextArtifact | None:
+        """A two-tower model's other half."""
+        return None
 
     def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
         """The `info` that `compile` gives. A subclass may know it without compiling."""
@@ -40,6 +47,7 @@ class LoadedModel:
     lane_warm_up: Callable[[], Iterable[Tensors]] = tuple  # for each lane to run, in its own thread
     # Tuning goes on while the model serves, in the thread that this returns.
     start_tuning: Callable[[], threading.Thread | None] = lambda: None
+    text_tower: DormantTower | None = None  # if `engine` also takes texts
 
 
 def batch_limit(info: ModelInfo, observed: Observed, run: RunOptions, device: str) -> int:

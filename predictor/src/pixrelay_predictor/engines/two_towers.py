@@ -4,10 +4,11 @@ import threading
 from abc import ABC, abstractmethod
 
 from pixrelay.serving.texts import TOKENS, DormantTower, Tokenize
-from pixrelay.tensors import Tensors
+from pixrelay.tensors import Array, Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import Adapter
 from pixrelay_predictor.engines.tokenizer import Tokenization
+from pixrelay_predictor.spec import RunOptions
 
 
 class TextArtifact(ABC):
@@ -15,42 +16,47 @@ class TextArtifact(ABC):
 
     tokenization: Tokenization
 
-    @property
     @abstractmethod
-    def memory(self) -> int:
+    def memory(self, run: RunOptions) -> int:
         """The bytes that `open` takes, and keeps."""
 
     @abstractmethod
-    def open(self, device: str, precision: str) -> tuple[Tokenize, Engine]: ...
+    def open(self, run: RunOptions) -> tuple[Tokenize, Engine]: ...
 
 
-class TwoTowers(Adapter, DormantTower):
-    def __init__(
-        self, photos: Engine, texts: TextArtifact, output: str, device: str, precision: str
-    ) -> None:
-        """Texts' vectors go by the name of the photos', which is `output`."""
-        super().__init__(photos)
-        self.memory = texts.memory
-        self._texts, self._output, self._device, self._precision = texts, output, device, precision
+class TextSide(DormantTower):
+    """It is compiled by the first text, and outlasts any new build of the photos' engine."""
+
+    def __init__(self, artifact: TextArtifact, run: RunOptions) -> None:
+        self.memory = artifact.memory(run)
+        self._artifact, self._run = artifact, run
         self._opened: tuple[Tokenize, Engine] | None = None
         self._opening = threading.Lock()
 
     def wake(self) -> Tokenize:
+        return self._open()[0]
+
+    def vectors(self, rows: Array, *, alone: bool) -> Array:
+        inputs = self._artifact.tokenization.inputs(rows)
+        (vectors,) = self._open()[1].run(inputs, alone=alone).values()
+        return vectors
+
+    def _open(self) -> tuple[Tokenize, Engine]:
         with self._opening:
-            self._opened = self._opened or self._texts.open(self._device, self._precision)
-        return self._opened[0]
+            self._opened = self._opened or self._artifact.open(self._run)
+        return self._opened
+
+
+class TwoTowers(Adapter):
+    def __init__(self, photos: Engine, texts: TextSide, output: str) -> None:
+        """Texts' vectors go by the name of the photos', which is `output`."""
+        super().__init__(photos)
+        self._texts, self._output = texts, output
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
-        if TOKENS not in inputs or not self._opened:
+        if TOKENS not in inputs:
             return self.engine.run(inputs, alone=alone)
-        tokens = self._texts.tokenization.inputs(inputs[TOKENS])
-        (vectors,) = self._opened[1].run(tokens, alone=alone).values()
-        return {self._output: vectors}
+        return {self._output: self._texts.vectors(inputs[TOKENS], alone=alone)}
 
     def is_instant(self) -> bool:
         return False
-
-    def close(self) -> None:
-        super().close()
-        if self._opened:
-            self._opened[1].close()

@@ -10,6 +10,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import how_to_install
 from pixrelay.resolver import resolve
 from pixrelay_predictor.artifact import Artifact, LoadedModel
+from pixrelay_predictor.engines.two_towers import TextSide, TwoTowers
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.digests import digest_of
 from pixrelay_predictor.loading.prepare import prepare
@@ -53,6 +54,7 @@ class Opened:
     info: ModelInfo
     digest: str
     was_built: bool = False
+    texts: TextSide | None = None  # every build shares it
 
     def built(self, *, is_lean: bool) -> tuple[LoadedModel, "Opened"]:
         """The model, and what another build of it can be made from."""
@@ -66,7 +68,12 @@ class Opened:
             self._check_files()
             info = self.identified(model.info.noting(device=model.device))
             model = reshaped(replace(model, info=info), spec.reshapes)
-        return model, replace(self, artifact=model.artifact, was_built=True)
+        texts = self.texts
+        if model.info.text_tower and (artifact := self.artifact.texts):
+            texts = texts or TextSide(artifact, replace(run, device=model.device))
+            engine = TwoTowers(model.engine, texts, model.info.outputs[0].name)
+            model = replace(model, engine=engine, text_tower=texts)
+        return model, replace(self, artifact=model.artifact, was_built=True, texts=texts)
 
     def identified(self, info: ModelInfo) -> ModelInfo:
         versions = (self.spec.version,) if self.spec.version else info.versions

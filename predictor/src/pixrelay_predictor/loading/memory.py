@@ -16,6 +16,7 @@ from pixrelay_predictor.formats.base import Format, TorchFormat
 from pixrelay_predictor.formats.onnx_file import OnnxFile
 from pixrelay_predictor.loading import explained
 from pixrelay_predictor.loading.cache import key_for
+from pixrelay_predictor.openvino.text_tower import TEXT_FILES
 from pixrelay_predictor.spec import ModelSpec
 
 _TORCH = 250 * MIB  # to import it
@@ -105,4 +106,5 @@ def _cached(model_format: Format, spec: ModelSpec, suffix: str = "") -> Path | N
 
 
 def _size(files: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
+    """Without a converted text tower, whose memory the first text claims."""
+    return sum(file.stat().st_size for file in files if file.name not in TEXT_FILES)

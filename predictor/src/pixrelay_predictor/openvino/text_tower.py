@@ -22,6 +22,7 @@ from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.engines.timing import speed_up
 from pixrelay_predictor.engines.tokenizer import VOCABULARY_COPIES, Tokenization
 from pixrelay_predictor.engines.two_towers import TextArtifact
+from pixrelay_predictor.spec import RunOptions
 
 GRAPH, WEIGHTS, VOCABULARY = TEXT_FILES = "text.xml", "text.bin", "text.vocabulary"
 OUTPUT = "text_embeds"
@@ -78,18 +79,19 @@ class OpenVinoTexts(TextArtifact):
             "precision": self.precision,
         }
 
-    @property
-    def memory(self) -> int:
-        copies = min(cpu_count(), 2)  # a lone text gets a build that takes every core
+    def memory(self, run: RunOptions) -> int:
+        copies = 1 if run.is_lean else min(cpu_count(), 2)
         return copies * len(self.files[WEIGHTS]) + VOCABULARY_COPIES * len(self.files[VOCABULARY])
 
-    def open(self, device: str, precision: str) -> tuple[Tokenize, Engine]:
+    def open(self, run: RunOptions) -> tuple[Tokenize, Engine]:
         try:
             self._check_files()
         except ValueError:
             raise ModelError("the text tower's files were overwritten; load it again") from None
-        tokenize, engine = self._tokenizer(), self.engine(self.precision or precision)
-        engine.tune(self.tokenization.inputs(trial_rows(tokenize, self.max_tokens)[:1]))
+        tokenize, engine = self._tokenizer(), self.engine(self.precision or run.precision)
+        self.files[WEIGHTS].madvise(mmap.MADV_DONTNEED)  # compiling has repacked them
+        if not run.is_lean:  # a lone text gets a second copy, which takes every core
+            engine.tune(self.tokenization.inputs(trial_rows(tokenize, self.max_tokens)[:1]))
         return tokenize, engine
 
     def engine(self, precision: str = "FP32") -> OpenVinoEngine:

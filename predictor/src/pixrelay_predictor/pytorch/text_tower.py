@@ -11,6 +11,7 @@ from pixrelay_predictor.engines.cuda_engine import CudaEngine
 from pixrelay_predictor.engines.tokenizer import VOCABULARY_COPIES, Tokenization
 from pixrelay_predictor.engines.torch_engine import TorchEngine
 from pixrelay_predictor.engines.two_towers import TextArtifact
+from pixrelay_predictor.spec import RunOptions
 
 
 @dataclass
@@ -20,13 +21,12 @@ class TorchTexts(TextArtifact):
     vocabulary: bytes
     trials: list[Trial]  # with its own library's vectors. The first has several rows
 
-    @property
-    def memory(self) -> int:
+    def memory(self, run: RunOptions) -> int:
         """Its weights were loaded with the photos'."""
         return VOCABULARY_COPIES * len(self.vocabulary)
 
-    def open(self, device: str, precision: str) -> tuple[Tokenize, Engine]:
+    def open(self, run: RunOptions) -> tuple[Tokenize, Engine]:
         tokenize = self.tokenization.tokenizer(self.vocabulary)
-        if device == "cpu":
-            return tokenize, TorchEngine(self.module, precision)
-        return tokenize, CudaEngine(self.module, device, precision)
+        if run.device == "cpu":
+            return tokenize, TorchEngine(self.module, run.precision)
+        return tokenize, CudaEngine(self.module, run.device, run.precision)
