@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from pixrelay.process.threads import Workers
+from pixrelay.serving.workers import Workers
 
 
 def test_a_cancelled_job_is_skipped_and_an_error_reaches_only_its_caller():
@@ -24,3 +24,14 @@ def test_a_cancelled_job_is_skipped_and_an_error_reaches_only_its_caller():
         return await last, ran
 
     assert asyncio.run(scenario()) == ("answer", [])
+
+
+def test_a_result_does_not_wait_for_a_slow_job_beside_it():
+    async def scenario():
+        workers, go = Workers(2, "test"), threading.Event()
+        slow, quick = workers.run(go.wait), workers.run(lambda: "answer")
+        answer = await quick
+        go.set()
+        return answer, await slow
+
+    assert asyncio.run(scenario()) == ("answer", True)

@@ -3,18 +3,25 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from pixrelay.errors import ModelError, PixrelayError, UnreachableError, redact
+from pixrelay.errors import (
+    BadInputError,
+    ModelError,
+    NotFoundError,
+    PixrelayError,
+    UnreachableError,
+    redact,
+)
 from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT, Headers
-from pixrelay.protocol.options import Options
-from pixrelay.protocol.repository import Action, Index
+from pixrelay.protocol.options import CANDIDATE_LABELS, Options
+from pixrelay.protocol.repository import LAZY_LOADING, Action, Index
 from pixrelay.tensors import Tensors
 
 
@@ -65,12 +72,17 @@ class Inference:
     claim: Callable[[int], None] | None = None  # of memory for the reply, before it is used
 
     @property
+    def parameters(self) -> Options:
+        """The options that cross in the body, since a header could not hold them."""
+        return {k: v for k, v in (self.options or {}).items() if k == CANDIDATE_LABELS}
+
+    @property
     def all_headers(self) -> dict[str, str]:
         headers = dict(self.headers)
         if self.fingerprint:
             headers[FINGERPRINT] = self.fingerprint
-        if self.options:
-            headers[OPTIONS] = urlencode(self.options)
+        if self.options and (short := self.options.keys() - self.parameters.keys()):
+            headers[OPTIONS] = urlencode({k: v for k, v in self.options.items() if k in short})
         if self.wants_answers:
             headers[ANSWERS] = "5"  # 0.2.0 would take any other value for a top_k
         if self.placement:
@@ -84,6 +96,21 @@ class Connection(ABC):
     CONNECT_TIMEOUT = 2.0
     METADATA_TIMEOUT = 10.0
     LOAD_TIMEOUT = 1800.0
+
+    extensions: frozenset[str] = frozenset()  # of a pixrelay server, once they have been read
+
+    @property
+    def describe_timeout(self) -> float:
+        """A lazy predictor may have to convert a model before it can describe it."""
+        return self.LOAD_TIMEOUT if LAZY_LOADING in self.extensions else self.METADATA_TIMEOUT
+
+    async def read_extensions(self, headers: Headers) -> None:
+        """Another server's count for nothing. Its owner may rely on us to hide its repository."""
+        server = {}
+        with suppress(NotFoundError, BadInputError, ModelError):
+            server = await self.server_metadata(headers)
+        is_ours = server.get("name") == "pixrelay"
+        self.extensions = frozenset(server.get("extensions", ()) if is_ours else ())
 
     @abstractmethod
     async def ready(self) -> bool: ...
@@ -100,7 +127,11 @@ class Connection(ABC):
     async def server_metadata(self, headers: Headers) -> dict[str, Any]: ...
 
     @abstractmethod
-    async def index(self, headers: Headers) -> Index: ...
+    async def index(self, headers: Headers, *, ready_only: bool = False) -> Index: ...
+
+    @abstractmethod
+    async def check_ready(self, model: str, version: str, headers: Headers) -> None:
+        """Of a pixrelay server. Raises NotFoundError or UnavailableError."""
 
     @abstractmethod
     async def control(self, action: Action, model: str, headers: Headers) -> None: ...

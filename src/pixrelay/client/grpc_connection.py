@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -28,15 +29,23 @@ def _printable(text: str) -> str:
     return text if text.isascii() and text.isprintable() else quote(text, _PRINTABLE)
 
 
-async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
+def metadata_of(headers: Headers) -> tuple[tuple[str, str], ...]:
+    return tuple((name, _printable(text)) for name, text in headers.items())
+
+
+def end_call(call: grpc.aio.Call) -> None:
     """grpc.aio leaks a kilobyte when the task that awaits a call is cancelled, as `cancel` does.
 
     `_cancel` ends the call in gRPC's core alone, so that the task runs on and frees it.
     """
+    call._cancel("the caller has gone")  # type: ignore[attr-defined]
+
+
+async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
     try:
         await call.code()  # unlike the call itself, this can be abandoned
     except asyncio.CancelledError:
-        call._cancel("the caller has gone")  # type: ignore[attr-defined]
+        end_call(call)
         raise
     return await call
 
@@ -85,8 +94,12 @@ class GrpcConnection(Connection):
     async def server_metadata(self, headers: Headers) -> dict[str, Any]:
         return MessageToDict(await self._ask("ServerMetadata", headers))
 
-    async def index(self, headers: Headers) -> Index:
-        reply = await self._ask("RepositoryIndex", headers)
+    async def check_ready(self, model: str, version: str, headers: Headers) -> None:
+        if not (await self._ask("ModelReady", headers, name=model, version=version)).ready:
+            raise errors.UnavailableError(f"{errors.quoted(model)} is not ready")
+
+    async def index(self, headers: Headers, *, ready_only: bool = False) -> Index:
+        reply = await self._ask("RepositoryIndex", headers, ready=ready_only)
         return [{"name": "", **MessageToDict(entry)} for entry in reply.models]
 
     async def control(self, action: Action, model: str, headers: Headers) -> None:
@@ -95,7 +108,9 @@ class GrpcConnection(Connection):
 
     async def metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
         with suppress(errors.ModelError):
-            reply = await self._ask("ModelMetadata", headers, name=model, version=version)
+            reply = await self._ask(
+                "ModelMetadata", headers, self.describe_timeout, name=model, version=version
+            )
             metadata = MessageToDict(reply, preserving_proto_field_name=True)
             for tensor in (*metadata.get("inputs", ()), *metadata.get("outputs", ())):
                 tensor["shape"] = list(map(int, tensor.get("shape", ())))  # int64 comes as text
@@ -110,9 +125,13 @@ class GrpcConnection(Connection):
     async def infer(self, sent: Inference, timeout: float) -> Tensors:
         heavy = byte_total(sent.inputs) > LARGE_BINARY
         request = await offload_if(
-            heavy, grpc_v2.encode_request, sent.model, sent.version, sent.inputs
+            heavy, grpc_v2.encode_request, sent.model, sent.version, sent.inputs, sent.parameters
         )
-        reply = await self._call("ModelInfer", request, sent.all_headers, timeout)
+        return await self._outputs(
+            await self._call("ModelInfer", request, sent.all_headers, timeout)
+        )
+
+    async def _outputs(self, reply: bytes) -> Tensors:
         with reading_reply():
             return await offload_if(len(reply) > LARGE_BINARY, grpc_v2.decode_response, reply)
 
@@ -127,7 +146,7 @@ class GrpcConnection(Connection):
         method: str,
         headers: Headers,
         timeout: float = Connection.METADATA_TIMEOUT,
-        **fields: str,
+        **fields: str | bool,
     ) -> Any:
         request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
         reply = await self._call(method, request, headers, timeout)
@@ -135,9 +154,15 @@ class GrpcConnection(Connection):
             return grpc_v2.parse(getattr(pb, f"{method}Response"), reply)
 
     async def _call(self, method: str, request: bytes, headers: Headers, timeout: float) -> bytes:
-        metadata = tuple((name, _printable(text)) for name, text in headers.items())
-        try:
+        metadata = metadata_of(headers)
+        with self._translating():
             return await _reply(self._methods[method](request, timeout=timeout, metadata=metadata))
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        """Raises gRPC's failures as our kinds."""
+        try:
+            yield
         except grpc.aio.AioRpcError as error:
             raise self._translated(error) from None
         except (asyncio.CancelledError, grpc.aio.UsageError):

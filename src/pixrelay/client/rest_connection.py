@@ -67,8 +67,12 @@ class RestConnection(Connection):
         with reading_reply():
             return {**server}
 
-    async def index(self, headers: Headers) -> Index:
-        index = await self._json("POST", "/v2/repository/index", {**headers, **_JSON}, b"{}")
+    async def check_ready(self, model: str, version: str, headers: Headers) -> None:
+        await self._request("GET", f"{_path('v2', model, version)}/ready", headers)
+
+    async def index(self, headers: Headers, *, ready_only: bool = False) -> Index:
+        body = b'{"ready": true}' if ready_only else b"{}"
+        index = await self._json("POST", "/v2/repository/index", {**headers, **_JSON}, body)
         with reading_reply():
             return [{**entry} for entry in index]
 
@@ -93,14 +97,20 @@ class RestConnection(Connection):
         return True
 
     async def _metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
-        metadata = await self._json("GET", _path("v2", model, version), headers)
+        path = _path("v2", model, version)
+        metadata = await self._json("GET", path, headers, timeout=self.describe_timeout)
         with reading_reply():
             return {"name": model, **metadata}
 
     async def _json(
-        self, method: str, path: str, headers: Headers, body: bytes | None = None
+        self,
+        method: str,
+        path: str,
+        headers: Headers,
+        body: bytes | None = None,
+        timeout: float = Connection.METADATA_TIMEOUT,
     ) -> Any:
-        reply, _ = await self._request(method, path, headers, body)
+        reply, _ = await self._request(method, path, headers, body, timeout)
         with reading_reply():
             return jsontext.loads(reply, arrays=False)
 
@@ -150,7 +160,11 @@ class V1Connection(RestConnection):
         await self._request("GET", _path("v1", model, ""), headers)
 
     async def infer(self, sent: Inference, timeout: float) -> Tensors:
-        text = [await offload_if(_is_much_text(sent.inputs), v1.encode_request, sent.inputs)]
+        text = [
+            await offload_if(
+                _is_much_text(sent.inputs), v1.encode_request, sent.inputs, sent.parameters
+            )
+        ]
         headers = {**sent.all_headers, **_JSON, "content-length": str(len(text[0]))}
 
         async def body() -> AsyncIterator[bytes]:
@@ -200,7 +214,7 @@ class V2Connection(RestConnection):
     async def _infer(self, sent: Inference, timeout: float, *, as_binary: bool) -> Tensors:
         path, inputs = f"{_path('v2', sent.model, sent.version)}/infer", sent.inputs
         heavy = byte_total(inputs) > LARGE_BINARY if as_binary else _is_much_text(inputs)
-        encode = partial(v2.encode_request, inputs, as_binary=as_binary)
+        encode = partial(v2.encode_request, inputs, sent.parameters, as_binary=as_binary)
         body, length = await offload_if(heavy, encode)
         framing = _JSON
         if length is not None:

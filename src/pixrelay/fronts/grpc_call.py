@@ -21,9 +21,13 @@ def headers_of(context: Context) -> dict[str, str]:
     return {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
 
 
+def details_of(error: PixrelayError) -> str:
+    return str(error)[:_LONGEST_DETAILS]
+
+
 async def refuse(context: Context, error: PixrelayError, *metadata: tuple[str, str]) -> NoReturn:
     metadata += (*error.reply_headers().items(),)
-    await context.abort(grpc.StatusCode[error.grpc_code], str(error)[:_LONGEST_DETAILS], metadata)
+    await context.abort(grpc.StatusCode[error.grpc_code], details_of(error), metadata)
 
 
 def drop_connection(peer: str, own_port: int) -> None:

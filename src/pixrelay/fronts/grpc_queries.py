@@ -20,7 +20,7 @@ from pixrelay.fronts.grpc_read_limit import ReadLimit
 from pixrelay.protocol import grpc_v2
 from pixrelay.protocol import inference_pb2 as pb
 from pixrelay.protocol.headers import Headers
-from pixrelay.protocol.metadata import SERVER_METADATA, model_config
+from pixrelay.protocol.metadata import model_config
 from pixrelay.protocol.repository import Action, check_parameters
 from pixrelay.serving.data_plane import DataPlane
 
@@ -145,7 +145,7 @@ async def _fields(plane: DataPlane, method: str, request: Any, headers: Headers)
         case "ServerReady":
             return {"ready": plane.ready()}
         case "ServerMetadata":
-            return SERVER_METADATA
+            return plane.server_metadata()
         case "RepositoryIndex":
             return {"models": await plane.index(headers, ready_only=request.ready)}
         case "RepositoryModelLoad" | "RepositoryModelUnload":

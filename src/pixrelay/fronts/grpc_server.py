@@ -1,30 +1,24 @@
 """The gRPC front, and its inference method."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import grpc
 
 from pixrelay.errors import BadInputError, PixrelayError, StartupError
 from pixrelay.fronts.certificate import Certificate
-from pixrelay.fronts.grpc_call import Context, drop_connection, headers_of, refuse
+from pixrelay.fronts.grpc_call import Context, headers_of, refuse
+from pixrelay.fronts.grpc_exchange import PROTOCOL, GrpcExchange, hold_until_sent
+from pixrelay.fronts.grpc_groups import Groups
 from pixrelay.fronts.grpc_queries import Queries
 from pixrelay.fronts.grpc_read_limit import ReadLimit
-from pixrelay.fronts.outputs import encoded_v2
 from pixrelay.process.ports import address
-from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, offload_if
-from pixrelay.protocol import grpc_v2
+from pixrelay.protocol import groups, grpc_v2
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.account import largest_grpc_request
-from pixrelay.serving.admission import (
-    BUFFER_COPIES,
-    MAX_HEADER_BYTES,
-    body_too_large,
-)
+from pixrelay.serving.admission import MAX_HEADER_BYTES
 from pixrelay.serving.call import Call
 from pixrelay.serving.data_plane import DataPlane
-from pixrelay.serving.servable import Servable
 from pixrelay.settings import MIB
 
 _WINDOWS_IN_A_SHARE = 2048
@@ -48,9 +42,10 @@ def create_server(
             *_fixed_window(plane.admission.account.share),
         ]
     )
-    services = Queries(plane).handlers()
+    reads = ReadLimit(plane)
+    services = Queries(plane).handlers() | {groups.SERVICE: Groups(plane, reads).handlers()}
     # The same on the wire as a unary call, but it can be refused before its message is read.
-    infer = partial(_infer, plane, ReadLimit(plane))
+    infer = partial(_infer, plane, reads)
     services[grpc_v2.SERVICE.full_name]["ModelInfer"] = grpc.stream_unary_rpc_method_handler(infer)
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(*service) for service in services.items()]
@@ -79,51 +74,30 @@ def _fixed_window(memory: float) -> list[tuple[str, int]]:
 
 
 async def _infer(plane: DataPlane, reads: ReadLimit, _: object, context: Context) -> bytes:
-    call = plane.open_call("grpc-v2", headers_of(context))
+    call = plane.open_call(PROTOCOL, headers_of(context))
     try:
-        reply = await plane.infer(call, _Exchange(plane, reads, call, context))
+        reply = await plane.infer(call, _OwnCall(plane, call, reads, context))
     except PixrelayError as error:
         await refuse(context, error, *call.reply_headers())
-    if len(reply) > LARGE_TEXT:
-        drop = partial(drop_connection, context.peer(), plane.settings.grpc_port)
-        release = plane.hold_unsent(len(reply), drop)
-        context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
+    hold_until_sent(plane, context, reply)
     return reply
 
 
-@dataclass(slots=True)
-class _Exchange:
-    plane: DataPlane
-    reads: ReadLimit
-    call: Call
-    context: Context
+class _OwnCall(GrpcExchange):
+    def __init__(self, plane: DataPlane, call: Call, reads: ReadLimit, context: Context) -> None:
+        super().__init__(plane, call)
+        self._reads = reads
+        self._context = context
 
-    async def receive(self) -> tuple[str, str, Request]:
-        """The model's name is inside the message, so that is parsed here."""
-        self.call.limit_to(self.context.time_remaining())
-        self.plane.admission.admit(self.call.ticket)  # first, as the message's size is unknown
-        data = await self._read()
-        with self.call.stage("parse"):
-            split = grpc_v2.split_request(data)
-            if heavy := len(split.fields) > LARGE_TEXT:
-                self.call.ticket.claim(await offload_if(True, grpc_v2.parsed_size, split))
-            heavy |= len(data) > LARGE_BINARY
-            return await offload_if(heavy, grpc_v2.decode_request, split)
-
-    async def decode(self, request: Request, model: Servable) -> Request:
-        return request.with_private_headers(self.call.headers).with_named_answers(model.info)
-
-    async def encode(self, request: Request, reply: Reply) -> bytes:
-        message = await encoded_v2(grpc_v2.encode_response, request, reply, self.call)
-        if not request.fingerprint:  # our own callers read none, and a light model gains 3%
-            self.context.set_trailing_metadata(self.call.reply_headers())
-        return message
-
-    async def _read(self) -> bytes:
-        data = await self.reads.read(self.context.read)
+    async def read(self) -> bytes:
+        self.call.limit_to(self._context.time_remaining())
+        data = await self._reads.read(self._context.read)
         if not isinstance(data, bytes):
             raise BadInputError("the call ended without a request")
-        if len(data) > (most := self.plane.settings.max_body_bytes):
-            raise body_too_large(most)
-        self.call.ticket.claim(BUFFER_COPIES * len(data), buffered=len(data))
         return data
+
+    async def encode(self, request: Request, reply: Reply) -> bytes:
+        message = await super().encode(request, reply)
+        if not request.fingerprint:  # our own callers read none, and a light model gains 3%
+            self._context.set_trailing_metadata(self.call.reply_headers())
+        return message

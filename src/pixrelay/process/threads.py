@@ -4,10 +4,8 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 
 from pixrelay.errors import DeadlineError, StartupError, first_line
@@ -73,45 +71,12 @@ async def in_daemon_thread(work: Callable[[*Ts], T], *args: *Ts) -> T:
         except SystemExit as error:
             future.set_exception(StartupError(f"code that was loading called exit({error.code!r})"))
         except BaseException as error:
-            future.set_exception(error if _is_ordinary(error) else StartupError(first_line(error)))
+            future.set_exception(error if is_ordinary(error) else StartupError(first_line(error)))
 
     threading.Thread(target=run, name=f"{THREAD_PREFIX}load", daemon=True).start()
     return await asyncio.wrap_future(future)
 
 
-class Workers:
-    """Threads for every request's work. A light model serves 2% more than with an executor."""
-
-    def __init__(self, count: int, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]]] = SimpleQueue()
-        self._unstarted = [
-            threading.Thread(None, self._work, f"{name}_{n}", daemon=True) for n in range(count)
-        ]
-
-    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        """A job whose future is cancelled before its turn is skipped."""
-        if self._unstarted:
-            self._unstarted.pop().start()
-        self._jobs.put((future := asyncio.get_running_loop().create_future(), job))
-        return future
-
-    def _work(self) -> None:
-        while True:
-            _do(*self._jobs.get())
-
-
-def _do(future: asyncio.Future[Any], job: Callable[[], Any]) -> None:
-    def settle(setter: Callable[[Any], object], value: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or setter(value))
-
-    try:
-        if not future.cancelled():
-            settle(future.set_result, job())
-    except BaseException as error:
-        settle(future.set_exception, error if _is_ordinary(error) else RuntimeError(repr(error)))
-
-
-def _is_ordinary(error: BaseException) -> bool:
+def is_ordinary(error: BaseException) -> bool:
     """asyncio can't pass on StopIteration, and no caller expects a panic in Rust."""
     return isinstance(error, Exception) and not isinstance(error, StopIteration)

@@ -32,6 +32,7 @@ def _key(kind: type[Message], field: str) -> int:
 
 _INPUT = _key(pb.ModelInferRequest, "inputs")
 _RAW_INPUT = _key(pb.ModelInferRequest, "raw_input_contents")
+_RAW_OUTPUT = _key(pb.ModelInferResponse, "raw_output_contents")
 _TYPED = _key(pb.ModelInferRequest.InferInputTensor, "contents")
 _COPIED = {_key(pb.InferTensorContents, f"{kind}_contents") for kind in ("fp32", "fp64", "bytes")}
 
@@ -63,7 +64,7 @@ class SplitRequest:
     raw: list[memoryview]
 
 
-def split_request(data: bytes) -> SplitRequest:
+def split_request(data: binary.Buffer) -> SplitRequest:
     others: list[memoryview] = []
     raw: list[memoryview] = []
     for count, (key, whole, content) in enumerate(_fields(memoryview(data))):
@@ -130,7 +131,7 @@ def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) ->
     """Answers in the form that was asked in: tritonclient reads raw contents only."""
     message = pb.ModelInferResponse(**head)
     if request.binary or any(datatype_of(array) not in _CONTENTS for array in outputs.values()):
-        return _with_raw_contents(message, message.outputs, "raw_output_contents", outputs)
+        return b"".join(_with_raw_contents(message, message.outputs, _RAW_OUTPUT, outputs))
     for name, array in outputs.items():
         tensor = message.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
         field, flat = getattr(tensor.contents, _CONTENTS[tensor.datatype][0]), array.reshape(-1)
@@ -139,9 +140,19 @@ def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) ->
     return message.SerializeToString()
 
 
-def encode_request(model: str, version: str, inputs: Tensors) -> bytes:
+def encode_request(
+    model: str, version: str, inputs: Tensors, parameters: options.Options | None = None
+) -> bytes:
+    return b"".join(request_pieces(model, version, inputs, parameters))
+
+
+def request_pieces(
+    model: str, version: str, inputs: Tensors, parameters: options.Options | None
+) -> list[binary.Buffer]:
     message = pb.ModelInferRequest(model_name=model, model_version=version)
-    return _with_raw_contents(message, message.inputs, "raw_input_contents", inputs)
+    for name, text in (parameters or {}).items():
+        message.parameters[name].string_param = text
+    return _with_raw_contents(message, message.inputs, _RAW_INPUT, inputs)
 
 
 def decode_response(data: bytes) -> Tensors:
@@ -149,16 +160,17 @@ def decode_response(data: bytes) -> Tensors:
     return _read(message.outputs, message.raw_output_contents, "outputs")
 
 
-def _with_raw_contents(message: Message, listed: Any, field: str, tensors: Tensors) -> bytes:
+def _with_raw_contents(
+    message: Message, listed: Any, key: int, tensors: Tensors
+) -> list[binary.Buffer]:
     """Writes each tensor as a field by hand: one copy, where protobuf would make four."""
-    key = _varint(_key(type(message), field))
     pieces: list[binary.Buffer] = []
     for name, array in tensors.items():
         listed.add(name=name, datatype=datatype_of(array), shape=array.shape)
         data = binary.to_bytes(array)
-        pieces += key, _varint(len(data)), data
+        pieces += _varint(key), _varint(len(data)), data
     # In front, an image's key and length take four bytes, which leaves its floats aligned.
-    return b"".join([*pieces, message.SerializeToString()])
+    return [*pieces, message.SerializeToString()]
 
 
 def _varint(number: int) -> bytes:

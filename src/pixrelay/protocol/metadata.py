@@ -5,12 +5,19 @@ from typing import Any
 from pixrelay import __version__
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
+from pixrelay.protocol import groups
 
 REPOSITORY = "model_repository"
-SERVER_METADATA = {
+SERVER_METADATA: dict[str, Any] = {
     "name": "pixrelay",
     "version": __version__,
-    "extensions": ["binary_tensor_data", "classification", "model_configuration", REPOSITORY],
+    "extensions": [
+        "binary_tensor_data",
+        "classification",
+        "model_configuration",
+        REPOSITORY,
+        groups.EXTENSION,
+    ],
 }
 
 

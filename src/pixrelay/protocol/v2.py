@@ -73,16 +73,20 @@ def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) ->
     return _encode(head, "outputs", outputs, request.wants_binary)
 
 
-def encode_request(inputs: Tensors, *, as_binary: bool) -> Body:
+def encode_request(
+    inputs: Tensors, parameters: options.Options | None = None, *, as_binary: bool
+) -> Body:
     if as_binary:
-        head = {"parameters": {"binary_data_output": True}}
+        head = {"parameters": {**(parameters or {}), "binary_data_output": True}}
         return _encode(head, "inputs", inputs, lambda _: True)
     # Triton and KServe refuse 16-bit floats in JSON.
     widened = {
         name: array.astype(np.float32) if datatype_of(array) in ("FP16", "BF16") else array
         for name, array in inputs.items()
     }
-    return _encode({}, "inputs", widened, lambda _: False)
+    return _encode(
+        {"parameters": parameters} if parameters else {}, "inputs", widened, lambda _: False
+    )
 
 
 def decode_response(body: bytes, json_length: str | None) -> Tensors:

@@ -23,7 +23,12 @@ _PAUSE = 0.05
 
 class Call:
     def __init__(
-        self, protocol: str, headers: dict[str, str], timeout: float, ticket: Ticket
+        self,
+        protocol: str,
+        headers: dict[str, str],
+        timeout: float,
+        ticket: Ticket,
+        started: float = 0,
     ) -> None:
         self.protocol = protocol
         self.headers = headers
@@ -33,9 +38,9 @@ class Call:
         self.model = ""  # set once the name is known to exist, which bounds the metrics' labels
         self.asked_version = ""
         self.version = self.digest = ""  # of what answers, as far as they are known
-        self.started = monotonic()
+        self.started = started or monotonic()
         self.deadline = self.started + timeout
-        self.timer = asyncio.timeout(timeout)
+        self.timer = asyncio.timeout(self.remaining)
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
         self.parts_admitted = 0  # parts of the request that a Runner has taken
         self.attempts = 0  # on the hop, since the predictor last answered

@@ -5,9 +5,9 @@ import gc
 import logging
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pixrelay import errors
 from pixrelay.model.info import ModelInfo
@@ -15,6 +15,7 @@ from pixrelay.process import metrics, watchdog
 from pixrelay.process.optional import require
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.metadata import SERVER_METADATA
 from pixrelay.protocol.repository import READY, UNAVAILABLE, Index
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.admission import BYTES_AS_TEXT, Admission, Ticket
@@ -70,8 +71,10 @@ class DataPlane:
         gc.collect()
         self.settle()
 
-    def open_call(self, protocol: str, headers: dict[str, str]) -> Call:
-        return Call(protocol, headers, self.settings.request_timeout, Ticket(self.admission))
+    def open_call(self, protocol: str, headers: dict[str, str], started: float = 0) -> Call:
+        """`started` is when the request began to arrive, if that was before now."""
+        timeout = self.settings.request_timeout
+        return Call(protocol, headers, timeout, Ticket(self.admission), started)
 
     def hold_unsent(self, size: int, drop: Callable[[], object]) -> Callable[[], None]:
         """Claims memory for a reply that waits for a slow reader, and calls `drop` at the timeout.
@@ -115,9 +118,10 @@ class DataPlane:
         self.admission.check_room()
         call.limit_to_header()
         name, call.asked_version, message = await exchange.receive()
-        with await self.registry.lease(name, call.asked_version, call.headers) as model:
+        with await self._lease(call, name) as model:
             call.route_to(model.info)
-            self.admission.assign(call.ticket, call.model)
+            if call.ticket.model != call.model:
+                self.admission.assign(call.ticket, call.model)
             model.check_room()
             request = await exchange.decode(message, model)
             del message  # it may be a second copy of the inputs, kept while they wait in a queue
@@ -129,6 +133,16 @@ class DataPlane:
         response = await exchange.encode(request, reply)
         call.outcome = reply.outcome
         return response
+
+    async def _lease(self, call: Call, name: str) -> AbstractContextManager[Servable]:
+        if self.registry.must_load(name):  # those who wait for it must not use up others' admission
+            call.model = name
+            self.admission.assign(call.ticket, name)
+        try:
+            return await self.registry.lease(name, call.asked_version, call.headers)
+        except errors.NotFoundError:
+            call.model = ""  # a transformer can't know beforehand, and it must not become a label
+            raise
 
     def _record(self, call: Call) -> None:
         (status, message), seconds = call.outcome, monotonic() - call.started
@@ -150,12 +164,16 @@ class DataPlane:
         self._was_ready |= ready
         return not self.draining and (ready if strict else self._was_ready)
 
+    def server_metadata(self) -> dict[str, Any]:
+        extensions = [*SERVER_METADATA["extensions"], *self.registry.extensions]
+        return SERVER_METADATA | {"extensions": extensions}
+
     async def model_info(self, name: str, version: str, headers: Headers) -> ModelInfo:
         return await self.registry.describe(name, version, headers)
 
     async def model_ready(self, name: str, version: str, headers: Headers) -> bool:
         try:
-            await self.model_info(name, version, headers)
+            await self.registry.check_ready(name, version, headers)
         except errors.UnavailableError:
             return False
         except errors.NotFoundError:

@@ -8,9 +8,10 @@ from functools import partial
 from pixrelay.errors import OverloadedError, PixrelayError
 from pixrelay.imaging.preprocess import NeedsMemoryError
 from pixrelay.process.cpus import cpu_count
-from pixrelay.process.threads import Job, Workers
+from pixrelay.process.threads import Job
 from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.budget import Budget, Claim
+from pixrelay.serving.workers import Workers
 from pixrelay.settings import MIB
 
 Decode = Callable[[float], None]  # is given the bytes that it may use, and may ask for more

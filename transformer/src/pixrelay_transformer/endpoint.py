@@ -3,21 +3,26 @@
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from weakref import WeakValueDictionary
 
 from pixrelay import errors
 from pixrelay.client import connect
-from pixrelay.client.connection import Inference, Target
+from pixrelay.client.connection import Connection, Inference, Target
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.metadata import REPOSITORY
+from pixrelay.protocol.repository import LAZY_LOADING
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
 from pixrelay.settings import TransformerSettings
 from pixrelay.tensors import Tensors
 from pixrelay_transformer.description import Description, describe_model
 from pixrelay_transformer.forwarding import credentials_in
+from pixrelay_transformer.grouping import GroupingConnection
+from pixrelay_transformer.holdings import Holdings
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +32,11 @@ _SLOW_PROBE = 1.0
 _SLOW_PROBES_TO_GIVE_UP = 2  # in a row, while another address is ready
 _REFRESH_EVERY = 5.0
 _BACK_OFF = 0.05  # how long a predictor counts as full after a 429, unless it answers first
-MAX_MODELS = 256  # someone else's predictor may answer to any name
+MAX_MODELS = 1024  # whose descriptions are kept: someone else's predictor may answer to any name
+
+
+def _connect(protocol: str, target: Target) -> Connection:
+    return GroupingConnection(target) if protocol == "grpc-v2" else connect(protocol, target)
 
 
 class Endpoint:
@@ -35,12 +44,14 @@ class Endpoint:
         self, target: Target, settings: TransformerSettings, any_is_ready: Callable[[], bool]
     ) -> None:
         self.target = target
-        self.connection = connect(settings.predictor_protocol, target)
+        self.connection = _connect(settings.predictor_protocol, target)
         self.ready = False
         # An unready predictor that answers may be draining, and still serves if nothing else does.
         self.answering = False
         self.failure = ""  # why the last probe got no answer
         self.in_flight = 0
+        self.calls: Counter[str] = Counter()  # in flight, by model
+        self.holdings = Holdings()
         self.last_used = 0.0
         self._full_until: dict[str, float] = {}  # by model
         self._settings = settings
@@ -51,19 +62,36 @@ class Endpoint:
         # Credentials that the predictor accepted recently. Only they get the cached metadata.
         self._authorised: set[tuple[str, object]] = set()
         self._open_to_us: set[str] = set()  # models whose metadata our own headers get
-        self._describing = asyncio.Lock()
+        self._describing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._knows_extensions = False
+        self._describing_ahead: asyncio.Task[None] | None = None
         self._tasks = [asyncio.create_task(job()) for job in (self._watch, self._refresh_metadata)]
 
     async def close(self) -> None:
-        for task in self._tasks:
+        for task in filter(None, (*self._tasks, self._describing_ahead)):
             task.cancel()
         await self.connection.close()
+
+    @property
+    def is_lazy(self) -> bool:
+        return LAZY_LOADING in self.connection.extensions
+
+    def holds(self, model: str) -> bool:
+        """Whether a request for the model would find it loaded, as far as we know."""
+        return not self.is_lazy or model in self.holdings.models
+
+    def has_described(self, model: str) -> bool:
+        return (model, "") in self._descriptions
+
+    def is_describing(self, model: str) -> bool:
+        return model in self._describing
 
     def is_full(self, model: str) -> bool:
         return model in self._full_until and self._full_until[model] > monotonic()
 
     async def infer(self, call: Call, sent: Inference) -> Tensors:
         self.in_flight += 1
+        self.calls[model := call.model] += 1
         self.last_used = monotonic()
         call.parts_admitted += 1
         try:
@@ -73,11 +101,16 @@ class Endpoint:
         except errors.PixrelayError as error:
             call.parts_admitted -= 1
             if type(error) is errors.OverloadedError:  # after a NoRoomError, a smaller one may fit
-                self._full_until[call.model] = monotonic() + _BACK_OFF
+                self._full_until[model] = monotonic() + _BACK_OFF
             raise
         finally:
             self.in_flight -= 1
-        self._full_until.pop(call.model, None)
+            self.calls[model] -= 1
+            if not self.calls[model]:
+                del self.calls[model]
+        self._full_until.pop(model, None)
+        if self.is_lazy:
+            self.holdings.models.add(model)
         return outputs
 
     def refuses_our_key(self, refusal: errors.PixrelayError) -> bool:
@@ -95,12 +128,33 @@ class Endpoint:
 
     async def description(self, name: str, version: str, headers: Headers) -> Description:
         if not self._is_cached_for(name, version, headers):
-            async with self._describing:  # callers that arrive together share one answer
+            # Callers that arrive together share one answer, and a slow model holds up no other.
+            async with self._describing.setdefault(name, asyncio.Lock()):
                 if not self.answering:  # it went away while we waited for the lock
                     raise errors.UnreachableError(self.failure)
                 if not self._is_cached_for(name, version, headers):
+                    await self._learn_extensions(headers)
                     await self._describe(name, version, headers)
         return self._descriptions[name, version]
+
+    def describe_ahead(self, name: str, headers: Headers) -> None:
+        """In the background, and one model at a time."""
+
+        async def describe() -> None:
+            try:
+                await self.description(name, "", headers)
+            except errors.PixrelayError:
+                await asyncio.sleep(_REFRESH_EVERY)
+
+        if not self._describing_ahead or self._describing_ahead.done():
+            self._describing_ahead = asyncio.create_task(describe())
+
+    async def _learn_extensions(self, headers: Headers) -> None:
+        """It may take a caller's headers: the transformer need not have the predictor's key."""
+        if not self._knows_extensions:
+            with suppress(errors.PixrelayError):
+                await self.connection.read_extensions(headers)
+                self._knows_extensions = True
 
     async def choose(
         self, name: str, version: str, headers: Headers, *, draws: bool
@@ -122,16 +176,23 @@ class Endpoint:
             return await self.description(name, "", headers)
 
     async def has_repository_calls(self, headers: Headers) -> bool:
-        """Only pixrelay's are passed on. Another server's owner may rely on us to hide them."""
-        with suppress(errors.NotFoundError, errors.BadInputError, errors.ModelError):
-            server = await self.connection.server_metadata(headers)
-            return server.get("name") == "pixrelay" and REPOSITORY in server["extensions"]
-        return False
+        await self.connection.read_extensions(headers)
+        return REPOSITORY in self.connection.extensions
+
+    async def check_ready(self, name: str, version: str, headers: Headers) -> None:
+        if self.is_lazy and not self._settings.model_name:  # a description may take a conversion
+            await self.connection.check_ready(name, version, headers)
+        else:
+            await self.choose(name, version, headers, draws=False)
 
     def forget(self, name: str) -> None:
         self._descriptions = {key: d for key, d in self._descriptions.items() if key[0] != name}
         self._full_until.pop(name, None)
         self._open_to_us.discard(name)
+
+    def _forget_all(self) -> None:
+        self._descriptions, self._full_until, self._open_to_us = {}, {}, set()
+        self.holdings, self._knows_extensions = Holdings(), False
 
     def _is_cached_for(self, name: str, version: str, headers: Headers) -> bool:
         return (name, version) in self._descriptions and (
@@ -141,6 +202,7 @@ class Endpoint:
     async def _describe(self, name: str, version: str, headers: Headers) -> None:
         known = self._descriptions.get((name, version)) or self._descriptions.get((name, ""))
         found = await describe_model(self.connection, name, version, headers, self._settings, known)
+        self._descriptions.pop((name, version), None)  # the longest unused come first
         self._descriptions[name, version] = found
         self._authorised.add((name, credentials := credentials_in(headers)))
         if credentials == credentials_in(self._own_headers()):
@@ -153,6 +215,13 @@ class Endpoint:
         while True:
             await asyncio.sleep(_REFRESH_EVERY)
             self._authorised.clear()
+            # Another pod may have the address now. Other servers are spared the question.
+            self._knows_extensions &= not self.connection.extensions
+            if self.ready:
+                await self._learn_extensions(self._own_headers())
+            if self.is_lazy:  # it has too many to poll, so each is read again when it is next used
+                self._open_to_us.clear()
+                continue
             for (name, version), known in list(self._descriptions.items()):
                 with suppress(errors.PixrelayError):
                     try:
@@ -185,11 +254,10 @@ class Endpoint:
             # One failure may be one pod's, of several behind this address.
             self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
             self.ready, self.failure = False, str(error)
-            for name, _ in list(self._descriptions):  # whatever comes back may be another model
-                self.forget(name)
+            self._forget_all()  # whatever comes back may be another server
             if isinstance(error, errors.DeadlineError):  # its node may be gone: free its calls
                 silent = self.connection
-                self.connection = connect(self._settings.predictor_protocol, self.target)
+                self.connection = _connect(self._settings.predictor_protocol, self.target)
                 await silent.close()
         except errors.PixrelayError:
             self.ready, self.answering, self.failure = False, True, ""
@@ -216,5 +284,7 @@ class Endpoint:
             except errors.PixrelayError as error:
                 if self.refuses_our_key(error):
                     return False
+        if not self.ready:
+            await self._learn_extensions(self._own_headers())
         self._has_logged_key = False
         return True

@@ -18,8 +18,10 @@ from pixrelay.client.connection import Target
 from pixrelay.errors import StartupError, UnavailableError
 from pixrelay.process import metrics, shared_state
 from pixrelay.process.renewed import Renewed
+from pixrelay.protocol.headers import Headers
 from pixrelay.serving.account import largest_grpc_reply
 from pixrelay.settings import TransformerSettings
+from pixrelay_transformer import placement
 from pixrelay_transformer.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,10 @@ _WARN_EVERY = 30.0
 # The retry budget covers all that was in flight on a pod that died. Five successes add one retry.
 _RETRY_BUDGET = 512.0
 _RETRIES_PER_SUCCESS = 0.2
+# The ages, in seconds, of a list of the models that a lazy predictor holds.
+_FRESH_HOLDINGS = 0.1
+_REREAD_HOLDINGS = 2.0  # in the background
+_TRUST_HOLDINGS = 10.0
 
 
 class Pool:
@@ -59,13 +65,29 @@ class Pool:
         return any(endpoint.ready for endpoint in self._endpoints.values())
 
     def candidates(self, model: str) -> list[Endpoint]:
-        """Those that answer, best first: ready, with room, least busy, longest unused."""
+        """Those that answer, best first."""
         usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
         if not usable:
             raise self.unreachable()
-        return sorted(
-            usable, key=lambda e: (not e.ready, e.is_full(model), e.in_flight, e.last_used)
-        )
+        return placement.ranked(model, usable) if len(usable) > 1 else usable
+
+    async def locate(self, model: str, headers: Headers) -> None:
+        """Learns what `candidates` needs to know of lazy predictors, before a request."""
+        ready = [endpoint for endpoint in self._endpoints.values() if endpoint.ready]
+        lazy = [endpoint for endpoint in ready if endpoint.is_lazy]
+        if len(ready) < 2 or not lazy:
+            return
+        # A model that seems to be nowhere is worth a fresh look: the alternative is a load.
+        is_held = any(e.holds(model) and e.holdings.age < _TRUST_HOLDINGS for e in lazy)
+        oldest = _REREAD_HOLDINGS if is_held else _FRESH_HOLDINGS
+        reads = [e.holdings.refresh(e.connection, headers) for e in lazy if e.holdings.age > oldest]
+        if reads and not is_held:
+            await asyncio.wait(reads)
+        if (spare := placement.spare_for(model, ready)) and not spare.has_described(model):
+            spare.describe_ahead(model, headers)
+
+    def is_converting(self, model: str) -> bool:
+        return any(e.is_lazy and e.is_describing(model) for e in self._endpoints.values())
 
     def unreachable(self, failure: object = None) -> UnavailableError:
         """The error for callers. Addresses and causes go to the log alone."""

@@ -1,7 +1,6 @@
 """The predictor's models, each composed into a Servable when its description is first seen."""
 
 import asyncio
-from collections.abc import Awaitable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 
@@ -70,6 +69,14 @@ class RemoteRegistry(Registry):
         await self._check_serves(name, headers)
         return (await self._choose(name, version, headers, draws=False)).info
 
+    def must_load(self, name: str) -> bool:
+        return self._pool.is_converting(name)
+
+    async def check_ready(self, name: str, version: str, headers: Headers) -> None:
+        await self._check_serves(name, headers)
+        sent = self._forwarding.headers(headers)
+        await on_any(self._pool, name, lambda e: e.check_ready(name, version, sent))
+
     async def index(self, headers: Headers) -> Index | None:
         sent = self._forwarding.headers(headers)
 
@@ -102,11 +109,12 @@ class RemoteRegistry(Registry):
         draws = FINGERPRINT not in headers
         return self._composed(await self._choose(name, version, headers, draws=draws))
 
-    def _choose(
+    async def _choose(
         self, name: str, version: str, headers: Headers, *, draws: bool
-    ) -> Awaitable[Description]:
+    ) -> Description:
         sent = self._forwarding.headers(headers)
-        return on_any(self._pool, name, lambda e: e.choose(name, version, sent, draws=draws))
+        await self._pool.locate(name, sent)
+        return await on_any(self._pool, name, lambda e: e.choose(name, version, sent, draws=draws))
 
     def _compose(self, description: Description) -> Servable:
         hop = Hop(self._pool, description, self._forwarding, self._settings.input_name)

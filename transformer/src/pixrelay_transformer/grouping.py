@@ -1,0 +1,168 @@
+"""Sends requests that are ready at the same moment to a pixrelay predictor in one gRPC call.
+
+Nothing waits here: a group is what one turn of the event loop brought for one model, with the
+same credentials. A request that is alone, or whose group's call is refused as a whole, makes a
+plain call. So a group only ever saves work, and each request gets the outcome that it would alone.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+
+import grpc
+
+from pixrelay import errors
+from pixrelay.client.connection import Inference, Target, reading_reply
+from pixrelay.client.grpc_connection import GrpcConnection, end_call, metadata_of
+from pixrelay.protocol import groups, grpc_v2
+from pixrelay.protocol.headers import TIMEOUT
+from pixrelay.tensors import Tensors, byte_total
+from pixrelay_transformer.forwarding import credentials_in
+
+_PAUSE = 30.0  # without groups, after a proxy or a predictor with a low message limit refused one
+
+
+@dataclass(slots=True, eq=False)
+class _Member:
+    sent: Inference | None  # until it is encoded, so that a group keeps no tensor
+    deadline: float
+    reply: asyncio.Future[bytes | None]  # None: make a plain call
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    shared: dict[str, str]  # the call's own headers, where a proxy can see them
+    members: list[_Member] = field(default_factory=list)
+    size: int = 0
+    call: "grpc.aio.UnaryStreamCall[list[groups.Part], bytes] | None" = None
+
+
+class GroupingConnection(GrpcConnection):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._infer = self._channel.unary_stream(f"/{groups.SERVICE}/Infer", _encode_and_drop)
+        self._cancel = self._channel.unary_unary(f"/{groups.SERVICE}/Cancel")
+        self._forming: dict[object, _Group] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._paused_until = 0.0
+
+    async def infer(self, sent: Inference, timeout: float) -> Tensors:
+        deadline = (now := monotonic()) + timeout
+        size = byte_total(sent.inputs) + sum(map(len, sent.parameters.values()))
+        takes_groups = groups.EXTENSION in self.extensions and now > self._paused_until
+        if takes_groups and size <= groups.MOST_BYTES / 2:
+            member = _Member(sent, deadline, asyncio.get_running_loop().create_future())
+            group = self._join(member, sent, size)
+            try:
+                reply = await member.reply
+            except asyncio.CancelledError:
+                self._leave(group, member)
+                raise
+            finally:
+                member.sent = None
+            if reply is not None:
+                return await self._outputs(reply)
+        return await super().infer(sent, deadline - monotonic())
+
+    def _join(self, member: _Member, sent: Inference, size: int) -> _Group:
+        credentials = credentials_in(sent.headers)
+        group = self._forming.get(key := (sent.model, credentials))
+        if (
+            not group
+            or group.size + size > groups.MOST_BYTES
+            or len(group.members) == groups.MOST_MEMBERS
+        ):
+            group = self._forming[key] = _Group(dict(credentials))
+            asyncio.get_running_loop().call_soon(self._close, key, group)
+        group.members.append(member)
+        group.size += size
+        return group
+
+    def _close(self, key: object, group: _Group) -> None:
+        self._forming.pop(key, None)
+        if len(group.members) > 1:
+            self._start(self._send(group))
+        else:
+            _release(group)
+
+    def _leave(self, group: _Group, member: _Member) -> None:
+        """Ends the work on a request whose caller has gone. A deadline ends it there by itself."""
+        if not (group.call and member.reply.cancelled()) or member.deadline <= monotonic():
+            return
+        if all(each.reply.done() for each in group.members):
+            end_call(group.call)
+        else:
+            place = str(group.members.index(member))
+            self._start(self._cancel_member(group.shared | {groups.MEMBER: place}))
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _cancel_member(self, headers: dict[str, str]) -> None:
+        with suppress(errors.PixrelayError), self._translating():
+            await self._cancel(b"", timeout=self.METADATA_TIMEOUT, metadata=metadata_of(headers))
+
+    async def _send(self, group: _Group) -> None:
+        try:
+            await self._exchange(group)
+        except errors.UnreachableError as error:
+            for member in group.members:
+                if not member.reply.done():
+                    member.reply.set_exception(errors.UnreachableError(str(error)))
+        except (errors.OverloadedError, errors.DeadlineError, errors.UnauthenticatedError):
+            pass  # about these requests, and not about groups
+        except errors.PixrelayError:
+            self._paused_until = monotonic() + _PAUSE
+        finally:
+            _release(group)
+
+    async def _exchange(self, group: _Group) -> None:
+        group.members = [member for member in group.members if not member.reply.done()]
+        if not group.members:
+            return
+        group.shared[groups.GROUP] = secrets.token_hex(16)
+        waiting = {str(place): member.reply for place, member in enumerate(group.members)}
+        with self._translating():
+            group.call = self._infer(
+                [_part(member, group) for member in group.members],
+                timeout=max(member.deadline for member in group.members) - monotonic(),
+                metadata=metadata_of(group.shared),
+            )
+            async for message in group.call:
+                with reading_reply():
+                    for headers, body in groups.decode(message):
+                        _settle(waiting.pop(headers.pop(groups.MEMBER)), headers, bytes(body))
+
+
+def _part(member: _Member, group: _Group) -> groups.Part:
+    sent, member.sent = member.sent, None
+    assert sent
+    own = {name: text for name, text in metadata_of(sent.all_headers) if name not in group.shared}
+    own[TIMEOUT] = f"{max(member.deadline - monotonic(), 0):.6f}"
+    return own, grpc_v2.request_pieces(sent.model, sent.version, sent.inputs, sent.parameters)
+
+
+def _encode_and_drop(parts: list[groups.Part]) -> bytes:
+    """A call keeps its request until the last reply, when most of it is no longer claimed."""
+    message = groups.encode(parts)
+    parts.clear()
+    return message
+
+
+def _settle(reply: asyncio.Future[bytes | None], refusal: dict[str, str], body: bytes) -> None:
+    if reply.done():
+        return
+    if not refusal:
+        reply.set_result(body)
+    elif error := errors.from_reply_headers(refusal, errors.redact(body.decode())):
+        reply.set_exception(error)
+
+
+def _release(group: _Group) -> None:
+    for member in group.members:
+        if not member.reply.done():
+            member.reply.set_result(None)
