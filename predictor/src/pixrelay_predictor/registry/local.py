@@ -99,7 +99,8 @@ class LocalRegistry(Registry):
             for decision in decisions(info):
                 log.info("%s: %s", info.name, decision)
             log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
-            return LoadedVersion(self._composer.compose(info, batcher, hooks), held.pop_all())
+            servable = self._composer.compose(info, batcher, hooks, loaded.text_tower)
+            return LoadedVersion(servable, held.pop_all())
 
     async def _serve(self, name: str, new: Versions | None) -> None:
         """Puts `new` in place, then waits for the versions that it leaves out to drain."""
