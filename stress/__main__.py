@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from stress import fairness, faults, limits, memory, overload, soak
+from stress import fairness, faults, limits, many, memory, overload, soak
 from stress.report import Report
 
 SCENARIOS = {
@@ -17,6 +17,8 @@ SCENARIOS = {
     "swap": faults.swap,
     "limits": limits.limits,
     "memory": memory.memory,
+    "lazy": many.lazy,
+    "many": many.many,
     "fairness": fairness.fairness,
     "scaling": limits.scaling,
     "soak": soak.soak,

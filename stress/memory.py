@@ -1,44 +1,25 @@
 """Every kind of request that leads to much memory, at once, in a container's limit."""
 
 import asyncio
-import os
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
-from pixrelay.process import cgroups
 from pixrelay.settings import MIB
+from stress.container import container
 from stress.limits import photo
 from stress.load import connection, encoded, loading, own_rows, predictors, transformer
 from stress.overload import QUICK
 from tests.support import heavy
 from tests.support.calls import INFER, channel_to, grpc_refusal
-from tests.support.services import peak_mib, wait_until
+from tests.support.services import peak_mib
 
 SECONDS = 300
 LEAST_ANSWERED = {2048: 0.95, 512: 0}  # of the ordinary requests, by the limit in MiB
 PROMPT = 2.0  # seconds, for a 429
 V1 = "/v1/models/quick:predict"
-
-
-@contextmanager
-def _container(limit):
-    """Options that start a service in a new cgroup, beneath this process's own."""
-    groups = dict(line.split(":", 2)[1:] for line in cgroups.MEMBERSHIP.read_text().splitlines())
-    own = cgroups.CGROUPS / "memory" / groups.get("memory", "").lstrip("/")
-    if not os.access(own, os.W_OK):
-        print("       no cgroup (version 1) can be made, so --memory-limit stands in for one")
-        yield {"env": {"PIXRELAY_MEMORY_LIMIT": limit}}
-        return
-    (group := own / f"pixrelay-stress-{os.getpid()}").mkdir()
-    try:
-        (group / "memory.limit_in_bytes").write_text(str(limit))
-        yield {"prefix": ("sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs")}
-    finally:
-        wait_until(lambda: not (group / "cgroup.procs").read_text(), "an empty cgroup")
-        group.rmdir()
 
 
 async def _post(protocol, request, front):
@@ -133,7 +114,7 @@ async def memory(report, folder, length):
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))
     with predictors((*heavy.MODELS, *QUICK)) as pods:
         for limit, least in LEAST_ANSWERED.items():
-            with _container(limit * MIB) as inside, transformer(pods, "grpc-v2", **inside) as front:
+            with container(limit * MIB) as inside, transformer(pods, "grpc-v2", **inside) as front:
                 if least:
                     await _phone_photos(report, front)
                 load, heard = await _load(front, nuisances, SECONDS * length)

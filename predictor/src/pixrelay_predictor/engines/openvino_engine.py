@@ -61,12 +61,14 @@ class _Requests:
     """One request for each of `compiled`, lent to one thread at a time."""
 
     def __init__(self, compiled: Sequence[ov.CompiledModel], outputs: Sequence[str]) -> None:
+        self.has_run = False
         self._outputs = outputs
         self._idle: SimpleQueue[ov.InferRequest] = SimpleQueue()
         for model in compiled:
             self._idle.put(model.create_infer_request())
 
     def run(self, inputs: Tensors) -> Tensors:
+        self.has_run = True
         arrays = [_shareable(array) for array in inputs.values()]
         request = self._idle.get()
         try:
@@ -115,6 +117,9 @@ class OpenVinoEngine(Engine):
     ) -> threading.Thread | None:
         """`then` is further tuning, for a graph that is not light."""
         if self._is_lean:
+            # A graph of free shapes repacks its weights in its first run. They must be counted now.
+            if self._graph.is_dynamic() and not self._shared.has_run:
+                self._shared.run(sample)
             self._give_memory_back()
             return None
         # No daemon: a process that exits in the middle of a compilation crashes.
@@ -145,7 +150,10 @@ class OpenVinoEngine(Engine):
         # A graph with one stream or none runs in its caller's thread, and with more in theirs.
         if light:
             copies = [self._compile(streams=0, threads=1) for _ in range(self.lanes)]
-            self._shared = self._alone = _Requests(copies, self._outputs)
+            requests = _Requests(copies, self._outputs)
+            for _ in copies:  # they take turns
+                requests.run(sample)
+            self._shared = self._alone = requests
         else:
             wide = _Requests([self._compile(streams=1, threads=self.lanes)], self._outputs)
             wide.run(sample)

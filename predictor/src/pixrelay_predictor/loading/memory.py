@@ -15,13 +15,12 @@ from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.formats.base import Format, TorchFormat
 from pixrelay_predictor.formats.onnx_file import OnnxFile
 from pixrelay_predictor.loading import explained
-from pixrelay_predictor.loading.cache import key_for
+from pixrelay_predictor.loading.cache import conversion_entry, verdict_entry
+from pixrelay_predictor.openvino.detector import holds_parts
 from pixrelay_predictor.openvino.text_tower import TEXT_FILES
 from pixrelay_predictor.spec import ModelSpec
 
 _TORCH = 250 * MIB  # to import it
-_ONNX_CHILD = 150 * MIB  # a process with both ONNX Runtime and OpenVINO
-_TORCH_CHILD = 350 * MIB
 _stopped_at: dict[tuple[str, int], int] = {}
 
 
@@ -35,6 +34,7 @@ class Footprint:
     # much doesn't fit, and a child that then takes too much is stopped.
     least_peak: int
     converts: bool = False  # even describing it takes that peak
+    copy: int = 0  # the part of `kept` that each further compiled copy would add
 
 
 def estimate(spec: ModelSpec) -> Footprint:
@@ -53,10 +53,10 @@ def remember_peak(spec: ModelSpec, reached: int) -> None:
 
 
 def of_full_build(lean: Footprint) -> Footprint:
-    """Two copies; Winograd's weights and a copy for batches, which are bounded; and each lane's."""
-    size = 2 * lean.kept + min(2 * lean.kept, 128 * MIB)
-    size += cpu_count() * min(lean.kept // 8, 32 * MIB)
-    return Footprint(size, size, size)
+    """A second copy; Winograd's weights and a copy for batches, which are bounded; each lane's."""
+    bounded = min(2 * lean.copy, 128 * MIB)
+    kept = lean.kept + lean.copy + bounded + cpu_count() * min(lean.copy // 8, 32 * MIB)
+    return Footprint(kept, peak=kept + bounded // 2, least_peak=kept)
 
 
 def _identity(spec: ModelSpec) -> tuple[str, int]:
@@ -68,41 +68,39 @@ def _weight_bytes(model_format: Format, spec: ModelSpec) -> int:
 
 
 def _from_files(spec: ModelSpec) -> Footprint:
+    """The factors were measured on models of 45 to 330 MiB; see "Memory" in docs/operating.md."""
     model_format = format_of(spec.location)
     weights = _weight_bytes(model_format, spec)
     if isinstance(model_format, OnnxFile):
-        if _cached(model_format, spec, f"-{spec.run.precision}.json"):
-            return _compiled(weights)
-        return _after_child(_ONNX_CHILD, weights)
+        # The weights inside the file are read into memory. External ones are mapped.
+        need = _compiled(weights, beside=_size([Path(spec.location)]))
+        if (entry := verdict_entry(model_format, spec)) and entry.exists():
+            return need
+        return _after_child(need, likely=150 * MIB + 5 * weights, least=50 * MIB + 2 * weights)
     if model_format.is_handler or spec.run.engine == "torch":
-        return _on_torch(weights)
+        kept = _torch() + weights
+        return Footprint(kept, peak=kept + weights, least_peak=kept, converts=True)
     if not isinstance(model_format, TorchFormat):
         return _compiled(weights)
-    if entry := _cached(model_format, spec):
-        weights = _size(entry.iterdir())
-    is_converted = entry and model_format.is_cached
-    return _compiled(weights) if is_converted else _after_child(_TORCH_CHILD, weights)
+    if (entry := conversion_entry(model_format, spec)) and entry.exists():
+        beside = _torch() + weights if holds_parts(entry) else 0
+        return _compiled(_size(entry.iterdir()), beside)
+    return _after_child(_compiled(weights), likely=600 * MIB + 2 * weights, least=_TORCH + weights)
 
 
-def _compiled(weights: int) -> Footprint:
-    kept = weights + min(weights // 4, 32 * MIB) + MIB
-    return Footprint(kept, peak=kept + weights // 4, least_peak=kept)
+def _compiled(weights: int, beside: int = 0) -> Footprint:
+    copy = weights + min(weights // 4, 32 * MIB) + MIB  # repacked, with one batch's activations
+    kept = copy + beside
+    return Footprint(kept, peak=kept + min(weights // 4, 32 * MIB), least_peak=kept, copy=copy)
 
 
-def _on_torch(weights: int) -> Footprint:
-    kept = weights + (0 if "torch" in sys.modules else _TORCH)
-    return Footprint(kept, peak=kept + weights, least_peak=kept, converts=True)
+def _after_child(need: Footprint, *, likely: int, least: int) -> Footprint:
+    """The child has ended before the compilation begins."""
+    return replace(need, peak=likely, least_peak=max(least, need.kept), converts=True)
 
 
-def _after_child(libraries: int, weights: int) -> Footprint:
-    peak = libraries + 4 * weights
-    return Footprint(_compiled(weights).kept, peak, libraries + weights, converts=True)
-
-
-def _cached(model_format: Format, spec: ModelSpec, suffix: str = "") -> Path | None:
-    folder = spec.run.cache_dir
-    entry = folder and folder / (key_for(model_format, spec) + suffix)
-    return entry if entry and entry.exists() else None
+def _torch() -> int:
+    return 0 if "torch" in sys.modules else _TORCH
 
 
 def _size(files: Iterable[Path]) -> int:

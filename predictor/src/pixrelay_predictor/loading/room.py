@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from pixrelay.errors import StartupError
 from pixrelay.model.info import ModelInfo
-from pixrelay.process import malloc
+from pixrelay.process import cgroups, malloc
 from pixrelay.process.cpus import cpu_count
 from pixrelay.serving import account
 from pixrelay.serving.budget import in_mib
@@ -74,12 +74,16 @@ class Room:
 
     def check_named(self, name: str, need: Footprint) -> None:
         """For a model of --model, which has no other to harm: only a hopeless one is refused."""
-        free = self._limit - account.rss_of_all() + self._spare()
-        if need.least_peak > free:
-            raise TooLargeError(
-                f"can't load {name}: it needs at least {in_mib(need.least_peak)} of memory, and "
-                f"{in_mib(max(0, free))} is free; {MORE_MEMORY}"
-            )
+        used = account.rss_of_all() - self._spare()
+        free = self._limit - used
+        # --memory-limit may be passed for a moment, while nothing is served yet.
+        before_a_kill = (cgroups.memory_limit() or math.inf) - used
+        for size, left in ((need.kept, free), (need.least_peak, before_a_kill)):
+            if size > left:
+                raise TooLargeError(
+                    f"can't load {name}: it needs at least {in_mib(size)} of memory, and "
+                    f"{in_mib(max(0, left))} is free; {MORE_MEMORY}"
+                )
         if need.peak > free:
             doubt = "loading %s may take %s of memory, and %s is free; if it is killed, %s"
             log.warning(doubt, name, in_mib(need.peak), in_mib(free), MORE_MEMORY)
@@ -138,7 +142,7 @@ class Room:
         if graph.on_demand or len(self._full_builds()) >= _MOST_FULL_BUILDS:
             return False
         if graph.source.spec.is_only_model:  # its speed comes first, unless two copies can't fit
-            return 2 * graph.need.kept < self._limit - account.rss_of_all()
+            return graph.need.kept + graph.need.copy < self._limit - account.rss_of_all()
         return self._shortfall(memory.of_full_build(graph.need), but=need) <= 0
 
     def _grow_soon(self, engine: Elastic) -> None:
@@ -188,11 +192,11 @@ class Room:
 
     def _can_shrink(self) -> dict[Elastic, int]:
         """With the least that each would free. Its lean build must first fit beside the full."""
-        full = {e: graph.need.kept for e, graph in self._graphs.copy().items() if not e.is_lean}
+        full = {e: graph.need for e, graph in self._graphs.copy().items() if not e.is_lean}
         if not full or cpu_count() == 1:  # on one core, a full build is one copy too
             return {}
         free = self._limit - account.rss_of_all()
-        return {engine: size for engine, size in full.items() if 1.25 * size < free}
+        return {engine: need.copy for engine, need in full.items() if need.peak < free}
 
     def _spare(self) -> int:
         return sum(self._can_shrink().values())
