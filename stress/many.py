@@ -15,7 +15,7 @@ from pixrelay.settings import MIB
 from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO  # its package turns telemetry off
 from pixrelay_predictor.engines.openvino_engine import core
 from pixrelay_predictor.openvino import folder as folders
-from pixrelay_predictor.registry.repository import POLL_SECONDS
+from pixrelay_predictor.registry.repository import POLL_EVERY
 from stress.container import container
 from stress.load import connection
 from tests.support.calls import metric
@@ -163,7 +163,7 @@ async def many(report, folder, length):
                 outcomes = [await _ask(post, number) for number in range(count)]
             after, polls = _size_of(process), max(1, round(4 * length))
             used = sum(process.cpu_times()[:2])
-            await asyncio.sleep(polls * POLL_SECONDS)
+            await asyncio.sleep(polls * POLL_EVERY)
             poll = (sum(process.cpu_times()[:2]) - used) / polls
             threads = process.num_threads()
         statuses = Counter(status for status, _ in outcomes)
@@ -175,8 +175,27 @@ async def many(report, folder, length):
             "200 only, 64 threads and two for each core, a tenth of a core",
             statuses.keys() == {200}
             and threads <= 64 + 2 * os.cpu_count()
-            and poll < POLL_SECONDS / 10,
+            and poll < POLL_EVERY / 10,
         )
+    await _cycles(report, folder / "10", round(3000 * length))
+
+
+async def _cycles(report, repository, count):
+    """Each request evicts one model and loads another."""
+    with _predictor(repository, "--max-loaded-models", 1) as pod:
+        process, marks = psutil.Process(pod.process.pid), []
+        async with connection(pod, "v1") as post:
+            for cycles in (200, count):
+                for turn in range(cycles):
+                    await _answered(post, turn % 10)
+                marks.append((malloc.resident_of(process.pid), process.num_fds()))
+    (before, files_before), (after, files) = marks
+    report.check(
+        f"{count} loads and evictions",
+        f"from {before / MIB:.1f} to {after / MIB:.1f} MiB, and {files_before} to {files} files",
+        "10 MiB more, 10 files more",
+        after - before < 10 * MIB and files - files_before < 10,
+    )
 
 
 def _size_of(process):
