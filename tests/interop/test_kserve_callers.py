@@ -71,5 +71,5 @@ def test_its_controllers_arguments(tiny_folder):
         arguments = ["--model_name", "shop", "--predictor_host", predictor.host, "--workers", 2]
         arguments += ["--predictor_protocol", "v2"]
         with running("transformer", *arguments) as transformer:
-            assert ok(transformer.http.get("/v1/models")) == {"models": ["shop"]}
+            assert ok(transformer.http.get("/v1/models"))["models"] == ["shop"]
             assert v1_raw(transformer, "shop", png("red"))[0][0]["label"] == "red"

@@ -34,6 +34,17 @@ class TwoBoxes(torch.nn.Module):
         return {name: rows.expand(len(images), *rows.shape) for name, rows in found.items()}
 
 
+class Crowd(torch.nn.Module):
+    """Boxes that nearly coincide, and small ones at the right edge and in the last corner."""
+
+    def forward(self, images):
+        close = [[20 + 3 * n, 40 + n, 120 + 3 * n, 140] for n in range(4)]
+        boxes = torch.tensor([*close, [210, 0, 224, 20], [214, 218, 224, 224.0]])
+        scores, labels = torch.linspace(0.95, 0.7, 6), torch.tensor([0, 1, 0, 1, 0, 0])
+        found = {"boxes": boxes, "scores": scores, "labels": labels}
+        return {name: rows.expand(len(images), *rows.shape) for name, rows in found.items()}
+
+
 class Tokenised(torch.nn.Module):
     """An embedder's outputs, as large as DINOv2's."""
 

@@ -164,9 +164,9 @@ def test_every_dropped_file_is_answered_or_explained(page, tiny_fronts, tmp_path
     expect(page.get_by_role("alert")).to_contain_text("folder: it can't be read")
     expect(page.get_by_role("alert")).to_contain_text("notes.json: this is JSON, not a photo")
     page.get_by_role("button", name="plain.heic").click()
-    expect(page.locator("#sent")).to_contain_text("browser can't draw", use_inner_text=True)
-    expect(page.locator("#crop")).to_be_visible()
     expect(page.locator("#needs")).to_contain_text("folder that holds plain.heic")
+    expect(page.locator("#sent img")).to_be_visible()
+    expect(page.locator("#crop")).to_be_visible()
 
 
 def test_a_server_that_restarts_with_another_model(page, tiny_folder):
@@ -177,6 +177,7 @@ def test_a_server_that_restarts_with_another_model(page, tiny_folder):
         choose(page, png("cyan"))
         top_class(page).to_have_text("cyan")
         expect(page.locator("#curl")).to_contain_text("second:predict")
+        expect(page.locator("#notice")).to_contain_text("first is no longer served")
 
 
 def test_docs_show_the_models_once_authorized_and_send_an_example(page, zoo):

@@ -38,6 +38,7 @@ def test_every_example_works_and_fits_its_schemas(service):
             validate(ok(service.http.post(path, headers=KEY, **request)), reply_schema)
     routes = ("v1", "v2", "serve", "predictions")
     images, tensors = ({(route, kind) for route in routes} for kind in ("image", "tensor"))
+    images.add(("models", "image"))
     assert sent == {
         "colours": images,
         "rows": images,
@@ -50,6 +51,20 @@ def test_every_example_works_and_fits_its_schemas(service):
         is_open = document["paths"][path]["get"].get("security") == []
         assert service.http.get(path, headers=KEY).status_code == 200, path
         assert service.http.get(path).status_code == (200 if is_open else 401), path
+
+
+def test_the_examples_of_every_task_work_and_fit_their_schemas(task_fronts):
+    http, sent = task_fronts["transformer"].http, set()
+    for path, operation in posts(ok(http.get("/openapi.json"))).items():
+        content = operation["requestBody"]["content"][JSON]
+        reply_schema = operation["responses"]["200"]["content"][JSON]["schema"]
+        is_dialect = path.startswith(("/models/", "/v1/embeddings"))
+        for name, example in content.get("examples", {}).items() if is_dialect else ():
+            validate(example["value"], content["schema"])
+            validate(ok(http.post(path, json=example["value"])), reply_schema)
+            sent.add((path, name))
+    assert {(f"/models/{name}", "image") for name in ("boxes", "masks", "vectors")} < sent
+    assert ("/v1/embeddings", "vectors: image") in sent
 
 
 def test_the_document_is_valid_and_shows_contracts(zoo):

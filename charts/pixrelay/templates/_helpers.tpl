@@ -85,8 +85,8 @@ It is not in values.yaml, because --reuse-values would then keep an older chart'
 {{- if . -}}
 prefixes: {{ toJson . }}
 {{- else -}}
-exact: [/, /v2, /ping, /docs, /openapi.json]
-prefixes: [/v1, /v2/models, /v2/health, /serve, /predictions, /static]
+exact: [/, /v2, /ping, /docs, /openapi.json, /embeddings]
+prefixes: [/v1, /v2/models, /v2/health, /serve, /predictions, /models, /static]
 {{- end }}
 {{- end }}
 

@@ -52,12 +52,13 @@ class HookedModel(Servable):
         if request.unparsed:
             return await self._answer(call, request, 0, request.unparsed.payload)
         inputs, name = request.inputs, self.payload_input(request.inputs)
-        task = task_of(self.info)(request.task_options)
+        task = await self.task_for(call, request.task_options)
         wants_answers = request.wants_answers(has_payloads=name is not None)
         if name is not None and wants_answers and len(inputs) == 1:
             replies = await self._each(call, request, name, self._answer)
             crops = dict(enumerate(reply.crops[0] for reply in replies if len(reply.crops) == 1))
             reply = Reply(self.info, answers=[each.answers[0] for each in replies], crops=crops)
+            reply.tokens = sum(each.tokens for each in replies)
             if request.names_a_tensor:  # tensors take another way through the hooks
                 for_tensors = request._replace(wants=Wants.TENSORS)
                 reply.outputs = (await self.predict(call, for_tensors)).outputs
@@ -103,7 +104,7 @@ class HookedModel(Servable):
         binary = hooks.has("postprocess") or task_of(self.info).is_spatial
         options = {**options, **outer.options}
         request = Request(inputs, binary=binary, options=options, crops=outer.crops, lone=True)
-        task = task_of(self.info)(options)
+        task = await self.task_for(call, options)
         state: State = {}
         if self._inner and inputs:
             result = await self._inner.predict(call, request)

@@ -5,13 +5,23 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pixrelay.errors import PixrelayError, quoted
-from pixrelay.fronts.http import clearml, pages, repository, status, torchserve, v1, v2
+from pixrelay.fronts.http import (
+    clearml,
+    huggingface,
+    openai,
+    pages,
+    repository,
+    status,
+    torchserve,
+    v1,
+    v2,
+)
 from pixrelay.fronts.http.exchange import error_response, json_response
 from pixrelay.serving.data_plane import DataPlane
 
 
 def create_app(plane: DataPlane) -> ASGIApp:
-    modules = v1, v2, clearml, torchserve, status, repository, pages
+    modules = v1, v2, clearml, torchserve, openai, huggingface, status, repository, pages
     router = Router([route for module in modules for route in module.ROUTES])
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

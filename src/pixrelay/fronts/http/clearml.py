@@ -14,11 +14,12 @@ class ClearMl(HttpExchange):
 
     async def receive(self) -> tuple[str, str, bytes]:
         name, version, body = await super().receive()
-        return name, version or self.query.get("version", ""), body
+        return name, version or self.http.query_params.get("version", ""), body
 
     async def decode(self, body: bytes, model: Servable) -> Request:
-        model.info.check_version(self.query.get("version", ""))
-        return await model.read(self.call, Body(body, await self.parts(body)), self.query)
+        query = self.options(model.info, "version")
+        model.info.check_version(query.get("version", ""))
+        return await model.read(self.call, Body(body, await self.parts(body)), query)
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         return await self.bare(reply)

@@ -1,7 +1,7 @@
 """What the HTTP routes share. An inference route is a subclass of `HttpExchange`."""
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from typing import Any, ClassVar
 
 from starlette.requests import HTTPConnection
@@ -10,10 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from pixrelay.errors import OverloadedError, PixrelayError, UnauthenticatedError
 from pixrelay.fronts.http.body import SENDER, Sender, read_body
+from pixrelay.fronts.http.options import from_query
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import files, jsontext
 from pixrelay.protocol.multipart import Part, is_multipart, multipart_parts
+from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Reply
 from pixrelay.serving.data_plane import DataPlane, Exchange
 
@@ -48,6 +50,10 @@ class HttpExchange(Exchange[bytes, Response]):
         await response(self.http.scope, self._receive, self._send)
 
     async def receive(self) -> tuple[str, str, bytes]:
+        return *model_path(self.http), await self.body()
+
+    async def body(self) -> bytes:
+        """Reads the body and admits the request."""
         body = await read_body(self._receive, self._sender, self.call, self.plane.settings)
         # Two bytes of JSON can be a value, which costs far more once it is parsed.
         if len(text := self.text_of(body)) > LARGE_BINARY and jsontext.looks_like_json(text):
@@ -55,7 +61,7 @@ class HttpExchange(Exchange[bytes, Response]):
         if self.plane.admission.account.size < math.inf:
             self.call.ticket.claim_for_parsing(jsontext.parsed_size(text))
         self._sender.hung_up.add_done_callback(self.call.abandon)
-        return *model_path(self.http), body
+        return body
 
     def text_of(self, body: bytes) -> bytes:
         """The part that may be parsed as JSON."""
@@ -91,9 +97,11 @@ class HttpExchange(Exchange[bytes, Response]):
     def encode_error(self, error: PixrelayError) -> Response:
         return error_response(error)
 
-    @property
-    def query(self) -> Mapping[str, str]:
-        return self.http.query_params if self.http.scope["query_string"] else {}
+    def options(self, info: ModelInfo, *of_route: str) -> Options:
+        """Those of the query. `of_route` names any that the route itself reads."""
+        if not self.http.scope["query_string"]:
+            return {}
+        return from_query(self.http.query_params, info, of_route)
 
     async def parts(self, body: bytes) -> list[Part] | None:
         """None if the body is no multipart upload."""
@@ -133,8 +141,8 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(jsontext.dumps(value), status, media_type="application/json")
 
 
-def error_response(error: PixrelayError, **fields: object) -> Response:
-    """`fields` go beside `error`, for the clients of other servers."""
+def error_response(error: PixrelayError, /, **fields: object) -> Response:
+    """`fields` go beside `error` or replace it, for the clients of other servers."""
     response = json_response({"error": str(error), **fields}, error.http_status)
     response.headers.update(error.reply_headers())
     if isinstance(error, OverloadedError):

@@ -13,23 +13,24 @@ from PIL import Image
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import ANSWERS_OUTPUT
-from pixrelay.protocol.schema import Json, array_of, record
-from pixrelay.tasks import task_of
+from pixrelay.protocol.schema import STRING, Json, array_of, record
+from pixrelay.tasks import parameters_of, task_of
+from pixrelay.tasks.zero_shot import ZeroShot
 from pixrelay.tensors import DTYPES, FLOATS
 
 _LARGEST_EXAMPLE = 1024  # numbers; a page with an image's worth of them would be of no use
 _FREE_SIZE = 16  # in an example, of a free dimension other than the first
-_STRING = {"type": "string"}
+SAMPLE_TEXT = "a red square"
 _FILE = {"type": "string", "format": "binary"}
 _ANSWERS = TensorSpec("BYTES", [-1], name=ANSWERS_OUTPUT)
 _OUTPUTS = "The model's outputs by name, or `answers` for each image's answer as JSON."
 
 
-def _any_of(schemas: Sequence[Json]) -> Json:
+def any_of(schemas: Sequence[Json]) -> Json:
     return {} if not schemas else schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
 
-_IMAGE = record(b64={**_STRING, "description": "An image file, in base64."})
+_IMAGE = record(b64={**STRING, "description": "An image file, in base64."})
 
 
 def _nested(spec: TensorSpec) -> Json:
@@ -46,12 +47,12 @@ def _whole(specs: Sequence[TensorSpec]) -> Json:
 
 def _v2_tensor(spec: TensorSpec) -> Json:
     shape = array_of({"type": "integer"}, len(spec.shape) if spec.enforce_shape else -1)
-    fields = record(name=_STRING, datatype={"enum": list(DTYPES)}, shape=shape, data=array_of({}))
+    fields = record(name=STRING, datatype={"enum": list(DTYPES)}, shape=shape, data=array_of({}))
     return {**fields, "title": f"{spec.name}: {spec}"}
 
 
 @cache
-def _sample_image() -> str:
+def sample_image() -> str:
     file = io.BytesIO()
     Image.new("RGB", (8, 8), "red").save(file, "PNG")
     return pybase64.b64encode_as_string(file.getvalue())
@@ -71,7 +72,7 @@ def _v2_input(spec: TensorSpec, sample: Any) -> Json:
     return {"name": spec.name, "datatype": spec.dtype, "shape": sample.shape, "data": data}
 
 
-def _content(schema: Json, examples: Json, *, files: bool) -> Json:
+def content(schema: Json, examples: Json, *, files: bool) -> Json:
     """JSON comes first where it has an example, since a viewer opens on the first."""
     as_json: Json = {"schema": schema}
     if examples:
@@ -90,9 +91,9 @@ class Bodies:
     def __init__(self, info: ModelInfo) -> None:
         self._info = info
         self._images = info.recipe is not None and not info.hooked
-        self._files = info.hooked or (self._images and len(info.inputs) < 2)
+        self.takes_files = info.hooked or (self._images and len(info.inputs) < 2)
         self._answer = task_of(info).schema if self._images else None
-        self.options = list(task_of(info).parameters) if info.hooked or info.recipe else []
+        self.options = parameters_of(info) if info.hooked or info.recipe else []
         self.note = "- An image file may stand in for the first input." if self._images else ""
         if info.hooked:
             self.note = "- The model's own code reads each file or JSON value and makes its answer."
@@ -108,11 +109,14 @@ class Bodies:
     def v1_request(self) -> Json:
         specs, examples, schemas = self._info.inputs, {}, []
         if self._has_image_example:
-            image: Json = {"b64": _sample_image()}
+            image: Json = {"b64": sample_image()}
             if rows := {spec.name: s[0].tolist() for spec, s in self._companions.items()}:
                 image = {specs[0].name: image, **rows}
             examples["image"] = {"instances": [image]}
             schemas.append(record(instances=array_of({"type": "object"} if rows else _IMAGE)))
+        if self._images and self._info.text_tower:
+            examples["text"] = {"instances": [{"text": SAMPLE_TEXT}]}
+            schemas.append(record(instances=array_of(record(text=STRING))))
         if self._info.hooked or not specs:
             schemas.append(record(instances=array_of({})))
         key = "instances" if len(specs) == 1 and specs[0].shape else "inputs"
@@ -120,8 +124,8 @@ class Bodies:
             schemas.append(record(**{key: self._bare_schema(specs)}))
         if self._tensors:
             examples["tensor"] = {key: self._bare_example()}
-        return _content(
-            _any_of(list(map(self._with_options, schemas))), examples, files=self._files
+        return content(
+            any_of(list(map(self.with_options, schemas))), examples, files=self.takes_files
         )
 
     def v1_reply(self) -> Json:
@@ -129,7 +133,9 @@ class Bodies:
         if self._info.hooked or len(outputs) != 1:
             return record(predictions={})
         answers = [array_of(self._answer)] if self._answer else []
-        return record(predictions=_any_of([*answers, _nested(outputs[0])]))
+        if self._info.text_tower:  # with candidate_labels
+            answers.append(array_of(ZeroShot.schema or {}))
+        return record(predictions=any_of([*answers, _nested(outputs[0])]))
 
     def v2_request(self) -> Json:
         specs, examples = self._info.inputs, {}
@@ -138,30 +144,30 @@ class Bodies:
             files = TensorSpec("BYTES", [-1], name=specs[0].name if specs else "input-0")
             tensors.append(_v2_tensor(files))
             if self._has_image_example:
-                samples = {files: np.array([_sample_image()]), **self._companions}
+                samples = {files: np.array([sample_image()]), **self._companions}
                 examples["image"] = {"inputs": [_v2_input(*pair) for pair in samples.items()]}
         if self._tensors:
             examples["tensor"] = {"inputs": [_v2_input(*pair) for pair in self._tensors.items()]}
-        schema = self._with_options(record(inputs=array_of(_any_of(tensors))))
+        schema = self.with_options(record(inputs=array_of(any_of(tensors))))
         schema["properties"]["outputs"] = {
-            **array_of(record(name=_STRING)),
+            **array_of(record(name=STRING)),
             "description": _OUTPUTS,
         }
-        return _content(schema, examples, files=False)
+        return content(schema, examples, files=False)
 
     def v2_reply(self) -> Json:
         specs = self._info.outputs
-        outputs = _any_of([_v2_tensor(spec) for spec in (*specs, _ANSWERS)] if specs else [])
-        return record(model_name=_STRING, id=_STRING, outputs=array_of(outputs))
+        outputs = any_of([_v2_tensor(spec) for spec in (*specs, _ANSWERS)] if specs else [])
+        return record(model_name=STRING, id=STRING, outputs=array_of(outputs))
 
     def bare_request(self) -> Json:
         if self._info.hooked or not self._info.inputs:
-            return _content({}, {}, files=True)
-        examples: Json = {"image": {"b64": _sample_image()}} if self._files else {}
+            return content({}, {}, files=True)
+        examples: Json = {"image": {"b64": sample_image()}} if self.takes_files else {}
         if self._tensors:
             examples["tensor"] = self._bare_example()
-        schemas = [*([_IMAGE] if self._files else []), self._bare_schema(self._info.inputs)]
-        return _content(_any_of(schemas), examples, files=self._files)
+        schemas = [*([_IMAGE] if self.takes_files else []), self._bare_schema(self._info.inputs)]
+        return content(any_of(schemas), examples, files=self.takes_files)
 
     def bare_reply(self) -> Json:
         outputs = self._info.outputs
@@ -170,9 +176,9 @@ class Bodies:
         rows = _nested(outputs[0])
         if not self._images:
             return rows
-        return _any_of([self._answer or {"description": "Its row."}, rows])
+        return any_of([self._answer or {"description": "Its row."}, rows])
 
-    def _with_options(self, envelope: Json) -> Json:
+    def with_options(self, envelope: Json) -> Json:
         options = {o["name"]: o["schema"] | {"description": o["description"]} for o in self.options}
         parameters = {"parameters": {"type": "object", "properties": options}} if options else {}
         return {**envelope, "properties": envelope["properties"] | parameters}

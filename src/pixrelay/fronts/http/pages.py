@@ -13,7 +13,7 @@ from pixrelay.fronts.http.exchange import headers_of, json_response, plane_of
 from pixrelay.process import metrics
 
 _STATIC = Path(__file__).with_name("static")
-_OURS = ("playground.css", "playground.js", "answers.js", "docs.js", "icon.svg")
+_OURS = {file.name for file in _STATIC.iterdir() if file.suffix != ".html"}
 _SWAGGER_UI = ("swagger-ui.css", "swagger-ui-bundle.js")
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -53,7 +53,8 @@ async def _static(request: Request) -> Response:
 async def _openapi(request: Request) -> Response:
     from pixrelay.fronts.http import openapi  # most services are never asked
 
-    response = json_response(await openapi.document(plane_of(request), headers_of(request)))
+    only = request.query_params.get("model")
+    response = json_response(await openapi.document(plane_of(request), headers_of(request), only))
     response.headers["cache-control"] = "no-store"  # it depends on the caller's key
     return response
 

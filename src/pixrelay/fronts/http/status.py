@@ -11,8 +11,11 @@ from pixrelay.fronts.http.exchange import (
     model_path,
     plane_of,
 )
+from pixrelay.fronts.http.model_states import model_states
 from pixrelay.model.info import ModelInfo
+from pixrelay.protocol import openai
 from pixrelay.protocol.metadata import SERVER_METADATA, model_config
+from pixrelay.protocol.options import switch_of
 
 _V2_MODELS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 
@@ -40,8 +43,18 @@ async def _model_ready(http: Request) -> Response:
     return _probe(ready, name=name, ready=ready)
 
 
-async def _models(http: Request) -> Response:
-    return json_response({"models": await plane_of(http).registry.names(authenticated(http))})
+async def _v1_models(http: Request) -> Response:
+    """KServe and OpenAI share this path."""
+    names = await plane_of(http).registry.names(authenticated(http))
+    return json_response({"models": names, **openai.model_list(names)})
+
+
+async def _v2_models(http: Request) -> Response:
+    plane, headers = plane_of(http), authenticated(http)
+    listing: dict[str, object] = {"models": await plane.registry.names(headers)}
+    if switch_of(http.query_params, "states"):
+        listing["states"] = await model_states(plane, headers)
+    return json_response(listing)
 
 
 async def _server_metadata(http: Request) -> Response:
@@ -62,14 +75,15 @@ async def _model_config(http: Request) -> Response:
 
 
 ROUTES = [
-    Route("/v1/models", _models),
+    Route("/v1/models", _v1_models),
+    Route("/models", _v1_models),
     Route("/v1/models/{name}", _model_ready),
     *(Route(f"{model}/ready", _model_ready) for model in _V2_MODELS),
     *(Route(f"{model}/config", _model_config) for model in _V2_MODELS),
     *(Route(model, _model_metadata) for model in _V2_MODELS),
     Route("/v2/health/live", _live),
     Route("/v2/health/ready", _ready),
-    Route("/v2/models", _models),
+    Route("/v2/models", _v2_models),
     Route("/v2", _server_metadata),
     Route("/ping", _ping),
 ]

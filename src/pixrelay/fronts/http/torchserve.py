@@ -24,7 +24,7 @@ class TorchServe(HttpExchange):
 
     async def decode(self, body: bytes, model: Servable) -> Request:
         whole = Body(body, await self.parts(body), self.http.scope["query_string"])
-        return await model.read(self.call, whole, self.query)
+        return await model.read(self.call, whole, self.options(model.info))
 
     async def encode(self, request: Request, reply: Reply) -> Response:
         if (own := reply.response) is None:

@@ -34,7 +34,7 @@ class V2(HttpExchange):
     async def decode(self, body: bytes, model: Servable) -> Request:
         with self.call.stage("parse"):
             request = await self._decode(body, model.info)
-        if query := self.query:
+        if query := self.options(model.info):
             request = request._replace(options={**request.options, **query})
         return request.with_private_headers(self.call.headers).with_named_answers(model.info)
 

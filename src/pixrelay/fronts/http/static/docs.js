@@ -38,7 +38,7 @@ const setRequestContentType = (action, system) => (choice) => {
 
 SwaggerUIBundle({
   dom_id: "#docs",
-  url: new URL("openapi.json", location.origin + location.pathname).href,
+  url: new URL(`openapi.json${location.search}`, location.origin + location.pathname).href,
   validatorUrl: null, // or it would send the document's address to a public validator
   tryItOutEnabled: true,
   syntaxHighlight: false, // it takes minutes over a tensor

@@ -1,23 +1,36 @@
 // Whatever comes from the server or the user reaches the page through textContent alone.
 // Every URL is relative, so that the page works under any prefix.
 
-import { $, bar, element, showAnswer, showLikeness } from "./answers.js";
+import { showAnswer } from "./answers.js";
+import { $, bar, element, isNumbers } from "./elements.js";
+import { forgetReplacement, showModels } from "./models.js";
+import { decodeMask } from "./overlays.js";
+import { route, showSnippets } from "./snippets.js";
+import { showLikeness, showRanking } from "./vectors.js";
 
 const RETRY_MS = 2000;
+const TYPING_MS = 250;
 const MOST_PHOTOS = 12;
 
 let key = ""; // kept in memory only
 let files = [];
 let results = []; // one for each file: its answer, or why it has none
 let shown = null;
-let task = "";
+let isStale = false; // newer results are on their way
 let current = new AbortController();
+let ranking = new AbortController();
 
 /** Ends the work in progress, so that a slow reply can't overwrite a newer one. */
 function begin() {
   current.abort();
+  ranking.abort();
   current = new AbortController();
+  setStale(true);
   return current.signal;
+}
+
+function setStale(value) {
+  $("result").ariaBusy = isStale = value;
 }
 
 async function call(path, options) {
@@ -28,6 +41,7 @@ async function call(path, options) {
     throw Object.assign(new Error("The server can't be reached."), { status: 503 });
   });
   const body = await response.json().catch(() => null);
+  options.signal.throwIfAborted();
   if (!response.ok || !body) {
     const message = body?.error ?? `The reply has status ${response.status}, and is not JSON.`;
     throw Object.assign(new Error(message), { status: response.status });
@@ -42,6 +56,7 @@ function say(status, error = "") {
 }
 
 function fail(error) {
+  shown = null;
   $("result").hidden = $("photos").hidden = true;
   if (error.status === 401) {
     const waiting = files.length ? `Enter the server's API key to send ${files[0].name}.` : "";
@@ -58,15 +73,19 @@ function fail(error) {
 async function connect() {
   const signal = begin();
   try {
-    const { models } = (await call("v1/models", { signal })).body;
-    if (!models.length) throw Object.assign(new Error("No model is listed yet."), { status: 503 });
-    const chosen = $("model").value;
-    $("model").replaceChildren(...models.map((name) => new Option(name, name, false, name === chosen)));
-    $("model").hidden = models.length === 1;
-    $("only-model").textContent = models.length === 1 ? models[0] : "";
+    const { states } = (await call("v2/models?states=true", { signal })).body;
+    if (!Object.keys(states).length) throw Object.assign(new Error("No model is listed yet."), { status: 503 });
+    const model = showModels(states);
     if ($("login").contains(document.activeElement)) $("choose").focus();
     $("login").hidden = true;
-    await predict(signal);
+    // Asking about a model that is not loaded would make the server fetch it.
+    const isWanted = files.length || states[model] === "ready";
+    if (isWanted && states[model] === "unloaded") say(`Loading ${model}…`);
+    const about = isWanted ? (await call(`v2/models/${encodeURIComponent(model)}`, { signal })).body : {};
+    const { task, traffic, text_tower: tower } = about.properties ?? {};
+    $("search").hidden = !(tower && task === "embedding");
+    if (files.length) await predict({ model, task, hasVersions: Boolean(traffic) }, signal);
+    else say("");
   } catch (error) {
     if (signal.aborted) return;
     fail(error);
@@ -77,59 +96,81 @@ async function connect() {
   }
 }
 
-async function predict(signal) {
-  if (!files.length) return say("");
-  $("result").ariaBusy = "true";
-  const about = await call(`v2/models/${encodeURIComponent($("model").value)}`, { signal });
-  const { task: newTask, traffic } = about.body.properties ?? {};
+async function predict(about, signal) {
   const sent = [];
   for (const file of files.slice(0, MOST_PHOTOS)) {
     say(`Sending ${file.name}…`);
-    // The version that answers the first photo gets the others, so that they can be compared.
-    const first = sent.find((result) => !result.error);
-    const result = await send(file, newTask, traffic && first?.version, signal);
-    if (first && !result.error && (result.version !== first.version || result.digest !== first.digest)) throw replaced();
-    sent.push(result);
+    sent.push({ ...about, file, ...(await send(file, about, firstAnswered(sent), signal)) });
   }
   signal.throwIfAborted();
-  for (const { url } of results) URL.revokeObjectURL(url);
-  results = sent.map((result) => ({ ...result, url: URL.createObjectURL(result.file) }));
-  task = newTask;
-  const version = traffic && results.find((result) => !result.error)?.version;
-  $("version").textContent = version ? `of version ${version}` : "";
+  results = sent;
+  setStale(false);
+  const first = firstAnswered(results);
+  $("version").textContent = first?.hasVersions ? `of version ${first.version}` : "";
   $("photos").replaceChildren(...results.map(tab));
   $("photos").hidden = results.length < 2;
-  showLikeness(results, task);
-  await show(results.find((result) => !result.error) ?? results[0]);
+  showLikeness(results);
+  showRanking(results, null);
+  await Promise.all([show(first ?? results[0]), rank()]);
 }
 
-/** With this status, `connect` sends all the photos again. */
-function replaced() {
-  return Object.assign(new Error("The model was replaced while the photos were being sent."), { status: 503 });
+function firstAnswered(some) {
+  return some.find((result) => !result.error);
 }
 
-function route(version) {
-  return `v1/models/${encodeURIComponent($("model").value)}${version ? `/versions/${version}` : ""}:predict`;
+/** The version that answered the `first` photo gets all else, so that the answers can be compared. */
+async function ask(model, first, query, body, signal) {
+  // With this status, `connect` sends all the photos again.
+  const replaced = Object.assign(new Error("The model was replaced while the photos were being sent."), { status: 503 });
+  const path = route(model, first?.hasVersions && first.version) + query;
+  const reply = await call(path, { method: "POST", body, signal }).catch((error) => {
+    throw error.status === 404 ? replaced : error;
+  });
+  const [version, digest] = ["X-Model-Version", "X-Model-Digest"].map((name) => reply.headers.get(name));
+  if (first && (version !== first.version || digest !== first.digest)) throw replaced;
+  return { ...reply, version, digest };
 }
+
+const isAboutServer = (error) => [401, 429, 503].includes(error.status);
+const reasonOf = (error) => error.message.replace(/^instances\[0\]: /, "");
 
 /** Throws an error that is about the server. One about this file is returned. */
-async function send(file, task, version, signal) {
-  const body = await file.arrayBuffer().catch(() => null);
-  if (!body) return { file, error: "it can't be read. If it is a folder, drop the photos that are in it." };
+async function send(file, { model, task }, first, signal) {
+  const data = await file.arrayBuffer().catch(() => null);
+  if (!data) return { error: "it can't be read. If it is a folder, drop the photos that are in it." };
   // Every box that the slider could show comes at once.
-  const query = `crops=true${task === "detection" ? `&threshold=${$("threshold").min}` : ""}`;
+  const query = `?crops=true&previews=true${task === "detection" ? `&threshold=${$("threshold").min}` : ""}`;
   try {
     const started = performance.now();
-    const reply = await call(`${route(version)}?${query}`, { method: "POST", body, signal });
-    const [timing, roundTrip] = [reply.headers.get("Server-Timing") ?? "", performance.now() - started];
-    const model = { version: reply.headers.get("X-Model-Version"), digest: reply.headers.get("X-Model-Digest") };
-    return { file, answer: reply.body.predictions[0], crop: reply.body.crops?.[0], timing, roundTrip, ...model };
+    const { body, headers, version, digest } = await ask(model, first, query, data, signal);
+    const [timing, roundTrip] = [headers.get("Server-Timing") ?? "", performance.now() - started];
+    const [answer, crop, preview] = [body.predictions[0], body.crops?.[0], body.previews?.[0]];
+    const url = preview && `data:image/jpeg;base64,${preview.b64}`;
+    return { answer, crop, preview, url, timing, roundTrip, version, digest };
   } catch (error) {
-    if (signal.aborted || [401, 429, 503].includes(error.status)) throw error;
-    if (version && error.status === 404) throw replaced();
+    if (signal.aborted || isAboutServer(error)) throw error;
     const isJson = error.status === 400 && /^\s*[[{]/.test(await file.slice(0, 64).text());
-    const forPeople = "this is JSON, not a photo. The API page shows how to send JSON.";
-    return { file, error: isJson ? forPeople : error.message.replace(/^instances\[0\]: /, "") };
+    return { error: isJson ? "this is JSON, not a photo. The API page shows how to send JSON." : reasonOf(error) };
+  }
+}
+
+/** Orders the photos by the text. Each key that is typed calls it again, hence the `delay`. */
+async function rank(delay = 0) {
+  ranking.abort();
+  const { signal } = (ranking = new AbortController());
+  const [text, first] = [$("text").value.trim(), firstAnswered(results)];
+  if (isStale) return; // the photos that are on their way will be ranked
+  if (!text || !first || $("search").hidden) return showRanking(results, null);
+  $("ranking").ariaBusy = "true";
+  await new Promise((resolve) => setTimeout(resolve, delay));
+  try {
+    const { body } = await ask(first.model, first, "", JSON.stringify({ instances: [{ text }] }), signal);
+    const [vector] = body.predictions;
+    showRanking(results, isNumbers(vector) && vector);
+  } catch (error) {
+    if (signal.aborted) return;
+    showRanking(results, null, reasonOf(error));
+    if (isAboutServer(error)) setTimeout(() => signal.aborted || connect(), RETRY_MS);
   }
 }
 
@@ -140,32 +181,32 @@ function tab(result) {
 }
 
 async function show(result) {
-  const { file, answer, crop, error } = (shown = result);
+  const { file, answer, task, crop, error } = (shown = result);
   [...$("photos").children].forEach((button, at) => (button.ariaPressed = results[at] === result));
   const unsent = files.length > MOST_PHOTOS ? `Only the first ${MOST_PHOTOS} of ${files.length} files were sent.` : "";
   if (error) {
     $("result").hidden = true;
-    return say(unsent, `${file.name}: ${error}`);
+    if (!isStale) say(unsent, `${file.name}: ${error}`);
+    return;
   }
-  const [hasPhoto, hasCrop] = await Promise.all([
+  const [hasPhoto, hasCrop, mask] = await Promise.all([
     showPicture("sent", result.url),
     showPicture("crop", crop && `data:image/png;base64,${crop}`),
+    task === "segmentation" && decodeMask(answer),
   ]);
   if (shown !== result) return;
-  $("frame").hidden = !hasPhoto;
-  $("undrawn").hidden = hasPhoto;
+  $("sent").hidden = !hasPhoto;
   $("crop").hidden = $("timing-note").hidden = !hasCrop;
   $("pictures").hidden = !hasPhoto && !hasCrop;
-  const gist = await showAnswer(answer, task);
-  showStages(result.timing, result.roundTrip);
-  showSnippets(file);
-  $("result").ariaBusy = "false";
   $("result").hidden = false;
+  const gist = showAnswer(result, mask);
+  showStages(result.timing, result.roundTrip);
+  showSnippets(result, Boolean(key));
   const failed = results.filter((each) => each.error).map((each) => `${each.file.name}: ${each.error}`);
-  say(gist ? `${file.name}: ${gist}` : file.name, [unsent, ...failed].join("\n").trim());
+  if (!isStale) say(gist ? `${file.name}: ${gist}` : file.name, [unsent, ...failed].join("\n").trim());
 }
 
-/** Whether there is a picture: a hook makes no crop, and few browsers draw HEIC or TIFF. */
+/** Whether there is a picture: a hook makes no crop, and may take a file that is no photo. */
 async function showPicture(id, url) {
   const image = $(id).querySelector("img");
   if (url && image.src !== url) image.src = url;
@@ -184,49 +225,10 @@ function showStages(header, roundTrip) {
   $("stages").replaceChildren(...stages.map(([name, ms]) => bar(name, ms / roundTrip, `${ms.toFixed(1)} ms`)));
 }
 
-function shellWord(text) {
-  return /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
-}
-
-/** The key itself stays out of them: they get pasted into chats and screenshots. */
-function showSnippets(photo) {
-  const threshold = $("cutoff").hidden ? "" : `threshold=${$("threshold").value}`;
-  $("needs").textContent =
-    `Run these in the folder that holds ${photo.name}${key ? ", with the key in PIXRELAY_API_KEY" : ""}. ` +
-    "The second needs a Python that has pixrelay, such as a clone's .venv/bin/python.";
-  const base = new URL(".", location.origin + location.pathname).href;
-  $("curl").textContent = [
-    `curl --data-binary ${shellWord(`@${photo.name}`)}`,
-    ...(key ? ['-H "X-API-Key: $PIXRELAY_API_KEY"'] : []),
-    shellWord(base + route() + (threshold && `?${threshold}`)),
-  ].join(" \\\n  ");
-  const names = [base.slice(0, -1), ...($("model").hidden ? [] : [$("model").value])];
-  const settings = names.map((text) => JSON.stringify(text));
-  if (key) settings.push('api_key=os.environ["PIXRELAY_API_KEY"]');
-  $("python").textContent = [
-    ...(key ? ["import os"] : []),
-    "import pixrelay",
-    `client = pixrelay.Client(${settings.join(", ")})`,
-    `print(client.predict(${JSON.stringify(photo.name)}${threshold && `, ${threshold}`}))`,
-  ].join("\n");
-}
-
-async function copy(button) {
-  const source = $(button.dataset.copy);
-  try {
-    await navigator.clipboard.writeText(source.textContent);
-  } catch {
-    // There is no navigator.clipboard over plain HTTP, except on localhost.
-    getSelection().selectAllChildren(source);
-    if (!document.execCommand("copy")) return;
-  }
-  button.textContent = "Copied";
-  setTimeout(() => (button.textContent = "Copy"), 1500);
-}
-
 function take(chosen) {
   if (!chosen.length) return;
   files = [...chosen];
+  forgetReplacement();
   connect();
 }
 
@@ -235,16 +237,21 @@ $("file").addEventListener("change", ({ target }) => {
   take(target.files);
   target.value = ""; // so that the same file can be chosen again
 });
-$("model").addEventListener("change", connect);
-$("threshold").addEventListener("input", () => show(shown));
+$("model").addEventListener("change", () => {
+  forgetReplacement();
+  connect();
+});
+for (const id of ["threshold", "pinned"]) $(id).addEventListener("input", () => show(shown));
+$("text").addEventListener("input", () => rank(TYPING_MS));
+$("search").addEventListener("submit", (event) => {
+  event.preventDefault();
+  rank();
+});
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
   key = $("key").value.trim();
   connect();
 });
-for (const button of document.querySelectorAll("[data-copy]")) {
-  button.addEventListener("click", () => copy(button));
-}
 addEventListener("paste", (event) => take(event.clipboardData.files));
 addEventListener("dragover", (event) => {
   event.preventDefault();

@@ -1,0 +1,32 @@
+"""One word for each model's state, so that the pages choose among models without loading any."""
+
+from collections import defaultdict
+from typing import Literal
+
+from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.repository import LOADING, READY, UNLOADED, Index
+from pixrelay.serving.data_plane import DataPlane
+
+State = Literal["ready", "unloaded", "loading", "failed"]
+
+
+async def model_states(plane: DataPlane, headers: Headers) -> dict[str, State]:
+    """Of the models that are listed, and of those that are missing because they failed to load."""
+    listed = await plane.registry.names(headers)
+    versions: dict[str, Index] = defaultdict(list)
+    for entry in await plane.index(headers, ready_only=False):
+        versions[entry["name"]].append(entry)
+    states = {name: _state_of(versions.pop(name, [])) for name in listed}
+    return states | {name: "failed" for name in versions if any(map(_has_failed, versions[name]))}
+
+
+def _state_of(versions: Index) -> State:
+    if any(each["state"] == READY for each in versions):
+        return "ready"
+    if any(each["state"] == LOADING or "reason" not in each for each in versions):
+        return "loading"
+    return "failed" if versions and all(map(_has_failed, versions)) else "unloaded"
+
+
+def _has_failed(version: dict[str, str]) -> bool:
+    return version.get("reason", UNLOADED) != UNLOADED

@@ -1,0 +1,29 @@
+"""A small model for each task, shared by the tests of the pages and of other people's clients."""
+
+import pytest
+
+from tests.support.services import running, transformer_for
+
+MODELS = {
+    "classes": "tests/support/tiny.py:NearestColour",
+    **dict.fromkeys(("boxes", "hooked-boxes"), "tests/pages/models.py:TwoBoxes"),
+    "crowd": "tests/pages/models.py:Crowd",
+    **dict.fromkeys(("masks", "cutout"), "examples/segmentation/model.py:NearestColour"),
+    **dict.fromkeys(("vectors", "hooked-vectors", "raw"), "tests/pages/models.py:Tokenised"),
+}
+
+
+@pytest.fixture(scope="session")
+def task_fronts():
+    models = (f"--model={name}={spec}" for name, spec in MODELS.items())
+    settings = "--config=tests/support/tasks.yaml", "--engine=torch", "--max-images=8"
+    with (
+        running("predictor", *models, *settings) as predictor,
+        transformer_for(predictor, "grpc-v2", "--max-images=8") as transformer,
+    ):
+        yield {"predictor": predictor, "transformer": transformer}
+
+
+@pytest.fixture(params=["predictor", "transformer"])
+def task_front(request, task_fronts):
+    return task_fronts[request.param]
