@@ -108,9 +108,11 @@ def huge_token():
     """Attention and a GELU, which meets one token far larger than the rest, as in ViT."""
     dense = nn.Linear(3, 3, bias=False)
     dense.weight.data = torch.eye(3) + 0.1
+    first = nn.Linear(3, 3, bias=False)
+    first.weight.data = torch.eye(3) * 1.1
 
     def forward(images):
-        tokens = images.flatten(2).transpose(1, 2)[:, None]
+        tokens = first(images.flatten(2).transpose(1, 2))[:, None]
         tokens = nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0]
         tokens = torch.cat([tokens[:, :1] + 1000, tokens], 1)
         return dense(nn.functional.gelu(tokens))[:, 1:].mean(1)
@@ -119,7 +121,7 @@ def huge_token():
     module = Function(
         forward, [TensorSpec("FP32", [-1, 3, 8, 8])], labels=stated.labels, recipe=stated.recipe
     )
-    module.dense = dense
+    module.first, module.dense = first, dense
     return module
 
 

@@ -1,6 +1,6 @@
 import json
+import re
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -74,8 +74,10 @@ def test_int8_is_judged_on_other_photos_than_it_was_calibrated_on(tmp_path, phot
     assert 1e-5 < np.abs(run(model, GREEN)["output-0"] - GREEN[..., 0, 0]).max() < 0.02
 
 
-def test_in_int8_a_transformers_huge_token_leaves_the_others_their_detail(tmp_path, photos):
-    pixrelay_optimize("huge_token", tmp_path, "--int8", "--calibration", photos)
+def test_a_layer_that_meets_a_huge_token_is_found_and_spared(tmp_path, photos):
+    flags = ["--int8", "--calibration", photos, "--task", "raw"]
+    report = pixrelay_optimize("huge_token", tmp_path, *flags)
+    assert re.search(r"INT8 for 100%.*agrees too little", report)
     expected = huge_token()(torch.tensor(GREEN)).detach()
     np.testing.assert_allclose(run(load(tmp_path), GREEN)["output-0"], expected, atol=0.02)
 
@@ -87,19 +89,14 @@ def test_int8_below_the_floor_writes_nothing(tmp_path, photos):
     assert not (tmp_path / "out").exists()
 
 
-def test_int8_needs_an_image_model_and_its_extra(tmp_path, photos, monkeypatch):
+def test_calibration_needs_an_image_model(tmp_path, photos):
     with pytest.raises(StartupError, match="one image input"):
         pixrelay_optimize("tabular", tmp_path, "--int8", "--calibration", photos)
-    monkeypatch.setitem(sys.modules, "nncf", None)
-    monkeypatch.delitem(sys.modules, "pixrelay_predictor.openvino.int8")
-    with pytest.raises(StartupError, match=r"pip install './predictor\[int8\]'"):
-        pixrelay_optimize("colour", tmp_path, "--int8", "--calibration", photos)
 
 
-@pytest.mark.parametrize("flags", [["--int8"], ["--calibration", "."]])
-def test_int8_is_never_implied(tmp_path, flags):
-    result = CliRunner().invoke(optimize, ["--output", str(tmp_path), *flags])
-    assert (result.exit_code, "must be given together" in result.output) == (2, True)
+def test_int8_needs_photos(tmp_path):
+    result = CliRunner().invoke(optimize, ["--output", str(tmp_path), "--int8"])
+    assert (result.exit_code, "needs --calibration" in result.output) == (2, True)
 
 
 def test_only_its_own_folder_is_written_over(tmp_path):
@@ -124,8 +121,8 @@ def test_a_folder_that_cannot_be_served_is_explained(tmp_path):
     (folder / "model.bin").write_bytes(b"")
     with pytest.raises(StartupError, match=r"damaged.*model\.bin does not match"):
         load(folder)
-    (folder / "pixrelay.json").write_text(json.dumps({"version": 3}))
+    (folder / "pixrelay.json").write_text(json.dumps({"version": 4}))
     with pytest.raises(
-        StartupError, match="format version 3, and this release reads 1 and 2; upgrade"
+        StartupError, match="format version 4, and this release reads 1 to 3; upgrade"
     ):
         load(folder)

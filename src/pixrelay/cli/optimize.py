@@ -8,11 +8,13 @@ import click
 from pixrelay.cli.options import options_for, settings_from
 from pixrelay.process.optional import require
 from pixrelay.settings import ModelSettings, choice
+from pixrelay.stores.places import is_url
 
 
 @click.command()
 @options_for(
-    ModelSettings, without=("engine", "device", "precision", "cache_dir", "max_batch_size")
+    ModelSettings,
+    without=("engine", "device", "precision", "cache_dir", "cache_limit", "max_batch_size"),
 )
 @click.option(
     "--output",
@@ -26,24 +28,28 @@ from pixrelay.settings import ModelSettings, choice
     default="auto",
     help="openvino also accepts 64-bit integer inputs, and an ONNX file that can't be checked.",
 )
-@click.option("--int8", is_flag=True, help="Quantize to INT8; needs --calibration.")
 @click.option(
     "--calibration",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Photos like those that will be served. At least half are held out to judge INT8.",
+    metavar="PHOTOS",
+    help="A folder or bucket of photos like those that will be served. With it, faster builds are "
+    "tried, and the fastest that passes --min-agreement is written.",
 )
+@click.option("--int8", is_flag=True, help="Consider only builds with INT8; needs --calibration.")
 @click.option(
     "--min-agreement",
     type=click.FloatRange(0, 1),
     default=0.9,
-    help="Write nothing if INT8 agrees with FP32 less than this on the held-out photos. "
-    "Too few photos to decide cost only a warning.",
+    help="How well a build must agree with FP32, on the photos that choose it and on others that "
+    "are held out. Too few photos to decide cost only a warning.",
 )
 def optimize(
-    output: Path, int8: bool, calibration: Path | None, min_agreement: float, **values: Any
+    output: Path, int8: bool, calibration: str | None, min_agreement: float, **values: Any
 ) -> None:
-    """Write a model folder that starts at once and needs no torch."""
-    if int8 != bool(calibration):
-        raise click.UsageError("--int8 and --calibration DIR must be given together")
+    """Write a model folder that starts at once and needs no torch, and find its fastest build."""
+    if int8 and not calibration:
+        raise click.UsageError("--int8 needs --calibration PHOTOS")
+    if calibration is not None and not (is_url(calibration) or Path(calibration).is_dir()):
+        raise click.BadParameter(f"{calibration!r} is no folder", param_hint="--calibration")
     settings = settings_from(ModelSettings, values)
-    require("pixrelay_predictor.optimize").optimize(settings, output, calibration, min_agreement)
+    command = require("pixrelay_predictor.optimize")
+    command.optimize(settings, output, calibration, min_agreement, only_int8=int8)

@@ -16,6 +16,7 @@ class Figure:
     value: float  # NaN: the photos held nothing to measure
     low: float = 0.0
     high: float = 1.0
+    error: float = 0.0  # the standard error, from how much the photos differ among themselves
 
     def __str__(self) -> str:
         if math.isnan(self.value):
@@ -39,7 +40,8 @@ def share(measure: str, counts: Sequence[Count]) -> Figure:
     centre = (value + doubt / 2) / (1 + doubt)
     margin = math.sqrt(doubt * value * (1 - value) + doubt**2 / 4) / (1 + doubt)
     low, high = max(0.0, min(value, centre - margin)), min(1.0, max(value, centre + margin))
-    return Figure(measure, value, low, high)
+    error = math.sqrt(sum((right - value * of) ** 2 for right, of in counts)) / whole
+    return Figure(measure, value, low, high, error)
 
 
 class Accuracy(ABC):

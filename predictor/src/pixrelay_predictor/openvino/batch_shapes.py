@@ -1,13 +1,16 @@
 """Decides whether a graph runs row by row or in batches.
 
 That also depends on the processor: the faster it multiplies, the more it waits for the weights.
-So a graph that starts row by row is then timed in batches.
+So a graph that starts row by row is then timed in batches: by `optimize` for a folder, which
+records the result, and after start-up for any other model.
 """
 
 import logging
 import math
+import time
 from dataclasses import replace
 
+import numpy as np
 import openvino as ov
 
 from pixrelay.model.contract import TensorSpec
@@ -24,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _MOST_ROWS = 3  # more gain little, and each shape takes memory in every lane
 _LEAST_GAIN = 1.02
+_ROUNDS = 7
+_QUICKEST_ROW_SECONDS = 0.002  # a quicker graph runs in its caller's thread, which gains more
 # These bound what the trial costs, in memory and in time.
 _MOST_WEIGHT_BYTES = 64 << 20
 _SLOWEST_ROW_SECONDS = 0.05
@@ -52,18 +57,22 @@ def gains_from_batches(graph: ov.Model) -> bool:
 class InBatches(Adapter):
     """Meets no shape but those that it was checked on."""
 
+    def __init__(self, engine: Engine, rows: int) -> None:
+        super().__init__(engine)
+        self._rows = rows
+
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
-        starts = range(0, row_count(inputs) or 1, _MOST_ROWS)
-        parts = (rows_between(inputs, start, start + _MOST_ROWS) for start in starts)
+        starts = range(0, row_count(inputs) or 1, self._rows)
+        parts = (rows_between(inputs, start, start + self._rows) for start in starts)
         return joined([self.engine.run(part, alone=alone) for part in parts])
 
 
-class TimedRows(FixedRows):
-    """Row by row, until `choose` finds batches quicker. A lone request always goes row by row."""
+class RowsOrBatches(FixedRows):
+    """Row by row, until it gets an engine for batches. A lone request always goes row by row."""
 
     def __init__(self, engine: OpenVinoEngine) -> None:
         super().__init__(engine, rows=1)
-        self._for_one_row = engine
+        self.for_one_row = engine
         self._in_batches: Engine | None = None
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
@@ -71,30 +80,71 @@ class TimedRows(FixedRows):
             return self._in_batches.run(inputs, alone=False)
         return super().run(inputs, alone=alone)
 
-    def choose(self, name: str, conversion: Conversion, precision: str, row: Tensors) -> None:
-        ops = conversion.graph.get_ops()
-        size = sum(op.get_byte_size() for op in ops if op.get_type_name() == "Constant")
-        if size > _MOST_WEIGHT_BYTES or not self._for_one_row.runs_within(
-            _SLOWEST_ROW_SECONDS, row
-        ):
-            return
-        if in_batches := checked_batches(conversion, precision, self, row):
-            gain = speed_up(in_batches, self, _batches(row))
-            if gain >= _LEAST_GAIN:
-                log.info("%s runs in batches, %.2fx as fast here", name, gain)
-                self._in_batches = in_batches
-                self._for_one_row.serve_only_lone_requests()
+    def add(self, batches: Engine) -> None:
+        self._in_batches = batches
+        self.for_one_row.serve_only_lone_requests()
+
+
+def timed_batches(
+    name: str, conversion: Conversion, precision: str, engine: OpenVinoEngine, row: Tensors
+) -> Engine | None:
+    """An engine for batches, if that is quicker than `engine`, which is serving meanwhile."""
+    if _is_large(conversion) or not engine.runs_within(_SLOWEST_ROW_SECONDS, row):
+        return None
+    row_by_row = FixedRows(engine, rows=1)
+    batches = checked_batches(conversion, precision, row_by_row, row)
+    if not batches or (gain := speed_up(batches, row_by_row, _batches(row))) < _LEAST_GAIN:
+        return None
+    log.info("%s runs in batches, %.2fx as fast here", name, gain)
+    return batches
+
+
+def best_rows(conversion: Conversion, row: Tensors) -> int:
+    """For a graph of one row. It goes by CPU time, so the process must be otherwise idle."""
+    if _is_large(conversion) or conversion.facts.observed.max_rows == 1:
+        return 1
+    precision = conversion.tuning.precision
+    row_by_row = FixedRows(conversion.engine(precision), rows=1)
+    if (
+        not _QUICKEST_ROW_SECONDS
+        < min(_cpu_seconds(row_by_row, row) for _ in range(3))
+        < _SLOWEST_ROW_SECONDS
+    ):
+        return 1
+    if not (batches := checked_batches(conversion, precision, row_by_row, row)):
+        return 1
+    rounds = [
+        [[_cpu_seconds(each, batch) for each in (row_by_row, batches)] for batch in _batches(row)]
+        for _ in range(_ROUNDS)
+    ]
+    one_by_one, together = np.min(rounds, 0).sum(0)
+    return _MOST_ROWS if one_by_one >= _LEAST_GAIN * together else 1
+
+
+def _cpu_seconds(engine: Engine, inputs: Tensors) -> float:
+    started = time.process_time()
+    engine.run(inputs, alone=False)
+    return time.process_time() - started
+
+
+def _is_large(conversion: Conversion) -> bool:
+    constants = (op for op in conversion.graph.get_ops() if op.get_type_name() == "Constant")
+    return bool(sum(op.get_byte_size() for op in constants) > _MOST_WEIGHT_BYTES)
+
+
+def in_batches(conversion: Conversion, precision: str, most: int = _MOST_ROWS) -> Engine:
+    graph, rows = conversion.graph.clone(), ov.Dimension(1, most)
+    graph.reshape({port: [rows, *[*port.get_partial_shape()][1:]] for port in graph.inputs})
+    return InBatches(replace(conversion, graph=graph).engine(precision), most)
 
 
 def checked_batches(
     conversion: Conversion, precision: str, row_by_row: Engine, row: Tensors
 ) -> Engine | None:
     """None if the graph has its one row built in, and fails on more or gives other answers."""
-    graph, rows = conversion.graph.clone(), ov.Dimension(1, _MOST_ROWS)
     rounding = COARSE_ROUNDING if conversion.quantization or precision != "FP32" else ROUNDING
     try:
-        graph.reshape({port: [rows, *[*port.get_partial_shape()][1:]] for port in graph.inputs})
-        engine = InBatches(replace(conversion, graph=graph).engine(precision))
+        engine = in_batches(conversion, precision)
         for batch in _batches(row):
             got = engine.run(batch, alone=False)
             if difference(got, row_by_row.run(batch, alone=False), rounding):

@@ -17,6 +17,8 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import FixedRows
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.openvino.class_token import with_class_token_only
+from pixrelay_predictor.openvino.text_tower import OpenVinoTexts
+from pixrelay_predictor.openvino.tuning import Tuning
 from pixrelay_predictor.openvino.winograd import with_winograd
 
 _REWRITES = {"class_token": with_class_token_only, "winograd": with_winograd}
@@ -37,12 +39,16 @@ class Conversion:
     weights: mmap.mmap | None = None  # what `graph` points into, when it was read from a folder
     # Those that it serves with, once that has been proved. None: nothing is proved yet.
     rewrites: tuple[str, ...] | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    texts: OpenVinoTexts | None = None  # a two-tower model's other half
 
-    def engine(self, precision: str = "FP32") -> OpenVinoEngine:
+    def engine(self, precision: str = "FP32", *, is_lean: bool = False) -> OpenVinoEngine:
         graph = self.graph
         for name in self._allowed(self.rewrites or (), precision):
-            graph = _REWRITES[name](graph)
-        return OpenVinoEngine(graph, self.output_names, precision, self.weights)
+            # Winograd's form takes nearly twice the memory, and four times as long to load.
+            if not (is_lean and name == "winograd"):
+                graph = _REWRITES[name](graph)
+        return OpenVinoEngine(graph, self.output_names, precision, self.weights, is_lean=is_lean)
 
     def possible_rewrites(self) -> tuple[str, ...]:
         names = self._allowed(_REWRITES, "FP32")

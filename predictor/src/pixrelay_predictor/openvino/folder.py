@@ -4,6 +4,7 @@ import json
 import mmap
 import zlib
 from dataclasses import asdict, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,15 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.model.text_files import read_json
 from pixrelay_predictor.analysis.probing import among_others, attempt, rows_vary
-from pixrelay_predictor.engines.openvino_engine import core
-from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
+from pixrelay_predictor.openvino.artifact import Findings, OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.text_tower import OpenVinoTexts
+from pixrelay_predictor.openvino.tuning import Tuning
 
-FORMAT_VERSIONS = (1, 2)  # the last is the one that is written
+FORMAT_VERSIONS = (1, 2, 3)  # the last is the one that is written
 MANIFEST, GRAPH, WEIGHTS = FILES = "pixrelay.json", "model.xml", "model.bin"
-_FACTS = TypeAdapter(Facts)
+_FACTS, _TUNING = TypeAdapter(Facts), TypeAdapter(Tuning)
 
 
 def write(conversion: Conversion, name: str, folder: Path) -> None:
@@ -33,6 +36,7 @@ def write(conversion: Conversion, name: str, folder: Path) -> None:
         "name": name,
         "made_with": conversion.made_with,
         "crc32": {file: zlib.crc32(_mapped(folder / file) or b"") for file in (GRAPH, WEIGHTS)},
+        "tuning": asdict(conversion.tuning),
         "graph": {
             "quantization": conversion.quantization,
             "rewrites": conversion.rewrites,
@@ -40,6 +44,7 @@ def write(conversion: Conversion, name: str, folder: Path) -> None:
             "sample_shapes": conversion.sample_shapes,
             **facts.pop("observed"),
         },
+        "texts": conversion.texts and conversion.texts.write(folder),
         **facts,
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
@@ -49,21 +54,43 @@ def read(folder: Path) -> OpenVinoArtifact:
     manifest = read_json(folder / MANIFEST)
     if (version := manifest.get("version")) not in FORMAT_VERSIONS:
         raise StartupError(
-            f"{folder} has format version {version}, and this release reads 1 and 2; "
+            f"{folder} has format version {version}, and this release reads 1 to 3; "
             "upgrade pixrelay, or run pixrelay optimize again"
         )
     try:
-        conversion = _parse(manifest, folder)
+        before = _stamps(folder)
+        xml, weights = (folder / GRAPH).read_bytes(), _mapped(folder / WEIGHTS)
+        findings = _findings_for(before) if _stamps(folder) == before else Findings()
+        for name, content in ((GRAPH, xml), (WEIGHTS, weights or b"")):
+            # Damaged weights would load.
+            if not findings.is_whole and zlib.crc32(content) != manifest["crc32"][name]:
+                raise ValueError(f"{name} does not match its checksum")
+        findings.is_whole = True
+        conversion = _parse(manifest, xml, weights)
+        if texts := manifest.get("texts"):
+            conversion = replace(conversion, texts=OpenVinoTexts.read(texts, folder))
     except (OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise StartupError(f"{folder} is damaged: {first_line(error)}") from None
-    return OpenVinoArtifact(conversion) if "scores" in manifest["graph"] else _migrated(conversion)
+    if "scores" in manifest["graph"]:
+        return OpenVinoArtifact(conversion, findings=findings)
+    engine = None
+    if not findings.facts:
+        findings.facts = _migrated(conversion, engine := conversion.engine())
+    return OpenVinoArtifact(replace(conversion, facts=findings.facts), engine, findings)
 
 
-def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
-    xml, weights = (folder / GRAPH).read_bytes(), _mapped(folder / WEIGHTS)
-    for name, content in ((GRAPH, xml), (WEIGHTS, weights or b"")):
-        if zlib.crc32(content) != manifest["crc32"][name]:  # damaged weights would load
-            raise ValueError(f"{name} does not match its checksum")
+def _stamps(folder: Path) -> tuple[object, ...]:
+    """They change whenever a file does: a copy can keep a file's mtime, but not its ctime."""
+    files = ((folder / file).stat() for file in FILES)
+    return tuple((each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in files)
+
+
+@lru_cache(1024)
+def _findings_for(stamps: tuple[object, ...]) -> Findings:
+    return Findings()
+
+
+def _parse(manifest: dict[str, Any], xml: bytes, weights: mmap.mmap | None) -> Conversion:
     tensor = ov.Tensor(
         np.frombuffer(weights or bytearray(1), np.uint8), shared_memory=bool(weights)
     )
@@ -77,12 +104,13 @@ def _parse(manifest: dict[str, Any], folder: Path) -> Conversion:
         made_with=dict(manifest["made_with"]),
         weights=weights,
         rewrites=None if (rewrites := graph.get("rewrites")) is None else tuple(rewrites),
+        tuning=_TUNING.validate_python(manifest.get("tuning", {})),
     )
 
 
-def _migrated(conversion: Conversion) -> OpenVinoArtifact:
+def _migrated(conversion: Conversion, engine: OpenVinoEngine) -> Facts:
     """Folders from before 0.3.0 lack some facts. Their notes and a run of the graph give them."""
-    engine, facts = conversion.engine(), conversion.facts
+    facts = conversion.facts
     if facts.observed.batches:
         batch = among_others(conversion.sample(), 3)
         if not rows_vary(attempt(conversion.for_any_rows(engine), batch).outputs):
@@ -91,7 +119,7 @@ def _migrated(conversion: Conversion) -> OpenVinoArtifact:
     facts = replace(facts, has_classifier_head=head, has_built_in_labels=texts)
     if facts.origins.get("recipe", "").endswith(("by itself", "its own transform")):
         facts = replace(facts, shown_recipe=facts.recipe)
-    return OpenVinoArtifact(replace(conversion, facts=facts).inspected(engine), engine)
+    return replace(conversion, facts=facts).inspected(engine).facts
 
 
 def _mapped(path: Path) -> mmap.mmap | None:

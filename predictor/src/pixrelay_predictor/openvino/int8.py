@@ -1,197 +1,186 @@
-"""INT8 through NNCF: calibrated on some of the user's photos, and judged on the others."""
+"""Rounds layers to INT8. Each is rounded once, and any selection of them then makes a graph.
 
-import hashlib
-import logging
-import random
-import time
-from collections.abc import Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
-from pathlib import Path
+A tensor has one step size for all its channels, so a wide channel coarsens the others. Scaling the
+channels, and the weights inversely, moves that difficulty into the weights, as SmoothQuant does.
+How much of it to move is chosen for each tensor, by the rounding noise that its statistics predict.
+"""
 
-import nncf
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
 import numpy as np
 import openvino as ov
-from rich.console import Console
-from rich.progress import track
+import openvino.opset13 as ops
 
-from pixrelay.errors import ModelError, PixrelayError, StartupError, first_line
-from pixrelay.evaluation.figures import Figure
-from pixrelay.imaging.geometry import Placement
-from pixrelay.imaging.preprocess import Preprocessor, normalise
-from pixrelay.imaging.recipe import Recipe
-from pixrelay.model.contract import own_output_names
-from pixrelay.model.info import ModelInfo
-from pixrelay.protocol.request import Reply
-from pixrelay.settings import ServerSettings
-from pixrelay.tasks import task_of
-from pixrelay.tensors import DTYPES, Array, Tensors, as_one_row, row_count, rows_between
-from pixrelay_predictor.openvino.conversion import Conversion, installed
+from pixrelay.tensors import Array
+from pixrelay_predictor.openvino.layers import Layer, Statistics, nodes_of
 
-_MOST_TO_CALIBRATE = 300
-_MOST_TO_HOLD_OUT = 500
-_WITH_WEIGHTS = {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul"}
-
-# With NNCF loaded, a conversion imports this module, which warns that there is no CUDA.
-logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+_STRENGTHS = (0, 0.25, 0.5, 0.75)  # at 1, a channel would have no room for a larger value
+_HEADROOMS = (1, 1.4, 2)  # times the range that the calibration photos reached
+_TINY = np.float32(1e-12)
 
 
 @dataclass(frozen=True)
-class Report:
-    calibrated: int
-    held_out: int
-    agreement: Figure
-    fp32_seconds: float
-    int8_seconds: float
+class _Grid:
+    """A channel's value is its step times the difference between its level and its zero."""
 
-    def __str__(self) -> str:
-        is_slower = self.int8_seconds >= self.fp32_seconds
-        verdict = "\nINT8 is no faster for this model on this processor." if is_slower else ""
-        return (
-            f"Calibrated on {self.calibrated} photos, and held out {self.held_out}.\n"
-            f"Agreement with FP32: {self.agreement}\n"
-            f"Speed-up: {self.fp32_seconds / self.int8_seconds:.2f}x (a photo on one core: "
-            f"{self.fp32_seconds * 1e3:.1f} ms in FP32, {self.int8_seconds * 1e3:.1f} ms in INT8)"
-            f"{verdict}"
-        )
+    steps: Array
+    zeros: Array
+    lowest: int  # of the 256 levels: 0 or -128
 
 
-class _Reader:
-    """Photos are decoded each time they are needed: hundreds of tensors would fill memory."""
-
-    def __init__(self, conversion: Conversion, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._spec = conversion.inputs[0]
-        self._rows = conversion.fixed_rows or conversion.sample_shapes[0][0]
-        if conversion.facts.observed.batches and not conversion.fixed_rows:
-            self._rows = 1
-        self._preprocessor = Preprocessor(ServerSettings.max_pixels)
-
-    def __call__(self, photo: Path) -> tuple[Array, Placement]:
-        pixels, placement = self._preprocessor.prepare(photo.read_bytes(), self._recipe)
-        image = normalise(pixels, self._recipe)
-        if len(self._spec.shape) == 4:
-            image = np.stack([image] * self._rows)
-        return image.astype(DTYPES[self._spec.dtype], copy=False), placement
+@dataclass(frozen=True)
+class _Rounded:
+    name: str
+    levels: Array  # shaped as `Layer.weights`
+    steps: Array  # for each output
+    bias: Array  # undoes the grid's zeros, and the mean error of the rounded weights
 
 
-def find_photos(folder: Path) -> list[Path]:
-    """Every file below `folder`, shuffled, because such folders are often sorted by class."""
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """The layers that read one tensor, in INT8."""
+
+    layers: tuple[_Rounded, ...]
+    grid: _Grid
+    is_dense: bool
+    work: float  # multiplications for a photo
+    noise: float  # predicted, as a share of the power of the layers' outputs
+
+
+def rounded(node: ov.Node, layers: Sequence[Layer], seen: Statistics, top: int) -> Unit:
+    """`node` is the first layer's. `top` is the largest level that a weight may have."""
+    strengths = (0,) if _shortcuts(node, not seen.reach[0].any()) else _STRENGTHS
+    choices, pads = [*product(strengths, _HEADROOMS)], any(layer.pads for layer in layers)
+    grids = [_grid(_limits(seen.reach, *each), pads=pads) for each in choices]
+    clipped = [_clipping(seen, _limits(seen.second_reach, *each)) for each in choices]
+    noises = np.mean([_noises(layer, grids, clipped, seen, top) for layer in layers], 0)
+    grid = grids[noises.argmin()]
+    work = float(seen.positions @ [layer.weights.size for layer in layers])
+    weights = tuple(_rounded(layer, grid, seen, top) for layer in layers)
+    return Unit(weights, grid, layers[0].is_dense, work, float(noises.min()))
+
+
+def _limits(reach: Array, strength: float, headroom: float) -> Array:
+    # A channel that was quiet on the calibration photos may be as loud as most on another.
+    reach = np.maximum(reach, np.median(reach, 1, keepdims=True))
+    widest = reach.max(1, keepdims=True)
+    limits: Array = (
+        headroom * np.maximum(reach, widest / 1024) ** strength * widest ** (1 - strength)
     )
-    if not files:
-        raise StartupError(f"--calibration {folder} holds no photos")
-    random.Random(0).shuffle(files)
-    return files
+    return limits.astype(np.float32)
 
 
-def quantize(
-    conversion: Conversion, info: ModelInfo, files: Sequence[Path], console: Console
-) -> tuple[Conversion, Report]:
-    recipe = info.recipe
-    if recipe is None or len(conversion.inputs) != 1:
-        raise StartupError("--int8 calibrates on photos, so it needs a model with one image input")
-    if conversion.quantization:
-        raise StartupError("it is in INT8 already; optimize the original model")
-    read = _Reader(conversion, recipe)
-    photos = _usable(files, read, console)
-    split = min(_MOST_TO_CALIBRATE, len(photos) // 2)
-    operations = {node.get_type_name() for node in conversion.graph.get_ops()}
-    has_attention = "ScaledDotProductAttention" in operations or {"MVN", "Softmax"} <= operations
-    kept = _last_steps(conversion.graph) + (_after_gelu(conversion.graph) if has_attention else [])
-    logging.getLogger("nncf").setLevel(logging.ERROR)
-    try:
-        with redirect_stdout(console.file):  # its progress bars belong with ours
-            graph = nncf.quantize(
-                conversion.graph.clone(),
-                nncf.Dataset(photos[:split], lambda photo: [read(photo)[0]]),
-                subset_size=split,
-                model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
-                ignored_scope=nncf.IgnoredScope(kept, validate=False),
-            )
-    except Exception as error:
-        raise StartupError(f"NNCF can't quantize the model: {first_line(error)}") from error
-    made_with = conversion.made_with | installed(["nncf"])
-    quantized = replace(conversion, graph=graph, quantization="INT8", made_with=made_with)
-    return quantized, _compare(info, conversion, quantized, split, photos[split:], read, console)
+def _clipping(seen: Statistics, limits: Array) -> Array:
+    """The power that each channel loses on a photo that played no part in setting `limits`.
+
+    A peak is more than one value wide, and its loss doesn't average out as rounding does.
+    """
+    excess: Array = np.square((seen.reach - limits).clip(0)).sum(0)
+    return excess / seen.photos / max(1, float(seen.positions[0])) ** 0.5
 
 
-def _after_gelu(graph: ov.Model) -> list[str]:
-    """In a transformer, a few huge values there leave too few steps for all the others."""
-    gelus = (node for node in graph.get_ops() if node.get_type_name() == "Gelu")
-    readers = (port.get_node() for gelu in gelus for port in gelu.output(0).get_target_inputs())
-    return [node.get_friendly_name() for node in readers if node.get_type_name() == "MatMul"]
+def _grid(limits: Array, *, pads: bool) -> _Grid:
+    below, above = limits
+    if pads and below.any():  # padding adds the level 0, which must then stand for the value 0
+        return _Grid(np.maximum(below, above) / 127 + _TINY, np.zeros_like(above), lowest=-128)
+    steps = (below + above) / 255 + _TINY
+    return _Grid(steps, np.rint(below / steps), lowest=0)
 
 
-def _last_steps(graph: ov.Model) -> list[str]:
-    """Those after the last weights. They gain nothing, and YOLO's join pixels with chances."""
-    earlier: set[str] = set()
-    names = []
-    for node in reversed(graph.get_ordered_ops()):
-        if node.get_type_name() in _WITH_WEIGHTS or node.get_name() in earlier:
-            earlier.update(value.get_node().get_name() for value in node.input_values())
-        elif node.get_type_name() not in ("Constant", "Result"):
-            names.append(node.get_friendly_name())
-    return names
+def _by_input(layer: Layer, values: Array) -> Array:
+    return values.reshape(len(layer.weights), 1, -1)
 
 
-def _usable(files: Sequence[Path], read: _Reader, console: Console) -> list[Path]:
-    """Photos that decode, each once: a copy of a calibration photo is not held out."""
-    photos: dict[bytes, Path] = {}
-    problems = []
-    for file in track(files, "Reading photos", console=console, transient=True):
-        try:
-            photos.setdefault(hashlib.sha256(read(file)[0].data).digest(), file)
-        except (PixrelayError, OSError) as error:
-            problems.append(f"{file}: {error}")
-        if len(photos) == _MOST_TO_CALIBRATE + _MOST_TO_HOLD_OUT:
-            break
-    if problems:
-        console.out(f"Skipped {len(problems)} files, such as {problems[0]}", highlight=False)
-    if len(photos) < 2:
-        raise StartupError(
-            f"--calibration needs different photos to calibrate on and to hold out, and has "
-            f"{len(photos)}; a few hundred are best"
-        )
-    return list(photos.values())
+def _noises(
+    layer: Layer, grids: Sequence[_Grid], clipped: Sequence[Array], seen: Statistics, top: int
+) -> list[float]:
+    """Rounding to a step adds noise whose power is a twelfth of that step's square."""
+    peaks, gains = np.abs(layer.weights).max(3), np.square(layer.weights).sum((1, 3))[:, None]
+    power, noises = _by_input(layer, seen.size.astype(np.float64) ** 2), []
+    for grid, lost in zip(grids, clipped, strict=True):
+        steps = _by_input(layer, grid.steps)
+        weight_steps = (peaks * steps).max(2).astype(np.float64) / top
+        levels = (power / steps / steps).sum(2) * layer.weights.shape[3]
+        noise = (gains * (steps**2 + 12 * _by_input(layer, lost))).sum() + (
+            weight_steps**2 * levels
+        ).sum()
+        noises.append(noise / 12 / ((gains * power).sum() + _TINY))
+    return noises
 
 
-def _compare(
-    info: ModelInfo,
-    fp32: Conversion,
-    int8: Conversion,
-    calibrated: int,
-    photos: Sequence[Path],
-    read: _Reader,
-    console: Console,
-) -> Report:
-    agreement, engines, seconds = task_of(info).agreement(info), (fp32.engine(), int8.engine()), []
-    task = task_of(info)({name: str(value) for name, value in agreement.options.items()})
-    for photo in track(photos, "Comparing with FP32", console=console):
-        image, placement = read(photo)
-        # In turns, so that whatever else the machine does slows both alike.
-        times, outputs = [time.perf_counter()], []
-        for engine in engines:
-            outputs.append(engine.run({fp32.inputs[0].name: image}, alone=False))
-            times.append(time.perf_counter())
-        seconds.append(np.diff(times) / (fp32.fixed_rows or 1))
-        try:
-            replies = [_reply(info, each, image, placement) for each in outputs]
-            agreement.add(*(task.answers(reply)[0] for reply in replies))
-        except ModelError as error:
-            raise StartupError(f"{photo} can't be answered in both builds: {error}") from None
-    fp32_seconds, int8_seconds = np.median(seconds, axis=0)
-    return Report(calibrated, len(photos), agreement.figure(), fp32_seconds, int8_seconds)
+def _rounded(layer: Layer, grid: _Grid, seen: Statistics, top: int) -> _Rounded:
+    exact = layer.weights * _by_input(layer, grid.steps)[..., None]
+    steps = np.abs(exact).max((2, 3), keepdims=True) / top
+    steps[steps < _TINY**2] = 1
+    levels = np.rint(exact / steps)
+    means, zeros = _by_input(layer, seen.mean / grid.steps), _by_input(layer, grid.zeros)
+    bias = (exact.sum(3) * means - (levels * steps).sum(3) * (means + zeros)).sum(2, np.float64)
+    return _Rounded(layer.name, levels.astype(np.int8), steps, bias.astype(np.float32))
 
 
-def _reply(info: ModelInfo, outputs: Tensors, image: Array, placement: Placement) -> Reply:
-    """Of the first of the photo's copies, as it would be served."""
-    served = {
-        name: outputs[own] for name, own in own_output_names(info.outputs, [*outputs]).items()
-    }
-    has_copies = image.ndim == 4 and row_count(served) == len(image)
-    first = rows_between(served, 0, 1) if has_copies else as_one_row(served)
-    return Reply(info, first, placements={0: placement})
+def _shortcuts(node: ov.Node, is_unsigned: bool) -> list[ov.Input]:
+    """The residual sums that share a convolution's input, and had better read it in INT8 too.
+
+    The wide tensors between a ResNet's blocks then never exist as floats.
+    """
+    if node.get_type_name() == "MatMul" or not is_unsigned:
+        return []
+    ports = node.input_value(0).get_target_inputs()
+    return [port for port in ports if port.get_node().get_type_name() == "Add"]
+
+
+def with_int8(original: ov.Model, units: Iterable[Unit]) -> ov.Model:
+    graph = original.clone()
+    nodes = nodes_of(graph)
+    for unit in units:
+        layers = [nodes[layer.name] for layer in unit.layers]
+        grid, value = unit.grid, layers[0].input_value(0)
+        ports = [node.input(0) for node in layers]
+        ports += _shortcuts(layers[0], grid.lowest == 0 and not grid.zeros.any())
+        pool = value.get_node()
+        if pool.get_type_name() == "MaxPool" and not unit.is_dense and _only(ports, value):
+            ports = [pool.input(0)]  # the same result, from a quarter of the bytes
+        rank = value.get_partial_shape().rank.get_length()
+        shape = [1] * rank
+        shape[-1 if unit.is_dense else 1] = -1
+        on_grid = _on_grid(ports[0].get_source_output(), grid, shape)
+        for port in ports:
+            port.replace_source_output(on_grid)
+        for node, layer in zip(layers, unit.layers, strict=True):
+            _replace_weights(node, layer, grid.steps.max(), shape)
+    graph.validate_nodes_and_infer_types()
+    return graph
+
+
+def _only(ports: Sequence[ov.Input], value: ov.Output) -> bool:
+    return len(ports) == len(value.get_target_inputs())
+
+
+def _on_grid(value: ov.Output, grid: _Grid, shape: Sequence[int]) -> ov.Output:
+    """Gives each level times the widest step. OpenVINO fuses all this into what comes before."""
+    step = grid.steps.max()
+    if (grid.steps != step).any():
+        value = ops.multiply(value, (step / grid.steps).reshape(shape))
+    if grid.zeros.any():
+        value = ops.add(value, (step * grid.zeros).reshape(shape))
+    ends = [ops.constant(np.float32(step * level)) for level in (grid.lowest, grid.lowest + 255)]
+    return ops.fake_quantize(value, *ends, *ends, 256).output(0)
+
+
+def _replace_weights(node: ov.Node, layer: _Rounded, step: float, shape: Sequence[int]) -> None:
+    own = list(node.input(1).get_shape())
+    levels, steps = layer.levels, layer.steps / step
+    if node.get_type_name() == "MatMul" and not node.get_attributes()["transpose_b"]:
+        levels, steps = levels[0, :, :, 0].T, steps.reshape(1, -1)
+    else:
+        outputs = own[: 1 + (node.get_type_name() == "GroupConvolution")]
+        steps = steps.reshape(outputs + [1] * (len(own) - len(outputs)))
+    integers = ops.constant(np.ascontiguousarray(levels).reshape(own))
+    weights = ops.multiply(ops.convert(integers, np.float32), steps)
+    node.input(1).replace_source_output(weights.output(0))
+    readers = node.output(0).get_target_inputs()
+    corrected = ops.add(node, layer.bias.reshape(shape)).output(0)
+    for port in readers:
+        port.replace_source_output(corrected)

@@ -1,0 +1,147 @@
+"""Runs builds on the user's photos, and compares them with FP32 in speed and in their answers.
+
+Speed is CPU time, with one photo on each core. That is how a loaded server runs, and other work
+on the machine sways it far less than it does the clock. FP32 runs each photo only once.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from pixrelay.errors import ModelError, StartupError
+from pixrelay.evaluation.figures import Figure
+from pixrelay.imaging.preprocess import normalise
+from pixrelay.model.contract import own_output_names
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import Reply
+from pixrelay.tasks import task_of
+from pixrelay.tensors import DTYPES, Tensors, as_one_row, row_count, rows_between
+from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.tuning import Tuning
+from pixrelay_predictor.optimize.photos import Album, Photo
+from pixrelay_predictor.optimize.progress import tracked
+
+Round = tuple[Photo, ...]
+
+_ROUND = 8  # photos that are run, timed and judged together
+# A slow model gets no more photos than FP32 can run in this CPU time, or else the fewest.
+_FP32_SECONDS, _FEWEST_PHOTOS = 400, 200
+
+
+@dataclass(frozen=True)
+class Score:
+    agreement: Figure
+    photos: int
+    speed_up: float
+    seconds: float  # for a photo
+
+
+class Judge:
+    def __init__(self, fp32: Conversion, info: ModelInfo, album: Album) -> None:
+        if info.recipe is None or len(fp32.inputs) != 1:
+            raise StartupError(
+                "--calibration takes photos, so it needs a model with one image input"
+            )
+        if fp32.quantization:
+            raise StartupError("it is in INT8 already; optimize the original model")
+        self.fp32, self.info, self.album = replace(fp32, tuning=Tuning()), info, album
+        self.recipe = info.recipe
+        self._engine = self._warm(self.fp32)
+        self._expected: dict[Round, tuple[list[Any], float]] = {}
+        photos = album.photos(self.recipe)
+        self.seconds = self.expected(next(rounds(photos[: len(photos) // 2])))[1]
+        photos = photos[: max(_FEWEST_PHOTOS, int(_FP32_SECONDS / self.seconds))]
+        self.for_choosing, self.held_out = photos[: len(photos) // 2], photos[len(photos) // 2 :]
+
+    def scores(
+        self, build: Conversion, photos: Sequence[Photo], step: str, shown: Sequence[Photo] = ()
+    ) -> Iterator[Score]:
+        """One after each round, for all the photos so far. `shown` replaces them for the build.
+
+        Raises ModelError if the build's outputs make no answer.
+        """
+        engine, agreement = self._warm(build), task_of(self.info).agreement(self.info)
+        count, speed_ups, seconds = 0, [], []
+        for own, seen in tracked(
+            [*zip(rounds(photos), rounds(shown or photos), strict=True)], step
+        ):
+            expected, fp32_seconds = self.expected(own)
+            answers, build_seconds = self._answers(engine, seen)
+            for pair in zip(expected, answers, strict=True):
+                agreement.add(*pair)
+            count += len(own)
+            speed_ups.append(fp32_seconds / build_seconds)
+            seconds.append(build_seconds)
+            yield Score(agreement.figure(), count, median(speed_ups), median(seconds))
+
+    def expected(self, photos: Round) -> tuple[list[Any], float]:
+        """FP32's answers, and its CPU time for a photo."""
+        if photos not in self._expected:
+            try:
+                self._expected[photos] = self._answers(self._engine, photos)
+            except ModelError as error:
+                names = ", ".join(photo.entry.path for photo in photos)
+                raise StartupError(f"in FP32, {error}, for one of {names}") from None
+        return self._expected[photos]
+
+    def outputs(self, photos: Sequence[Photo], engine: Engine | None = None) -> list[Tensors]:
+        """FP32's, unless another engine is given."""
+        return [
+            out for each in rounds(photos) for out in self._timed(engine or self._engine, each)[0]
+        ]
+
+    def _answers(self, engine: Engine, photos: Round) -> tuple[list[Any], float]:
+        outputs, seconds = self._timed(engine, photos)
+        kind = task_of(self.info)
+        task = kind({name: str(value) for name, value in kind.agreement(self.info).options.items()})
+        replies = map(self._reply, outputs, photos)
+        return [task.answers(reply)[0] for reply in replies], seconds
+
+    def _timed(self, engine: Engine, photos: Round) -> tuple[list[Tensors], float]:
+        inputs = [self._inputs(photo) for photo in photos]
+        started = time.process_time()
+        outputs = _on_every_core(engine, inputs)
+        return outputs, (time.process_time() - started) / len(photos) / (self.fp32.fixed_rows or 1)
+
+    def _warm(self, build: Conversion) -> Engine:
+        engine = build.engine(build.tuning.precision)
+        _on_every_core(engine, [build.sample()] * min(engine.lanes, _ROUND))
+        return engine
+
+    @property
+    def _copies(self) -> int | None:
+        """Of a photo, in the graph's input. None: that has no dimension for rows."""
+        if len(self.fp32.inputs[0].shape) != 4:
+            return None
+        if self.fp32.facts.observed.batches:
+            return self.fp32.fixed_rows or 1
+        return self.fp32.sample_shapes[0][0]
+
+    def _inputs(self, photo: Photo) -> Tensors:
+        image, spec = normalise(photo.pixels, self.recipe), self.fp32.inputs[0]
+        if self._copies:
+            image = np.stack([image] * self._copies)
+        return {spec.name: image.astype(DTYPES[spec.dtype], copy=False)}
+
+    def _reply(self, outputs: Tensors, photo: Photo) -> Reply:
+        """Of the first of the photo's copies, as it would be served."""
+        names = own_output_names(self.info.outputs, [*outputs])
+        served = {name: outputs[own] for name, own in names.items()}
+        has_copies = self._copies and row_count(served) == self._copies
+        first = rows_between(served, 0, 1) if has_copies else as_one_row(served)
+        return Reply(self.info, first, placements={0: photo.placement})
+
+
+def rounds(photos: Sequence[Photo]) -> Iterator[Round]:
+    return (tuple(photos[start : start + _ROUND]) for start in range(0, len(photos), _ROUND))
+
+
+def _on_every_core(engine: Engine, inputs: Sequence[Tensors]) -> list[Tensors]:
+    with ThreadPoolExecutor(engine.lanes) as lanes:
+        return list(lanes.map(lambda each: engine.run(each, alone=False), inputs))

@@ -1,0 +1,189 @@
+"""Finds the fastest build that agrees with FP32.
+
+A build is a selection of layers in INT8, and a precision for the rest. Builds are tried from the
+fastest down, on half of the photos, and each is dropped as soon as it has clearly lost. The winner
+is then judged on the other half.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from pixrelay.errors import ModelError, StartupError
+from pixrelay.evaluation.figures import Figure
+from pixrelay_predictor.engines.openvino_engine import gist
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.tuning import Precision, has_bf16, processor
+from pixrelay_predictor.optimize.judge import Judge, Score
+from pixrelay_predictor.optimize.progress import say
+from pixrelay_predictor.optimize.sensitivity import Layers, Units
+
+log = logging.getLogger(__name__)
+
+# The best of several builds is often a lucky one, so it must pass by this many standard errors.
+_MARGIN = 1.645
+_LEAST_GAIN = 1.03  # for which a coarser precision is worth it
+# The photos after which a build may be dropped as slow, dropped as wrong, or accepted.
+_TO_TIME, _TO_FAIL, _TO_PASS = 16, 24, 100
+_PASSES, _SLOWER, _FAILS = "passes", "no faster", "agrees too little"
+
+
+class Build(NamedTuple):
+    units: Units
+    precision: Precision
+
+
+@dataclass
+class Result:
+    verdict: str
+    score: Score | None = None  # None: it gave no answers
+
+    @property
+    def speed_up(self) -> float:
+        return self.score.speed_up if self.score else 0
+
+
+class Search:
+    def __init__(self, judge: Judge, least: float, *, only_int8: bool) -> None:
+        self._judge, self._least, self._only_int8 = judge, least, only_int8
+        self._layers = Layers(judge)
+        self._results: dict[Build, Result] = {}
+        if only_int8 and not self._layers.all:
+            raise StartupError("it has no layer that could run in INT8; leave --int8 out")
+
+    def fastest_build(self) -> Conversion:
+        """Prints what was tried. Raises StartupError if nothing may be written."""
+        while build := self._fastest():
+            conversion, result = self._layers.build(*build), self._results[build]
+            step = f"Judging {self._name(build)} on the held-out photos"
+            try:
+                *_, score = self._judge.scores(conversion, self._judge.held_out, step)
+            except ModelError as error:
+                result.verdict = f"fails on a held-out photo: {error}"
+                continue
+            self._check_evidence(score.agreement)
+            if not score.agreement.value < self._least:
+                result.verdict = "written"
+                print(*self._table(), *self._summary(score), sep="\n")
+                return conversion
+            result.verdict = f"got only {score.agreement.value:.3f} on the held-out photos"
+        print(*self._table(), sep="\n")
+        if self._only_int8:
+            raise StartupError(
+                f"INT8 agrees too little with FP32 (--min-agreement is {self._least}), so nothing "
+                "was written; try other photos, or leave --int8 out"
+            )
+        print(f"No build is faster than FP32 and passes --min-agreement, {self._least}.")
+        return self._layers.build((), "FP32")
+
+    def _fastest(self) -> Build | None:
+        """Of those that pass on the photos for choosing."""
+        best, to_beat = None, 0 if self._only_int8 else _LEAST_GAIN
+        floor = to_beat
+        precisions: list[Precision] = ["BF16", "FP32"] if has_bf16() else ["FP32"]
+        for precision in precisions:
+            for build in self._builds(precision):
+                result = self._result(build, to_beat)
+                if result.verdict == _PASSES and result.speed_up > to_beat:
+                    # FP32 wins a tie with BF16, as it is more exact and runs anywhere.
+                    best, to_beat = build, max(floor, result.speed_up / _LEAST_GAIN)
+                # The next builds have less in INT8, so they are slower still.
+                if build == best or (build.units and 0 < result.speed_up <= to_beat):
+                    break
+        # Where INT8 is slow, this may beat all of it.
+        if has_bf16() and not self._only_int8:
+            to_beat = self._results[best].speed_up / _LEAST_GAIN if best else floor
+            result = self._result(build := Build((), "BF16"), max(floor, to_beat))
+            if result.verdict == _PASSES and result.speed_up > max(floor, to_beat):
+                best = build
+        return best
+
+    def _builds(self, precision: Precision) -> Iterator[Build]:
+        """The sensitive layers are looked for only if they turn out to matter."""
+        if self._layers.all:
+            yield Build(self._layers.all, precision)
+            yield from (Build(units, precision) for units in self._safer)
+
+    @cached_property
+    def _safer(self) -> list[Units]:
+        return self._layers.safer_selections()
+
+    def _result(self, build: Build, to_beat: float) -> Result:
+        known = self._results.get(build)
+        if not known or (known.verdict == _SLOWER and known.speed_up > to_beat):
+            self._results[build] = known = self._tried(build, to_beat)
+            say(self._row(build, known))
+        return known
+
+    def _tried(self, build: Build, to_beat: float) -> Result:
+        conversion, photos = self._layers.build(*build), self._judge.for_choosing
+        try:
+            for score in self._judge.scores(conversion, photos, f"Trying {self._name(build)}"):
+                figure = score.agreement
+                if score.photos >= _TO_TIME and score.speed_up <= to_beat:
+                    return Result(_SLOWER, score)
+                if score.photos >= _TO_FAIL and figure.value + figure.error < self._least:
+                    return Result(_FAILS, score)
+                if score.photos >= _TO_PASS and figure.low >= self._least:
+                    break
+        except (ModelError, RuntimeError) as error:
+            log.debug("%s failed", self._name(build), exc_info=True)
+            return Result(f"fails: {gist(error)}")
+        self._check_evidence(figure)
+        if figure.value < self._least:
+            return Result(_FAILS, score)
+        if figure.value - _MARGIN * figure.error < self._least and not self._is_last_resort(build):
+            return Result("too close to call", score)
+        return Result(_PASSES if score.speed_up > to_beat else _SLOWER, score)
+
+    def _is_last_resort(self, build: Build) -> bool:
+        """The user asked for INT8, and no build with it is safer. The held-out photos decide."""
+        if not (self._only_int8 and build.precision == "FP32"):
+            return False
+        return build.units == [self._layers.all, *self._safer][-1]
+
+    def _check_evidence(self, agreement: Figure) -> None:
+        if self._least and math.isnan(agreement.value):
+            raise StartupError(
+                "the builds can't be judged, as these photos gave nothing to compare, so nothing "
+                "was written; give other photos"
+            )
+
+    def _name(self, build: Build) -> str:
+        if not build.units:
+            return build.precision
+        return f"INT8 for {self._layers.share(build.units):.0%}, the rest {build.precision}"
+
+    def _table(self) -> Iterator[str]:
+        yield f"On {processor()}:"
+        yield f"{'Build':30}{'Speed-up':>9}{'Agreement':>11}{'Photos':>8}  Result"
+        for build, result in sorted(self._results.items(), key=lambda item: -item[1].speed_up):
+            yield self._row(build, result)
+        yield f"{'FP32':30}{1:8.2f}x{1:11.3f}"
+
+    def _row(self, build: Build, result: Result) -> str:
+        figures = ""
+        if score := result.score:
+            figures = f"{score.speed_up:8.2f}x{score.agreement.value:11.3f}{score.photos:8}"
+        return f"{self._name(build):30}{figures:28}  {result.verdict}"
+
+    def _summary(self, score: Score) -> Iterator[str]:
+        yield (
+            f"Calibrated on {len(self._layers.photos)} photos, and held out {score.photos}. "
+            "On those that were held out:"
+        )
+        yield f"Agreement with FP32: {score.agreement}"
+        yield (
+            f"Speed-up: {score.speed_up:.2f}x (a photo takes {score.seconds * 1e3:.1f} ms of one "
+            f"core, and {score.seconds * score.speed_up * 1e3:.1f} ms in FP32)"
+        )
+        if score.speed_up <= 1:
+            yield "This build is no faster than FP32, for this model on this processor."
+        if score.agreement.against(self._least) == "undecided":
+            yield (
+                f"Too few photos to decide: the interval holds --min-agreement, {self._least}, so "
+                "another sample might give the other verdict."
+            )

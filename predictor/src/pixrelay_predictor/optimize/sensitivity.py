@@ -1,0 +1,143 @@
+"""Calibrates a model's layers for INT8, and measures which of them harm its outputs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pixrelay.tensors import Array, Tensors
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.int8 import Unit, rounded, with_int8
+from pixrelay_predictor.openvino.layers import (
+    gathered,
+    layers_by_input,
+    nodes_of,
+    statistics_graph,
+    with_plain_weights,
+)
+from pixrelay_predictor.openvino.tuning import Precision, Tuning, has_vnni, processor
+from pixrelay_predictor.optimize.judge import Judge, rounds
+from pixrelay_predictor.optimize.progress import tracked
+
+Units = tuple[Unit, ...]
+
+_NEGLIGIBLE_WORK = 0.001  # of the whole; such layers, often a model's heads, could only do harm
+_FIRST_CUTS = (0.35, 0.6, 0.8, 0.9, 0.97)  # shares of the work, from the least noisy layers on
+_SPLITS = 4
+_LEAST_PROGRESS = 0.7  # a build is worth trying with this share of the last one's error, or less
+
+
+class Layers:
+    def __init__(self, judge: Judge) -> None:
+        self._judge, self._graph = judge, with_plain_weights(judge.fp32.graph)
+        # From the end, so that a build meets them last and can't shine on them alone.
+        self.photos = judge.for_choosing[-_affordable(judge, seconds=15, fewest=32, most=100) :]
+        units = self._calibrated()
+        self._work = _work(units)
+        self.all = tuple(unit for unit in units if unit.work >= _NEGLIGIBLE_WORK * self._work)
+
+    def share(self, units: Units) -> float:
+        """Of the multiplications by weights."""
+        return _work(units) / self._work if units else 0
+
+    def build(self, units: Units, precision: Precision) -> Conversion:
+        tuning = Tuning(precision, needs_vnni=bool(units) and has_vnni(), processor=processor())
+        fp32 = replace(self._judge.fp32, tuning=tuning)
+        if not units:
+            return fp32
+        return replace(fp32, graph=with_int8(self._graph, units), quantization="INT8")
+
+    def safer_selections(self) -> list[Units]:
+        """Ever smaller ones. Each leaves out what does the most harm for the work that it saves."""
+        harms = self._harms()
+        parts = sorted(harms, key=lambda part: harms[part] / _work(part))
+        selections, last_harm = [], sum(harms.values())
+        for count in range(len(parts) - 1, 0, -1):
+            harm = sum(harms[part] for part in parts[:count])
+            if harm <= _LEAST_PROGRESS * last_harm or count == 1:
+                selections.append(sum(parts[:count], ()))
+                last_harm = harm
+        return selections
+
+    def _calibrated(self) -> Units:
+        if not (groups := layers_by_input(self._graph)):
+            return ()
+        graph = statistics_graph(self._graph, groups)
+        engine = OpenVinoEngine(graph, [*map(str, range(len(graph.outputs)))], "FP32", None)
+        steps = tracked([*rounds(self.photos)], f"Calibrating on {len(self.photos)} photos")
+        found = gathered(
+            groups, (run for each in steps for run in self._judge.outputs(each, engine))
+        )
+        # Without VNNI, two products must fit in 16 bits, which leaves 7 for a weight.
+        nodes, top = nodes_of(self._graph), 127 if has_vnni() else 63
+        return tuple(
+            rounded(nodes[layers[0].name], layers, seen, top)
+            for layers, seen in zip(groups, found, strict=True)
+            if seen.is_roundable
+        )
+
+    def _harms(self) -> dict[Units, float]:
+        """The error in the outputs with one part of the layers in INT8, for each of a dozen.
+
+        A build for each layer would take too long. So layers whose predicted noise is alike are
+        tried together, and the most harmful parts are then split by their place in the graph.
+        """
+        photos = self._judge.for_choosing[: _affordable(self._judge, seconds=3, fewest=4, most=16)]
+        expected = self._judge.outputs(photos)
+
+        def harm(part: Units) -> float:
+            return _error(self._judge.outputs(photos, self.build(part, "FP32").engine()), expected)
+
+        parts = _cut(sorted(self.all, key=lambda unit: unit.noise / unit.work), _FIRST_CUTS)
+        if len(parts) < 2:
+            return {}
+        harms = {part: harm(part) for part in tracked(parts, "Looking for sensitive layers")}
+        for _ in tracked(range(_SPLITS), "Narrowing them down"):
+            if worst := max(
+                (part for part in harms if len(part) > 1), key=harms.__getitem__, default=()
+            ):
+                del harms[worst]
+                harms |= {
+                    half: harm(half) for half in _cut(sorted(worst, key=self.all.index), [0.5])
+                }
+        return harms
+
+
+def _affordable(judge: Judge, *, seconds: float, fewest: int, most: int) -> int:
+    """How many photos FP32 runs in that CPU time."""
+    return max(fewest, min(most, int(seconds / judge.seconds)))
+
+
+def _work(units: Sequence[Unit]) -> float:
+    return sum(unit.work for unit in units)
+
+
+def _cut(units: Sequence[Unit], shares: Sequence[float]) -> list[Units]:
+    """Into runs of neighbours, at those shares of their work."""
+    works = np.array([unit.work for unit in units])
+    numbers = np.searchsorted(shares, (works.cumsum() - works / 2) / works.sum())
+    return [
+        tuple(u for u, n in zip(units, numbers, strict=True) if n == each)
+        for each in np.unique(numbers)
+    ]
+
+
+def _error(got: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+    """Each output counts alike. Unlike an agreement, this shows small harms on a few photos."""
+    return sum(
+        _relative_error(one[name], wanted)
+        for one, other in zip(got, expected, strict=True)
+        for name, wanted in other.items()
+    )
+
+
+def _relative_error(got: Array, wanted: Array) -> float:
+    """From 0 to 1."""
+    if got.shape != wanted.shape:
+        return 1
+    finite = np.isfinite(wanted)
+    got, wanted = got[finite].astype(np.float64), wanted[finite].astype(np.float64)
+    error = float(np.square(got - wanted).sum())
+    return error and error / (error + float(np.square(wanted).sum())) if math.isfinite(error) else 1
