@@ -12,23 +12,10 @@ import numpy as np
 import pytest
 
 import pixrelay
-from tests.support.bulk import RED, paused_after_two, started, write_model
+from tests.support.bulk import HOOK, RED, paused_after_two, started, write_model
 from tests.support.services import PIXRELAY, environment, run, running, wait_until
 
 CANARY = "traffic: {1: 55, 2: 45}"
-# It holds the photo that ends in `hold` until the file `held` is deleted.
-HOOK = """
-import pathlib, time, pixrelay
-class Preprocess:
-    def preprocess(self, body, state, collect):
-        if body.endswith(b"gone"):
-            raise pixrelay.UnavailableError("gone")
-        if body.endswith(b"hold"):
-            (held := pathlib.Path({held!r})).touch()
-            while held.exists():
-                time.sleep(0.01)
-        return body
-"""
 
 
 @pytest.fixture(params=["predictor", "transformer"])

@@ -10,7 +10,9 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from pixrelay.cli import pixrelay
 from tests.repository.support import control
 from tests.support.colours import write_colours
 from tests.support.requests import ok, png
@@ -20,6 +22,19 @@ from tests.support.services import PIXRELAY, Running, environment, running, tran
 WEIGHTS = (0, 1, 2), (1, 0, 2), (1, 2, 0)
 RED = png("red", (8, 8))
 _NUMBERS = count()
+# It holds the photo that ends in `hold` until the file `held` is deleted.
+HOOK = """
+import pathlib, time, pixrelay
+class Preprocess:
+    def preprocess(self, body, state, collect):
+        if body.endswith(b"gone"):
+            raise pixrelay.UnavailableError("gone")
+        if body.endswith(b"hold"):
+            (held := pathlib.Path({held!r})).touch()
+            while held.exists():
+                time.sleep(0.01)
+        return body
+"""
 
 
 def write_model(folder, weights, task):
@@ -64,10 +79,15 @@ def live_repository(tmp_path_factory):
         yield Repository(root, back, front)
 
 
+def predict(*args):
+    """Runs the command in this process, which is quicker than starting one."""
+    return CliRunner().invoke(pixrelay, ["predict", *map(str, args)])
+
+
 @contextmanager
-def started(folder, *args):
+def started(folder, *args, program=None):
     """A command in progress. Afterwards, `out` and `err` hold what it printed."""
-    command = [*PIXRELAY, *map(str, args)]
+    command = [*((PIXRELAY[0], "-c", program) if program else PIXRELAY), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, env=environment(), text=True, **pipes) as process:
         try:

@@ -1,13 +1,15 @@
 """Sends files to a server, a bounded number at a time, and gives their records in order."""
 
 import asyncio
-import os
+import errno
 import random
 import re
 import signal
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -16,17 +18,21 @@ import click
 
 from pixrelay import errors
 from pixrelay.cli.records import Record, printable
+from pixrelay.cli.sources import File, Stored, path_of
+from pixrelay.cli.throttle import Throttle
 from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import in_daemon_thread
 from pixrelay.settings import MIB
+from pixrelay.stores import NoSuchFileError, StoreError, StoreUnavailableError, retried
 
 T = TypeVar("T")
-File = TypeVar("File")
+Item = TypeVar("Item")
 
 PHOTO_NAME = re.compile(r"\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?)$", re.IGNORECASE)
 # These end a run, because every other file would get the same error.
-_SERVER_ERRORS = (
+SERVER_ERRORS = (
     errors.OverloadedError,
     errors.UnavailableError,
     errors.UnauthenticatedError,
@@ -35,39 +41,9 @@ _SERVER_ERRORS = (
 )
 _OUTAGE = 10.0  # Seconds to wait for an absent server: enough for a pod to be replaced.
 _LARGE_FILE = 32 * MIB  # Only one such file is in memory at a time.
-
-
-class Walk:
-    """The files under some paths, in sorted order. One that can't be sent comes as its record."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._paths = paths
-        self.hidden = 0
-
-    def __iter__(self) -> Iterator[str | Record]:
-        self.hidden = 0
-        for path in self._paths:
-            yield from self._folder(path, ()) if Path(path).is_dir() else [path]
-
-    def _folder(self, folder: str, above: tuple[Path, ...]) -> Iterator[str | Record]:
-        try:
-            real, names = Path(folder).resolve(), sorted(os.listdir(folder))  # noqa: PTH208
-        except OSError as error:
-            yield Record(folder, error=error.strerror)
-            return
-        if real in above:  # a link to a folder that is being read
-            return
-        for name in names:
-            path = str(Path(folder, name))
-            # Unlike Path's methods, os.path's never raise.
-            if name.startswith("."):
-                self.hidden += 1
-            elif os.path.isdir(path):  # noqa: PTH112
-                yield from self._folder(path, (*above, real))
-            elif os.path.isfile(path):  # noqa: PTH113
-                yield path
-            else:
-                yield Record(path, error="not a file that can be read")
+_LASTING = errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP  # Unlike EIO or EMFILE.
+_SIGNATURE = 256  # bytes that show whether a file is an image
+_PAGE = 256  # files that are listed ahead
 
 
 class Stopped(click.ClickException):
@@ -82,8 +58,8 @@ class Stopped(click.ClickException):
 
 
 async def run_in_order(
-    files: Iterable[File],
-    send: Callable[[File], Awaitable[T]],
+    files: Iterable[Item],
+    send: Callable[[Item], Awaitable[T]],
     keep: Callable[[T], Awaitable[None]],
     concurrency: int,
 ) -> Stopped | None:
@@ -94,10 +70,15 @@ async def run_in_order(
     """
     pending: deque[asyncio.Future[T]] = deque()
     reasons: list[Stopped] = []
+    remaining = iter(files)
+
+    def next_page() -> asyncio.Future[list[Item]]:
+        """In a thread, since a listing may wait for a bucket."""
+        return asyncio.ensure_future(in_daemon_thread(list, islice(remaining, _PAGE)))
 
     def stop(reason: str, exit_code: int = 1) -> None:
         reasons.append(Stopped(reason, exit_code))
-        for task in pending:
+        for task in (listing, *pending):
             task.cancel()
 
     async def keep_next() -> None:
@@ -108,14 +89,24 @@ async def run_in_order(
         except (errors.PixrelayError, errors.StartupError) as error:
             stop(str(error))
 
+    listing = next_page()
     for each in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(each, stop, f"got {each.name}", 128 + each)
-    for file in files:
-        if reasons:
+    while not reasons:
+        await asyncio.wait([listing])
+        if not listing.cancelled() and isinstance(
+            error := listing.exception(), errors.StartupError
+        ):
+            stop(str(error))
+        if reasons or not (page := listing.result()):
             break
-        pending.append(asyncio.ensure_future(send(file)))
-        if len(pending) >= 8 * concurrency:  # Reading ahead keeps one slow file from stalling all.
-            await keep_next()
+        listing = next_page()
+        for file in page:
+            if reasons:
+                break
+            pending.append(asyncio.ensure_future(send(file)))
+            if len(pending) >= 8 * concurrency:  # So one slow file doesn't stall the others.
+                await keep_next()
     while pending:
         await keep_next()
     return reasons[0] if reasons else None
@@ -124,13 +115,20 @@ async def run_in_order(
 class Labeller:
     """Sends files to a server. One version, with one set of weights, answers them all."""
 
-    def __init__(self, client: AsyncClient, concurrency: int, timeout: float) -> None:
+    def __init__(
+        self, client: AsyncClient, concurrency: int, timeout: float, *, read_ahead: int = 0
+    ) -> None:
         self._pin, self._concurrency, self._timeout = Pin(client), concurrency, timeout
-        self._slots = asyncio.Semaphore(concurrency)
+        self._slots = asyncio.Semaphore(concurrency + read_ahead)  # for files in memory
+        self._throttle = Throttle(concurrency)
         self._large = asyncio.Lock()
         self._images_only = False
         self._last_answer = monotonic()
         self._timeouts_in_a_row = 0
+
+    @property
+    def version(self) -> str | None:
+        return self._pin.version
 
     async def connect(self) -> ModelInfo:
         try:
@@ -149,34 +147,62 @@ class Labeller:
         """
         await self.record(photo, {})
         self._timeouts_in_a_row = 0
+        return await self.fix()
+
+    async def fix(self) -> ModelInfo:
+        """Describes the model that answers, which no other can replace from now on."""
         return await self._pin.describe(fix=True)
 
-    async def record(self, path: str | Record, options: dict[str, Any]) -> Record:
-        if isinstance(path, Record):
-            return path
+    async def answer(self, data: bytes, options: dict[str, Any]) -> Any:
+        send = partial(self._pin.predict, data, options)
+        async with self._throttle:
+            return await self._with_retries(partial(self._throttle.watching, send))
+
+    async def record(self, file: File, options: dict[str, Any]) -> Record:
+        if isinstance(file, Record):
+            return file
+        path = path_of(file)
         try:
-            async with self._slots, self._large if _is_large(path) else nullcontext():
-                data = await asyncio.to_thread(self._read, path)
-                answer = await self._with_retries(lambda: self._pin.predict(data, options))
-        except _SERVER_ERRORS:
+            async with self._slots, self._large if _is_large(file) else nullcontext():
+                if isinstance(file, Stored):
+                    data = await self._download(file)
+                else:
+                    data = await asyncio.to_thread(self._read, file)
+                answer = await self.answer(data, options)
+        except (*SERVER_ERRORS, StoreUnavailableError):
             raise
         except errors.PixrelayError as error:
             # One slow file may time out. If the files after it do too, the server has frozen.
-            self._timeouts_in_a_row += isinstance(error, errors.DeadlineError)
+            self._timeouts_in_a_row += (is_late := isinstance(error, errors.DeadlineError))
             if self._timeouts_in_a_row > self._concurrency:
                 raise
-            return Record(path, error=str(errors.about_lone_payload(error)))
+            return Record(path, error=str(errors.about_lone_payload(error)), is_final=not is_late)
+        except StoreError as error:  # Credentials may have run out.
+            return Record(path, error=str(error), is_final=isinstance(error, NoSuchFileError))
         except OSError as error:
-            return Record(path, error=error.strerror)
+            return Record(path, error=error.strerror, is_final=error.errno in _LASTING)
         return Record(path, answer, version=self._pin.version)
 
     def _read(self, path: str) -> bytes:
         with Path(path).open("rb") as file:
-            start = file.read(256)
-            # A folder of photos may hold private files too, which must not be uploaded.
-            if self._images_only and not media_type(start):
-                raise errors.BadInputError(f"not an image; expected {FORMATS}")
+            self._check_kind(start := file.read(_SIGNATURE))
             return start + file.read()
+
+    async def _download(self, file: Stored) -> bytes:
+        get = partial(file.bucket.get, file.key)
+        if self._images_only and file.size > (_LARGE_FILE if PHOTO_NAME.search(file.key) else MIB):
+            self._check_kind(await in_daemon_thread(retried, partial(get, range(_SIGNATURE))))
+        try:
+            data = await file.bucket.get_async(file.key) if file.size else b""
+        except StoreUnavailableError:
+            data = await in_daemon_thread(retried, get)
+        self._check_kind(data[:_SIGNATURE])
+        return data
+
+    def _check_kind(self, start: bytes) -> None:
+        """A folder of photos may hold private files too, which must not be uploaded."""
+        if self._images_only and not media_type(start):
+            raise errors.BadInputError(f"not an image; expected {FORMATS}")
 
     async def _with_retries(self, send: Callable[[], Awaitable[T]]) -> T:
         """Retry for as long as the server answers some request, and a while longer."""
@@ -196,5 +222,5 @@ class Labeller:
                 return result
 
 
-def _is_large(path: str) -> bool:
-    return Path(path).stat().st_size > _LARGE_FILE
+def _is_large(file: str | Stored) -> bool:
+    return (file.size if isinstance(file, Stored) else Path(file).stat().st_size) > _LARGE_FILE

@@ -2,22 +2,34 @@
 
 import io
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pixrelay.cli.calling import format_option, progress_bar, server_options
 from pixrelay.cli.records import Csv, Jsonl, Record, Table, printable
 from pixrelay.errors import StartupError
+from pixrelay.process.optional import require
+
+if TYPE_CHECKING:
+    from pixrelay.cli.sources import Shard
+
+
+def _shard(_context: object, _option: object, text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,5})/([0-9]{1,5})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise click.BadParameter("expected I/N, with I from 0 to N - 1")
+    return int(match[1]), int(match[2])
 
 
 @click.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.argument("paths", metavar="PLACE...", nargs=-1, required=True)
 @format_option("jsonl", "csv")
 @click.option(
     "--top-k",
@@ -29,14 +41,28 @@ from pixrelay.errors import StartupError
     "--threshold",
     type=click.FloatRange(0, 1),
     metavar="SCORE",
-    help="Boxes must score more. Default: 0.5.",
+    help="Boxes or classes must score more. Default: 0.5 for boxes.",
 )
 @click.option("--normalize/--no-normalize", default=None, help="Give embeddings a length of 1.")
 @click.option(
+    "--candidate-label",
+    "candidate_labels",
+    multiple=True,
+    metavar="TEXT",
+    help="A two-tower model classifies among these. Repeat it for each.",
+)
+@click.option(
     "--output",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    metavar="FILE.npy",
-    help="Write the embeddings here, and a list of their files to FILE.txt.",
+    metavar="DIR/ or FILE.npy",
+    help="DIR/, also in a bucket, gets Parquet files, and a second run goes on where the first "
+    "stopped. FILE.npy gets the embeddings, and FILE.txt a list of their files.",
+)
+@click.option(
+    "--shard",
+    default="0/1",
+    callback=_shard,
+    metavar="I/N",
+    help="Take the I-th of N disjoint parts of the files, from 0. Shards share one DIR/.",
 )
 @click.option(
     "--draw",
@@ -51,35 +77,65 @@ def predict(
     top_k: int | None,
     threshold: float | None,
     normalize: bool | None,
-    output: Path | None,
+    candidate_labels: tuple[str, ...],
+    output: str | None,
+    shard: tuple[int, int],
     draw: Path | None,
+    concurrency: int,
     **server: Any,
 ) -> None:
-    """Label image files, and folders of them.
+    """Label image files, and folders or buckets of them.
 
     Folders are read to any depth, without their hidden files. Every file gets one record, in
-    order: its answer, or why it has none. The exit status is 1 if any file has no answer.
+    order: its answer, or why it has none. The exit status is 1 if any file has no answer. With
+    --output DIR/, a bad file is a row too, and the status is 0 once every file has a row.
 
     \b
       pixrelay predict photo.jpg --top-k 3
       pixrelay predict photos/ --url http://HOST:8080 --format csv > labels.csv
       pixrelay predict photos/ --output vectors.npy
+      pixrelay predict s3://photos/ --output s3://results/run/ --shard 0/3
       pixrelay predict photos/ --threshold 0.9 --draw drawn/
     """
     import asyncio
 
-    if output and not (output.suffix == ".npy" and os.access(f"{output.parent}/", os.W_OK)):
-        raise click.BadParameter("expected FILE.npy in a writable folder", param_hint="--output")
+    from pixrelay.cli.sources import Shard
+    from pixrelay.stores.places import is_url, open_store
+
+    given = {
+        "top_k": top_k,
+        "threshold": threshold,
+        "normalize": normalize,
+        "candidate_labels": [*candidate_labels] or None,
+    }
+    options = {name: value for name, value in given.items() if value is not None}
+    if draw and (any(map(is_url, paths)) or (output or "").endswith("/")):
+        raise click.UsageError("--draw takes local photos, and no --output DIR/")
+    if output and output.endswith("/"):
+        require("pyarrow")
+        from pixrelay.cli.bulk.run import BulkRun
+
+        bulk = BulkRun(paths, open_store(output), Shard(*shard), options, concurrency, server)
+        asyncio.run(bulk.run())
+        return
+    file = None if output is None else Path(output)
+    if file and (file.suffix != ".npy" or file.is_dir() or not _is_writable(file)):
+        expected = "expected FILE.npy in a writable folder, or DIR/ with its final slash"
+        raise click.BadParameter(expected, param_hint="--output")
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if form == "table" else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    given = {"top_k": top_k, "threshold": threshold, "normalize": normalize}
-    options = {name: value for name, value in given.items() if value is not None}
-    sys.exit(0 if asyncio.run(_label(paths, form, options, output, draw, **server)) else 1)
+    work = _label(paths, Shard(*shard), form, options, file, draw, concurrency, **server)
+    sys.exit(0 if asyncio.run(work) else 1)
+
+
+def _is_writable(file: Path) -> bool:
+    return os.access(f"{file.parent}/", os.W_OK) and (not file.exists() or os.access(file, os.W_OK))
 
 
 async def _label(
     paths: Sequence[str],
+    shard: "Shard",
     form: str,
     options: dict[str, Any],
     output: Path | None,
@@ -91,7 +147,8 @@ async def _label(
     import asyncio
 
     from pixrelay.cli.drawing import Drawings
-    from pixrelay.cli.labelling import Labeller, Walk, run_in_order
+    from pixrelay.cli.labelling import Labeller, run_in_order
+    from pixrelay.cli.sources import Walk, path_of
     from pixrelay.cli.vectors import Vectors
     from pixrelay.client.api import AsyncClient
 
@@ -102,10 +159,10 @@ async def _label(
     async with AsyncClient(**server) as client:
         labeller = Labeller(client, concurrency, server["timeout"])
         info = await labeller.connect()
-        if info.task != "detection":
+        if info.task != "detection" and "threshold" not in options:
             options = options | {"top_k": top_k}
         # The folders are walked twice, because a list of the names could take any memory.
-        widths = Counter(len(printable(f.path if isinstance(f, Record) else f)) for f in files)
+        widths = Counter(len(printable(path_of(f))) for f in files if shard.has(f))
         if not widths:
             raise StartupError(f"no files in {', '.join(paths)}")
         style = Jsonl() if form == "jsonl" else Csv(top_k) if form == "csv" else Table(max(widths))
@@ -133,7 +190,7 @@ async def _label(
             if style.header and not vectors:
                 write(style.header)
             send = partial(labeller.record, options=options)
-            stopped = await run_in_order(files, send, keep, concurrency)
+            stopped = await run_in_order(filter(shard.has, files), send, keep, concurrency)
     if vectors:
         vectors.save(is_partial=bool(stopped))
     if stopped:

@@ -24,6 +24,7 @@ class Record:
     answer: Any = None
     error: str | None = None
     version: str | None = None  # of the model that answered
+    is_final: bool = True  # False for an error that may pass, such as a timeout
 
     @property
     def classes(self) -> list[dict[str, Any]]:
@@ -62,6 +63,10 @@ def _entries(answer: Any, figure: str, *others: str) -> list[dict[str, Any]]:
     return entries if all(fit) else []
 
 
+def is_vector(answer: Any) -> bool:
+    return isinstance(answer, list) and {*map(type, answer)} <= {int, float}
+
+
 def name_of(entry: dict[str, Any]) -> str:
     return str(entry["label"] or entry["index"])
 
@@ -93,8 +98,9 @@ class Csv:
 
     def line(self, record: Record) -> str:
         cells = [entry[field] for entry in record.classes for field in _CLASS]
-        other = None if cells or record.error else _json(record.answer)
         width = len(self._class_columns)
+        # With --threshold, there may be more classes than columns.
+        other = None if 0 < len(cells) <= width or record.error else _json(record.answer)
         classes = (cells + [None] * width)[:width]
         return self._row([record.path, *classes, other, record.error, record.version])
 

@@ -12,8 +12,9 @@ from urllib.parse import unquote
 import click
 
 from pixrelay.cli.calling import progress_bar
-from pixrelay.cli.labelling import PHOTO_NAME, Labeller, Stopped, Walk, run_in_order
+from pixrelay.cli.labelling import PHOTO_NAME, Labeller, Stopped, run_in_order
 from pixrelay.cli.records import Record, printable
+from pixrelay.cli.sources import Walk, path_of
 from pixrelay.client.api import AsyncClient
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.evaluation.class_folders import ClassFolders
@@ -47,7 +48,7 @@ async def score(
     folder: Path, against: str | None, annotations: Path | None, url: str, **server: Any
 ) -> tuple[Findings, Stopped | None]:
     """The findings, and why they are partial if they are."""
-    paths = [file if isinstance(file, str) else file.path for file in Walk([str(folder)])]
+    paths = [*map(path_of, Walk([str(folder)]))]
     if not (photos := [path for path in paths if not _is_other_file(path)]):
         raise StartupError(f"no photos in {folder}")
     async with AsyncExitStack() as stack:

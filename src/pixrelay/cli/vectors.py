@@ -10,7 +10,7 @@ import numpy as np
 
 from pixrelay.cli.files import write_atomically
 from pixrelay.cli.labelling import PHOTO_NAME
-from pixrelay.cli.records import Record, printable
+from pixrelay.cli.records import Record, is_vector, printable
 from pixrelay.errors import BadInputError, StartupError
 from pixrelay.tensors import Array
 
@@ -32,7 +32,7 @@ class Vectors:
         if record.error:
             click.echo(f"{path}: {printable(record.error)}", err=True)
             return
-        if not (isinstance(answer, list) and all(type(value) in (int, float) for value in answer)):
+        if not is_vector(answer):
             raise BadInputError("--output needs vectors; start the server with --task embedding")
         if self._rows and len(answer) != len(self._rows[0]):
             raise BadInputError(f"{path} got {len(answer)} numbers, not {len(self._rows[0])}")

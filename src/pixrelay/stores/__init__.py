@@ -1,6 +1,5 @@
 """Folders and buckets behind one interface. Importing this imports no cloud library."""
 
-import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -61,11 +60,8 @@ class Place(Store):
         """Yields the files that aren't hidden, in any order, without keeping the listing."""
 
     @abstractmethod
-    def get(self, path: str, most: int | None = None) -> bytes:
-        """The file as it is now, or its first `most` bytes."""
-
-    async def get_async(self, path: str) -> bytes:
-        return await asyncio.to_thread(self.get, path)
+    def get(self, path: str, span: range | None = None) -> bytes:
+        """The file as it is now, or that span of its bytes."""
 
     @abstractmethod
     def create(self, path: str, content: bytes) -> bool:

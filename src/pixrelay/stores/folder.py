@@ -32,9 +32,9 @@ class Folder(Place):
             if _entry(entry.path, os.fstat(file.fileno())) != entry:
                 raise StoreError(f"{entry.path} changed while it was being read")
 
-    def get(self, path: str, most: int | None = None) -> bytes:
+    def get(self, path: str, span: range | None = None) -> bytes:
         with self._as_store_error("read"), (self._root / path).open("rb") as file:
-            return file.read(most)
+            return os.pread(file.fileno(), len(span), span.start) if span else file.read()
 
     def create(self, path: str, content: bytes) -> bool:
         target = self._root / path

@@ -88,9 +88,9 @@ class Bucket(Place):
                 raise StoreError(f"{entry.path} changed while it was being read")
             yield from result.stream(_CHUNK_SIZE)
 
-    def get(self, path: str, most: int | None = None) -> bytes:
+    def get(self, path: str, span: range | None = None) -> bytes:
         with _as_store_error(f"{self.address}/{path}"):
-            options: GetOptions = {"range": (0, most)} if most else {}
+            options: GetOptions = {"range": (span.start, span.stop)} if span else {}
             return bytes(self._store.get(path, options=options).bytes())
 
     async def get_async(self, path: str) -> bytes:

@@ -67,7 +67,7 @@ def _on_s3(match: re.Match[str]) -> Location:
     if endpoint:
         if _variable("AWS_ENDPOINT_URL_S3") not in ("", endpoint):  # obstore would prefer it
             raise StartupError(
-                f"AWS_ENDPOINT_URL_S3 contradicts the endpoint {without_secrets(endpoint)}; unset it"
+                f"AWS_ENDPOINT_URL_S3 contradicts {without_secrets(endpoint)}; unset it"
             )
         config["endpoint"] = endpoint
     if _switch("awsAnonymousCredential", False):

@@ -1,0 +1,153 @@
+"""One process's share of a bulk run."""
+
+import asyncio
+import io
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import click
+from PIL import Image
+
+from pixrelay import errors
+from pixrelay.cli.bulk.manifest import NAME, Manifest, Model, local_folders
+from pixrelay.cli.bulk.parts import PART_NAME, Parts
+from pixrelay.cli.calling import progress_bar
+from pixrelay.cli.labelling import SERVER_ERRORS, Labeller, Stopped, run_in_order
+from pixrelay.cli.records import Record, is_vector, printable
+from pixrelay.cli.sources import File, Shard, Walk, path_of
+from pixrelay.client.api import AsyncClient
+from pixrelay.errors import StartupError
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.protocol.options import CANDIDATE_LABELS
+from pixrelay.stores import Place
+from pixrelay.stores.places import is_url
+
+_MOST_LEFT_IN_A_ROW = 100  # So many show a fault that is not those files' own.
+
+
+@dataclass
+class BulkRun:
+    places: Sequence[str]
+    output: Place
+    shard: Shard
+    options: dict[str, Any]
+    concurrency: int
+    server: dict[str, Any]  # the arguments of `AsyncClient`
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    async def run(self) -> None:
+        """Returns once every file of the shard has a row. Otherwise it raises."""
+        for place in self.places:
+            if not (is_url(place) or os.path.lexists(place)):  # noqa: ASYNC240
+                raise StartupError(f"there is no file or folder at {place}")
+        async with AsyncExitStack() as clients:
+            manifest = await in_daemon_thread(Manifest.read, self.output) or await self._begin()
+            manifest.check_run(self.shard.of, self.options, self.places)
+            labeller = await self._connect_as_before(clients, manifest)
+            parts = Parts(self.output, self.shard, manifest.column)
+            await in_daemon_thread(parts.load)
+            stopped = await self._label(labeller, parts, manifest)
+        counts = self._counts
+        if not (stopped or counts["listed"]):
+            raise StartupError(f"no files in {', '.join(self.places)}")
+        by = f" by version {manifest.model.version}" if manifest.model.version else ""
+        summary = f"{counts['answered']} answered{by}, {counts['failed']} failed"
+        click.echo(printable(f"{summary}, {counts['skipped']} done before"), err=True)
+        if counts["left"] and not stopped:
+            stopped = Stopped(f"{counts['left']} files or folders got no row")
+        if stopped:
+            raise Stopped(f"{stopped.message}; run the command again to go on", stopped.exit_code)
+
+    async def _connect(self, clients: AsyncExitStack, version: str | None) -> Labeller:
+        client = await clients.enter_async_context(
+            AsyncClient(**self.server | {"version": version})
+        )
+        # Reading ahead hides a bucket's latency from the server.
+        return Labeller(
+            client, self.concurrency, self.server["timeout"], read_ahead=self.concurrency
+        )
+
+    async def _begin(self) -> Manifest:
+        """Tries a photo of ours first, so that a wrong model or option doesn't fill the rows."""
+        async with AsyncExitStack() as clients:
+            labeller = await self._connect(clients, self.server["version"])
+            info = await labeller.connect()
+            gives_vectors = info.task == "embedding" and CANDIDATE_LABELS not in self.options
+            try:
+                answer = await labeller.answer(_trial_photo(), self.options)
+                gives_vectors = gives_vectors and is_vector(answer)  # A hook may change it.
+            except errors.PixrelayError as error:
+                takes_other_files = info.hooked or not info.digest
+                is_ours = isinstance(error, errors.BadInputError) and not takes_other_files
+                if is_ours or isinstance(error, (*SERVER_ERRORS, errors.DeadlineError)):
+                    raise errors.about_lone_payload(error) from None
+            manifest = Manifest(
+                model=Model.of(await labeller.fix(), labeller.version),
+                options=self.options,
+                column="embedding" if gives_vectors else "prediction",
+                shards=self.shard.of,
+                folders=local_folders(self.places),
+            )
+        return await in_daemon_thread(manifest.write, self.output)
+
+    async def _connect_as_before(self, clients: AsyncExitStack, manifest: Manifest) -> Labeller:
+        """Names the run's version, which may have lost its traffic since."""
+        labeller = await self._connect(clients, self.server["version"] or manifest.model.version)
+        try:
+            await labeller.connect()
+        except errors.NotFoundError as error:
+            manifest.check_model(f"no such model ({printable(str(error))})")
+        manifest.check_model(Model.of(await labeller.fix(), labeller.version))
+        return labeller
+
+    async def _label(self, labeller: Labeller, parts: Parts, manifest: Manifest) -> Stopped | None:
+        left_in_a_row = 0
+
+        async def keep(record: Record) -> None:
+            nonlocal left_in_a_row
+            progress.advance(task)
+            if not record.is_final:  # A row would keep it from being tried again.
+                click.echo(printable(f"{record.path}: {record.error}"), err=True)
+                self._counts["left"] += 1
+                if (left_in_a_row := left_in_a_row + 1) >= _MOST_LEFT_IN_A_ROW:
+                    raise StartupError(f"{left_in_a_row} files in a row failed: {record.error}")
+                return
+            left_in_a_row = 0
+            if manifest.column == "embedding" and not (record.error or is_vector(record.answer)):
+                record = Record(record.path, error="the answer is not a vector")
+            self._counts["failed" if record.error else "answered"] += 1
+            parts.add(replace(record, version=manifest.model.version))
+            if parts.is_due:
+                await asyncio.to_thread(parts.flush)
+
+        with progress_bar(counts=True) as progress:
+            task = progress.add_task("", total=None)
+            send = partial(labeller.record, options=self.options)
+            stopped = await run_in_order(
+                self._files_without_rows(parts), send, keep, self.concurrency
+            )
+        await asyncio.to_thread(parts.flush)
+        return stopped
+
+    def _files_without_rows(self, parts: Parts) -> Iterator[File]:
+        for file in Walk(self.places, is_sorted=False):
+            name = (path := path_of(file)).rpartition("/")[2]
+            if name == NAME or PART_NAME.fullmatch(name):  # The output may lie among the photos.
+                continue
+            self._counts["listed"] += 1
+            if not self.shard.has(file):
+                continue
+            if parts.has(path):
+                self._counts["skipped"] += 1
+            else:
+                yield file
+
+
+def _trial_photo() -> bytes:
+    Image.radial_gradient("L").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
