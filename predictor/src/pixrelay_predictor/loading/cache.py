@@ -3,8 +3,6 @@
 import hashlib
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
@@ -34,7 +32,7 @@ def conversion_entry(model_format: TorchFormat, spec: ModelSpec) -> Path | None:
     """Where its conversion is kept, if anywhere. The entry stays until `spec.held` is closed."""
     if not (spec.run.cache_dir and (model_format.is_cached or spec.joins_other_models)):
         return None
-    made_from = [key_for(model_format, spec)]
+    made_from = [_key_for(model_format, spec)]
     if not model_format.is_cached:
         # Its code may read anything. A version's location names all of that version's files, and
         # the installed packages stay the same for as long as this process lives.
@@ -47,7 +45,7 @@ def verdict_entry(model_format: Format, spec: ModelSpec) -> Path | None:
     if not spec.run.cache_dir:
         return None
     # Each precision has kernels of its own, which may crash where the others don't.
-    made_from = key_for(model_format, spec), spec.run.precision
+    made_from = _key_for(model_format, spec), spec.run.precision
     return _held(_cache(spec).entry("verdict", made_from, ".json"), spec)
 
 
@@ -61,7 +59,7 @@ def _cache(spec: ModelSpec) -> Cache:
     return Cache(spec.run.cache_dir, spec.run.cache_limit)
 
 
-def key_for(model_format: Format, spec: ModelSpec) -> str:
+def _key_for(model_format: Format, spec: ModelSpec) -> str:
     """A hash of everything that decides the conversion, and of no path."""
     files = model_format.files(spec)
     parts = [*map(sha256_of, (*files.weights, *files.others))] or [spec.location]
@@ -91,7 +89,10 @@ def fetch(entry: Path) -> OpenVinoArtifact | None:
 
 def _is_current(made_with: dict[str, str], libraries: Iterable[str]) -> bool:
     """These versions are no part of the key, so that an entry also serves where torch is absent."""
-    return installed(libraries).items() <= made_with.items()
+    return _installed(tuple(libraries)).items() <= made_with.items()
+
+
+_installed = cache(installed)  # A model that is loaded on demand would wait for it each time.
 
 
 def keep(conversion: Conversion, spec: ModelSpec, entry: Path) -> None:
@@ -100,19 +101,6 @@ def keep(conversion: Conversion, spec: ModelSpec, entry: Path) -> None:
         with _cache(spec).adding(entry, sum(op.get_byte_size() for op in constants)) as draft:
             draft.mkdir()
             folder.write(conversion, spec.name, draft)
-    except (OSError, RuntimeError) as error:
-        cause = first_line(error)
-        raise StartupError(f"can't keep the conversion ({cause}); see --cache-dir") from None
-
-
-def store(conversion: Conversion, name: str, entry: Path) -> None:
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".partial-") as scratch:
-            (draft := Path(scratch) / "entry").mkdir()
-            folder.write(conversion, name, draft)
-            shutil.rmtree(entry, ignore_errors=True)
-            draft.rename(entry)
     except (OSError, RuntimeError) as error:
         cause = first_line(error)
         raise StartupError(f"can't keep the conversion ({cause}); see --cache-dir") from None
