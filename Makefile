@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # PyPI's torch is a CUDA build of several GB. Name an index of CPU builds here to avoid it.
 TORCH_INDEX_URL ?=
 MANIFESTS := pyproject.toml transformer/pyproject.toml predictor/pyproject.toml
-SERVING := '.[bulk,coco,tracing]' ./transformer './predictor[int8,torchserve,transformers]'
+SERVING := '.[bulk,coco,tracing]' ./transformer './predictor[torchserve,transformers]'
 LOCK := requirements-lock.txt
 TORCH_LOCK := requirements-torch.txt
 # A file's tests stay together, as they share its services. Each worker needs about 3 GB.

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.bulk import live_repository  # noqa: F401
 from tests.support.services import HOPS, ROOT, every_front, run, running
+from tests.support.tasks import task_front, task_fronts  # noqa: F401
 from tests.support.theatre import _theatre, colours, stage, theatre  # noqa: F401
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -51,7 +52,9 @@ def front(request, tiny_fronts):
 
 
 def pytest_itemcollected(item):
-    if {"tiny_folder", "_theatre", "zoo_fronts", "live_repository"} & {*item.fixturenames}:
+    if {"tiny_folder", "_theatre", "zoo_fronts", "live_repository", "task_fronts"} & {
+        *item.fixturenames
+    }:
         item.add_marker("services")
 
 

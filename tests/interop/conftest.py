@@ -12,7 +12,6 @@ import pytest
 from bench.venvs import ensure, python_of
 from pixrelay.process.ports import free_ports
 from tests.support.services import HOPS, ROOT, wait_until
-from tests.support.tasks import task_front, task_fronts  # noqa: F401
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.services import running, transformer_for
-from tests.support.tasks import task_front, task_fronts  # noqa: F401
 
 OFFLINE = [
     "--disable-gpu",

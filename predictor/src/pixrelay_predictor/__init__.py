@@ -4,7 +4,7 @@ import os
 import sys
 
 # The libraries read these when they are imported, so they are set before any of them can be.
-# OpenVINO and NNCF report usage over the network unless this import fails.
+# OpenVINO reports usage over the network unless this import fails.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -13,7 +13,6 @@ _INSTALLED_BY = {
     "pyarrow": "'.[bulk]'",
     "faster_coco_eval": "'.[coco]'",
     "transformers": "'./predictor[transformers]'",
-    "nncf": "'./predictor[int8]'",
     "ts": "'./predictor[torchserve]'",
 }
 
