@@ -25,7 +25,7 @@ from pixrelay_predictor.openvino.proof import COARSE_ROUNDING
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS = 3  # more gain little, and each shape takes memory in every lane
+_MOST_ROWS = 4  # more gain nothing, and each shape takes memory in every lane
 _LEAST_GAIN = 1.02
 _ROUNDS = 7
 _QUICKEST_ROW_SECONDS = 0.002  # a quicker graph runs in its caller's thread, which gains more

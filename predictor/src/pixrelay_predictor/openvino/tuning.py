@@ -46,7 +46,8 @@ def processor() -> str:
 
 
 def has_bf16() -> bool:
-    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    # OpenVINO lists it even where ONEDNN_MAX_CPU_ISA forbids it. No processor has it without VNNI.
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") and has_vnni()
 
 
 @cache
