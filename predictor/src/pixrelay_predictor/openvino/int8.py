@@ -1,5 +1,7 @@
 """Rounds layers to INT8. Each is rounded once, and any selection of them then makes a graph.
 
+NNCF would calibrate again for every selection, which a search can't afford.
+
 A tensor has one step size for all its channels, so a wide channel coarsens the others. Scaling the
 channels, and the weights inversely, moves that difficulty into the weights, as SmoothQuant does.
 How much of it to move is chosen for each tensor, by the rounding noise that its statistics predict.

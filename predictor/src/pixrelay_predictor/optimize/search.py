@@ -28,6 +28,7 @@ _MARGIN = 1.645
 _LEAST_GAIN = 1.03  # for which a coarser precision is worth it
 # The photos after which a build may be dropped as slow, dropped as wrong, or accepted.
 _TO_TIME, _TO_FAIL, _TO_PASS = 16, 24, 100
+_SECONDS_TO_TIME = 1  # a quick model needs more photos for that
 _PASSES, _SLOWER, _FAILS = "passes", "no faster", "agrees too little"
 
 
@@ -123,7 +124,8 @@ class Search:
         try:
             for score in self._judge.scores(conversion, photos, f"Trying {self._name(build)}"):
                 figure = score.agreement
-                if score.photos >= _TO_TIME and score.speed_up <= to_beat:
+                is_timed = score.photos >= max(_TO_TIME, _SECONDS_TO_TIME / score.seconds)
+                if is_timed and score.speed_up <= to_beat:
                     return Result(_SLOWER, score)
                 if score.photos >= _TO_FAIL and figure.value + figure.error < self._least:
                     return Result(_FAILS, score)
