@@ -71,7 +71,7 @@ def test_asking_for_openvino_refuses_what_would_stay_on_torch():
 
 
 def test_a_repositorys_version_is_captured_in_another_process(tmp_path, monkeypatch):
-    monkeypatch.delattr(torch.jit, "trace")  # in this one
+    monkeypatch.delattr("openvino.convert_model")  # in this one
     settings = ModelSettings(model=(f"{CODE}:faster_rcnn",), device="cpu", cache_dir=tmp_path)
     model = loading.load(replace(*model_specs(settings), version="1"))
     assert model.info.platform == "openvino"

@@ -156,11 +156,13 @@ def _eager(model_format: TorchFormat, spec: ModelSpec, device: str) -> "Eager":
 
 def _converted(eager: "Eager", spec: ModelSpec) -> OpenVinoArtifact:
     from pixrelay_predictor.openvino.convert import convert
+    from pixrelay_predictor.openvino.convert_texts import with_text_tower
 
     asked = spec.run.engine == "openvino"
     eager = _with_reason(eager, "--engine" if asked else "its answers agree with torch's")
     info = resolve(spec.name, eager.facts, spec.overrides)
-    return convert(eager, info, spec.trial_photo, asked=asked)
+    photos = convert(eager, info, spec.trial_photo, asked=asked)
+    return with_text_tower(photos, eager.texts if info.text_tower else None, spec.name)
 
 
 def _with_reason(eager: "Eager", reason: str) -> "Eager":

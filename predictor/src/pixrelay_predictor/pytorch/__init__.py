@@ -8,6 +8,8 @@ from pixrelay.model.facts import Facts
 if TYPE_CHECKING:
     import torch
 
+    from pixrelay_predictor.pytorch.text_tower import TorchTexts
+
 
 @dataclass(frozen=True)
 class TorchModel:
@@ -22,3 +24,4 @@ class TorchModel:
     fixed_rows: int | None = None
     # transformers reads a mask's values only to skip work, and doesn't when it is exported.
     branches_are_shortcuts: bool = False
+    texts: "TorchTexts | None" = None  # a two-tower model's other half

@@ -34,6 +34,7 @@ from pixrelay_predictor.engines.timing import log_precision_gain
 from pixrelay_predictor.engines.torch_engine import TorchEngine, to_tensor
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.pytorch.detectors import with_padded_boxes
+from pixrelay_predictor.pytorch.text_tower import TorchTexts
 from pixrelay_predictor.spec import ModelSpec, RunOptions
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,10 @@ class Eager(Artifact):
     facts: Facts
     trials: list[Trial]
     device: str
+
+    @property
+    def texts(self) -> TorchTexts | None:
+        return self.model.texts
 
     def engine(self, precision: str = "FP32") -> Engine:
         return _engine(self.model, self.device, precision)
