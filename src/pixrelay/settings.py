@@ -73,10 +73,14 @@ def setting(
     flags: tuple[str, ...] = (),
     variables: tuple[str, ...] = (),
     metavar: str | None = None,
+    is_single: bool = False,
 ) -> T:
-    """`flags` and `variables` are accepted beside the names that the field's own name gives."""
+    """`flags` and `variables` are accepted beside the names that the field's own name gives.
+
+    A flag that is given twice takes its last value, or is refused if `is_single`.
+    """
     about = {"type": kind, "help": text, "flags": flags, "variables": variables, "metavar": metavar}
-    return field(default=default, metadata=about)
+    return field(default=default, metadata=about | {"is_single": is_single})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,18 +279,24 @@ class PredictorSettings(ServerSettings, ModelSettings):
         str,
         "Folder, or s3://, gs:// or az:// URL, with NAME/VERSION/model.*; in place of --model.",
         metavar="PLACE",
+        is_single=True,  # Triton takes several, and their models must not go missing unnoticed
     )
-    model_control: Literal["none", "poll", "explicit"] = setting(
+    model_control: Literal["none", "poll", "lazy", "explicit"] = setting(
         "none",
-        choice("none", "poll", "explicit"),
-        "When the repository is read again: never, every 5 s, or on a call to load a model.",
+        choice("none", "poll", "lazy", "explicit"),
+        "When the repository is read again: never, every 5 s, or on a call to load a model. "
+        "lazy is as poll, but a model is loaded by its first request, and evicted when idle.",
         flags=("--model-control-mode",),
     )
     load_model: tuple[str, ...] = setting(
         (),
         str,
-        "With explicit control, a model to load at the start, or * for all; repeatable.",
+        "With explicit or lazy control, a model to load at the start, or * for all; repeatable. "
+        "It is never evicted.",
         metavar="NAME",
+    )
+    max_loaded_models: int | None = setting(
+        None, _COUNT, "With lazy control, most models in memory. Default: as --memory-limit allows."
     )
     exit_on_error: bool = setting(
         True,
@@ -297,8 +307,13 @@ class PredictorSettings(ServerSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.load_model and self.model_control != "explicit":
-            raise StartupError("--load-model needs --model-control explicit")
+        if self.load_model and self.model_control not in ("explicit", "lazy"):
+            raise StartupError("--load-model needs --model-control explicit or lazy")
+        if most := self.max_loaded_models:
+            if self.model_control != "lazy":
+                raise StartupError("--max-loaded-models needs --model-control lazy")
+            if "*" in self.load_model or len({*self.load_model}) > most:
+                raise StartupError(f"--load-model pins more than --max-loaded-models {most}")
         if self.model_control != "none" and not self.model_repository:
             raise StartupError("--model-control needs --model-repository")
         for name in ("model", "model_name", "labels", "weights"):

@@ -9,7 +9,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from tests.repository.support import IMAGES, add_version, control, index
-from tests.support.calls import PROTOCOLS, send
+from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.requests import ok
 from tests.support.services import HOPS, every_front, run, running, transformer_for, wait_until
 
@@ -119,12 +119,21 @@ def test_every_reply_names_its_version_and_weights(front, tiny_folder, protocol)
 
 
 def test_serve_starts_empty_and_hands_control_to_its_predictor(tmp_path):
-    with running("serve", "--model-repository", tmp_path, "--model-control", "explicit") as both:
+    (models := tmp_path / "models").mkdir()
+    with running("serve", "--model-repository", models, "--model-control", "explicit") as both:
         assert index(both) == {}
-        add_version(tmp_path, 1)
+        add_version(models, 1)
         ok(control(both, "load"))
         wait_until(lambda: both.status("/v1/models/colours") == 200, "the model", 5)
         assert ok(both.http.post("/serve/colours", content=IMAGES[0]))[0]["label"] == "red"
+
+        # Its one page of metrics shows the predictor's faults.
+        (add_version(models, 2) / "model.xml").write_text("")
+        assert control(both, "load").status_code == 400
+        models.rename(tmp_path / "away")
+        assert control(both, "load").status_code == 503
+        assert metric(both, "repository_faults", model="colours")
+        assert metric(both, "store_errors_total") == 1
 
 
 def test_check_shows_each_version(tmp_path):
@@ -149,10 +158,7 @@ def test_check_shows_each_version(tmp_path):
         ("--model-repository {} --model net.pt", "--model can't go with"),
         ("--model-repository {} --labels README.md", "--labels can't go with"),
         ("--model-repository {} --load-model a", "needs --model-control explicit"),
-        ("--model-repository {} --model-control explicit --load-model a", "no model named 'a'"),
-        ("--model-repository {}", "it has no NAME/VERSION"),
-        ("--model-repository {} --model-control poll", "it has no NAME/VERSION"),
-        ("--model-repository {}/absent --model-control poll", "No such file"),
+        ("--model-repository {} --max-loaded-models 2", "needs --model-control lazy"),
         ("--model-repository ftp://127.0.0.1/models?hush", "ftp://127.0.0.1/models: expected"),
         ("--model-repository ftp://user:hush@127.0.0.1/models", "ftp://127.0.0.1/models: expected"),
     ],
@@ -161,6 +167,12 @@ def test_a_start_that_could_serve_nothing_stops_with_the_cause(tmp_path, flags, 
     done = run("check", *flags.format(tmp_path).split())
     assert done.returncode == 1
     assert cause in done.stderr.splitlines()[-1]
+
+
+def test_a_second_repository_is_refused(tmp_path):
+    done = run("check", "--model-repository", tmp_path, "--model-repository", tmp_path / "other")
+    assert done.returncode == 2
+    assert "'--model-repository': it can be given only once" in done.stderr
 
 
 def test_a_page_of_another_origin_can_neither_load_nor_unload(tmp_path):

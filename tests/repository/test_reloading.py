@@ -34,7 +34,7 @@ def test_twenty_swaps_on_each_hop_fail_nothing_and_keep_no_memory(tmp_path):
     add_version(models := tmp_path / "models", 1)
     memory, cache = {}, tmp_path / "cache"
     with (
-        predictor_for(models, "explicit", "--cache-dir", cache) as predictor,
+        predictor_for(models, "explicit", "--cache-dir", cache, "--cache-limit", 1) as predictor,
         every_front(predictor) as fronts,
         steady_load(fronts.values()) as seen,
     ):
@@ -45,7 +45,7 @@ def test_twenty_swaps_on_each_hop_fail_nothing_and_keep_no_memory(tmp_path):
             wait_until(lambda v=version: seen[v] > 8, "the load to reach it", 30)
             memory[version - 1] = mib(predictor)
     assert memory[20] < 1.1 * memory[2]
-    assert len([*cache.rglob("model.xml")]) == 1
+    assert len([*cache.rglob("model.xml")]) <= 2  # room is made while the old one still serves
 
 
 @pytest.fixture(scope="module")
@@ -76,57 +76,25 @@ def test_predictors_that_reload_at_different_times(two_pods, hop):
         assert [*map(answering_version, fronts)] == [newest + 3] * 2
 
 
-def test_polling_follows_the_repository_and_passes_over_what_is_broken(tmp_path):
+def test_a_polling_predictor_takes_a_new_version_under_load(tmp_path):
+    """test_following.py has the other cases, without the wait for each poll."""
     add_version(models := tmp_path / "models", 1)
     add_version(models, 1, "leaving")
-    with (
-        predictor_for(models, "poll") as predictor,
-        transformer_for(predictor, "grpc-v2") as front,
-    ):
-        assert "explicit" in control(front, "unload").json()["error"]
-        with steady_load([front]) as seen:
-            whole = (graph := add_version(models, 2) / "model.xml").read_bytes()
-            graph.write_bytes(whole[:200])
-            add_version(models, 1, "new")
-            shutil.rmtree(models / "leaving")
-            wait_until(
-                lambda: (
-                    "checksum" in index(front)["colours/2"].get("reason", "")
-                    if "colours/2" in index(front)
-                    else None
-                ),
-                "the fault",
-                30,
-            )
+    with predictor_for(models, "poll") as predictor:
+        add_version(models, 2)
+        add_version(models, 1, "new")
+        shutil.rmtree(models / "leaving")
+        with transformer_for(predictor, "grpc-v2") as front:
+            assert "explicit" in control(front, "unload").json()["error"]
+            with steady_load([front]) as seen:
+                wait_until(lambda: seen[2], "the new version", 30)
             wait_until(
                 lambda: ok(front.http.get("/v1/models"))["models"] == ["colours", "new"], "it", 30
             )
-            assert metric(predictor, "repository_faults", model="colours") == 1
-            assert seen.keys() == {1}
-
-            graph.write_bytes(whole)
-            wait_until(lambda: seen[2], "the mended version", 30)
-        assert predictor.log.count("checksum") == 1
-        assert metric(predictor, "repository_faults") == 0
-        assert [entry["state"] for entry in index(front).values()][:2] == ["UNAVAILABLE", "READY"]
-
-
-def test_an_empty_repository_is_a_fault_of_the_store(tmp_path):
-    add_version(tmp_path, 1)
-    with predictor_for(tmp_path, "poll") as predictor:
-        (tmp_path / "colours").rename(tmp_path / ".away")
-        wait_until(lambda: metric(predictor, "store_errors_total") >= 2, "two listings", 30)
-        assert answering_version(predictor) == 1
-        assert predictor.log.count("is empty; what is loaded keeps serving") == 1
-
-
-def test_a_new_predictor_serves_the_newest_version_that_loads(tmp_path):
-    add_version(tmp_path, 9)
-    add_version(tmp_path, 10)
-    (add_version(tmp_path, 11) / "model.xml").unlink()
-    with predictor_for(tmp_path, "none") as predictor:
-        assert answering_version(predictor) == 10
-        assert index(predictor)["colours/11"]["reason"].startswith("can't load colours: colours/11")
+            assert [entry["state"] for entry in index(front).values()][:2] == [
+                "UNAVAILABLE",
+                "READY",
+            ]
 
 
 @pytest.fixture(scope="module")

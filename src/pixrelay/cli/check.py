@@ -46,7 +46,11 @@ async def _report(plane: "DataPlane", files: list[tuple[str, bytes]]) -> None:
     from pixrelay.resolver.decisions import decisions
 
     for name in await plane.registry.names({}):
-        model = await plane.model_info(name, "", {})
+        try:
+            model = await plane.model_info(name, "", {})
+        except PixrelayError:  # under lazy control, where one model doesn't stop the start
+            click.echo(f"{name} can't be served")
+            continue
         total = sum(model.traffic.values())
         for version in model.versions:
             share = model.traffic.get(version, 0) / (total or 1)

@@ -40,18 +40,31 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
     about = setting.metadata
     # A switch may stand alone or take a value, as KServe's do.
     switch: Any = {"is_flag": False, "flag_value": "true"} if about["type"] is bool else {}
+    values: Any = {"type": about["type"], "default": setting.default}
+    if about["is_single"]:
+        values = {"type": _WholeText(), "callback": _only_value}
     return click.option(
         setting.name,
         *flags_of(setting),
-        type=about["type"],
-        default=setting.default,
-        multiple=isinstance(setting.default, tuple),
+        multiple=about["is_single"] or isinstance(setting.default, tuple),
         envvar=variables_of(setting),
         metavar=about["metavar"],
         help=about["help"],
         show_default=bool(setting.default),
+        **values,
         **switch,
     )
+
+
+class _WholeText(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]
+
+
+def _only_value(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len({*values}) > 1:
+        raise click.BadParameter("it can be given only once; put the models in one place")
+    return values[0] if values else None
 
 
 def settings_from(kind: type[S], values: Mapping[str, Any]) -> S:

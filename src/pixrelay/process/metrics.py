@@ -3,8 +3,11 @@
 import logging
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from functools import cache
+from http.client import HTTPConnection, HTTPException
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from prometheus_client.registry import Collector
 
 from pixrelay.errors import quoted
 from pixrelay.process import shared_state
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.settings import ServerSettings, TransformerSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +26,8 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_REPOSITORY_LINE = re.compile(rb"(?m)^(?:# \w+ )?pixrelay_(?:repository|store|models?)_.*\n")
+_WAIT_FOR_PREDICTOR = 5.0
 
 _REQUESTS = Counter(
     "pixrelay_requests", "Inference requests, by HTTP status.", ["model", "protocol", "status"]
@@ -36,10 +43,6 @@ _VERSION_REQUESTS = Counter(
 _VERSION_LATENCY = Histogram(
     "pixrelay_version_request_seconds", "Time to an answer.", _BY_VERSION, buckets=_SECONDS
 )
-REPOSITORY_FAULTS = Gauge(
-    "pixrelay_repository_faults", "Configs and versions that could not be loaded.", ["model"]
-)
-STORE_ERRORS = Counter("pixrelay_store_errors", "Failed attempts to read the repository.")
 IN_PROGRESS = Gauge("pixrelay_requests_in_progress", "Admitted.", multiprocess_mode="livesum")
 QUEUE_ROWS = Gauge("pixrelay_queue_rows", "Rows waiting for the model.", ["model"])
 WAITED = Counter("pixrelay_row_wait_seconds", "Its rate is the mean of rows waiting.", ["model"])
@@ -161,3 +164,19 @@ def exposition() -> bytes:
     every_worker.register(_Processes())
     every_worker.register(prometheus_client.PLATFORM_COLLECTOR)
     return prometheus_client.generate_latest(every_worker)
+
+
+async def page(settings: ServerSettings) -> bytes:
+    """Under `serve`, with the repository's series, since the predictor's port is private."""
+    if isinstance(settings, TransformerSettings) and shared_state.has_other_service():
+        return exposition() + await in_daemon_thread(_of_repository, str(settings.predictor_host))
+    return exposition()
+
+
+def _of_repository(address: str) -> bytes:
+    with closing(HTTPConnection(address, timeout=_WAIT_FOR_PREDICTOR)) as connection:
+        try:
+            connection.request("GET", "/metrics")
+            return b"".join(_REPOSITORY_LINE.findall(connection.getresponse().read()))
+        except (OSError, HTTPException):  # it is still starting
+            return b""

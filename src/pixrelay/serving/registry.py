@@ -10,6 +10,8 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.servable import Servable
 
+_MOST_NAMES = 20  # in a message
+
 
 class Registry(ABC):
     after_change: Callable[[], None]  # the data plane's, to call when models have come or gone
@@ -64,5 +66,7 @@ class Registry(ABC):
 
 
 def unknown_model(name: str, known: list[str]) -> NotFoundError:
-    others = f"; this server has {', '.join(known)}" if known else ""
+    others = f"; this server has {', '.join(known[:_MOST_NAMES])}" if known else ""
+    if len(known) > _MOST_NAMES:
+        others += f" and {len(known) - _MOST_NAMES} more"
     return NotFoundError(f"no model named {quoted(name)}{others}")

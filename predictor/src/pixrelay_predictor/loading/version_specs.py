@@ -17,7 +17,7 @@ from pixrelay_predictor.formats.hub import Hub
 from pixrelay_predictor.loading.specs import locations_in, spec_for
 from pixrelay_predictor.spec import MODEL_NAME, ModelSpec
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, VERSION, Listing
-from pixrelay_predictor.storage.pbtxt import TritonConfig, read_pbtxt
+from pixrelay_predictor.storage.pbtxt import TritonConfig, VersionPolicy, read_pbtxt
 
 _AS_PERCENT = BeforeValidator(lambda share: str(share).removesuffix("%").strip())
 
@@ -41,7 +41,7 @@ class ModelConfig:
     @property
     def load_settings(self) -> object:
         """What a loaded version depends on, beside its files."""
-        return self.triton, self.keys
+        return replace(self.triton, policy=VersionPolicy(), ignored=()), self.keys
 
 
 def read_model_config(name: str, listing: Listing, pbtxt: str, yaml: str) -> ModelConfig:

@@ -2,13 +2,16 @@
 
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.registry.fixed import FixedRegistry
+from pixrelay_predictor.registry.lazy import LazyRegistry
 from pixrelay_predictor.registry.local import LocalRegistry
+from pixrelay_predictor.registry.opener import Opener
 from pixrelay_predictor.registry.repository import RepositoryRegistry
 
 
 def create(
     settings: PredictorSettings, is_behind_hook: bool = False, *, is_front: bool = False
 ) -> LocalRegistry:
-    registry = (RepositoryRegistry if settings.model_repository else FixedRegistry)(settings)
-    registry.is_front, registry.is_behind_hook = is_front, is_behind_hook
-    return registry
+    opener = Opener(settings, is_front=is_front, is_behind_hook=is_behind_hook)
+    if settings.model_control == "lazy":
+        return LazyRegistry(settings, opener)
+    return (RepositoryRegistry if settings.model_repository else FixedRegistry)(settings, opener)

@@ -11,17 +11,19 @@ from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading.digests import digest_of_files
+from pixrelay_predictor.loading.memory import estimate
 from pixrelay_predictor.loading.specs import model_specs, storage_path
 from pixrelay_predictor.registry.local import LocalRegistry
-from pixrelay_predictor.registry.versions import LoadedVersion, Versions
+from pixrelay_predictor.registry.opener import Opener
+from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
 from pixrelay_predictor.storage.urls import has_urls, with_downloads
 
 log = logging.getLogger(__name__)
 
 
 class FixedRegistry(LocalRegistry):
-    def __init__(self, settings: PredictorSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: PredictorSettings, opener: Opener) -> None:
+        super().__init__(settings, opener)
         self._downloads = ExitStack()
         self._is_downloading = has_urls(settings)
         # With a hook, --model may be any file, and only the loaded class can tell.
@@ -37,16 +39,16 @@ class FixedRegistry(LocalRegistry):
         if self._composer.is_a_model:
             await self._serve_hook(given_name, model_path)
             return
-        specs = model_specs(settings)
+        specs = [*map(self._opener.completed, model_specs(settings))]
         if not (settings.model or storage_path()):
             log.info("neither --model nor STORAGE_URI is set, so the default model is served")
-        for spec in specs:
-            self._check_hooks(spec)
         self._models, self._is_downloading = dict.fromkeys(s.name for s in specs), False
         check_sections(settings, list(self._models))
         for spec in specs:
             log.info("loading %s from %s", spec.name, spec.location)
-            await self._add(await self._load(spec))
+            need = await in_daemon_thread(estimate, spec)
+            self._opener.room.check_named(spec.name, need)
+            self._add(await self._opener.load(spec, need))
 
     async def close(self) -> None:
         await super().close()
@@ -72,8 +74,10 @@ class FixedRegistry(LocalRegistry):
         digest = await in_daemon_thread(digest_of_files, [*filter(Path.is_file, paths)][:1])
         info = ModelInfo(name, hooked=True, platform="python", digest=digest)
         self._is_downloading = False
-        await self._add(LoadedVersion(self._composer.hook_as_model(info)))
+        self._add(LoadedVersion(self._composer.hook_as_model(info)))
 
-    async def _add(self, loaded: LoadedVersion) -> None:
+    def _add(self, loaded: LoadedVersion) -> None:
         info = loaded.servable.info
-        await self._serve(info.name, Versions({info.version: loaded}))
+        self._models[info.name] = Versions(
+            Description({info.version: info}), {info.version: loaded}
+        )

@@ -1,223 +1,364 @@
-"""Brings the loaded versions of one model in line with the repository."""
+"""Carries out the policy's steps for one model.
+
+Its state changes only on the event loop, and `_advance` never awaits, so it needs no lock. What
+takes time runs as a task, which calls `_advance` again when it ends. Each model has its own
+follower, so none waits for another.
+"""
 
 import asyncio
 import logging
-import re
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
-from time import monotonic
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
 
-from pixrelay.errors import StartupError, redact
-from pixrelay.model.text_files import text_of
-from pixrelay.process import metrics
+from pixrelay.errors import StartupError, first_line
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.metrics import model_label
 from pixrelay.process.threads import in_daemon_thread
-from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, Index
+from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, UNLOADED, Index
 from pixrelay.stores import Entry, StoreError
-from pixrelay_predictor.loading.version_specs import ModelConfig, read_model_config
-from pixrelay_predictor.registry.versions import LoadedVersion, Versions
-from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
+from pixrelay_predictor.loading.room import TooLargeError
+from pixrelay_predictor.registry import metrics, policy
+from pixrelay_predictor.registry.builder import Built, Job, UnwantedError
+from pixrelay_predictor.registry.faults import WHOLE_MODEL, Fault, Report
+from pixrelay_predictor.registry.policy import Build, Plan, Rest, Traits, Wanted
+from pixrelay_predictor.registry.space import Demand
+from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
+from pixrelay_predictor.registry.wanted import ConfigReader, Folder, Source
 
 log = logging.getLogger(__name__)
 
-_WHOLE_MODEL = ""  # in place of a version, for a fault in the model's config
-_URL_OR_PATH = re.compile(r"\b\w+://\S+|(?<![\w.)\]])/[^\s'\",]+")
-_LARGEST_CONFIG = 16 << 20
-_RETRY_AFTER = 600.0  # some faults, such as a lack of memory, end without a change of files
+_SLOW_AFTER = 5.0  # seconds, after which a load no longer holds up the model's other versions
+_WAIT_FOR_DRAIN = 1.0
 
 
-@dataclass(frozen=True)
-class _Fault:
-    reason: str  # for the log
-    public_reason: str  # for callers
-    made_from: object  # the load is retried when this changes, or at once if it is None
-    since: float = field(default_factory=monotonic, compare=False)
-
-
-@dataclass
-class Follower:
-    name: str
-    read: Callable[[Entry], Awaitable[bytes]]  # from the store
-    load: Callable[[str, str, Listing, ModelConfig], Awaitable[LoadedVersion]]
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # one change at a time
-    _faults: dict[str, _Fault] = field(default_factory=dict)
-    _config: tuple[object, ModelConfig] | None = None  # with its cache key
-    _configs_with_content: set[str] = field(default_factory=set)
-    _loading: str | None = None
-
-    async def plan(
-        self,
-        listing: Listing,
-        serving: Versions | None,
-        changing: Collection[str],
-        *,
-        strict: bool,
-    ) -> Versions:
-        """Loads and returns what should serve. Raises StartupError if nothing may change.
-
-        `changing` versions are still being written or deleted. With `strict`, every fault raises.
-        """
-        self._faults = {
-            version: fault
-            for version, fault in self._faults.items()
-            if version in (_WHOLE_MODEL, *listing.versions) and not strict
-        }
-        old = serving.loaded if serving else {}
-        loaded: dict[str, LoadedVersion] = {}
-
-        async def add(version: str) -> None:
-            """Loads the version if it must and can. Otherwise, keeps the one that is serving."""
-            if version in listing.versions and version not in (*loaded, *changing):
-                with nullcontext() if strict else suppress(StartupError):
-                    if new := await self._load(version, listing, config, old.get(version)):
-                        loaded[version] = new
-            if version in old and (version in listing.versions or version in changing):
-                loaded.setdefault(version, old[version])
-
-        try:
-            config = await self._read_config(listing)
-            policy = config.triton.policy
-            if serving or strict:
-                required = [*policy.specific, *(v for v, share in config.traffic.items() if share)]
-                problem = "nothing changes until version {} can be loaded"
-            else:  # there are no old shares to keep, so a broken canary is left out
-                largest = max(config.traffic.values(), default=0)
-                required = [v for v, share in config.traffic.items() if share == largest]
-                problem = "version {} has the largest share of the traffic, and can't be loaded"
-
-            def may_load(version: str) -> bool:
-                is_there = version in listing.versions and version not in changing
-                return is_there and not self._has_failed(version, listing, config)
-
-            # Check versions that are known to be broken first, so that we don't load the others
-            # and then roll back.
-            for version in sorted(required, key=may_load):
-                await add(version)
-                if version not in loaded:
-                    raise StartupError(problem.format(version))
-            for version in policy.specific:
-                await add(version)
-            latest = 0
-            for version in sorted({*listing.versions, *old}, key=int, reverse=True):
-                is_latest = latest != policy.latest
-                if is_latest or version in config.traffic:
-                    await add(version)
-                    latest += is_latest and version in loaded
-            versions = self._with_traffic(loaded, config)
-        except BaseException as error:
-            await asyncio.gather(*(b.close() for b in loaded.values() if b not in old.values()))
-            if isinstance(error, StartupError):
-                self._report(_WHOLE_MODEL, error, None)
-            raise
-        else:
-            self._faults.pop(_WHOLE_MODEL, None)
-            return versions
-        finally:
-            metrics.REPOSITORY_FAULTS.labels(self.name).set(len(self._faults))
-
-    def reset(self) -> None:
-        """After an unload, the model is loaded as it would be by a new predictor."""
-        self._config = None
-        self._configs_with_content.clear()
-        self._faults.clear()
-        metrics.REPOSITORY_FAULTS.labels(self.name).set(0)
+class Host(Protocol):
+    """What a follower needs of its registry."""
 
     @property
-    def reason(self) -> str:
-        """Why the model isn't being served, for the log."""
-        return "; ".join(fault.reason for fault in self._faults.values())
+    def patience(self) -> float:
+        """The seconds for which a download is retried."""
 
-    def index(self, listing: Listing, serving: Versions | None) -> Index:
-        loaded, entries = serving.loaded if serving else {}, []
-        for version in sorted({*listing.versions, *loaded}, key=int) or [_WHOLE_MODEL]:
-            state = READY if version in loaded else UNAVAILABLE
-            if version == self._loading and state != READY:
-                state = LOADING
-            fault = self._faults.get(version) or self._faults.get(_WHOLE_MODEL)
-            reason = fault.public_reason if fault else "unloaded" * (state == UNAVAILABLE)
+    def read(self, file: Entry) -> bytes: ...
+
+    async def build(self, job: Job) -> Built: ...
+
+    def publish(self, name: str, versions: Versions | None) -> None: ...
+
+    def tidy(self, name: str) -> None:
+        """Called once versions have come or gone."""
+
+    def in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]: ...
+
+
+class Follower:
+    def __init__(self, name: str, host: Host, *, is_on_demand: bool) -> None:
+        """A model that is loaded on demand is only described until `wake`, and after `evict`."""
+        self.name, self._host = name, host
+        self._is_on_demand = is_on_demand
+        self.is_awake = not is_on_demand
+        self.demand = Demand()
+        self.report = Report(name)
+        self.description: Description | None = None
+        self._waiters = 0
+        self._changed = asyncio.Event()
+        # What the repository says.
+        self._reader = ConfigReader(name, host.read)
+        self._folder: Folder | None = None  # that `_wanted` or `_config_fault` came from
+        self._reading: asyncio.Task[None] | None = None
+        self._wanted: Wanted | None = None
+        self._config_fault: Fault | None = None
+        self._sources: dict[Build, Source] = {}
+        # What has been done about it.
+        self._plan: Plan | None = None
+        self._served: Plan | None = None  # the last plan that was in memory
+        self._rest: Rest | None = None  # None while there is a step to wait for
+        self._jobs: dict[Build, Job] = {}
+        self._open: dict[Build, LoadedVersion] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._infos: dict[Build, ModelInfo] = {}
+        self._traits: dict[Build, Traits | None] = {}
+        self._verified: set[Build] = set()  # these have been in memory
+        self._faults: dict[Build, Fault] = {}
+        self._failed: set[Build] = set()  # those with a fault that isn't due for another try
+        self._serving: Versions | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        return self._serving is not None
+
+    @property
+    def is_idle(self) -> bool:
+        is_leased = any(each.leases for each in self._open.values())
+        return bool(self._open) and not (is_leased or self._waiters)
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not self._reading and self._rest is not None
+
+    @property
+    def is_done(self) -> bool:
+        """At rest, and not waiting for an upload or a slow load to end."""
+        return not (self._reading or self._rest is None or self._rest.is_waiting)
+
+    @property
+    def is_active(self) -> bool:
+        return self.is_awake or bool(self._waiters)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether a request would be refused without another try."""
+        faults = [*self._faults.values(), *filter(None, [self._config_fault])]
+        return bool(self.report.problems and not self._plan) and not any(f.is_due for f in faults)
+
+    def follow(self, folder: Folder, *, is_explicit: bool = False) -> None:
+        """Acts on a listing, and retries the faults that are due."""
+        if is_explicit:
+            self._folder, self._config_fault = None, None
+            self._faults.clear()
+        due = {b for b in self._failed if b not in self._faults or self._faults[b].is_due}
+        self._failed -= due
+        fault = self._config_fault
+        if self._reader.is_changing(folder):
+            if not self._wanted:
+                self._folder, self._rest = None, Rest(is_waiting=True)
+        elif not self._reading and (folder != self._folder or (fault and fault.is_due)):
+            self._reading = self._host.in_background(self._read(folder, is_explicit))
+        if not self._reading and (due or self._rest is None):
+            self._advance()
+
+    def wake(self) -> None:
+        if not self.is_awake:
+            self.is_awake = True
+            self._advance()
+
+    async def evict(self) -> None:
+        self._sleep()
+        await self.drained()
+
+    def close(self) -> None:
+        """For good. A new follower then treats the model as a new predictor would."""
+        if self._reading:
+            self._reading.cancel()
+        self._wanted = self._plan = self._served = self.description = self._reading = None
+        self._sleep()
+        self._forget_all_but(())
+        self._rest = Rest()
+        self.report.update({})
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Meanwhile, the model isn't evicted, and its loads aren't given up."""
+        self._waiters += 1
+        try:
+            yield
+        finally:
+            self._waiters -= 1
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def drained(self) -> None:
+        """Waits for the versions that have been dropped to finish their requests."""
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    def index(self, versions: Iterable[str]) -> Index:
+        serving = self._serving.loaded if self._serving else {}
+        loading = {build.version for build in self._jobs}
+        entries = []
+        for version in sorted({*versions, *serving}, key=int) or [WHOLE_MODEL]:
+            state = READY if version in serving else LOADING if version in loading else UNAVAILABLE
+            reason = self.report.public_reason(version) or UNLOADED * (state == UNAVAILABLE)
             entry = {"name": self.name, "version": version, "state": state, "reason": reason}
             entries.append({key: text for key, text in entry.items() if text})
         return entries
 
-    def _with_traffic(self, loaded: dict[str, LoadedVersion], config: ModelConfig) -> Versions:
-        if not loaded:
-            has_failed = self._faults.keys() - {_WHOLE_MODEL}
-            raise StartupError("no version can be loaded" if has_failed else "it has no version")
-        shares = config.traffic or {max(loaded, key=int): 100}
-        traffic = {v: share for v, share in shares.items() if share and v in loaded}
-        largest = max(traffic, key=traffic.__getitem__)
-        for version, share in shares.items():
-            if share and version not in loaded:
-                log.warning("%s/%s: its share goes to version %s", self.name, version, largest)
-                traffic[largest] += share
-        return Versions(loaded, traffic)
-
-    async def _read_config(self, listing: Listing) -> ModelConfig:
-        # Whether an empty file is accepted depends on the number of versions.
-        key = listing.shared, len(listing.versions) > 1
-        if not self._config or self._config[0] != key:
-            pbtxt = await self._config_text(listing.shared, f"{self.name}/{TRITON_CONFIG}")
-            yaml = await self._config_text(listing.shared, f"{self.name}/{CONFIG}")
-            config = await in_daemon_thread(read_model_config, self.name, listing, pbtxt, yaml)
-            self._config = key, config
-            if ignored := ", ".join(config.triton.ignored):
-                log.info("%s/%s: these are ignored: %s", self.name, TRITON_CONFIG, ignored)
-        return self._config[1]
-
-    async def _config_text(self, files: list[Entry], path: str) -> str:
-        """Refuses a config that has lost its content, as a failed upload leaves it."""
-        if not (file := next((each for each in files if each.path == path), None)):
-            return ""
-        if file.size > _LARGEST_CONFIG:
-            raise StartupError(f"{path} is too large for a config")
-        if (text := text_of(await self.read(file), path)).strip():
-            self._configs_with_content.add(path)
-        elif path in self._configs_with_content:
-            raise StartupError(f"{path} has become empty; restore it or delete it")
-        return text
-
-    async def _load(
-        self, version: str, listing: Listing, config: ModelConfig, old: LoadedVersion | None
-    ) -> LoadedVersion | None:
-        made_from = _made_from(version, listing, config)
-        if old and old.made_from == made_from:
-            self._faults.pop(version, None)
-            return old
-        if self._has_failed(version, listing, config):
-            return None
-        self._loading = version
+    async def _read(self, folder: Folder, is_explicit: bool) -> None:
         try:
-            await self._config_text(listing.versions[version], f"{self.name}/{version}/{CONFIG}")
-            loaded = await self.load(self.name, version, listing, config)
-        except StartupError as error:
-            self._report(version, error, None if isinstance(error, StoreError) else made_from)
-            raise
+            wanted, sources = await in_daemon_thread(self._reader.wanted, folder, is_explicit)
+        except Exception as error:
+            self._config_fault = self._fault_after(self._config_fault, error)
+            if is_explicit:
+                self._wanted = None
+        else:
+            self._wanted, self._config_fault = wanted, None
+            self._sources |= sources
+            self._forget_all_but(sources)
+        self._folder, self._reading = folder, None
+        self._advance()
+
+    def _forget_all_but(self, listed: Iterable[Build]) -> None:
+        planned = (b for plan in (self._plan, self._served) if plan for b in plan.builds.values())
+        for build in self._sources.keys() - {*listed, *planned, *self._open}:
+            if job := self._jobs.pop(build, None):
+                job.dropped.set()
+            self._verified.discard(build)
+            for known in (self._sources, self._infos, self._traits, self._faults):
+                known.pop(build, None)
+
+    def _advance(self) -> None:
+        if self._wanted:
+            self._rest = self._take_steps(self._wanted)
+        elif self._folder:  # its configs have a fault
+            self._rest = Rest()
+        self._publish()
+        if self._is_on_demand and self.is_done and not self._open:
+            self.is_awake = False
+        self._update_report()
+        self._notify()
+
+    def _take_steps(self, wanted: Wanted) -> Rest | None:
+        slow = {build for build, job in self._jobs.items() if job.is_slow}
+        faults = policy.Faults(self._failed, slow)
+        # While the model sleeps, a build is ready once it has been described.
+        ready = {*self._open} if self.is_awake else self._infos.keys() - self._failed
+        while True:
+            step = policy.next_step(wanted, policy.Loaded(self._plan, ready, self._traits), faults)
+            match step:
+                case policy.Load(build) | policy.Examine(build):
+                    if build not in self._jobs:
+                        self._start(build, is_witness=isinstance(step, policy.Examine))
+                    return None
+                case policy.Serve(plan):
+                    self._serve(plan, wanted)
+                case policy.Unload(build):
+                    ready.remove(build)
+                    if loaded := self._open.pop(build, None):
+                        self._retire(loaded)
+                case Rest():
+                    return step
+
+    def _serve(self, plan: Plan, wanted: Wanted) -> None:
+        self._plan, self.description = plan, self._described(plan)
+        log.info("%s: %s", self.name, self.description)
+        for version, share in wanted.traffic.items():
+            if share and version not in plan.traffic:
+                why = "an embedder's traffic is never split, so " * (version in plan.builds)
+                main = plan.main.version
+                log.warning("%s/%s: %sits share goes to version %s", self.name, version, why, main)
+
+    def _described(self, plan: Plan) -> Description:
+        return Description({v: self._infos[b] for v, b in plan.builds.items()}, {**plan.traffic})
+
+    def _publish(self) -> None:
+        builds, serving = self._plan.builds if self._plan else {}, None
+        if self.description and all(build in self._open for build in builds.values()):
+            serving = Versions(self.description, {v: self._open[b] for v, b in builds.items()})
+            self._served = self._plan
+        if serving != (before := self._serving):
+            self._serving = serving
+            self._host.publish(self.name, serving)
+            if serving and len(serving.loaded) > (len(before.loaded) if before else 0):
+                self._host.tidy(self.name)
+
+    def _update_report(self) -> None:
+        problems = {build.version: fault.error for build, fault in self._faults.items()}
+        if rest := self._rest:
+            problems |= {version: StartupError(why) for version, why in rest.held_back.items()}
+            if rest.refusal:
+                problems[WHOLE_MODEL] = StartupError(rest.refusal)
+        else:  # the last verdicts stand until there are new ones
+            problems = self.report.problems | problems
+        if self._config_fault:
+            problems[WHOLE_MODEL] = self._config_fault.error
+        self.report.update(problems)
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def _start(self, build: Build, *, is_witness: bool) -> None:
+        self._jobs[build] = job = Job(
+            self._sources[build],
+            compiles=self.is_awake and not is_witness,
+            is_witness=is_witness,
+            is_converted=build in self._infos,
+            is_reload=build in self._verified,
+            patience=self._host.patience,
+            is_awaited=self._is_awaited,
+        )
+        self._host.in_background(self._run(build, job))
+
+    def _is_awaited(self) -> bool:
+        return bool(not self._is_on_demand or self._waiters or self._open)
+
+    async def _run(self, build: Build, job: Job) -> None:
+        timer = asyncio.get_running_loop().call_later(_SLOW_AFTER, self._note_slow, job)
+        outcome: Built | Exception
+        try:
+            if self._closing:  # this load may need their memory
+                await asyncio.wait(self._closing, timeout=_WAIT_FOR_DRAIN)
+            if not job.is_converted:
+                await in_daemon_thread(self._reader.check_own_config, job.source)
+            outcome = await self._host.build(job)
+        except Exception as error:
+            outcome = error
         finally:
-            self._loading = None
-        self._faults.pop(version, None)
-        loaded.made_from = made_from
-        return loaded
+            timer.cancel()
+        if self._jobs.get(build) is not job:  # the repository no longer has it
+            if isinstance(outcome, Built) and outcome.loaded:
+                self._retire(outcome.loaded)
+            return
+        del self._jobs[build]
+        if isinstance(outcome, Built):
+            self._note_built(build, outcome)
+        elif isinstance(outcome, UnwantedError):
+            if not self._is_awaited():
+                self._sleep()
+                return
+        elif job.is_witness:
+            log.info("%s/%s can't be examined: %s", self.name, build.version, outcome)
+            self._traits[build] = None
+        else:
+            self._note_failure(build, outcome)
+        self._advance()
 
-    def _has_failed(self, version: str, listing: Listing, config: ModelConfig) -> bool:
-        """Whether loading it from the same files failed recently."""
-        fault = self._faults.get(version)
-        if not fault or monotonic() > fault.since + _RETRY_AFTER:
-            return False
-        return fault.made_from == _made_from(version, listing, config)
+    def _note_slow(self, job: Job) -> None:
+        if self._wanted and not self._wanted.is_explicit:
+            job.is_slow = True
+            self._advance()
 
-    def _report(self, version: str, error: StartupError, made_from: object) -> None:
-        fault = _Fault(str(error), public_reason(error), made_from)
-        if self._faults.get(version) != fault:
-            log.error("%s: %s", f"{self.name}/{version}".rstrip("/"), error)
-        self._faults[version] = fault
+    def _note_built(self, build: Build, built: Built) -> None:
+        self._faults.pop(build, None)
+        self._infos[build], self._traits[build] = built.info, built.traits
+        if self._plan and build in self._plan.builds.values():
+            self.description = self._described(self._plan)
+        if built.loaded:
+            self._verified.add(build)
+            if self.is_awake:
+                self._open[build] = built.loaded
+            else:
+                self._retire(built.loaded)
 
+    def _note_failure(self, build: Build, error: Exception) -> None:
+        self._faults[build] = fault = self._fault_after(self._faults.get(build), error)
+        self._failed.add(build)
+        is_planned = self._plan and build in self._plan.builds.values()
+        if is_planned and build not in self._verified and not isinstance(fault.error, StoreError):
+            # Its description promised too much, so the plan before it stands.
+            self._plan = self._served
+            self.description = self._described(self._plan) if self._plan else None
 
-def public_reason(error: StartupError) -> str:
-    """The error as callers may see it: without addresses, buckets or absolute paths."""
-    if isinstance(error, StoreError):
-        return "the repository could not be read or copied; the predictor's log has the cause"
-    return redact(_URL_OR_PATH.sub("<hidden>", str(error)))
+    def _fault_after(self, earlier: Fault | None, error: Exception) -> Fault:
+        if isinstance(error, StoreError):
+            metrics.STORE_ERRORS.inc()
+        elif isinstance(error, TooLargeError):
+            metrics.REFUSALS.labels(model_label(self.name)).inc()
+        if not isinstance(error, StartupError):
+            error = StartupError(first_line(error))
+        return Fault.after(earlier, error)
 
+    def _sleep(self) -> None:
+        self.is_awake, self._rest, self.demand.since_load = False, None, 0
+        leaving, self._open = self._open, {}
+        self._publish()
+        for loaded in leaving.values():
+            self._retire(loaded)
+        self._notify()
 
-def _made_from(version: str, listing: Listing, config: ModelConfig) -> object:
-    return listing.files_of(version), config.load_settings
+    def _retire(self, loaded: LoadedVersion) -> None:
+        self._closing.add(task := self._host.in_background(loaded.close()))
+        task.add_done_callback(self._closing.discard)
+        task.add_done_callback(lambda _: self._host.tidy(self.name))

@@ -1,4 +1,4 @@
-"""A model's loaded versions, and which of them a request gets."""
+"""A model's versions, and which of them a request gets."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -15,7 +15,6 @@ class LoadedVersion:
 
     servable: Servable
     held: AsyncExitStack = field(default_factory=AsyncExitStack)  # its hooks and its files
-    made_from: object = None  # in a repository, its files and config, to detect a change
     leases: int = 0
 
     def __enter__(self) -> Servable:
@@ -33,41 +32,49 @@ class LoadedVersion:
 
 
 @dataclass(frozen=True)
-class Versions:
-    """Immutable. A reload replaces it whole, so that no request sees half of a change."""
+class Description:
+    """What the metadata says of a model, whether or not it is in memory."""
 
-    loaded: dict[str, LoadedVersion]
+    infos: dict[str, ModelInfo]  # by version
     traffic: dict[str, float] = field(default_factory=dict)  # empty outside a repository
 
     def __str__(self) -> str:
         total = sum(self.traffic.values())
         shares = (
-            f"{v} ({self.traffic.get(v, 0) / total:.0%})" for v in sorted(self.loaded, key=int)
+            f"{v} ({self.traffic.get(v, 0) / total:.0%})" for v in sorted(self.infos, key=int)
         )
         return f"now serving version {', '.join(shares)}"
 
     @cached_property
-    def _main(self) -> ModelInfo:
+    def main(self) -> ModelInfo:
         """Describes the version with the largest share, which metadata lists last."""
-        main = max(self.traffic, key=lambda v: (self.traffic[v], int(v)), default=min(self.loaded))
-        others = sorted(self.loaded.keys() - {main}, key=int)
-        info = self.loaded[main].servable.info
-        return replace(info, versions=(*others, main), traffic=self.traffic)
+        main = max(self.traffic, key=lambda v: (self.traffic[v], int(v)), default=min(self.infos))
+        others = sorted(self.infos.keys() - {main}, key=int)
+        return replace(self.infos[main], versions=(*others, main), traffic=self.traffic)
 
-    def describe(self, version: str) -> ModelInfo:
-        self._main.check_version(version)
-        if not version:
-            return self._main
-        return replace(self.loaded[version].servable.info, traffic=self.traffic)
+    def of(self, version: str) -> ModelInfo:
+        self.main.check_version(version)
+        return replace(self.infos[version], traffic=self.traffic) if version else self.main
 
-    def choose(self, version: str, fingerprint: str | None) -> LoadedVersion:
+    def choose(self, version: str, fingerprint: str | None) -> str:
         """A caller that sends a fingerprint has already picked a version by the shares."""
         if version:
-            self._main.check_version(version)
-            return self.loaded[version]
+            self.main.check_version(version)
+            return version
         if not fingerprint:
-            return self.loaded[self._main.draw_version()]
+            return self.main.draw_version()
         for each in self.traffic:
-            if self.loaded[each].servable.info.fingerprint == fingerprint:
-                return self.loaded[each]
-        return self.loaded[self._main.version]
+            if self.infos[each].fingerprint == fingerprint:
+                return each
+        return self.main.version
+
+
+@dataclass(frozen=True)
+class Versions:
+    """Immutable. A reload replaces it whole, so that no request sees half of a change."""
+
+    description: Description
+    loaded: dict[str, LoadedVersion]
+
+    def choose(self, version: str, fingerprint: str | None) -> LoadedVersion:
+        return self.loaded[self.description.choose(version, fingerprint)]

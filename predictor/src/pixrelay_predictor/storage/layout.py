@@ -9,6 +9,7 @@ from pixrelay_predictor.spec import MODEL_NAME
 
 CONFIG, TRITON_CONFIG = "config.yaml", "config.pbtxt"
 VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+_TRAINING_LOG = re.compile(r"\.log$|\.tfevents\.")  # it may grow for as long as a model serves
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Listing:
 
     shared: list[Entry] = field(default_factory=list)  # beside the versions' folders
     versions: dict[str, list[Entry]] = field(default_factory=dict)
+    fault: str = ""  # why its folder can't be listed
 
     @property
     def is_model(self) -> bool:
@@ -26,22 +28,21 @@ class Listing:
     def shared_file(self, name: str) -> Entry | None:
         return next((each for each in self.shared if each.path.endswith(f"/{name}")), None)
 
-    def files_of(self, version: str) -> list[Entry]:
-        """The version's files and the shared ones, except config.yaml, which holds `traffic`."""
-        config = self.shared_file(CONFIG)
-        return [each for each in self.shared if each != config] + self.versions[version]
-
 
 def group_by_model(entries: Iterable[Entry]) -> tuple[dict[str, Listing], set[str]]:
     """Returns each model's files by its name, and a warning for each folder that is ignored."""
     models: dict[str, Listing] = {}
     warnings = set()
     for entry in entries:
+        if _TRAINING_LOG.search(entry.path):
+            continue
         match entry.path.split("/"):
             case [file] if file in (CONFIG, TRITON_CONFIG):
                 warnings.add(f"{file} is ignored: it belongs in a model's folder")
             case [name, _, *_] if not MODEL_NAME.fullmatch(name):
                 warnings.add(f"{name}/ is ignored: a name has letters, digits, '_', '.' and '-'")
+            case [name, ""]:
+                models.setdefault(name, Listing()).fault = entry.fault
             case [name, _]:
                 models.setdefault(name, Listing()).shared.append(entry)
             case [name, version, _, *_] if VERSION.fullmatch(version):

@@ -1,0 +1,171 @@
+"""Makes one build of a repository's version: it is copied, admitted to memory, and loaded."""
+
+import asyncio
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from pixrelay.errors import StartupError, first_line
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.metrics import model_label
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.process.user_code import forget_code_in
+from pixrelay.protocol import handler
+from pixrelay.resolver.recipes import default_recipe
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.loading.memory import Footprint, estimate
+from pixrelay_predictor.loading.room import TooLargeError
+from pixrelay_predictor.loading.version_specs import version_spec
+from pixrelay_predictor.registry import metrics
+from pixrelay_predictor.registry.opener import Opener
+from pixrelay_predictor.registry.policy import LABELS, OWN_RECIPE, RECIPE, Traits
+from pixrelay_predictor.registry.space import Space
+from pixrelay_predictor.registry.versions import LoadedVersion
+from pixrelay_predictor.registry.wanted import Source
+from pixrelay_predictor.spec import ModelSpec
+from pixrelay_predictor.storage.copies import Copies
+
+log = logging.getLogger(__name__)
+
+# Each kind of work has its own turns, so a rollback never queues behind a download or conversion.
+_DOWNLOADS_AT_ONCE, _CONVERSIONS_AT_ONCE, _COMPILES_AT_ONCE = 16, 3, 4
+
+
+class UnwantedError(Exception):
+    """Nobody waits for the build any more."""
+
+
+@dataclass(eq=False)
+class Job:
+    source: Source
+    compiles: bool  # or else it only learns what the metadata says
+    is_witness: bool  # it is examined for another version's sake, and need not fit in memory
+    is_converted: bool  # by this process
+    is_reload: bool
+    patience: float  # seconds for which a store that is down is retried
+    is_awaited: Callable[[], bool]
+    dropped: threading.Event = field(default_factory=threading.Event)
+    is_slow: bool = False
+
+    def check_wanted(self) -> None:
+        """Only between steps: a thread that is loading can't be stopped."""
+        if self.dropped.is_set() or not self.is_awaited():
+            raise UnwantedError
+
+
+class Built(NamedTuple):
+    info: ModelInfo
+    traits: Traits
+    loaded: LoadedVersion | None
+
+
+class Builder:
+    def __init__(
+        self, settings: PredictorSettings, copies: Copies, opener: Opener, space: Space
+    ) -> None:
+        self._settings, self._copies, self._opener, self._space = settings, copies, opener, space
+        self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+        self._conversions = asyncio.Semaphore(_CONVERSIONS_AT_ONCE)
+        self._compiles = asyncio.Semaphore(_COMPILES_AT_ONCE)
+        self._versions_by_copy: Counter[Path] = Counter()
+
+    async def build(self, job: Job) -> Built:
+        """Raises StartupError or UnwantedError."""
+        async with AsyncExitStack() as held:
+            files = held.enter_context(ExitStack())
+            copy = await self._copy(job, files)
+            held.enter_context(self._using_code_in(copy))
+            with _without_path(copy):
+                spec, need = await in_daemon_thread(self._spec, job, copy, files)
+                if not job.compiles:
+                    info = await self._describe(job, spec, need)
+                    return Built(info, _traits(info, spec), None)
+                loaded = await self._load(job, spec, need, held)
+            loaded.held.push_async_exit(held.pop_all())
+            return Built(info := loaded.servable.info, _traits(info, spec), loaded)
+
+    async def _copy(self, job: Job, files: ExitStack) -> Path:
+        entries, patience = job.source.files, job.patience
+        hold = partial(self._copies.hold, entries, files, patience=patience, cancelled=job.dropped)
+        async with nullcontext() if self._copies.has(entries) else self._downloads:
+            job.check_wanted()
+            return await in_daemon_thread(hold)
+
+    def _spec(self, job: Job, copy: Path, files: ExitStack) -> tuple[ModelSpec, Footprint]:
+        source = job.source
+        spec = version_spec(copy, source.name, source.version, source.config, self._settings)
+        spec = self._opener.completed(replace(spec, is_reload=job.is_reload))
+        files.enter_context(spec.held)
+        return spec, estimate(spec)
+
+    async def _describe(self, job: Job, spec: ModelSpec, need: Footprint) -> ModelInfo:
+        if not job.is_witness:
+            self._space.check(spec.name, need)
+        if job.is_converted or not need.converts:
+            return await self._opener.describe(spec, need)
+        for_a_while = replace(need, kept=0)
+        async with (
+            self._conversions,
+            self._space.admitted(spec.name, for_a_while, None, job.check_wanted),
+        ):
+            return await self._opener.describe(spec, need)
+
+    async def _load(
+        self, job: Job, spec: ModelSpec, need: Footprint, held: AsyncExitStack
+    ) -> LoadedVersion:
+        converts = need.converts and not job.is_converted
+        async with (
+            self._conversions if converts else nullcontext(),
+            self._space.admitted(spec.name, need, held, job.check_wanted),
+            nullcontext() if converts else self._compiles,  # never held while waiting for room
+        ):
+            job.check_wanted()
+            level = logging.DEBUG if job.is_reload else logging.INFO
+            log.log(level, "loading version %s of %s", spec.version, spec.name)
+            loaded = await self._opener.load(spec, need)
+        metrics.LOADS.labels(model_label(spec.name)).inc()
+        return loaded
+
+    @contextmanager
+    def _using_code_in(self, copy: Path) -> Iterator[None]:
+        """After a change of the config alone, the old and new LoadedVersion share a copy."""
+        self._versions_by_copy[copy] += 1
+        try:
+            yield
+        finally:
+            self._versions_by_copy -= Counter([copy])
+            if copy not in self._versions_by_copy:
+                forget_code_in(copy)
+
+
+@contextmanager
+def _without_path(copy: Path) -> Iterator[None]:
+    """Any failure becomes a StartupError that names files as they lie in the repository."""
+    try:
+        yield
+    except UnwantedError:
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, StartupError) else first_line(error)
+        cause = cause.replace(f"{copy}/", "")
+        raise (TooLargeError if isinstance(error, TooLargeError) else StartupError)(cause) from None
+
+
+def _traits(info: ModelInfo, spec: ModelSpec) -> Traits:
+    """An archive's handler, and a model's own hook, may do the work of a recipe and of labels."""
+    said, is_handler = spec.overrides, info.platform == handler.PLATFORM
+    is_stated = said.drops_stated_recipe or any(edit.recipe for edit in said.edits)
+    # `--recipe imagenet` fills in for a config that has yet to come, too.
+    is_filled_in = said.imagenet_origin and not is_stated and info.recipe == default_recipe(info)
+    has = {
+        RECIPE: info.recipe or spec.hook or is_handler,
+        OWN_RECIPE: (info.recipe and not is_filled_in) or spec.hook or is_handler,
+        LABELS: info.labels or is_handler,
+    }
+    return Traits(frozenset(filter(has.get, has)), info.task == "embedding")

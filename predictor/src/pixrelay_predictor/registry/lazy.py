@@ -1,0 +1,124 @@
+"""The registry for --model-control lazy: a model is loaded by its first request.
+
+Until a model is asked for, it costs only its lines in the listing. Its metadata needs a copy and
+a conversion, but no room among the loaded models. `space.py` says which model is evicted.
+"""
+
+import asyncio
+import logging
+from contextlib import AbstractContextManager, suppress
+from time import monotonic
+
+from pixrelay.errors import PixrelayError, UnavailableError
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.headers import FINGERPRINT, Headers
+from pixrelay.protocol.repository import LAZY_LOADING
+from pixrelay.serving.registry import unknown_model
+from pixrelay.serving.servable import Servable
+from pixrelay_predictor.registry import metrics
+from pixrelay_predictor.registry.follower import Follower
+from pixrelay_predictor.registry.repository import RepositoryRegistry
+from pixrelay_predictor.registry.versions import Description
+
+log = logging.getLogger(__name__)
+
+_WAIT_FOR_PINNED = 120.0  # seconds; then the predictor goes ready, and they load on
+
+
+class LazyRegistry(RepositoryRegistry):
+    extensions = (LAZY_LOADING,)
+
+    async def names(self, headers: Headers) -> list[str]:
+        return self._names()
+
+    def must_load(self, name: str) -> bool:
+        return name not in self._models and name in self._listings.models
+
+    async def lease(
+        self, name: str, version: str, headers: Headers
+    ) -> AbstractContextManager[Servable]:
+        if name not in self._models:
+            await self._bring_in(name, version)
+        versions = self._versions(name)
+        loaded = versions.choose(version, headers.get(FINGERPRINT))
+        self._followers[name].demand.note(monotonic())
+        return loaded
+
+    async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        if name in self._models:
+            return await super().describe(name, version, headers)
+        follower = self._known(name)
+        try:
+            async with asyncio.timeout(self._settings.request_timeout):
+                with follower.awaited():
+                    return (await self._description(follower)).of(version)
+        except TimeoutError:
+            raise UnavailableError(f"{name} is still being prepared; retry soon") from None
+
+    async def check_ready(self, name: str, version: str, headers: Headers) -> None:
+        """A model that has never been tried counts as ready."""
+        if version or name in self._models:  # only a description tells which versions serve
+            await self.describe(name, version, headers)
+        elif self._known(name).is_broken or not self._listings.models[name].versions:
+            raise self._absent(name)
+
+    async def _bring_in(self, name: str, version: str) -> None:
+        follower, started = self._known(name), monotonic()
+        try:
+            with follower.awaited():
+                # First, so that nothing is evicted for a version that isn't there or is broken.
+                (await self._description(follower)).main.check_version(version)
+                follower.wake()
+                await follower.until(lambda: follower.is_serving or follower.is_done)
+        finally:
+            metrics.WAITED.observe(monotonic() - started)
+
+    async def _description(self, follower: Follower) -> Description:
+        follower.follow(self._listings.folder(follower.name))
+        await follower.until(
+            lambda: (
+                follower.is_done
+                or (follower.description and (follower.is_at_rest or follower.is_awake))
+            )
+        )
+        if not follower.description:
+            raise self._absent(follower.name)
+        return follower.description
+
+    def _known(self, name: str) -> Follower:
+        if not self._has_started or name not in self._listings.models:
+            raise self._absent(name)
+        return self._follower(name, is_on_demand=not self._is_pinned(name))
+
+    def _names(self) -> list[str]:
+        listed = (name for name, listing in self._listings.models.items() if listing.versions)
+        return sorted({*listed, *self._models})
+
+    def _absent(self, name: str) -> PixrelayError:
+        if self._has_started and name not in self._listings.models:
+            return unknown_model(name, self._names())
+        return super()._absent(name)
+
+    def _is_pinned(self, name: str) -> bool:
+        return name in self._settings.load_model or "*" in self._settings.load_model
+
+    def _evictable(self, name: str) -> Follower | None:
+        return None if self._is_pinned(name) else self._followers.get(name)
+
+    async def _load_at_start(self) -> None:
+        settings, models = self._settings, self._listings.models
+        if settings.exit_on_error and not self._names():
+            raise self._nothing_to_serve([])
+        for name in {*settings.load_model} - {*models, "*"}:
+            log.warning("--load-model: there is no model named %r yet", name)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_FOR_PINNED):
+                await asyncio.gather(*map(self._followed, filter(self._is_pinned, models)))
+        log.info("%d models, which are loaded by their first requests", len(self._names()))
+
+    def _follow_all(self) -> None:
+        """A model that is not in memory follows the repository when it is next asked for."""
+        for name in self._listings.models:
+            follower = self._follower(name) if self._is_pinned(name) else self._followers.get(name)
+            if follower and (follower.is_active or follower.report.problems):
+                follower.follow(self._listings.folder(name))

@@ -1,0 +1,72 @@
+"""Turns a spec into a version that can serve, with its hooks and its batcher."""
+
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from pixrelay.errors import StartupError
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import in_daemon_thread
+from pixrelay.process.user_code import hook_model
+from pixrelay.resolver.decisions import decisions
+from pixrelay.serving.compose import Composer, config_hooks
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.batcher import Batcher
+from pixrelay_predictor.formats import format_of
+from pixrelay_predictor.loading.memory import Footprint
+from pixrelay_predictor.loading.room import Room
+from pixrelay_predictor.registry.versions import LoadedVersion
+from pixrelay_predictor.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+class Opener:
+    def __init__(
+        self, settings: PredictorSettings, *, is_front: bool, is_behind_hook: bool
+    ) -> None:
+        self.composer = Composer(settings)
+        self.room = Room(settings)
+        self.devices: set[str] = set()  # that models have been loaded on
+        self._settings = settings
+        self._is_front = is_front  # no transformer stands before this one, as in `pixrelay check`
+        self._is_behind_hook = is_behind_hook  # the transformer has --preprocess, as in `serve`
+
+    def completed(self, spec: ModelSpec) -> ModelSpec:
+        """With what the service's own hooks mean for it. `describe` and `load` take this."""
+        settings = self._settings
+        has_hook = spec.hook or (settings.preprocess and not self._is_front)
+        if has_hook and format_of(spec.location).is_handler:
+            raise StartupError("with an archive, --preprocess belongs on the transformer")
+        if settings.preprocess or self._is_behind_hook:
+            return replace(spec, overrides=replace(spec.overrides, has_hook=True))
+        return spec
+
+    async def describe(self, spec: ModelSpec, need: Footprint) -> ModelInfo:
+        """What `load` would serve, without compiling it."""
+        return self._as_served(await in_daemon_thread(self.room.describe, spec, need), spec)
+
+    async def load(self, spec: ModelSpec, need: Footprint) -> LoadedVersion:
+        """Loads and warms a model, which nothing serves yet."""
+        started, settings = monotonic(), self._settings
+        _, path = hook_model([f"{spec.name}={spec.location}"])
+        load = partial(self.room.load, spec, need, on_demand=settings.model_control == "lazy")
+        async with AsyncExitStack() as held:
+            if hooks := await config_hooks(spec.hook, settings, path):
+                held.push_async_callback(in_daemon_thread, hooks.close)
+            loaded = await in_daemon_thread(load)
+            loaded.start_tuning()
+            info = self._as_served(loaded.info, spec)
+            batcher = Batcher(loaded.engine, info, settings.max_queue_size, loaded.lane_warm_up)
+            await in_daemon_thread(batcher.wait_until_warm)
+            self.devices.add(loaded.device)
+            for decision in () if spec.is_reload else decisions(info):
+                log.info("%s: %s", info.name, decision)
+            log.info("loaded %s on %s in %.1f s", info.name, info.platform, monotonic() - started)
+            servable = self.composer.compose(info, batcher, hooks, loaded.text_tower)
+            return LoadedVersion(servable, held.pop_all())
+
+    def _as_served(self, info: ModelInfo, spec: ModelSpec) -> ModelInfo:
+        return replace(info, hooked=True) if spec.hook or self.composer.hooks else info

@@ -1,0 +1,169 @@
+"""--model-control lazy: models are loaded by their requests, and evicted when idle."""
+
+import asyncio
+import math
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from pixrelay.errors import DeadlineError, NotFoundError, StartupError, UnavailableError
+from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.registry.space import Demand, choose_victim
+from tests.repository.in_process import counted, in_a_loop, predictor, until
+from tests.repository.support import IMAGES, add_version, answering_version, index
+from tests.support.calls import metric
+from tests.support.requests import ok
+from tests.support.services import running, transformer_for
+
+VERSIONS = {"a": 1, "b": 2, "c": 3, "d": 4}  # each answers in its own way
+
+
+@pytest.fixture
+def models(tmp_path):
+    for name, version in VERSIONS.items():
+        add_version(tmp_path / "models", version, name)
+    return tmp_path / "models"
+
+
+async def call(pod, names):
+    for name in names:
+        assert await pod.answers_as(VERSIONS[name], name)
+
+
+def loads():
+    return {name: counted("model_loads_total", model=name) for name in VERSIONS}
+
+
+@in_a_loop
+async def test_callers_share_a_load_and_the_least_recently_used_model_goes(models):
+    async with predictor(models, "lazy", max_loaded_models=2) as pod:
+        assert await pod.loaded() == set()
+        assert await pod.registry.names({}) == [*VERSIONS]
+        before, waits = loads(), counted("model_load_wait_seconds_count")
+        evictions = counted("model_evictions_total", model="b")
+        await call(pod, "ab")
+        await call(pod, "a")
+        await asyncio.gather(*(call(pod, "c") for _ in range(8)))
+        assert await pod.loaded() == {"a", "c"}
+        assert [count - before[name] for name, count in loads().items()] == [1, 1, 1, 0]
+        assert counted("model_evictions_total", model="b") == evictions + 1
+        assert counted("model_load_wait_seconds_count") == waits + 10
+        assert counted("models_loaded") == 2
+        assert await pod.reason("b", "2") == await pod.reason("d", "4") == "unloaded"
+
+
+@in_a_loop
+async def test_metadata_and_readiness_load_nothing_and_outlast_an_eviction(models):
+    async with predictor(models, "lazy", max_loaded_models=1) as pod:
+        await call(pod, "a")
+        before = loads()
+        assert await pod.plane.model_ready("c", "", {})
+        assert [await pod.plane.model_ready("b", version, {}) for version in "12"] == [False, True]
+        described = (await pod.info("b")).to_metadata()
+        for name, version in (("absent", ""), ("b", "7")):
+            with pytest.raises(NotFoundError):
+                await pod.answers_as(1, name, version)
+        assert (await pod.loaded(), loads()) == ({"a"}, before)
+        for name in "bab":
+            await call(pod, name)
+            assert (await pod.info("b")).to_metadata() == described
+    async with predictor(models, "poll") as other:
+        assert (await other.info("b")).to_metadata() == described
+
+
+@in_a_loop
+async def test_a_model_in_flight_is_never_evicted_and_a_wait_ends_at_the_deadline(models):
+    async with predictor(models, "lazy", max_loaded_models=1, request_timeout=0.2) as pod:
+        with await pod.registry.lease("a", "", {}):
+            with pytest.raises(DeadlineError):
+                await call(pod, "b")
+            await until(lambda: not pod.registry._followers["b"].is_awake)  # its load is given up
+            waiting = asyncio.create_task(pod.registry.lease("c", "", {}))
+            await until(lambda: "c" in pod.registry._followers)
+            assert await pod.loaded() == {"a"}
+        with await waiting as model:
+            assert model.info.name == "c"
+            assert await pod.loaded() == {"c"}
+
+
+@in_a_loop
+async def test_a_pinned_model_stays_and_a_broken_one_harms_nothing(models):
+    (models / "d/4/model.xml").write_text("")
+    pins = "a", "d", "absent"
+    async with predictor(models, "lazy", load_model=pins, max_loaded_models=3) as pod:
+        assert await pod.loaded() == {"a"}
+        (add_version(models, 1, "e") / "model.xml").write_text("")
+        add_version(models, 5, "f")
+        await pod.poll()
+        await call(pod, "bc")
+        for name in "de":
+            with pytest.raises(UnavailableError):
+                await pod.answers_as(1, name)
+            assert not await pod.plane.model_ready(name, "", {})
+        assert await pod.loaded() == {"a", "b", "c"}
+        assert await pod.answers_as(5, "f")
+        assert await pod.loaded() == {"a", "c", "f"}
+    with pytest.raises(StartupError, match="pins more than"):
+        PredictorSettings(model_control="lazy", load_model=pins, max_loaded_models=2)
+
+
+@in_a_loop
+async def test_loaded_and_evicted_models_follow_the_repository(models):
+    async with predictor(models, "lazy", max_loaded_models=1) as pod:
+        await call(pod, "abc")
+        for name in "ac":
+            add_version(models, 5, name)
+        (models / "b/2/model.xml").write_text("")  # its copy in the cache serves on
+        shutil.rmtree(models / "d")
+        await pod.poll()
+        assert await pod.registry.names({}) == ["a", "b", "c"]
+        assert await pod.answers_as(5, "c") and await pod.answers_as(5, "a")
+        await call(pod, "b")
+
+
+def tenant(*times, since_load=math.inf, is_idle=True):
+    demand = Demand()
+    for time in times:
+        demand.note(time)
+    demand.since_load = min(since_load, len(times))
+    return SimpleNamespace(demand=demand, is_idle=is_idle)
+
+
+STEADY, BURST = [9.0, 9.2, 9.4, 9.6, 9.8], [9.0, 9.01, 9.02, 9.03, 9.04]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "newcomer", "waited", "victim"),
+    [
+        (tenant(1, 2, 3), tenant(9), tenant(), 0, "first"),
+        (tenant(*BURST), tenant(9.9), tenant(), 0, "first"),
+        (tenant(1, is_idle=False), tenant(9), tenant(), 0, "second"),
+        # One caller keeps calling the first, and another goes through many.
+        (tenant(*STEADY), tenant(9.9), tenant(), 0, "second"),
+        (tenant(*STEADY, since_load=1), tenant(9.9), tenant(5), 0, "second"),
+        (tenant(*STEADY), tenant(9.9, is_idle=False), tenant(), 5, None),
+        # Models that only take turns don't wait for one another.
+        (tenant(*STEADY, since_load=1), tenant(9.9), tenant(*STEADY), 0, "first"),
+        # Both are in demand.
+        (tenant(8.8, *STEADY), tenant(*STEADY), tenant(), 0.5, None),
+        (tenant(8.8, *STEADY), tenant(*STEADY), tenant(), 1.5, "second"),
+    ],
+)
+def test_the_choice_of_a_victim(first, second, newcomer, waited, victim):
+    assert choose_victim({"first": first, "second": second}, newcomer.demand, 10, waited) == victim
+
+
+def test_callers_get_the_right_model_through_a_transformer_while_models_come_and_go(models):
+    flags = "--model-repository", models, "--model-control", "lazy", "--max-loaded-models", 2
+    with running("predictor", *flags) as lazy, transformer_for(lazy, "grpc-v2") as front:
+        assert ok(front.http.get("/v2/models/b"))["versions"] == ["2"]
+        assert metric(lazy, "model_loads_total") == 0
+        with ThreadPoolExecutor(6) as pool:
+            names = "abcdacbd" * 3
+            answers = [*pool.map(lambda name: answering_version(front, name), names)]
+        assert answers == [VERSIONS[name] for name in names]
+        assert [entry["state"] for entry in index(front).values()].count("READY") == 2
+        assert metric(lazy, "model_evictions_total") == metric(lazy, "model_loads_total") - 2
+        assert front.http.post("/serve/absent", content=IMAGES[0]).status_code == 404

@@ -1,0 +1,198 @@
+"""The reload policy as a table. A build is written as its version, with a ' for newer files."""
+
+import pytest
+
+from pixrelay_predictor.registry.policy import (
+    LABELS,
+    OWN_RECIPE,
+    PARTS,
+    Build,
+    Examine,
+    Faults,
+    Load,
+    Loaded,
+    Plan,
+    Rest,
+    Serve,
+    Traits,
+    Unload,
+    Wanted,
+    next_step,
+)
+from pixrelay_predictor.storage.pbtxt import VersionPolicy
+
+
+def builds(text):
+    return [Build(word.rstrip("'"), word) for word in text.split()]
+
+
+def by_version(text):
+    return {build.version: build for build in builds(text)}
+
+
+def shares(traffic):
+    return {str(version): share for version, share in traffic.items()}
+
+
+def follow(
+    listed,
+    traffic=None,
+    *,
+    serving="",
+    serving_traffic=None,
+    evicted=False,
+    broken="",
+    stuck="",
+    slow="",
+    unlabelled="",
+    filled_in="",
+    embedder=False,
+    **about,
+):
+    """Takes every step, and tells them. A load that is `stuck` or `slow` never ends."""
+    wanted = Wanted(by_version(listed), shares(traffic or {}), **about)
+
+    def traits_of(build):
+        lacks = {LABELS: unlabelled, OWN_RECIPE: filled_in}
+        return Traits(
+            frozenset(p for p in PARTS if build not in builds(lacks.get(p, ""))), embedder
+        )
+
+    old, told, failed = by_version(serving), [], set()
+    plan = Plan(old, shares(serving_traffic or {max(old): 100})) if old else None
+    ready, traits = {*(() if evicted else old.values())}, {b: traits_of(b) for b in old.values()}
+    while True:
+        assert len(told) < 20, told
+        match next_step(wanted, Loaded(plan, ready, traits), Faults(failed, builds(slow))):
+            case Load(build) if build in builds(f"{stuck} {slow}"):
+                return ", ".join([*told, f"load {build.stamp}..."])
+            case Load(build) if build in builds(broken):
+                failed.add(build)
+                told.append(f"fail {build.stamp}")
+            case Load(build):
+                ready.add(build)
+                traits[build] = traits_of(build)
+                told.append(f"load {build.stamp}")
+            case Examine(build):
+                traits[build] = None if build in builds(broken) else traits_of(build)
+                told.append(f"examine {build.stamp}")
+            case Serve(plan):
+                assert {*plan.builds.values()} <= ready
+                each = (f"{b.stamp}:{plan.traffic.get(v, 0)}" for v, b in plan.builds.items())
+                told.append(f"serve {' '.join(sorted(each))}")
+            case Unload(build):
+                ready.remove(build)
+                told.append(f"unload {build.stamp}")
+            case Rest(held_back, refusal, is_waiting):
+                told += [f"hold {version}" for version in held_back]
+                return ", ".join(told + ["refuse"] * bool(refusal) + ["wait"] * is_waiting)
+
+
+def case(listed, traffic=None, *, steps, **state):
+    return pytest.param(listed, traffic, state, steps, id=f"{listed}|{traffic}|{state}")
+
+
+ALL, LATEST_TWO = VersionPolicy(None), VersionPolicy(2)
+CANARY = {"serving": "1 2", "serving_traffic": {1: 90, 2: 10}}
+CASES = [
+    # What is loaded.
+    case("1 2 10", steps="load 10, serve 10:100"),
+    case("1 2 3", {1: 9, 2: 1}, steps="load 1, load 2, load 3, serve 1:9 2:1 3:0"),
+    case("1 2", policy=ALL, steps="load 2, load 1, serve 1:0 2:100"),
+    case("1 2 3", policy=LATEST_TWO, broken="2", steps="load 3, fail 2, load 1, serve 1:0 3:100"),
+    case("1 2", policy=VersionPolicy(0, ("1",)), steps="load 1, serve 1:100"),
+    case("1 2", serving="1", steps="load 2, serve 2:100, unload 1"),
+    case("1'", serving="1", steps="load 1', serve 1':100, unload 1"),
+    case("1 2", {1: 50, 2: 50}, **CANARY, steps="serve 1:50 2:50"),
+    case("1 2", {1: 90, 2: 10}, **CANARY, steps=""),
+    # A new predictor.
+    case("", steps="refuse"),
+    case("1", broken="1", steps="fail 1, refuse"),
+    case("9 10 11", broken="11", steps="fail 11, load 10, serve 10:100"),
+    case("1 2", {1: 99, 2: 1}, broken="1", steps="fail 1, refuse"),
+    case("1 2", {1: 50, 2: 50}, broken="2", steps="load 1, fail 2, unload 1, refuse"),
+    case("2", {1: 99, 2: 1}, steps="refuse"),
+    case(
+        "1 2 3",
+        {1: 20, 2: 60, 3: 10, 4: 10},
+        broken="1",
+        steps="load 2, fail 1, load 3, serve 2:90 3:10, refuse",
+    ),
+    case("1 2", slow="2", steps="load 2..."),
+    case("1", changing={"1"}, steps="wait"),
+    # A running one.
+    case("1 2", serving="1", broken="2", steps="fail 2"),
+    case("1'", serving="1", broken="1'", steps="fail 1'"),
+    case("1 2", serving="1", changing={"2"}, steps=""),
+    case("1", serving="2", changing={"2"}, steps=""),
+    case("", serving="1", steps="refuse"),
+    case("1", serving="2", broken="1", steps="fail 1, refuse"),
+    case("1 2 3", {1: 90, 3: 10}, **CANARY, broken="3", steps="fail 3, refuse"),
+    case("0 1 2", {0: 50, 7: 50}, **CANARY, steps="refuse"),
+    case("1", {1: 90, 2: 10}, **CANARY, steps="refuse"),
+    case("1 2", {1: 90, 2: 10}, serving="1", slow="2", steps="wait"),
+    case("1 2'", {1: 10, 2: 90}, **CANARY, stuck="2'", steps="load 2'..."),
+    # Rollbacks.
+    case("1", serving="2", steps="load 1, serve 1:100, unload 2"),
+    case("1 2", {1: 100}, serving="2", steps="load 1, serve 1:100 2:0"),
+    case("1 2 3", {1: 100}, **CANARY, stuck="3", steps="serve 1:100, unload 2, load 3..."),
+    case(
+        "1 2 3",
+        {1: 90, 3: 10},
+        serving="2",
+        stuck="3",
+        steps="load 1, serve 1:100, unload 2, load 3...",
+    ),
+    case("1 3", serving="2", slow="3", steps="load 1, serve 1:100, unload 2"),
+    case("0 1", serving="2", slow="1", steps="load 1..."),
+    case("0 1", serving="2", unlabelled="0 1 2", steps="load 1, serve 1:100, unload 2"),
+    # A version that lacks what the one before it has.
+    case("1 2", serving="1", unlabelled="2", steps="load 2, unload 2, hold 2"),
+    case("1 2", serving="1", filled_in="2", steps="load 2, unload 2, hold 2"),
+    case("1'", serving="1", unlabelled="1'", steps="load 1', unload 1', hold 1"),
+    case("2", serving="1", unlabelled="2", steps="load 2, unload 2, hold 2, refuse"),
+    case("1 2", {1: 9, 2: 1}, serving="1", unlabelled="2", steps="load 2, serve 1:9 2:1"),
+    case("1 2", **CANARY, unlabelled="2", steps="serve 1:100, unload 2, hold 2"),
+    case("1 2", serving="1", unlabelled="1 2", steps="load 2, serve 2:100, unload 1"),
+    case("1 2", unlabelled="2", steps="load 2, examine 1, unload 2, load 1, serve 1:100, hold 2"),
+    case("1 2 3", unlabelled="1 2 3", steps="load 3, examine 2, serve 3:100"),
+    case("1 2", unlabelled="2", broken="1", steps="load 2, examine 1, serve 2:100"),
+    case("1 2", {2: 1}, unlabelled="2", steps="load 2, serve 2:1"),
+    case(
+        "1 2 3",
+        unlabelled="2 3",
+        with_config={"1"},
+        steps="load 3, examine 2, examine 1, unload 3, load 1, serve 1:100, hold 3, hold 2",
+    ),
+    # Embedders.
+    case("1 2", {1: 30, 2: 70}, embedder=True, steps="load 2, load 1, serve 1:0 2:100"),
+    case("1 2", {1: 50, 2: 50}, embedder=True, steps="load 1, load 2, serve 1:100 2:0"),
+    # An explicit load.
+    case("1 2", is_explicit=True, broken="2", steps="fail 2, refuse"),
+    case(
+        "1 2 3",
+        {1: 1},
+        serving="2",
+        is_explicit=True,
+        broken="3",
+        steps="load 1, fail 3, unload 1, refuse",
+    ),
+    case(
+        "1 2",
+        serving="1",
+        is_explicit=True,
+        unlabelled="2",
+        steps="load 2, unload 2, hold 2, refuse",
+    ),
+    # After an eviction.
+    case("1 2", serving="1", evicted=True, steps="load 2, serve 2:100"),
+    case("1'", serving="1", evicted=True, broken="1'", steps="fail 1', load 1"),
+    case("1 2", {2: 1}, serving="1", evicted=True, broken="2", steps="fail 2, load 1, refuse"),
+    case("1 2", serving="2", evicted=True, broken="2", steps="fail 2, refuse"),
+    case("1 2", serving="1", evicted=True, slow="2", steps="load 1"),
+]
+
+
+@pytest.mark.parametrize(("listed", "traffic", "state", "steps"), CASES)
+def test_the_steps(listed, traffic, state, steps):
+    assert follow(listed, traffic, **state) == steps
