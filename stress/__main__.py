@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from stress import fairness, faults, limits, many, memory, overload, soak
+from stress import bulk, fairness, faults, limits, many, memory, overload, soak
 from stress.report import Report
 
 SCENARIOS = {
@@ -21,6 +21,7 @@ SCENARIOS = {
     "many": many.many,
     "fairness": fairness.fairness,
     "scaling": limits.scaling,
+    "bulk": bulk.bulk,
     "soak": soak.soak,
 }
 

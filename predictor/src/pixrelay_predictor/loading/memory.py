@@ -105,4 +105,5 @@ def _torch() -> int:
 
 def _size(files: Iterable[Path]) -> int:
     """Without a converted text tower, whose memory the first text claims."""
-    return sum(file.stat().st_size for file in files if file.name not in TEXT_FILES)
+    # The load says better than we could that a file is missing.
+    return sum(f.stat().st_size for f in files if f.name not in TEXT_FILES and f.exists())
