@@ -2,7 +2,7 @@
 
 import io
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 import pixrelay
 
@@ -16,7 +16,8 @@ class Preprocess:
         unwanted = request.options.get("without", "3")
         if not unwanted.isdecimal():
             raise pixrelay.BadInputError("without: expected the index of a class")
-        photo = ImageOps.exif_transpose(Image.open(io.BytesIO(state["photo"]))).convert("RGB")
-        photo.putalpha(Image.fromarray(request.images[0].mask(data[0].argmax(0) != int(unwanted))))
+        (image,) = request.images
+        photo = image.open(state["photo"])
+        photo.putalpha(Image.fromarray(image.mask(data[0].argmax(0) != int(unwanted))))
         photo.save(file := io.BytesIO(), "PNG")
         return pixrelay.Response(file.getvalue(), "image/png")

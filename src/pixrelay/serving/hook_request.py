@@ -4,19 +4,30 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from pixrelay.imaging.geometry import Placement
 from pixrelay.imaging.masks import plane_in_photo
+from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.recipe import Recipe
 from pixrelay.tensors import Array
+
+_FULL_SIZE = Recipe(mode="fit", size=(16384, 16384), enlarge=False)  # the most that a recipe allows
 
 
 class HookImage:
     """One photo that the built-in preprocessing made into the model's input."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, max_pixels: int) -> None:
+        self._max_pixels = max_pixels
         self._placement = placement
         self.size = placement.upright_size
         self.tensor_size = placement.tensor
+
+    def open(self, file: bytes) -> Image.Image:
+        """The photo in its file, upright and in sRGB. Pillow alone can't read HEIC."""
+        pixels = Preprocessor(self._max_pixels).prepare(file, _FULL_SIZE).pixels
+        return Image.fromarray(pixels.transpose(1, 2, 0)).resize(self.size)
 
     def boxes(self, boxes: ArrayLike) -> Array:
         """From xmin, ymin, xmax and ymax in the tensor's pixels to those in the photo's."""

@@ -10,6 +10,7 @@ from pixrelay.errors import BadInputError, HookError, first_line, quoted, redact
 from pixrelay.model.contract import TensorSpec
 from pixrelay.process.threads import LARGE_BINARY
 from pixrelay.protocol import files, jsontext
+from pixrelay.protocol.texts import text_payload
 from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor, dtype_of, encoded
 
 
@@ -32,6 +33,9 @@ def is_heavy(value: Any) -> bool:
 
 def to_inputs(value: Any, specs: Sequence[TensorSpec]) -> Tensors:
     by_name = {spec.name: spec for spec in specs}
+    match value, specs:
+        case {"text": str(text), **others}, [first] if not others and first.dtype != "BYTES":
+            return {first.name: bytes_tensor([text_payload(text)])}  # a text, handed on as it came
     if not isinstance(value, dict):
         values = value if len(specs) > 1 and isinstance(value, list | tuple) else [value]
         value = dict(zip([*(by_name or ["input-0"]), "extra"], values, strict=False))

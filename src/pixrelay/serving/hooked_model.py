@@ -43,6 +43,7 @@ class HookedModel(Servable):
         self._inner = inner
         self._hooks = hooks
         self._max_payloads = settings.max_images
+        self._max_pixels = settings.max_pixels
         self._keys = Keys(settings)
 
     async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
@@ -153,9 +154,8 @@ class HookedModel(Servable):
         def about() -> HookRequest:
             version = call.asked_version or call.version
             headers = self._keys.hidden_in(call.headers)
-            images = (
-                tuple(HookImage(p) for _, p in sorted(reply.placements.items())) if reply else ()
-            )
+            placements = sorted(reply.placements.items()) if reply else ()
+            images = tuple(HookImage(each, self._max_pixels) for _, each in placements)
             return HookRequest(self.info.name, version, headers, dict(request.options), images)
 
         return about

@@ -14,7 +14,7 @@ from pixrelay.fronts.http.exchange import (
 from pixrelay.fronts.http.model_states import model_states
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import openai
-from pixrelay.protocol.metadata import SERVER_METADATA, model_config
+from pixrelay.protocol.metadata import model_config
 from pixrelay.protocol.options import switch_of
 
 _V2_MODELS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
@@ -59,7 +59,7 @@ async def _v2_models(http: Request) -> Response:
 
 async def _server_metadata(http: Request) -> Response:
     authenticated(http)
-    return json_response(SERVER_METADATA)
+    return json_response(plane_of(http).server_metadata())
 
 
 async def _info(http: Request) -> ModelInfo:
