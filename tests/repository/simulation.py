@@ -120,6 +120,14 @@ class Pod:
         with suppress(PixrelayError):
             return self._loop.result_of(ask())
 
+    def is_ready(self, name):
+        async def ask():
+            await self.registry.check_ready(name, "", {})
+            return True
+
+        with suppress(PixrelayError):
+            return self._loop.result_of(ask())
+
     def evict(self, name):
         if (follower := self.registry._evictable(name)) and follower.is_idle:
             self._loop.result_of(follower.evict())

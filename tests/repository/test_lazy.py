@@ -105,6 +105,12 @@ async def test_a_pinned_model_stays_and_a_broken_one_harms_nothing(models):
         assert await pod.loaded() == {"a", "b", "c"}
         assert await pod.answers_as(5, "f")
         assert await pod.loaded() == {"a", "c", "f"}
+
+        shutil.rmtree(models / "e/1")
+        add_version(models, 1, "e")
+        await pod.poll()
+        await until(lambda: not counted("repository_faults", model="e"))
+        assert await pod.plane.model_ready("e", "", {})
     with pytest.raises(StartupError, match="pins more than"):
         PredictorSettings(model_control="lazy", load_model=pins, max_loaded_models=2)
 

@@ -1,5 +1,6 @@
 """Versions come and go under load, and no request fails or gets a mixed answer."""
 
+import os
 import resource
 import shutil
 from collections import Counter
@@ -21,7 +22,15 @@ from tests.repository.support import (
 from tests.support.balancer import Balancer
 from tests.support.calls import metric
 from tests.support.requests import ok
-from tests.support.services import HOPS, every_front, mib, running, transformer_for, wait_until
+from tests.support.services import (
+    HOPS,
+    every_front,
+    mib,
+    peak_mib,
+    running,
+    transformer_for,
+    wait_until,
+)
 
 
 def predictor_for(repository, mode, *flags, **options):
@@ -192,6 +201,18 @@ def test_a_version_that_is_overwritten_in_place_serves_as_it_was_until_it_is_loa
         place, digest = red()
         assert place == order_of(2).index(0) != before[0]
         assert digest != before[1]
+
+
+def test_a_version_that_would_not_fit_is_refused_reported_and_counted(tmp_path):
+    add_version(tmp_path, 1)
+    with predictor_for(tmp_path, "explicit", "--memory-limit", "400Mi") as predictor:
+        os.truncate(add_version(tmp_path, 2) / "model.bin", 256 << 20)
+        with steady_load([predictor]):
+            assert "raise --memory-limit" in control(predictor, "load").json()["error"]
+        assert "is left for models" in index(predictor)["colours/2"]["reason"]
+        assert metric(predictor, "model_refusals_total", model="colours") == 1
+        assert answering_version(predictor) == 1
+        assert peak_mib(predictor) < 400
 
 
 def test_a_conversion_that_cannot_be_written_refuses_the_load(tmp_path):

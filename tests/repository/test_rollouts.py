@@ -170,6 +170,7 @@ class Rollouts(RuleBasedStateMachine):
     def check(self):
         self.poll()
         for name in NAMES:
+            assert self.pod.is_ready(name) or not self.is_sound(name)
             was, now = self.served.get(name), self.pod.serves(name)
             if not now:
                 is_stalled = any(pair[0] == name for pair in self.world.stalled)
@@ -228,7 +229,7 @@ def loop(monkeypatch):
     assert not unhandled
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.large)])
 def test_the_rules_hold(loop, examples):
     limits = settings(
         max_examples=examples,

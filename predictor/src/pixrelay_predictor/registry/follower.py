@@ -109,7 +109,7 @@ class Follower:
     def is_broken(self) -> bool:
         """Whether a request would be refused without another try."""
         faults = [*self._faults.values(), *filter(None, [self._config_fault])]
-        return bool(self.report.problems and not self._plan) and not any(f.is_due for f in faults)
+        return self.is_done and not self._plan and not any(fault.is_due for fault in faults)
 
     def follow(self, folder: Folder, *, is_explicit: bool = False) -> None:
         """Acts on a listing, and retries the faults that are due."""
@@ -206,7 +206,7 @@ class Follower:
         self._publish()
         if self._is_on_demand and self.is_done and not self._open:
             self.is_awake = False
-        self._update_report()
+        self._update_report(self._rest)
         self._notify()
 
     def _take_steps(self, wanted: Wanted) -> Rest | None:
@@ -253,9 +253,9 @@ class Follower:
             if serving and len(serving.loaded) > (len(before.loaded) if before else 0):
                 self._host.tidy(self.name)
 
-    def _update_report(self) -> None:
+    def _update_report(self, rest: Rest | None) -> None:
         problems = {build.version: fault.error for build, fault in self._faults.items()}
-        if rest := self._rest:
+        if rest:
             problems |= {version: StartupError(why) for version, why in rest.held_back.items()}
             if rest.refusal:
                 problems[WHOLE_MODEL] = StartupError(rest.refusal)
@@ -288,6 +288,7 @@ class Follower:
         timer = asyncio.get_running_loop().call_later(_SLOW_AFTER, self._note_slow, job)
         outcome: Built | Exception
         try:
+            job.check_wanted()
             if self._closing:  # this load may need their memory
                 await asyncio.wait(self._closing, timeout=_WAIT_FOR_DRAIN)
             if not job.is_converted:
@@ -307,6 +308,7 @@ class Follower:
         elif isinstance(outcome, UnwantedError):
             if not self._is_awaited():
                 self._sleep()
+                self._update_report(Rest())  # the last verdicts may be of files that are gone
                 return
         elif job.is_witness:
             log.info("%s/%s can't be examined: %s", self.name, build.version, outcome)
