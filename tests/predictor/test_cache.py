@@ -1,10 +1,16 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import pixrelay_predictor
+from pixrelay.settings import ModelSettings
+from pixrelay_predictor import loading
+from pixrelay_predictor.formats import format_of
+from pixrelay_predictor.loading.cache import conversion_entry
+from pixrelay_predictor.loading.specs import model_specs
 from tests.predictor import small_models
 from tests.predictor.small_models import load, run, scripted
 
@@ -67,6 +73,33 @@ def test_an_entry_does_not_outlive_the_code_that_made_it(serve, tmp_path, monkey
     # A process reads its source once, so the changed one gets a path of its own.
     monkeypatch.setattr(pixrelay_predictor, "__path__", [str(clone.rename(tmp_path / "changed"))])
     assert [serve(), serve()] == [False, True]
+
+
+def test_old_conversions_go_when_the_cache_is_full_unless_they_are_in_use(tmp_path):
+    def convert(seed):
+        scripted(small_models.convnet(seed)).save(file := tmp_path / f"{seed}.pt")
+        settings = ModelSettings(
+            model=(str(file),), device="cpu", cache_dir=tmp_path, cache_limit=1
+        )
+        loading.load(spec := model_specs(settings)[0])
+        return spec.held, {*tmp_path.glob("*/model.xml")}
+
+    serving, first = convert(0)
+    unloaded, both = convert(1)
+    unloaded.close()
+    with serving:
+        _, last = convert(2)
+    assert (len(both), len(last), both & last) == (2, 2, first)
+
+
+def test_a_versions_code_shares_no_conversion_with_another_versions(tmp_path):
+    def entry(version):
+        (file := tmp_path / version / "model.py").parent.mkdir(exist_ok=True)
+        file.write_text("from utils import build")
+        (spec,) = model_specs(ModelSettings(model=(f"{file}:build",), cache_dir=tmp_path))
+        return conversion_entry(format_of(spec.location), replace(spec, version=version))
+
+    assert entry("1") == entry("1") != entry("2")
 
 
 def test_a_cache_that_cannot_be_written_only_warns(serve, tmp_path, caplog):

@@ -1,0 +1,26 @@
+"""Video frames have the same names in every clip."""
+
+import cProfile
+import json
+import pstats
+
+from pixrelay.evaluation.coco import Coco
+from pixrelay.model.info import ModelInfo
+
+
+def calls_for(count, root):
+    names = [f"clip{number}/0001.jpg" for number in range(count)]
+    stated = {
+        "images": [{"id": number, "file_name": name} for number, name in enumerate(names)],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [0, 0, 1, 1]}],
+    }
+    (file := root / "boxes.json").write_text(json.dumps(stated))
+    photos = sorted(str(root / name) for name in names)
+    with cProfile.Profile() as profile:
+        assert Coco(file, root, photos, ModelInfo("m", labels=("cat",))).photos == photos
+    return pstats.Stats(profile).total_calls
+
+
+def test_ten_times_the_frames_take_ten_times_the_work(tmp_path):
+    assert calls_for(300, tmp_path) < 12 * calls_for(30, tmp_path)
