@@ -1,1 +1,1 @@
-"""The harness behind `make bench`; docs/performance.md has the method."""
+"""The harness behind `make bench`; README.md has the method."""

@@ -1,4 +1,4 @@
-"""How each server is sent a photo, and where its answer names the top class."""
+"""How each server is sent a photo, and where its reply holds the answer."""
 
 import base64
 import json
@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 Payload = tuple[dict[str, str], bytes]  # headers and body
+Answer = int | list[float]  # the top class, or an embedder's vector
 
 
 @dataclass(frozen=True)
 class Api:
     path: str
     encode: Callable[[bytes], Payload]
-    top_class: Callable[[Any], int]
+    answer: Callable[[Any], Answer]
 
 
 def _raw(photo: bytes) -> Payload:
@@ -39,33 +40,44 @@ def v2_binary(datatype: str, shape: list[int], data: bytes) -> Payload:
     return {"Inference-Header-Content-Length": str(len(head))}, head.encode() + data
 
 
-def _v2_class(reply: Any) -> int:
-    return int(next(o["data"][0] for o in reply["outputs"] if o["name"] == "classes"))
+def _v2_answer(reply: Any) -> Answer:
+    return _row_answer({output["name"]: output["data"] for output in reply["outputs"]})
 
 
-def _row_class(row: Any) -> int:
-    return int(row["classes"][0])
+def _row_answer(row: Any) -> Answer:
+    """A peer gives five scores and classes, but an embedder's scores are its whole vector."""
+    return row["scores"] if len(row["scores"]) > len(row["classes"]) else int(row["classes"][0])
 
 
-def _our_class(reply: Any) -> int:
-    """Of the best class or box. An embedding's is its largest component."""
+def _our_answer(reply: Any) -> Answer:
+    """The best class, the best box's class, or the vector."""
     (answer,) = reply["predictions"]
-    return int(answer[0]["index"] if isinstance(answer[0], dict) else answer.index(max(answer)))
+    return answer[0]["index"] if isinstance(answer[0], dict) else answer
 
 
+def _text_to_embed(text: bytes) -> Payload:
+    body = json.dumps({"model": "m", "input": [text.decode().strip()]})
+    return {"Content-Type": "application/json"}, body.encode()
+
+
+_photo_to_embed = _in_json(
+    lambda text: {"model": "m", "input": [f"data:image/jpeg;base64,{text}"], "modality": "image"}
+)
 _V1, _V2 = "/v1/models/m:predict", "/v2/models/m/infer"
 _v1_base64 = _in_json(lambda text: {"instances": [{"image": {"b64": text}}]})
 _v2_base64 = _in_json(
     lambda text: {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": [text]}]}
 )
 
-PIXRELAY = Api(_V1, _v1_base64, _our_class)
-PIXRELAY_RAW = Api(_V1, _raw, PIXRELAY.top_class)
-KSERVE_PAIR = Api(_V1, _v1_base64, lambda reply: _row_class(reply["predictions"][0]))
-KSERVE_ALONE = Api(_V1, _raw, KSERVE_PAIR.top_class)
-TRITON = Api(_V2, _v2_binary, _v2_class)
-MLSERVER = Api(_V2, _v2_base64, _v2_class)
-TORCHSERVE = Api("/predictions/m", _raw, _row_class)
-MOSEC = Api("/inference", _raw, _row_class)
-LITSERVE = Api("/predict", _in_json(lambda text: {"image": text}), _row_class)
-BENTOML = Api("/predict", _raw, _row_class)
+PIXRELAY = Api(_V1, _v1_base64, _our_answer)
+PIXRELAY_RAW = Api(_V1, _raw, PIXRELAY.answer)
+KSERVE_PAIR = Api(_V1, _v1_base64, lambda reply: _row_answer(reply["predictions"][0]))
+KSERVE_ALONE = Api(_V1, _raw, KSERVE_PAIR.answer)
+TRITON = Api(_V2, _v2_binary, _v2_answer)
+MLSERVER = Api(_V2, _v2_base64, _v2_answer)
+TORCHSERVE = Api("/predictions/m", _raw, _row_answer)
+MOSEC = Api("/inference", _raw, _row_answer)
+LITSERVE = Api("/predict", _in_json(lambda text: {"image": text}), _row_answer)
+BENTOML = Api("/predict", _raw, _row_answer)
+EMBED_PHOTO = Api("/v1/embeddings", _photo_to_embed, lambda reply: reply["data"][0]["embedding"])
+EMBED_TEXT = Api(EMBED_PHOTO.path, _text_to_embed, EMBED_PHOTO.answer)

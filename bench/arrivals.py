@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mlperf_loadgen as loadgen
 
-from bench.apis import Payload
+from bench.apis import Answer, Payload
 from bench.contestants import Contestant
 from bench.server import Server, started
 from bench.workloads import Workload
@@ -46,11 +46,11 @@ def highest_rates(
 
 def _trial(server: Server, payloads: list[Payload], rate: float) -> tuple[float, int]:
     """The p99 in seconds, by LoadGen's clock, and how many requests got no class."""
-    answers: list[Future[int]] = []
+    answers: list[Future[Answer]] = []
 
-    def ask(query: int, photo: int) -> int:
+    def ask(query: int, photo: int) -> Answer:
         try:
-            return server.api.top_class(json.loads(server.ask(payloads[photo])[1]))
+            return server.api.answer(json.loads(server.ask(server.api, payloads[photo])[1]))
         finally:
             loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query, 0, 0)])
 

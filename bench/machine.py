@@ -23,6 +23,13 @@ from bench.workloads import CACHE, LARGE_PHOTO, PHOTO
 
 _TOOLS = {"wrk": "wrk", "unshare": "util-linux", "java": "default-jre-headless"}
 _TUNING = re.compile("PIXRELAY_|PREDICTOR_|STORAGE_URI|OTEL_|OMP_|MKL_|PYTHONDONTWRITEBYTECODE")
+_INSTRUCTIONS = {
+    "avx2": "AVX2",
+    "avx512f": "AVX-512",
+    "vnni": "VNNI",
+    "bf16": "BF16",
+    "amx_tile": "AMX",
+}
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "BENTOML_DO_NOT_TRACK": "True",
@@ -64,17 +71,18 @@ def furnish_namespaces() -> None:
 def describe(plan: Plan) -> dict[str, str]:
     cpuinfo = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", cpuinfo)
-    vectors = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "amx_tile") if flag in cpuinfo]
+    vectors = [name for flag, name in _INSTRUCTIONS.items() if flag in cpuinfo]
     wrk = subprocess.run(["wrk", "--version"], capture_output=True, text=True).stdout.split()[:2]
-    ours = [f"{name} {version(name)}" for name in ("pixrelay", "torch", "openvino", "pillow")]
+    ours = [f"{name} {version(name)}" for name in ("torch", "openvino", "pillow")]
     venvs = dict.fromkeys(contestant.venv for contestant in plan.contestants if contestant.venv)
     kilobytes = [f"{photo.stat().st_size / 1000:,.0f} KB" for photo in (PHOTO, LARGE_PHOTO)]
     longer = [
         f"{w.duel_factor} times that on {w.title}" for w in plan.workloads if w.duel_factor > 1
     ]
-    windows = [f"{w.title}: {plan.seconds or w.seconds:g} s" for w in plan.workloads]
+    windows = [f"{w.title}: {plan.seconds or w.seconds:g} s" for w in plan.workloads if w.seconds]
     return {
-        "Processor": ", ".join([model[1] if model else platform.machine(), *vectors]),
+        "Release": version("pixrelay"),
+        "Processor": f"{model[1] if model else platform.machine()} ({', '.join(vectors)})",
         "Cores": f"{CORES}, shared by the server and the load",
         "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "Software": ", ".join([f"Python {platform.python_version()}", *ours, " ".join(wrk)]),

@@ -1,5 +1,6 @@
 """All that needs the network or takes long, done before a run and kept for the next."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -7,12 +8,11 @@ import numpy as np
 from PIL import Image
 
 from bench import venvs
-from bench.contestants import PIXRELAY
+from bench.contestants import PIXRELAY, model_flags
 from bench.run import Plan
-from bench.workloads import CACHE, INPUTS, LARGE_PHOTO, PHOTO, Model, Workload
-from pixrelay.settings import PredictorSettings
-from pixrelay_predictor import loading
-from pixrelay_predictor.loading.specs import model_specs
+from bench.workloads import INPUTS, LARGE_PHOTO, NEAR_EMPTY, PHOTO, Model
+
+NEEDS_PHOTOS = ("int8", "optimized")  # the builds
 
 
 def prepare(plan: Plan, calibration: Path | None) -> None:
@@ -21,17 +21,22 @@ def prepare(plan: Plan, calibration: Path | None) -> None:
         venvs.ensure(name)
     if not LARGE_PHOTO.exists():
         large_photo().save(LARGE_PHOTO, quality=90)
-    for workload in plan.workloads:
-        if not workload.top_class_file.exists():
-            _find_top_class(workload)
-        for contestant in plan.entrants(workload):
+    to_convert = {}
+    for workload, lineup in plan.lineups.items():
+        if not workload.answer_file.exists():
+            from bench.references import right_answer  # it imports torch
+
+            workload.answer_file.write_text(json.dumps(right_answer(workload)))
+        for contestant in lineup:
             if contestant.folder:
                 _optimize(workload.model, contestant.folder, calibration)
-    if any(contestant.kind == "ours" for contestant in plan.contestants):
-        for model in dict.fromkeys(workload.model for workload in plan.workloads):
-            # This fetches it, and fills the conversion cache.
-            settings = PredictorSettings(model=(model.spec,), task=model.task, cache_dir=CACHE)
-            loading.load(*model_specs(settings))
+            elif contestant.kind == "ours" and workload.model != NEAR_EMPTY:  # which is not cached
+                to_convert[workload.model] = None
+    for model in to_convert:
+        print(f"Filling the conversion cache for {model.name}", flush=True)
+        subprocess.run(
+            [PIXRELAY, "check", *model_flags(model)], check=True, stdout=subprocess.DEVNULL
+        )
 
 
 def large_photo(size: tuple[int, int] = (4032, 3024)) -> Image.Image:
@@ -49,24 +54,13 @@ def large_photo(size: tuple[int, int] = (4032, 3024)) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def _find_top_class(workload: Workload) -> None:
-    """Run the model directly, with torchvision's preprocessing. This also fetches its weights."""
-    import timm
-    import torch
-
-    from bench.peers import common
-
-    model = workload.model
-    if model.spec.startswith("timm/"):
-        module = timm.create_model(f"hf-hub:{model.spec}", pretrained=True)
-        torch.save(module.state_dict(), model.weights)
-    batch = common.to_tensor(workload.photo.read_bytes(), model.name)[None]
-    _, classes = common.top5(common.load_model(model.name, model.weights), batch, model.name)
-    workload.top_class_file.write_text(str(classes[0, 0]))
-
-
-def _optimize(model: Model, precision: str, calibration: Path | None) -> None:
-    if not (folder := model.folder(precision)).exists():
-        flags = ["--int8", f"--calibration={calibration}"] if precision == "int8" else []
-        argv = [PIXRELAY, "optimize", f"--model={model.spec}", f"--output={folder}", *flags]
-        subprocess.run(argv, check=True)
+def _optimize(model: Model, build: str, calibration: Path | None) -> None:
+    if (folder := model.folder(build)).exists():
+        return
+    flags = ["--int8"] if build == "int8" else []
+    if build in NEEDS_PHOTOS:
+        flags.append(f"--calibration={calibration}")
+        flags += [f"--min-agreement={model.min_agreement}"] if model.min_agreement else []
+    subprocess.run(
+        [PIXRELAY, "optimize", *model_flags(model), f"--output={folder}", *flags], check=True
+    )

@@ -51,6 +51,10 @@ class ProcessTree:
         """User and system time, with that of children that have ended."""
         return self._total(lambda process: sum(process.cpu_times()[:4]))
 
+    def first_commands_cpu_seconds(self) -> float:
+        first = psutil.Process(self._roots[0].pid)
+        return sum(sum(each.cpu_times()[:4]) for each in (first, *first.children(recursive=True)))
+
     def rss_mib(self) -> float:
         return self._total(lambda process: process.memory_info().rss) / 2**20
 

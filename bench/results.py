@@ -10,7 +10,7 @@ from typing import Self
 from bench.contestants import CONTESTANTS
 from bench.workloads import WORKLOADS
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,10 @@ class Start:
 
 @dataclass(frozen=True)
 class Duel:
-    target: str  # its title
+    workload: str
+    measured_with: str  # the release and the processor
     rates: dict[str, list[float]] = field(default_factory=dict)  # by contestant, in each part
-    error: str | None = None
+    error: str | None = None  # with rates, it names the contestants that were left out
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Results:
     starts: list[Start] = field(default_factory=list)
     duels: list[Duel] = field(default_factory=list)
 
+    @property
+    def measured_with(self) -> str:
+        return f"{self.setup['Release']} on {self.setup['Processor']}"
+
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=1))
 
@@ -63,7 +68,7 @@ class Results:
             raise SystemExit(f"{path} doesn't hold benchmark results of version {VERSION}")
         rounds = [Round(**one) for one in saved["rounds"]]
         starts = [Start(**one) for one in saved["starts"]]
-        duels = [Duel(**one) for one in saved.get("duels", ())]
+        duels = [Duel(**one) for one in saved["duels"]]
         return cls(saved["setup"], saved["notes"], rounds, starts, duels)
 
     def rows(self, workload: str) -> list[Row]:

@@ -10,26 +10,33 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+
 from bench import load
-from bench.apis import Payload
+from bench.apis import Answer, Api, Payload
 from bench.contestants import PORTS_EACH, Contestant
 from bench.duel import Turn
 from bench.load import DisqualifiedError
 from bench.processes import ProcessTree, end, signal_groups, wait_until_idle
 from bench.workloads import OUTPUT, Model, Workload
 
-START_LIMIT = 90
+START_LIMIT = 300
+_LEAST_COSINE = 0.9  # for a vector from any build; another photo's or text's is far below
 
 
-def _check_class(found: int, workload: Workload) -> None:
-    if found != (expected := int(workload.top_class_file.read_text())):
+def check_answer(found: Answer, expected: Answer) -> None:
+    if isinstance(found, list):
+        cosine = np.dot(found, expected) / np.linalg.norm(found) / np.linalg.norm(expected)
+        if not cosine >= _LEAST_COSINE:
+            raise DisqualifiedError(f"its vector has a cosine of {cosine:.3f} with the right one")
+    elif found != expected:
         raise DisqualifiedError(f"answered class {found}, not {expected}")
 
 
 class Server:
     def __init__(self, contestant: Contestant, model: Model, port: int, scratch: Path) -> None:
         self.api, self._port = contestant.api, port
-        self._url = f"http://127.0.0.1:{port}{self.api.path}"
+        self._name = contestant.name
         log = OUTPUT / "logs" / f"{model.name}-{contestant.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -45,12 +52,12 @@ class Server:
         return seconds
 
     def measure(self, workload: Workload, warm_up: float, seconds: float) -> dict[str, float]:
-        payload = self.api.encode(workload.photo.read_bytes())
+        url, payload = self._request(workload)
         self.resume()
         try:
             self._check(workload, load.PATIENCE)
             cpu_before = self.processes.cpu_seconds()
-            window, count = load.run_wrk(self._url, payload, workload.connections, warm_up, seconds)
+            window, count = load.run_wrk(url, payload, workload.connections, warm_up, seconds)
             cpu_ms = 1000 * (self.processes.cpu_seconds() - cpu_before) / count
             return {**asdict(window), "cpu_ms": cpu_ms, "rss_mib": self.processes.rss_mib()}
         finally:
@@ -59,22 +66,27 @@ class Server:
     @contextmanager
     def in_turns(self, workload: Workload, seconds: float) -> Iterator[Turn]:
         """It runs until its first turn has ended, and must be resumed after its last."""
-        payload, groups = self.api.encode(workload.photo.read_bytes()), self.processes.groups()
+        (url, payload), groups = self._request(workload), self.processes.groups()
+        predictors_cpu = self.processes.first_commands_cpu_seconds
+        clock = predictors_cpu if workload.by_predictors_cpu else time.monotonic
 
         def turn(length: float) -> tuple[int, float]:
             nonlocal counted
-            started = time.monotonic()
+            started = clock()
             signal_groups(groups, signal.SIGCONT)
             time.sleep(length)
             signal_groups(groups, signal.SIGSTOP)
-            taken = time.monotonic() - started
-            before, counted = counted, sum(map(len, answers()))
+            taken = clock() - started
+            try:
+                before, counted = counted, sum(map(len, answers()))
+            except DisqualifiedError as error:
+                raise DisqualifiedError(f"{self._name}: {error}") from None
             return counted - before, taken
 
         signal_groups(groups, signal.SIGCONT)
         try:
             self._check(workload, load.PATIENCE)
-            with load.callers(self._url, payload, workload.connections, seconds) as calling:
+            with load.callers(url, payload, workload.connections, seconds) as calling:
                 answers, finish = calling
                 counted = 0
                 load.watch(answers, warm_up=0, seconds=0.1)  # connections spread over its workers
@@ -89,28 +101,33 @@ class Server:
     def pause(self) -> None:
         self.processes.send(signal.SIGSTOP)
 
-    def ask(self, payload: Payload, limit: float = load.PATIENCE) -> tuple[int, bytes]:
+    def ask(self, api: Api, payload: Payload, limit: float = load.PATIENCE) -> tuple[int, bytes]:
         """On a connection of its own."""
         headers, body = payload
         with closing(http.client.HTTPConnection("127.0.0.1", self._port, limit)) as link:
-            link.request("POST", self.api.path, body, headers)
+            link.request("POST", api.path, body, headers)
             response = link.getresponse()
             return response.status, response.read()
 
+    def _request(self, workload: Workload) -> tuple[str, Payload]:
+        api = workload.api or self.api
+        return f"http://127.0.0.1:{self._port}{api.path}", api.encode(workload.file.read_bytes())
+
     def _check(self, workload: Workload, limit: float) -> None:
         """Ask until there is an answer, which must be the right one."""
-        payload = self.api.encode(workload.photo.read_bytes())
+        api, (_, payload) = workload.api or self.api, self._request(workload)
+        expected = json.loads(workload.answer_file.read_text())
         deadline = time.monotonic() + limit
         while not self.processes.has_exited():
             try:
-                status, reply = self.ask(payload, limit)
+                status, reply = self.ask(api, payload, limit)
                 if status == http.client.OK:
-                    return _check_class(self.api.top_class(json.loads(reply)), workload)
+                    return check_answer(api.answer(json.loads(reply)), expected)
                 problem = f"HTTP {status}"
             except (OSError, http.client.HTTPException) as error:
                 problem = type(error).__name__
             except (ValueError, LookupError, TypeError):
-                raise DisqualifiedError("its answer names no class") from None
+                raise DisqualifiedError("its reply holds no answer") from None
             if time.monotonic() > deadline:
                 raise DisqualifiedError(f"no answer in {limit} s ({problem})")
             time.sleep(0.03)
