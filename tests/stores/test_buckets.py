@@ -9,7 +9,6 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
-from xml.sax.saxutils import escape
 
 import pytest
 
@@ -21,9 +20,11 @@ from pixrelay.stores.places import open_store
 from pixrelay.stores.spellings import is_web_file, locate
 from pixrelay_predictor.storage.copies import Copies
 from pixrelay_predictor.storage.urls import with_downloads
+from tests.repository.in_process import in_a_loop, predictor
 from tests.repository.servers import KEYS, certificate, flaky_bucket, serving
+from tests.repository.support import add_version
 
-ABOUT = "<Size>8</Size><ETag>a</ETag><LastModified>2020-01-01T00:00:00Z</LastModified>"
+ABOUT = "<ETag>a</ETag><LastModified>2020-01-01T00:00:00Z</LastModified>"
 
 
 @pytest.fixture
@@ -44,10 +45,10 @@ def weights(tmp_path):
 
 
 class Keys(BaseHTTPRequestHandler):
-    """Lists, two to a page, keys that SeaweedFS would refuse. It sends `sent` bytes of 8."""
+    """Lists, two to a page, keys that SeaweedFS would refuse. It sends `sent` bytes of each."""
 
-    def __init__(self, keys, sent, *args):
-        self.keys, self.sent = keys, sent
+    def __init__(self, objects, sent, *args):
+        self.objects, self.sent = objects, sent
         super().__init__(*args)
 
     def do_HEAD(self):
@@ -55,25 +56,25 @@ class Keys(BaseHTTPRequestHandler):
 
     def do_GET(self):
         query = {name: value for name, (value,) in parse_qs(urlsplit(self.path).query).items()}
-        body = self.listing(query).encode() if query else bytes(self.sent)
+        body = self.listing(query).encode() if query else self.objects[self.path.split("/", 2)[2]]
         self.send_response(200)
-        self.send_header("content-length", len(body) if query else 8)
+        self.send_header("content-length", len(body))
         self.send_header("etag", "a")
         self.send_header("last-modified", "Wed, 01 Jan 2020 00:00:00 GMT")
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(body if query else body[: self.sent])
 
     def listing(self, query):
         prefix, names = query.get("prefix", ""), set()
-        for key in (key for key in self.keys if key.startswith(prefix)):
+        for key in (key for key in self.objects if key.startswith(prefix)):
             name, slash, _ = key.removeprefix(prefix).partition("/")
             names.add(prefix + name + slash if "delimiter" in query else key)
         after = query.get("continuation-token") or query.get("start-after", "")
-        page = sorted(escape(name) for name in names if name > after)[:2]
+        page = sorted(name for name in names if name > after)[:2]
         text = "".join(
             f"<CommonPrefixes><Prefix>{name}</Prefix></CommonPrefixes>"
             if name.endswith("/")
-            else f"<Contents><Key>{name}</Key>{ABOUT}</Contents>"
+            else f"<Contents><Key>{name}</Key><Size>{len(self.objects[name])}</Size>{ABOUT}</Contents>"
             for name in sorted(page, key=lambda name: name.endswith("/"))
         )
         more = f"<NextContinuationToken>{page[-1]}</NextContinuationToken>" if page else ""
@@ -88,12 +89,31 @@ class Keys(BaseHTTPRequestHandler):
     [("notes//a.txt", "notes/"), ("m/2/x//y", "m/2/x/"), ("m/2/\t", "m/2/"), ("/a.txt", "/")],
 )
 def test_a_key_that_cannot_be_listed_costs_only_its_folder(variables, odd, lost):
-    good = [f"{name}/1/{n}" for name in ("a", "m", "m-n", "z") for n in range(700)][::233]
-    with serving(partial(Keys, [f"prod/{key}" for key in (*good, odd)], 8)) as host:
+    good = [f"{name}/1/{n}" for name in ("a", "m", "m-n", "z") for n in range(3)]
+    with serving(partial(Keys, {f"prod/{key}": bytes(8) for key in (*good, odd)}, 8)) as host:
         variables(KEYS)
         entries = open_store(f"s3://{host}/models/prod").entries()
     assert [entry.path for entry in entries if not entry.fault] == sorted(good)
     assert [entry.path for entry in entries if entry.fault] == [lost]
+
+
+@in_a_loop
+async def test_a_repository_with_such_keys_serves_and_follows_its_other_models(tmp_path, variables):
+    def upload(version, name):
+        for file in add_version(tmp_path, version, name).iterdir():
+            objects[f"prod/{file.relative_to(tmp_path)}"] = file.read_bytes()
+
+    objects = {"prod/notes//a.txt": b"odd"}
+    upload(1, "colours")
+    upload(1, "other")
+    with serving(partial(Keys, objects, None)) as host:
+        variables(KEYS)
+        async with predictor(f"s3://{host}/models/prod") as pod:
+            objects["prod/other/1//a.txt"] = b"odd"
+            upload(2, "colours")
+            await pod.poll()
+            assert await pod.answers_as(2) and await pod.answers_as(1, "other")
+            assert "could not be read" in await pod.reason("other", "1")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +128,7 @@ def test_a_key_that_cannot_be_listed_costs_only_its_folder(variables, odd, lost)
 def test_nothing_lands_outside_the_cache_or_in_part(
     tmp_path, variables, download, pauses, key, sent
 ):
-    with serving(partial(Keys, [key.format(tmp_path)], sent)) as host:
+    with serving(partial(Keys, {key.format(tmp_path): bytes(8)}, sent)) as host:
         variables({"AWS_ENDPOINT_URL": f"http://{host}", **KEYS})
         with pytest.raises(StoreError, match=r"can't (read|list) s3://models/m"):
             download("s3://models/m")

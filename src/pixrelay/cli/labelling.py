@@ -78,7 +78,8 @@ async def run_in_order(
 
     def stop(reason: str, exit_code: int = 1) -> None:
         reasons.append(Stopped(reason, exit_code))
-        for task in (listing, *pending):
+        listing.cancel()
+        for task in pending:
             task.cancel()
 
     async def keep_next() -> None:

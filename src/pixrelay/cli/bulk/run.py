@@ -64,9 +64,8 @@ class BulkRun:
             raise Stopped(f"{stopped.message}; run the command again to go on", stopped.exit_code)
 
     async def _connect(self, clients: AsyncExitStack, version: str | None) -> Labeller:
-        client = await clients.enter_async_context(
-            AsyncClient(**self.server | {"version": version})
-        )
+        server: dict[str, Any] = self.server | {"version": version}
+        client = await clients.enter_async_context(AsyncClient(**server))
         # Reading ahead hides a bucket's latency from the server.
         return Labeller(
             client, self.concurrency, self.server["timeout"], read_ahead=self.concurrency
