@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,13 +17,14 @@ from pixrelay.protocol import jsontext
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options, from_parameters
 from pixrelay.protocol.texts import text_payload
 from pixrelay.tasks import TASK_CLASSES
+from pixrelay.tasks.base import Task
 from pixrelay.tasks.zero_shot import ZeroShot
 from pixrelay.tensors import Array, Tensors, datatype_of, encoded
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | BinaryIO | Image.Image | NDArray[np.uint8]
 
 _MAX_INTEGER = 10**9 - 1  # The largest that a server reads, and as good as no limit.
-_TASKS = (*TASK_CLASSES.values(), ZeroShot)
+_TASKS: tuple[type[Task], ...] = (*TASK_CLASSES.values(), ZeroShot)
 _SCHEMAS = {each["name"]: each["schema"] for task in _TASKS for each in task.parameters}
 _EXACT_TYPES = {
     "integer": (int, "a whole number"),
@@ -42,14 +43,14 @@ def is_batch(images: object) -> bool:
     return isinstance(images, Iterable) and not is_one
 
 
-def _is_sequence(value: object) -> bool:
+def _is_sequence(value: object) -> TypeGuard[Iterable[Any]]:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
 def text_payloads(texts: object) -> list[bytes]:
     """Of one text, or of any number of them."""
     payloads: list[bytes] = []
-    for index, text in enumerate(texts if _is_sequence(texts) else [texts]):  # type: ignore[arg-type]
+    for index, text in enumerate(texts if _is_sequence(texts) else [texts]):
         try:
             if not isinstance(text, str):
                 raise BadInputError(f"expected a string, got {type(text).__name__}")

@@ -70,7 +70,7 @@ class Classification(Task):
                 f"function_to_apply: expected one of {', '.join(_FUNCTIONS)}, "
                 f"got {quoted(function)}"
             )
-        self._scores = cast(Scores | None, function)
+        self._scores = cast("Scores | None", function)
 
     @classmethod
     def recognises(cls, model: Traits, observed: Specs) -> bool:

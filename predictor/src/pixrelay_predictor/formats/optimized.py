@@ -10,6 +10,7 @@ from pixrelay.resolver.doubted_levels import with_doubted_levels
 from pixrelay_predictor.artifact import Artifact
 from pixrelay_predictor.formats.base import Files, ReadyFormat
 from pixrelay_predictor.openvino import folder
+from pixrelay_predictor.openvino.text_tower import TEXT_FILES
 from pixrelay_predictor.spec import ModelSpec
 
 
@@ -22,7 +23,9 @@ class Optimized(ReadyFormat):
         return str(read_json(path / folder.MANIFEST).get("name") or path.resolve().name)
 
     def files(self, spec: ModelSpec) -> Files:
-        return Files([Path(spec.location, name) for name in (folder.GRAPH, folder.WEIGHTS)])
+        files = [Path(spec.location, name) for name in (folder.GRAPH, folder.WEIGHTS)]
+        has_texts = read_json(Path(spec.location, folder.MANIFEST)).get("texts")
+        return Files(files + [Path(spec.location, name) for name in TEXT_FILES if has_texts])
 
     def open(self, spec: ModelSpec) -> Artifact:
         spec.check_openvino_is_allowed(self.example)

@@ -43,12 +43,16 @@ class OpenVinoTexts(TextArtifact):
     precision: str | None = None  # that `optimize` chose. None: the same as for photos
 
     @classmethod
-    def read(cls, entry: Mapping[str, Any], folder: Path) -> Self:
-        """`entry` is what `write` returned. Raises OSError, LookupError or ValueError."""
+    def read(cls, entry: Mapping[str, Any], folder: Path, *, is_whole: bool = False) -> Self:
+        """`entry` is what `write` returned. `is_whole` says that its files were checked before.
+
+        Raises OSError, LookupError or ValueError.
+        """
         tokenization = _TOKENIZATION.validate_python(entry["tokenization"])
         files = {name: _mapped(folder / name) for name in TEXT_FILES}
         texts = cls(files, entry["crc32"], tokenization, entry["max_tokens"], entry["precision"])
-        texts._check_files()
+        if not is_whole:
+            texts._check_files()
         return texts
 
     @classmethod

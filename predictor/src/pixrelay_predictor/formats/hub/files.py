@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ class Snapshot:
     other_files: tuple[Path, ...]
     texts: tuple[str, ...]  # the labels that a two-tower model is to choose among
     modules: Modules | None  # of a sentence-transformers model
+    has_towers: bool = False
+    has_vocabulary: bool = False  # without one, transformers would make an empty tokenizer
 
     def with_its_scores(self, facts: Facts) -> Facts:
         return with_scores_in(self.config, facts)
@@ -92,6 +94,8 @@ def locate(spec: ModelSpec) -> Snapshot:
     else:
         # Whatever filled the cache may not have asked for these. timm itself reads neither.
         doubts = [name for name in cached.unknown if name.endswith((MODULES, ADAPTER))]
+        if snapshot.has_towers and not snapshot.has_vocabulary:
+            doubts += [name for name in cached.unknown if name.endswith(_VOCABULARIES)]
         if snapshot.is_timm or not _has_any(repo, cached.commit, *doubts):
             return snapshot
         revision = cached.commit
@@ -147,15 +151,19 @@ def _gather(source: Folder, spec: ModelSpec) -> Snapshot:
     has_head = "ForImageClassification" in str(config.get("architectures"))
     has_towers = {"text_config", "vision_config"} <= config.keys() and not has_head
     classifies = has_towers and spec.overrides.task in (None, "classification")
+    vocabularies = []
     if texts := (spec.overrides.labels or ()) if classifies else ():
-        # Without a vocabulary, a tokenizer would be empty.
-        files += _at_least_one(source, inside, _VOCABULARIES)
-        files += _found(source, (inside + name for name in _WITH_VOCABULARY))
+        vocabularies = _at_least_one(source, inside, _VOCABULARIES)
+    elif has_towers:
+        vocabularies = _found(source, (inside + name for name in _VOCABULARIES))
+    if vocabularies:
+        files += vocabularies + _found(source, (inside + name for name in _WITH_VOCABULARY))
     weights = [] if spec.weights else _weights(source, inside, config)
     if modules:
         files += modules.files
         weights += [step.weights for step in modules.steps if step.weights]
-    return Snapshot(files[0].parent, config, is_timm, weights, tuple(files), texts, modules)
+    found = Snapshot(files[0].parent, config, is_timm, weights, tuple(files), texts, modules)
+    return replace(found, has_towers=has_towers, has_vocabulary=bool(vocabularies))
 
 
 def _check_is_transformers(config: dict[str, Any], file: Path) -> None:

@@ -31,6 +31,7 @@ class Modules:
     steps: tuple[Module, ...]
     truncate_dim: int | None
     files: tuple[Path, ...]  # apart from the weights
+    has_prompt: bool  # which its library puts before every text
 
     @property
     def keeps_directions(self) -> bool:
@@ -58,7 +59,9 @@ def read_modules(listing: Path, source: Folder) -> Modules:
             weights = source.find(f"{folder}model.safetensors")
             weights = weights or source.fetch(f"{folder}pytorch_model.bin")
         steps.append(Module(kind, config, weights))
-    return Modules(subfolder, backbone, tuple(steps), settings.get("truncate_dim"), tuple(files))
+    width, prompt = settings.get("truncate_dim"), settings.get("default_prompt_name")
+    has_prompt = bool((settings.get("prompts") or {}).get(prompt))
+    return Modules(subfolder, backbone, tuple(steps), width, tuple(files), has_prompt)
 
 
 def _listed(listing: Path) -> list[tuple[str, str]]:

@@ -16,7 +16,7 @@ from pixrelay_predictor.formats.hub.files import CONFIG, Snapshot
 from pixrelay_predictor.formats.hub.processors import recipe_of
 from pixrelay_predictor.formats.hub.sentence_files import MODULES, WAY_OUT, Module, Modules
 from pixrelay_predictor.formats.hub.transformers_models import model_in
-from pixrelay_predictor.formats.hub.two_towers import image_features
+from pixrelay_predictor.formats.hub.two_towers import image_features, with_texts
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.pytorch.checkpoints import read_checkpoint
 from pixrelay_predictor.spec import ModelSpec
@@ -52,6 +52,7 @@ _KNOWN["Transformer"] = _KNOWN["CLIPModel"] = {
     *("transformer_task", "modality_config", "processing_kwargs", "unpad_inputs"),
     *("max_seq_length", "do_lower_case", "query_length", "document_length"),
 }
+_TEXT_SETTINGS = ("processing_kwargs", "do_lower_case", "query_length", "document_length")
 
 
 class _Pooling(nn.Module):
@@ -131,7 +132,20 @@ def load_sentence_model(spec: ModelSpec, snapshot: Snapshot, modules: Modules) -
         kinds = ", ".join(module.kind for module in (modules.backbone, *modules.steps))
         facts = facts.decided(f"its {MODULES} lists {kinds}", task="embedding")
     module = _Embedder(model, output, steps, modules.truncate_dim)
-    return TorchModel(module.eval(), facts, from_library=True)
+    photos = TorchModel(module.eval(), facts, from_library=True)
+    if (
+        output == "image_embeds"
+        and snapshot.has_vocabulary
+        and _treats_texts_plainly(modules, model)
+    ):
+        return with_texts(photos, model, snapshot.folder, spec.name, steps)
+    return photos
+
+
+def _treats_texts_plainly(modules: Modules, model: Any) -> bool:
+    """Whether its library gives a text the direction that transformers does."""
+    own = modules.has_prompt or any(map(modules.backbone.config.get, _TEXT_SETTINGS))
+    return model.config.model_type == "clip" and modules.keeps_directions and not own
 
 
 def _backbones_output(module: Module) -> tuple[str, str]:

@@ -1,6 +1,5 @@
 """Hugging Face transformers vision models, with the recipe of their image processor."""
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 from inspect import signature
@@ -15,11 +14,12 @@ from pixrelay.errors import StartupError
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.facts import Facts
 from pixrelay.settings import TaskName
+from pixrelay.tasks.zero_shot import TEMPLATE
 from pixrelay_predictor.formats.hub.detectors import box_layout_of
 from pixrelay_predictor.formats.hub.files import Snapshot, labels_in
 from pixrelay_predictor.formats.hub.padding import Padded
 from pixrelay_predictor.formats.hub.processors import processor_in, recipe_of
-from pixrelay_predictor.formats.hub.two_towers import TEMPLATE, ZeroShot, image_features
+from pixrelay_predictor.formats.hub.two_towers import Library, ZeroShot, image_features, with_texts
 from pixrelay_predictor.pytorch import TorchModel
 from pixrelay_predictor.spec import ModelSpec
 
@@ -69,10 +69,10 @@ def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
     facts = Facts(recipe_problem=problem).decided("its image processor", recipe=recipe)
     facts = _with_own_task(facts, model, spec, snapshot)
     if snapshot.texts and hasattr(model, "get_text_features"):
-        zero_shot = ZeroShot(model, snapshot.folder, snapshot.texts).eval()
-        zero_shot.check(torch.linspace(-2, 2, math.prod(recipe.shape)).view(1, *recipe.shape))
+        library = Library(model, snapshot.folder, recipe)
+        zero_shot = ZeroShot(library, snapshot.texts).eval()
         facts = replace(facts, labels=snapshot.texts, has_built_in_labels=True)
-        facts = facts.decided("as in its pipeline", scores=zero_shot.scores).noting(texts=TEMPLATE)
+        facts = facts.decided("as in its pipeline", scores=library.scores).noting(texts=TEMPLATE)
         return TorchModel(zero_shot, facts, from_library=True)
     is_classifier = "ForImageClassification" in kind
     if is_classifier and spec.wants_features:
@@ -87,7 +87,10 @@ def load_transformers(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
     if recipe.mode == "corner" and not (is_classifier or hasattr(model, "get_image_features")):
         model = Padded(model, recipe)
     module = Vision(model, is_classifier, _HEADS[facts.task][1] if facts.task else ()).eval()
-    return TorchModel(module, facts, from_library=True, branches_are_shortcuts=is_detector)
+    photos = TorchModel(module, facts, from_library=True, branches_are_shortcuts=is_detector)
+    if snapshot.has_vocabulary and hasattr(model, "get_text_features") and not is_detector:
+        return with_texts(photos, model, snapshot.folder, spec.name)
+    return photos
 
 
 def _with_own_task(facts: Facts, model: Any, spec: ModelSpec, snapshot: Snapshot) -> Facts:

@@ -1,64 +1,185 @@
-"""A model such as CLIP as a zero-shot classifier, as transformers' pipeline runs it."""
+"""A model such as SigLIP or CLIP: its text tower, and a zero-shot classifier made with that."""
 
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch.nn.functional import normalize
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import StartupError, first_line, quoted
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.facts import TextTower
 from pixrelay.settings import Scores
+from pixrelay.tasks.zero_shot import TEMPLATE
+from pixrelay_predictor.analysis.probing import Trial, disagreement
+from pixrelay_predictor.analysis.texts import TRIAL_TEXTS, trial_rows
+from pixrelay_predictor.engines.tokenizer import SiglipRules, Tokenization
+from pixrelay_predictor.engines.torch_engine import TorchEngine
+from pixrelay_predictor.pytorch import TorchModel
+from pixrelay_predictor.pytorch.text_tower import TorchTexts
 
-TEMPLATE = "This is a photo of {}."
+log = logging.getLogger(__name__)
+
 _TEXTS_AT_ONCE = 64
+_SIGLIP_LENGTH = 64  # it was trained on texts that were all padded to one length
+
+Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 def image_features(model: Any, images: torch.Tensor) -> torch.Tensor:
     return _pooled(model.get_image_features(pixel_values=images))
 
 
+class Library:
+    """Texts as transformers' zero-shot pipeline treats them. This is the reference."""
+
+    def __init__(self, model: Any, folder: Path, recipe: Recipe) -> None:
+        load: Any = transformers.AutoTokenizer.from_pretrained
+        self.model = model.eval()
+        self.tokenizer = load(folder, local_files_only=True, trust_remote_code=False)
+        self.is_siglip = "siglip" in model.config.model_type
+        self.max_tokens: int = min(
+            model.config.text_config.max_position_embeddings,
+            _SIGLIP_LENGTH if self.is_siglip else self.tokenizer.model_max_length,
+        )
+        self.scores: Scores = "sigmoid" if self.is_siglip else "softmax"
+        self.scale = float(getattr(model, "logit_scale", torch.zeros(())).detach().exp())
+        self.bias = float(getattr(model, "logit_bias", torch.zeros(())).detach())
+        self._check_scores(torch.linspace(-2, 2, int(np.prod(recipe.shape))).view(1, *recipe.shape))
+
+    def tokens(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
+        padding = "max_length" if self.is_siglip else True
+        options = {"padding": padding, "truncation": True, "max_length": self.max_tokens}
+        return dict(self.tokenizer([*texts], return_tensors="pt", **options))
+
+    @torch.no_grad()
+    def vectors(self, texts: Sequence[str]) -> torch.Tensor:
+        parts = (texts[at : at + _TEXTS_AT_ONCE] for at in range(0, len(texts), _TEXTS_AT_ONCE))
+        return torch.cat([_pooled(self.model.get_text_features(**self.tokens(p))) for p in parts])
+
+    @torch.no_grad()
+    def _check_scores(self, image: torch.Tensor) -> None:
+        """Some families compare their towers in another way."""
+        texts = TRIAL_TEXTS[:1]
+        theirs = self.model(pixel_values=image, **self.tokens(texts)).get("logits_per_image")
+        photo, text = image_features(self.model, image), self.vectors(texts)
+        ours = self.scale * normalize(photo, dim=-1) @ normalize(text, dim=-1).T + self.bias
+        if theirs is None or not torch.allclose(ours, theirs, atol=1e-3):
+            raise StartupError(
+                f"{type(self.model).__name__} scores texts otherwise than CLIP and SigLIP do; "
+                "build the classifier in FILE.py"
+            )
+
+
 class ZeroShot(torch.nn.Module):
-    """Gives `logits_per_image`. The texts are encoded once, here."""
+    """Gives `logits_per_image`. The labels are encoded once, here, so no text tower is kept."""
 
     texts: torch.Tensor
 
-    def __init__(self, model: Any, folder: Path, labels: tuple[str, ...]) -> None:
+    def __init__(self, library: Library, labels: Sequence[str]) -> None:
         super().__init__()
-        is_siglip = "siglip" in model.config.model_type
-        self.model = model.eval()
-        self.scores: Scores = "sigmoid" if is_siglip else "softmax"
-        self.bias = float(getattr(model, "logit_bias", torch.zeros(())).detach())
-        load: Any = transformers.AutoTokenizer.from_pretrained
-        tokenizer = load(folder, local_files_only=True, trust_remote_code=False)
-        # SigLIP was trained on texts that were all padded to one length.
-        padding = {"padding": "max_length", "max_length": 64} if is_siglip else {"padding": True}
+        self.model, self.bias = library.model, library.bias
         texts = [TEMPLATE.format(label) for label in labels]
-        self._tokens = dict(tokenizer(texts, return_tensors="pt", truncation=True, **padding))
-        with torch.no_grad():
-            features = [
-                _pooled(model.get_text_features(**self._some_tokens(start)))
-                for start in range(0, len(texts), _TEXTS_AT_ONCE)
-            ]
-            scale = getattr(model, "logit_scale", torch.zeros(())).exp()
-            self.register_buffer("texts", scale * normalize(torch.cat(features), dim=-1))
+        for text in texts:
+            if len(library.tokenizer(text).input_ids) > library.max_tokens:
+                log.warning("%s is cut to the limit of %d tokens", quoted(text), library.max_tokens)
+        self.register_buffer("texts", library.scale * normalize(library.vectors(texts), dim=-1))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return normalize(image_features(self.model, images), dim=-1) @ self.texts.T + self.bias
 
-    def check(self, image: torch.Tensor) -> None:
-        """Some families compare their towers in another way."""
-        with torch.no_grad():
-            theirs = self.model(pixel_values=image, **self._some_tokens(0)).get("logits_per_image")
-            ours = self(image)[:, :_TEXTS_AT_ONCE]
-        if theirs is None or not torch.allclose(ours, theirs, atol=1e-3):
-            raise StartupError(
-                f"{type(self.model).__name__} scores texts otherwise than CLIP and SigLIP do; "
-                "leave --labels out, or build the classifier in FILE.py"
-            )
 
-    def _some_tokens(self, start: int) -> dict[str, torch.Tensor]:
-        return {name: rows[start : start + _TEXTS_AT_ONCE] for name, rows in self._tokens.items()}
+class _Texts(torch.nn.Module):
+    def __init__(self, model: Any, then: Step) -> None:
+        super().__init__()
+        self.model, self.then = model, then
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return self.then(_pooled(self.model.get_text_features(input_ids=ids, attention_mask=mask)))
+
+
+def with_texts(
+    photos: TorchModel, model: Any, folder: Path, name: str, then: Step = lambda vectors: vectors
+) -> TorchModel:
+    """`then` is what follows both towers. If we can't match its library, it serves photos alone."""
+    try:
+        library = Library(model, folder, photos.facts.recipe or Recipe())
+        texts = _proved(library, then)
+    except Exception as error:  # each family has its own code
+        cause = str(error) if isinstance(error, StartupError) else first_line(error)
+        log.warning("%s takes no texts: %s", name, cause)
+        return photos
+    tower = TextTower(
+        max_tokens=library.max_tokens,
+        width=next(iter(texts.trials[0].outputs.values())).shape[1],
+        scale=library.scale,
+        bias=library.bias,
+        scores=library.scores,
+        tokenizer=texts.tokenization.digest(texts.vocabulary),
+    )
+    return replace(photos, facts=replace(photos.facts, text_tower=tower), texts=texts)
+
+
+def _proved(library: Library, then: Step) -> TorchTexts:
+    tokenization, vocabulary = _tokenization(library)
+    tokenize = tokenization.tokenizer(vocabulary)
+    with warnings.catch_warnings(action="ignore"):  # of a text that ends in the end token
+        theirs = library.tokenizer([*TRIAL_TEXTS]).input_ids
+    for text, ids in zip(TRIAL_TEXTS, theirs, strict=True):
+        if tokenize(text) != ids:
+            raise StartupError(f"its tokenizer needs transformers' own code for {quoted(text)}")
+    rows = trial_rows(tokenize, library.max_tokens)
+    # The library gets each text alone, so that this also proves that sharing a batch is harmless.
+    whole = (*TRIAL_TEXTS[:2], TRIAL_TEXTS[2] * library.max_tokens)
+    vectors = then(torch.cat([library.vectors([text]) for text in whole])).detach().numpy()
+    parts = (
+        [slice(0, 2), slice(2, 3)] if library.is_siglip else [slice(0, 2), slice(0, 3), slice(1)]
+    )
+    trials = [Trial(tokenization.inputs(rows[p]), {"output-0": vectors[p]}) for p in parts]
+    if library.is_siglip:
+        _keep_only_last_token(library.model.text_model.encoder.layers[-1])
+    module = _Texts(library.model, then).eval()
+    if problem := disagreement(TorchEngine(module), trials):
+        raise StartupError(f"its vectors change in a batch, {problem}")
+    return TorchTexts(module, tokenization, vocabulary, trials)
+
+
+def _tokenization(library: Library) -> tuple[Tokenization, bytes]:
+    """With the vocabulary."""
+    own, rules = library.tokenizer, None
+    if type(own).__name__ == "SiglipTokenizer":
+        vocabulary = own.sp_model.serialized_model_proto()
+        rules = SiglipRules(
+            lower_case=own.do_lower_case,
+            special_tokens=dict(own.added_tokens_encoder),
+            unknown_token=own.unk_token,
+            end_id=own.eos_token_id,
+        )
+    else:
+        vocabulary = own.backend_tokenizer.to_str().encode()
+    tokenization = Tokenization(
+        siglip=rules,
+        padding_id=own.pad_token_id,
+        pads_left=library.is_siglip and own.padding_side == "left",
+        fixed_length=library.max_tokens if library.is_siglip else None,
+        has_mask="attention_mask" in own.model_input_names,
+    )
+    return tokenization, vocabulary
+
+
+def _keep_only_last_token(layer: Any) -> None:
+    """SigLIP answers from its last token, so the last layer may drop the rest after attending.
+
+    That is a sixteenth of a base model's arithmetic.
+    """
+    for part in (layer.self_attn.out_proj, layer.mlp):
+        part.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
 
 
 def _pooled(features: Any) -> torch.Tensor:
