@@ -60,7 +60,8 @@ async def _openapi(request: Request) -> Response:
 
 
 async def _metrics(request: Request) -> Response:
-    return Response(metrics.exposition(), headers={"content-type": CONTENT_TYPE_LATEST})
+    page = await metrics.page(plane_of(request).settings)
+    return Response(page, headers={"content-type": CONTENT_TYPE_LATEST})
 
 
 ROUTES = [
