@@ -49,8 +49,9 @@ class NeedsMemoryError(Exception):
 
 
 class Preprocessor:
-    def __init__(self, max_pixels: int) -> None:
-        self._max_pixels = max_pixels
+    def __init__(self, max_pixels: int, *, is_exact: bool = False) -> None:
+        """`is_exact` decodes in full and resizes with Pillow, to get torchvision's very pixels."""
+        self._max_pixels, self._is_exact = max_pixels, is_exact
         # The TIFF, WebP and GIF decoders check Pillow's own limit, which must not undercut ours.
         if Image.MAX_IMAGE_PIXELS is not None:
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
@@ -83,7 +84,8 @@ class Preprocessor:
         self.check_size(*source.size)
         orientation = source.orientation if recipe.upright else 1
         x, y = geometry.window(source.size, orientation, recipe)
-        shrink = best_shrink(source.shrinks, x, y, recipe.interpolation) if recipe.antialias else 1
+        may_shrink = recipe.antialias and not self._is_exact
+        shrink = best_shrink(source.shrinks, x, y, recipe.interpolation) if may_shrink else 1
         if (needed := source.memory(shrink)) > memory:
             raise NeedsMemoryError(needed)
         image, correct = colour.flatten(source.decode(shrink), source.profile, recipe.background)
@@ -92,7 +94,10 @@ class Preprocessor:
             x, y = x.shrunk(shrink), y.shrunk(shrink)
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
-        image = (resample if recipe.antialias else sample)(image, x, y, recipe.interpolation)
+        if recipe.antialias:
+            image = resample(image, x, y, recipe.interpolation, by_pillow=self._is_exact)
+        else:
+            image = sample(image, x, y, recipe.interpolation)
         image = correct(image) if correct else image
         if orientation in _ORIENTATIONS:
             image = image.transpose(_ORIENTATIONS[orientation])

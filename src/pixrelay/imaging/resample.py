@@ -72,14 +72,21 @@ def _cubic_taps(span: Span, side: int) -> tuple[Array, Array]:
     return taps.clip(0, side - 1).astype(int), np.where(far <= 1, inner, outer).astype(np.float32)
 
 
-def resample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:
+def resample(
+    image: Image.Image, x: Span, y: Span, interpolation: str, *, by_pillow: bool = False
+) -> Image.Image:
+    """The SIMD resizer makes its two passes in the other order than Pillow, and so rounds apart."""
     if max(x.ratio, y.ratio) > _MAX_RATIO and interpolation != "nearest":
         across, down = (max(1, int(2 * span.ratio / _MAX_RATIO)) for span in (x, y))
         image, x, y = image.reduce((across, down)), x.shrunk(across), y.shrunk(down)
     size = x.length, y.length
     # When it enlarges, the SIMD resizer takes the first and last kernels for the outermost. One
     # with zeros inside can be narrower than its neighbour, which then reads out of bounds.
-    if interpolation not in _SIMD_FILTERS or (x.ratio < 1 and interpolation != "bilinear"):
+    if (
+        by_pillow
+        or interpolation not in _SIMD_FILTERS
+        or (x.ratio < 1 and interpolation != "bilinear")
+    ):
         box = x.start, y.start, x.stop, y.stop
         return image.resize(size, Image.Resampling[interpolation.upper()], box)
     result = Image.new(image.mode, size, None)
