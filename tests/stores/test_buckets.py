@@ -24,7 +24,8 @@ from tests.repository.in_process import in_a_loop, predictor
 from tests.repository.servers import KEYS, certificate, flaky_bucket, serving
 from tests.repository.support import add_version
 
-ABOUT = "<ETag>a</ETag><LastModified>2020-01-01T00:00:00Z</LastModified>"
+LISTED = """<Contents><Key>{}</Key><Size>{}</Size><ETag>a</ETag>
+<LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"""
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ class Keys(BaseHTTPRequestHandler):
         text = "".join(
             f"<CommonPrefixes><Prefix>{name}</Prefix></CommonPrefixes>"
             if name.endswith("/")
-            else f"<Contents><Key>{name}</Key><Size>{len(self.objects[name])}</Size>{ABOUT}</Contents>"
+            else LISTED.format(name, len(self.objects[name]))
             for name in sorted(page, key=lambda name: name.endswith("/"))
         )
         more = f"<NextContinuationToken>{page[-1]}</NextContinuationToken>" if page else ""
