@@ -26,7 +26,8 @@ MODELS = ("first", "tags", "vectors", "boxes", "masks", "hooked", "archive", "co
 WIRES = [*((hop, "FP32") for hop in HOPS), ("grpc-v2", "UINT8")]
 PAIRINGS = [f"{release} {hop} {dtype}" for release in ("old", "new") for hop, dtype in WIRES]
 OTHER = {"old": "new", "new": "old"}
-OPTIONS = {"boxes": "threshold=0.2&top_k=2", "vectors": "normalize=false"}
+# A segmenter has no top_k, and an unknown option is now refused.
+OPTIONS = {"masks": "crops=false", "boxes": "threshold=0.2&top_k=2", "vectors": "normalize=false"}
 CLIENT = """
 import json, sys, numpy, pixrelay
 urls, files, found = json.loads(sys.argv[1]), sys.argv[2:], []

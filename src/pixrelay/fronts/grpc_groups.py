@@ -121,7 +121,8 @@ class _Group:
 
     def _next_replies(self) -> list[groups.Part]:
         """At least one, and no more than the least limit of a transformer allows."""
-        taken, size = [], 0
+        taken: list[groups.Part] = []
+        size = 0
         for part in self._replies:
             size += len(part[1][0])
             if taken and size > groups.MOST_BYTES:

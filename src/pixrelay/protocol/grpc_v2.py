@@ -181,6 +181,8 @@ def _varint(number: int) -> bytes:
 
 def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
     """The number, and where it ends."""
+    if start < len(data) and data[start] < 0x80:
+        return data[start], start + 1
     number = 0
     for index, byte in enumerate(data[start : start + 10]):
         number |= (byte & 0x7F) << 7 * index
@@ -208,7 +210,9 @@ def _read(listed: Sequence[Any], raw: Sequence[binary.Buffer], key: str) -> Tens
             elif tensor.contents.ListFields():
                 raise BadInputError("has both contents and raw contents")
             else:
-                tensors[tensor.name] = binary.from_bytes(raw[index], tensor.datatype, tensor.shape)
+                tensors[tensor.name] = binary.from_bytes(
+                    raw[index], tensor.datatype, tensor.shape[:]
+                )
         except PixrelayError as error:
             raise error.at(f"{key}[{index}]") from None
     return tensors

@@ -43,6 +43,8 @@ class _Group:
 class GroupingConnection(GrpcConnection):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
+        self._infer: grpc.aio.UnaryStreamMultiCallable[list[groups.Part], bytes]
+        self._cancel: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         self._infer = self._channel.unary_stream(f"/{groups.SERVICE}/Infer", _encode_and_drop)
         self._cancel = self._channel.unary_unary(f"/{groups.SERVICE}/Cancel")
         self._forming: dict[object, _Group] = {}
