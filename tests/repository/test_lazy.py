@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from pixrelay.errors import DeadlineError, NotFoundError, StartupError, UnavailableError
+from pixrelay.fronts.direct import answer
 from pixrelay.settings import PredictorSettings
+from pixrelay_predictor.loading import subprocess
 from pixrelay_predictor.registry.space import Demand, choose_victim
 from tests.repository.in_process import counted, in_a_loop, predictor, until
-from tests.repository.support import IMAGES, add_version, answering_version, index
+from tests.repository.support import IMAGES, add_version, answering_version, index, write_onnx
 from tests.support.calls import metric
 from tests.support.requests import ok
 from tests.support.services import running, transformer_for
@@ -127,6 +129,31 @@ async def test_loaded_and_evicted_models_follow_the_repository(models):
         assert await pod.registry.names({}) == ["a", "b", "c"]
         assert await pod.answers_as(5, "c") and await pod.answers_as(5, "a")
         await call(pod, "b")
+
+
+@in_a_loop
+async def test_a_model_is_converted_once_through_evictions_and_a_rollback(models, monkeypatch):
+    children = []
+    start = subprocess.start
+    monkeypatch.setattr(subprocess, "start", lambda pipe: children.append(pipe) or start(pipe))
+    write_onnx(models / "net/1/model.onnx")
+    (models / "net/1/hook.py").write_text("class Preprocess: pass")
+    (models / "net/1/config.yaml").write_text("recipe: imagenet\npreprocess: hook.py")
+    async with predictor(models, "lazy", max_loaded_models=1) as pod:
+        described = (await pod.info("net")).to_metadata()
+        first = await answer(pod.plane, "net", "", IMAGES[0])
+        assert (await pod.info("net")).to_metadata() == described
+        await call(pod, "a")
+        assert await answer(pod.plane, "net", "", IMAGES[0]) == first
+
+        add_version(models, 2, "net")
+        for version in (2, 1):
+            (models / "net/config.yaml").write_text(f"traffic: {{{version}: 100}}")
+            await pod.poll()
+            assert (await pod.info("net")).version == str(version)
+        assert (await pod.info("net")).fingerprint == described["properties"]["fingerprint"]
+        assert await answer(pod.plane, "net", "", IMAGES[0]) == first
+    assert len(children) == 1
 
 
 def tenant(*times, since_load=math.inf, is_idle=True):

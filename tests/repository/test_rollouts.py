@@ -138,6 +138,13 @@ class Rollouts(RuleBasedStateMachine):
             self.loop.settle(5.5)
         assert self.pod.serves(name).traffic == {"1": 100}
 
+    @rule(name=NAME, control=CONTROL, model=st.sampled_from(["bad file", "bad graph"]))
+    def restart_with_only_a_canary(self, name, control, model):
+        self.upload(name, "1", model, True)
+        self.upload(name, "3", "good", True)
+        self.share(name, {"1": 90, "3": 10})
+        self.restart(control)
+
     @rule(control=CONTROL)
     def restart(self, control):
         if not (new := Pod(self.world, self.loop, control)).start():

@@ -80,7 +80,8 @@ class Builder:
         async with AsyncExitStack() as held:
             files = held.enter_context(ExitStack())
             copy = await self._copy(job, files)
-            held.enter_context(self._using_code_in(copy))
+            if any(file.path.endswith(".py") for file in job.source.files):
+                held.enter_context(self._using_code_in(copy))
             with _without_path(copy):
                 spec, need = await in_daemon_thread(self._spec, job, copy, files)
                 if not job.compiles:

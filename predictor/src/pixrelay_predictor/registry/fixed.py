@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class FixedRegistry(LocalRegistry):
     def __init__(self, settings: PredictorSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
-        self._downloads = ExitStack()
+        self._files = ExitStack()  # the downloads and conversions in the cache
         self._is_downloading = has_urls(settings)
         # With a hook, --model may be any file, and only the loaded class can tell.
         if not (settings.preprocess or self._is_downloading):
@@ -33,7 +33,7 @@ class FixedRegistry(LocalRegistry):
     async def start(self) -> None:
         settings = self._settings
         if self._is_downloading:
-            settings = await in_daemon_thread(with_downloads, settings, self._downloads)
+            settings = await in_daemon_thread(with_downloads, settings, self._files)
         given_name, model_path = hook_model(settings.model)
         await self._composer.load_hooks(model_path)
         if self._composer.is_a_model:
@@ -46,13 +46,14 @@ class FixedRegistry(LocalRegistry):
         check_sections(settings, list(self._models))
         for spec in specs:
             log.info("loading %s from %s", spec.name, spec.location)
+            self._files.enter_context(spec.held)
             need = await in_daemon_thread(estimate, spec)
             self._opener.room.check_named(spec.name, need)
             self._add(await self._opener.load(spec, need))
 
     async def close(self) -> None:
         await super().close()
-        self._downloads.close()
+        self._files.close()
 
     def ready(self) -> bool:
         return bool(self._models) and all(self._models.values()) and self.live()
