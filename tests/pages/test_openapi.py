@@ -64,7 +64,7 @@ def test_the_examples_of_every_task_work_and_fit_their_schemas(task_fronts):
             validate(ok(http.post(path, json=example["value"])), reply_schema)
             sent.add((path, name))
     assert {(f"/models/{name}", "image") for name in ("boxes", "masks", "vectors")} < sent
-    assert ("/v1/embeddings", "vectors: image") in sent
+    assert {("/v1/embeddings", "towers: text"), ("/models/towers", "text")} < sent
 
 
 def test_the_document_is_valid_and_shows_contracts(zoo):
@@ -82,7 +82,7 @@ def test_the_document_is_valid_and_shows_contracts(zoo):
 def test_without_the_key_it_names_no_model(service, headers):
     response = service.http.get("/openapi.json", headers=headers)
     document = ok(response)
-    assert not re.search("colours|tokens|digits", response.text)
+    assert not re.search(r"colours|(?<!_)tokens|digits", response.text)  # usage has prompt_tokens
     assert "/v1/models/{model}:predict" in document["paths"]
     assert document["security"] == [{"key": []}]
 

@@ -1,11 +1,16 @@
 """The playground and /docs before a repository, whose models come, go and break."""
 
+import os
+import shutil
+
 from playwright.sync_api import expect
 
-from tests.pages.test_browser import choose
+from tests.pages.test_browser import choose, top_class
 from tests.pages.test_tasks import open_model
 from tests.repository.support import control
+from tests.support.colours import write_colours
 from tests.support.requests import ok, png
+from tests.support.services import running, transformer_for
 
 
 def test_the_snippets_can_name_the_version_that_answered(page, live_repository):
@@ -39,3 +44,33 @@ def test_a_broken_model_is_named_and_the_others_work(page, live_repository):
     page.get_by_role("link", name="API").click()
     expect(page.locator(".info")).to_contain_text("can't be served, and the log says why: a-broken")
     expect(page.locator("[data-path='/v1/models/unused:predict']")).to_be_visible()
+
+
+def test_the_pages_load_none_of_a_thousand_lazy_models(page, tmp_path):
+    original = write_colours(tmp_path / "original")
+    for number in range(1000):
+        shutil.copytree(original, tmp_path / f"models/m{number:03}/1", copy_function=os.link)
+    flags = "--model-repository", tmp_path / "models", "--model-control=lazy", "--load-model=m500"
+    with running("predictor", *flags) as back, transformer_for(back, "grpc-v2") as front:
+
+        def loaded():
+            index = ok(back.http.post("/v2/repository/index", json={"ready": True}))
+            return [entry["name"] for entry in index]
+
+        for service in (back, front):
+            assert len(ok(service.http.get("/v1/models"))["data"]) == 1000
+            document = ok(service.http.get("/openapi.json"))
+            described = {path for path in document["paths"] if path.startswith("/serve/")}
+            assert described == {"/serve/m500", "/serve/{model}"}
+            assert "Models not shown: 999" in document["info"]["description"]
+        asked = []
+        page.on("request", lambda r: "/models/" in r.url and asked.append(r.url.rpartition("/")[2]))
+        with page.expect_response("**/v2/models/m500"):
+            page.goto(front.url)
+        expect(page.locator("#model option")).to_have_count(1000)
+        assert (asked, loaded()) == (["m500"], ["m500"])
+        page.get_by_label("Model", exact=True).select_option("m999")
+        choose(page, png("blue"))
+        top_class(page).to_have_text("blue")
+        assert "/serve/m007" in ok(front.http.get("/openapi.json?model=m007"))["paths"]
+        assert loaded() == ["m500", "m999"]

@@ -12,6 +12,9 @@ from playwright.sync_api import expect
 from tests.imaging.pictures import HEIC, encode, exif
 from tests.pages.test_browser import choose
 from tests.support.requests import b64, ok, png
+from tests.support.spatial import mask_of
+from tests.support.tasks import towers_folder
+from tests.support.towers import Reference
 
 TINT = "([x, y]) => [...mask.getContext('2d').getImageData(x, y, 1, 1).data]"
 EDGES = """async () => {
@@ -148,6 +151,15 @@ def test_a_mask_tints_each_class_and_a_hooks_picture_is_shown(page, front):
     expect(page.locator("#mask")).to_be_hidden()
 
 
+def test_the_cutout_example_takes_a_heic(page, front):
+    file = (HEIC / "turned.heic").read_bytes()
+    mask = mask_of(ok(front.http.post("/serve/masks", content=file)))
+    open_model(page, front, "cutout")
+    choose(page, file)
+    expect(page.locator("#file-answer")).to_have_js_property("naturalWidth", mask.shape[1])
+    expect(page.locator("#file-answer")).to_have_js_property("naturalHeight", mask.shape[0])
+
+
 def test_an_embedder_compares_the_photos(page, front):
     open_model(page, front, "vectors")
     colours = ("red", "yellow", "blue")
@@ -160,6 +172,32 @@ def test_an_embedder_compares_the_photos(page, front):
     expect(page.locator("#likeness")).to_be_hidden()
     text = page.locator("#other").inner_text()
     assert ("pooler_output" in text, len(text) < 300) == (True, True)
+
+
+def test_a_text_ranks_the_photos(page, front, tmp_path_factory, tmp_path):
+    files = [tmp_path / f"{colour}.png" for colour in ("red", "yellow", "blue")]
+    for file in files:
+        file.write_bytes(png(file.stem))
+    open_model(page, front, "towers")
+    field = page.get_by_label("Rank the photos by a text")
+    reference = Reference(towers_folder(tmp_path_factory))
+    field.fill("a red shoe")
+    page.set_input_files("#file", files)
+    for text in ("a red shoe", "<b>two</b> cats"):
+        field.fill(text)
+        cosines = reference.photos(files) @ reference.texts([text])[0]
+        expect(page.locator("#ranking")).to_have_attribute("aria-busy", "false")
+        expect(page.locator("#ranks span")).to_have_text(
+            [files[i].name for i in (-cosines).argsort()]
+        )
+        shown = [*map(float, page.locator("#ranks data").all_inner_texts())]
+        assert shown == pytest.approx(sorted(cosines, reverse=True), abs=0.002)
+    field.fill("a dog " * 64)
+    expect(page.locator("#ranking")).to_contain_text("the limit is 64 tokens")
+    expect(page.locator("#ranks li")).to_have_count(0)
+    page.get_by_label("Model", exact=True).select_option("vectors")
+    expect(field).to_be_hidden()
+    expect(page.locator("#ranking")).to_be_hidden()
 
 
 @pytest.mark.parametrize(("change", "version"), [("traffic", 1), ("weights", 1), ("unload", 2)])

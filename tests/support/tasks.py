@@ -13,9 +13,17 @@ MODELS = {
 }
 
 
+def towers_folder(tmp_path_factory):
+    from tests.support.towers import write_towers  # transformers is slow to import
+
+    folder = tmp_path_factory.getbasetemp() / "shared-towers"
+    return folder if folder.exists() else write_towers(folder, "Siglip")
+
+
 @pytest.fixture(scope="session")
-def task_fronts():
-    models = (f"--model={name}={spec}" for name, spec in MODELS.items())
+def task_fronts(tmp_path_factory):
+    specs = MODELS | {"towers": towers_folder(tmp_path_factory)}
+    models = (f"--model={name}={spec}" for name, spec in specs.items())
     settings = "--config=tests/support/tasks.yaml", "--engine=torch", "--max-images=8"
     with (
         running("predictor", *models, *settings) as predictor,

@@ -4,6 +4,7 @@ Answers take the form that transformers' pipelines give them.
 """
 
 import io
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +14,12 @@ from PIL import Image
 from pixrelay.errors import BadInputError
 from pixrelay.imaging.geometry import EDGES
 from pixrelay.imaging.payload import decode_base64, is_base64_image
-from pixrelay.protocol import jsontext, options
+from pixrelay.protocol import files, jsontext, options
 from pixrelay.protocol.jsontext import shown
 from pixrelay.protocol.schema import Json
 from pixrelay.protocol.texts import text_payload
 from pixrelay.protocol.vectors import as_inputs, dimensions_of
-from pixrelay.tensors import Array, JsonText, Tensors, bytes_tensor
+from pixrelay.tensors import Array, JsonText, Tensors
 
 # The values that describe what we do anyway. No text is ever cut: one that is too long gets a 400.
 _AS_WE_DO: dict[str, dict[str, tuple[object, ...]]] = {
@@ -33,63 +34,52 @@ _OPENING = 64  # characters of base64, which hold any image's signature
 
 
 class TaskRequest(NamedTuple):
-    inputs: Tensors
-    options: options.Options
-    dimensions: int | None = None
-
-
-class Envelope(NamedTuple):
     """A JSON body's fields."""
 
     strings: list[str]
     is_list: bool
-    parameters: Json
+    may_be_texts: bool
+    dimensions: int | None
+    options: options.Options
 
-    def request_for(self, task: str) -> TaskRequest:
-        parameters = dict(self.parameters)
-        for name, values in _AS_WE_DO.get(task, {}).items():
-            value = parameters.pop(name, values[0])
-            if not (isinstance(value, str | bool) and value in values):
-                expected = " or ".join(map(shown, values))
-                raise BadInputError(f"{name}: this model takes {expected}, got {shown(value)}")
-        is_embedder = task == "embedding" and options.CANDIDATE_LABELS not in parameters
-        dimensions = dimensions_of(parameters.pop("dimensions", None)) if is_embedder else None
-        inputs = as_inputs(self.strings, _image_or_text if is_embedder else _image)
-        return TaskRequest(inputs, options.from_parameters(parameters), dimensions)
+    def inputs(self) -> Tensors:
+        return as_inputs(self.strings, self._payload)
 
-
-def decode_file(file: bytes) -> TaskRequest:
-    return TaskRequest({"input-0": bytes_tensor([file])}, {})
+    def _payload(self, string: str) -> bytes:
+        opening = string[:_OPENING]
+        is_image = opening.lower().startswith("data:image/") or is_base64_image(opening.encode())
+        is_text = self.may_be_texts and not is_image
+        return text_payload(string) if is_text else decode_base64(string.encode())
 
 
-def decode_envelope(body: bytes) -> Envelope:
+def decode_request(body: bytes, task: str) -> TaskRequest:
     """Feature extraction has its parameters beside `inputs`, and other tasks in an object."""
     document = jsontext.loads(body)
     if not (isinstance(document, dict) and "inputs" in document):
         raise BadInputError(f'expected a file or {{"inputs": ...}}, got {shown(document)}')
-    inputs, parameters = document.pop("inputs"), document.pop("parameters", None)
+    inputs, nested = document.pop("inputs"), document.pop("parameters", None)
     strings = inputs if isinstance(inputs, list) and inputs else [inputs]
     if not all(isinstance(each, str) for each in strings):
         raise BadInputError(f"inputs: expected a string or a list of them, got {shown(inputs)}")
-    if not isinstance(parameters, dict | None):
-        raise BadInputError(f"parameters: expected an object, got {shown(parameters)}")
-    given = (document | (parameters or {})).items()
-    return Envelope(strings, strings is inputs, {k: v for k, v in given if v is not None})
-
-
-def _image(string: str) -> bytes:
-    return decode_base64(string.encode())
-
-
-def _image_or_text(string: str) -> bytes:
-    opening = string[:_OPENING]
-    is_image = opening.lower().startswith("data:image/") or is_base64_image(opening.encode())
-    return _image(string) if is_image else text_payload(string)
+    if not isinstance(nested, dict | None):
+        raise BadInputError(f"parameters: expected an object, got {shown(nested)}")
+    parameters = {k: v for k, v in (document | (nested or {})).items() if v is not None}
+    for name, values in _AS_WE_DO.get(task, {}).items():
+        if not (
+            isinstance(value := parameters.pop(name, values[0]), str | bool) and value in values
+        ):
+            expected = " or ".join(map(shown, values))
+            raise BadInputError(f"{name}: this model takes {expected}, got {shown(value)}")
+    embeds = task == "embedding" and options.CANDIDATE_LABELS not in parameters
+    dimensions = dimensions_of(parameters.pop("dimensions", None)) if embeds else None
+    given = options.from_parameters(parameters)
+    return TaskRequest(strings, strings is inputs, embeds, dimensions, given)
 
 
 def scored_entries(answer: Any) -> Any:
     """Classes or boxes. Any other answer, such as a hook's own, stays as it is."""
-    entries = jsontext.loads(answer, arrays=False) if isinstance(answer, JsonText) else answer
+    is_json = isinstance(answer, JsonText) and answer.startswith(b'[{"')
+    entries = jsontext.loads(answer, arrays=False) if is_json else answer
     if isinstance(entries, list) and all(_is_class(e) and "score" in e for e in entries):
         return [_scored(entry) for entry in entries]
     return answer
@@ -113,19 +103,24 @@ def _scored(entry: Json) -> Json:
 class ClassMap:
     """A segmenter's answer, which becomes one black-and-white mask for each class."""
 
-    def __init__(self, answer: JsonText) -> None:
-        """Reads only the header of its PNG."""
-        fields = jsontext.loads(answer, arrays=False)
-        self.classes: list[Json] = fields["classes"]
-        self._png = Image.open(io.BytesIO(pybase64.b64decode(fields["mask"])), formats=["PNG"])
+    def __init__(self, png: bytes, classes: list[Json]) -> None:
+        """Reads only the PNG's header."""
+        self.classes = classes
+        self._png = Image.open(io.BytesIO(png), formats=["PNG"])
         # Pillow's pixels, their bytes and the array; later the array, a mask and its PNG.
         self.memory = 3 * self._png.width * self._png.height * (1 if self._png.mode == "L" else 2)
 
     def pixels(self) -> Array:
-        try:
+        with closing(self._png):
             return np.asarray(self._png)
-        finally:
-            self._png.close()
+
+
+def class_map_in(answer: Any) -> ClassMap | None:
+    """None for a hook's own answer."""
+    match jsontext.loads(answer, arrays=False) if files.is_mask(answer) else None:
+        case {"mask": str(mask), "classes": list(classes)} if all(map(_is_class, classes)):
+            return ClassMap(pybase64.b64decode(mask), classes)
+    return None
 
 
 def segment(pixels: Array, entry: Json) -> JsonText:

@@ -10,7 +10,7 @@ from functools import cache
 import pybase64
 from PIL import Image
 
-from pixrelay.errors import BadInputError
+from pixrelay.errors import BadInputError, LimitError
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.protocol.schema import Json
@@ -24,7 +24,7 @@ _decoders = cache(Decoders)
 
 
 async def preview(call: Call, payload: bytes, max_pixels: int) -> Json | None:
-    """With the upright photo's own size. None if it is no image, as a hook's payload may not be."""
+    """With the upright photo's own size. None for a payload that only a hook could read."""
     made: Json = {}
 
     def decode(memory: float) -> None:
@@ -33,7 +33,7 @@ async def preview(call: Call, payload: bytes, max_pixels: int) -> Json | None:
         width, height = prepared.placement.upright_size
         made.update(width=width, height=height, b64=pybase64.b64encode_as_string(file.getbuffer()))
 
-    with call.ticket.borrow() as claim, call.stage("preview"), suppress(BadInputError):
+    with call.ticket.borrow() as claim, call.stage("preview"), suppress(BadInputError, LimitError):
         await call.when_there_is_room(claim.grow, _MEMORY)
         await _decoders().run(call.ticket, [decode])
     call.ticket.claim(BUFFER_COPIES * len(made.get("b64", "")))

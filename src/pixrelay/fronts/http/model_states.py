@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Literal
 
+from pixrelay.errors import PixrelayError, UnauthenticatedError, UnavailableError
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import LOADING, READY, UNLOADED, Index
 from pixrelay.serving.data_plane import DataPlane
@@ -13,17 +14,32 @@ State = Literal["ready", "unloaded", "loading", "failed"]
 async def model_states(plane: DataPlane, headers: Headers) -> dict[str, State]:
     """Of the models that are listed, and of those that are missing because they failed to load."""
     listed = await plane.registry.names(headers)
+    if (index := await plane.registry.index(headers)) is None:
+        return {name: await _asked_state(plane, name, headers) for name in listed}
     versions: dict[str, Index] = defaultdict(list)
-    for entry in await plane.index(headers, ready_only=False):
+    for entry in index:
         versions[entry["name"]].append(entry)
     states = {name: _state_of(versions.pop(name, [])) for name in listed}
     return states | {name: "failed" for name in versions if any(map(_has_failed, versions[name]))}
 
 
+async def _asked_state(plane: DataPlane, name: str, headers: Headers) -> State:
+    """Where there is no repository of ours, and so no index."""
+    try:
+        await plane.model_info(name, "", headers)
+    except UnavailableError:
+        return "loading"
+    except UnauthenticatedError:
+        raise
+    except PixrelayError:
+        return "failed"
+    return "ready"
+
+
 def _state_of(versions: Index) -> State:
     if any(each["state"] == READY for each in versions):
         return "ready"
-    if any(each["state"] == LOADING or "reason" not in each for each in versions):
+    if any(each["state"] == LOADING for each in versions):
         return "loading"
     return "failed" if versions and all(map(_has_failed, versions)) else "unloaded"
 
