@@ -28,7 +28,9 @@ def class_name(photo):
 @contextmanager
 def served(model):
     """A first start converts both towers."""
-    with running("serve", "--model", model, wait_for=None) as service:
+    with running(
+        "serve", "--model", model, "--request-timeout", _TIMEOUT, wait_for=None
+    ) as service:
         wait_until(lambda: service.status("/v2/health/ready") == 200, model, _TIMEOUT)
         yield service
 

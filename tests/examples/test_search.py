@@ -171,7 +171,7 @@ def test_the_published_siglip(tmp_path):
     files, library = fifty_photos(tmp_path), Reference(SIGLIP)
     assert len(texts) == len(files) == 50
     labels = [*dict.fromkeys(map(class_name, files))]
-    with served(SIGLIP) as service, pixrelay.Client(service.url) as client:
+    with served(SIGLIP) as service, pixrelay.Client(service.url, timeout=1200) as client:
         assert client.metadata()["platform"] == "openvino"
         cosines = {
             "texts": (client.embed_text(texts) * library.texts(texts)).sum(1).min(),

@@ -127,6 +127,13 @@ def test_texts_and_photos_keep_their_order(clip, folders):
         answers(clip, "a", b"junk", photo)
 
 
+def test_photos_are_resized_as_its_library_does(clip, folders, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (2100, 1400, 3), np.uint8)
+    Image.fromarray(noise).save(large := tmp_path / "large.jpg")  # a faster decode would shrink it
+    ours = answers(clip, PHOTO.read_bytes(), large.read_bytes()).answers
+    np.testing.assert_allclose(ours, Reference(folders["CLIP"]).photos([PHOTO, large]), atol=2e-4)
+
+
 def test_a_text_fits_or_is_refused(clip):
     assert answers(clip, "a " * 75).tokens == 77
     for text, length in (

@@ -33,6 +33,7 @@ class Composer:
         self._is_loaded = not (settings.preprocess or settings.config)
         self._settings = settings
         self._preprocessor = Preprocessor(settings.max_pixels)
+        self._exact_preprocessor = Preprocessor(settings.max_pixels, is_exact=True)
         self._decoders = Decoders()
         import_decoders()
 
@@ -81,7 +82,10 @@ class Composer:
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
 
     def _image_model(self, info: ModelInfo, runner: Runner, own: DormantTower | None) -> ImageModel:
-        parts = info, runner, self._preprocessor, self._decoders, self._settings.max_images
+        # Their logits are cosines times about 100, so a level's rounding moves a score by 0.01.
+        has_towers = info.text_tower or info.has_built_in_labels
+        preprocessor = self._exact_preprocessor if has_towers else self._preprocessor
+        parts = info, runner, preprocessor, self._decoders, self._settings.max_images
         if (tower := info.text_tower) and own:
             return TwoTowerModel(tower, LocalEncoder(tower, own, runner), *parts)
         if tower and isinstance(runner, RemoteRunner) and not runner.reads_payloads:
