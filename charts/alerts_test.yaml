@@ -22,7 +22,14 @@ tests:
       - {series: 'pixrelay_predictors_ready{job="well", pod="d"}', values: 0+0x20}
       - {series: 'pixrelay_queue_rows{job="well", pod="d", model="one"}', values: 0+0x20}
       - {series: 'pixrelay_queue_rows{job="well", pod="d", model="two"}', values: 0+0x20}
+      - {series: 'pixrelay_repository_faults{job="ill", model="one"}', values: 1+0x20}
+      - {series: 'pixrelay_repository_faults{job="well", model="one"}', values: 1 1 0+0x18}
     alert_rule_test:
+      - eval_time: 15m
+        alertname: PixrelayModelFault
+        exp_alerts:
+          - exp_labels: {job: ill, model: one, severity: warning}
+            exp_annotations: {summary: ill can't load a version or config of one}
       - {eval_time: 1m, alertname: PixrelayNoPredictor, exp_alerts: []}
       - eval_time: 15m
         alertname: PixrelayErrors

@@ -15,7 +15,7 @@ import yaml
 
 from pixrelay.fronts import http
 from pixrelay.model.overrides import read_recipe_flag
-from pixrelay.settings import PredictorSettings, TransformerSettings
+from pixrelay.settings import PredictorSettings, TransformerSettings, size
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "charts/pixrelay"
@@ -338,6 +338,22 @@ def test_the_values_for_many_models_are_the_predictors_settings():
     }
     ours = {name.removeprefix("PIXRELAY_").lower() for name in environment if "PIXRELAY_" in name}
     assert ours <= {field.name for field in fields(PredictorSettings)}
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit"),
+    [
+        ("cacheLimit=50Gi", 50 << 30),
+        ("cacheVolume.emptyDir.sizeLimit=1000Mi", 900 << 20),
+        ("cacheVolume.persistentVolumeClaim.claimName=c", None),
+    ],
+)
+def test_the_cache_stays_within_its_volume(setting, limit):
+    resources = render(f"--set=predictor.{setting}")
+    text = {e["name"]: e["value"] for e in variables(resources, "predictor")}.get(
+        "PIXRELAY_CACHE_LIMIT"
+    )
+    assert (text and size(text)) == limit
 
 
 EXPLICIT = "modelRepository=s3://models,modelControl=explicit"

@@ -18,6 +18,28 @@ PUBLIC += ["/v2/health/ready", f"/v2/models/{MODEL}"]
 PRIVATE = [("GET", "metrics"), ("POST", "v2/repository/index")]
 # Other spellings of the root, which a proxy and the server might read differently.
 DETOURS = ["//", "/./", "/v1/../", "/v1/%2e%2e/", "/v1/..%2f", "/static/..%2f", "/v2/models/../../"]
+# Copies of the image's model, which evict each other.
+MOUNTS = [{"name": "repository", "mountPath": "/repository"}]
+COPY = f"for m in {MODEL} twin; do mkdir /repository/$m && cp -r /opt/model /repository/$m/1; done"
+TWO_LAZY_MODELS = {
+    "modelRepository": "/repository",
+    "modelControl": "lazy",
+    "maxLoadedModels": 1,
+    "volumes": [{"name": "repository", "emptyDir": {}}],
+    "volumeMounts": MOUNTS,
+    "initContainers": [
+        {
+            "name": "copy",
+            "image": "pixrelay-predictor:e2e-optimized",
+            "command": ["sh", "-ec", COPY],
+            "volumeMounts": MOUNTS,
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+    ],
+}
 
 
 def needs(program):
@@ -52,7 +74,7 @@ def queries(namespace, predictor):
 
 @needs("prometheus")
 def test_prometheus_has_data_for_every_query_and_alert(release, namespace, tmp_path):
-    release.install("--set=drainDelay=0")
+    release.install("--set=drainDelay=0", values={"predictor": TWO_LAZY_MODELS})
     only_rules = "--set=prometheusRule.enabled=true", "--show-only=templates/prometheusrule.yaml"
     rules = yaml.safe_load(release.helm("template", release.name, CHART, *only_rules))["spec"]
     (tmp_path / "rules.yaml").write_text(json.dumps(rules))
@@ -78,8 +100,12 @@ def test_prometheus_has_data_for_every_query_and_alert(release, namespace, tmp_p
         (tmp_path / "config.yaml").write_text(json.dumps(config))
         files = f"--config.file={tmp_path}/config.yaml", f"--storage.tsdb.path={tmp_path}/data"
         stack.enter_context(started("prometheus", *files, f"--web.listen-address=127.0.0.1:{port}"))
+
+        def ask_both():
+            return all(predict(addresses["transformer"], model) for model in ("twin", MODEL))
+
         for query in queries(namespace.name, release.resource("predictor")):
-            wait_for(query, lambda q=query: predict(addresses["transformer"]) and values(q), 60)
+            wait_for(query, lambda q=query: ask_both() and values(q), 60)
         assert not values("ALERTS")
 
         def is_alarmed():
@@ -91,7 +117,7 @@ def test_prometheus_has_data_for_every_query_and_alert(release, namespace, tmp_p
         release.scale("predictor", 0)
         wait_for("the alerts", is_alarmed, 90)
         [group] = fetch(f"{api}/rules")["data"]["groups"]
-        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 4
+        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 5
 
 
 def status(port, method, path):

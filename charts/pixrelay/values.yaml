@@ -79,6 +79,8 @@ predictor:
   modelVolume: {}
   # A volume source that keeps downloads and conversions. Default: an emptyDir.
   cacheVolume: {}
+  # The most that it holds, such as 50Gi. Default: 10Gi, or just below an emptyDir's sizeLimit.
+  cacheLimit: ""
   hubToken: {secretName: "", key: token}
   startupTimeout: 600
   # Transformers find predictors through DNS, so an old pod must outlast a cached answer.

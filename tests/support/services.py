@@ -29,7 +29,7 @@ def wait_until(condition, what, timeout=120):
 
 def environment(extra=None):
     """Without the settings that a developer's shell may hold."""
-    ours = ("PIXRELAY_", "PREDICTOR_", "STORAGE_URI", "OTEL_", "AWS_", "AZURE_", "GOOGLE_")
+    ours = ("PIXRELAY_", "PREDICTOR_", "STORAGE_URI", "OTEL_", "AWS_", "S3_", "AZURE_", "GOOGLE_")
     clean = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
     return clean | {k: str(v) for k, v in (extra or {}).items()}
 

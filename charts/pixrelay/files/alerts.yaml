@@ -23,6 +23,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Over 1% of the answers of {{ $labels.job }} take over 2.5 s"}
+      - alert: PixrelayModelFault
+        expr: max by (namespace, job, model) (pixrelay_repository_faults{job=~".+"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.job }} can't load a version or config of {{ $labels.model }}"}
       - alert: PixrelayNoPredictor
         # A predictor reports 0 too. Its job's name or its queue tells it apart.
         expr: |

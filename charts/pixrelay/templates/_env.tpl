@@ -63,6 +63,9 @@ PREDICTOR_GRPC_HOST: {value: {{ quote . }}}
 {{- define "pixrelay.env.predictor" -}}
 {{- $predictor := .Values.predictor }}
 XDG_CACHE_HOME: {value: /cache}
+{{- with $predictor.cacheLimit | default (include "pixrelay.belowSizeLimit" $predictor.cacheVolume) }}
+PIXRELAY_CACHE_LIMIT: {value: {{ quote . }}}
+{{- end }}
 {{- with $predictor.model }}
 PIXRELAY_MODEL: {value: {{ quote . }}}
 {{- end }}

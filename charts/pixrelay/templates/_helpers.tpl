@@ -118,3 +118,11 @@ serviceAccountName: {{ quote . }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
+
+{{/* Nine tenths of an emptyDir's sizeLimit. A process can't see it, and its pod is evicted above it. */}}
+{{- define "pixrelay.belowSizeLimit" -}}
+{{- $limit := ((.).emptyDir).sizeLimit | toString }}
+{{- if regexMatch "^[0-9.]+[kKMGT]i?$" $limit }}
+{{- printf "%.3f%s" (regexFind "[0-9.]+" $limit | mulf 0.9) (regexFind "[A-Za-z]+" $limit) }}
+{{- end }}
+{{- end }}
