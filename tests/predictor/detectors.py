@@ -66,7 +66,8 @@ def no_proposals():
 
 
 def retinanet():
-    return _lively(detection.RetinaNet(_features(), 4, 96, 160, anchor_generator=_anchors()))
+    few = {"topk_candidates": 40, "anchor_generator": _anchors()}
+    return _lively(detection.RetinaNet(_features(), 4, 96, 160, **few))
 
 
 def ssd():

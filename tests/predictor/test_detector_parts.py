@@ -1,17 +1,25 @@
 """torchvision's detectors with their backbones and heads on OpenVINO, against torchvision alone."""
 
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms.functional import to_tensor
 
 from pixrelay.errors import StartupError
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor import loading
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.openvino.capture import capture
+from pixrelay_predictor.openvino.feature_maps import channels_last
+from pixrelay_predictor.pytorch.box_pooling import BoxPooling
+from pixrelay_predictor.pytorch.detector_parts import OnEngine
 from tests.predictor import detectors
 from tests.predictor.small_models import load, run
 from tests.support.spatial import photos
@@ -77,3 +85,37 @@ def test_a_repositorys_version_is_captured_in_another_process(tmp_path, monkeypa
     assert model.info.platform == "openvino"
     model.start_tuning().join()
     assert_torchvisions_boxes(model, "faster_rcnn")
+
+
+def test_winograds_form_gives_torchs_maps_at_any_size():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(128, 128, 3, 1, 1), nn.ReLU(), nn.Conv2d(128, 4, 1)
+    module = nn.Sequential(*layers).requires_grad_(False)
+    example = {"maps": np.zeros((1, 128, 3, 3), np.float32)}
+    graph = capture(module, example, [(-1, 128, -1, -1)], trace=True)
+    graph = channels_last(graph, [(1, 128, 40, 40)], winograd=True)
+    kinds = {node.get_type_name() for node in graph.get_ops()}
+    assert "Convolution" not in kinds or platform.machine() != "x86_64"
+    part = OnEngine(OpenVinoEngine(graph, ["maps"], "FP32", None), None)
+    for rows, height, width in (
+        (1, 8, 12),
+        (3, 7, 7),
+        (2, 13, 6),
+        (1, 1, 1),
+        (0, 7, 7),
+        (1, 2, 21),
+    ):
+        maps = torch.randn(rows, 128, height, width)
+        torch.testing.assert_close(part(maps), module(maps), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("names", "bins", "ratio"), [("01", 7, 2), ("1", (3, 5), 1)])
+def test_boxes_are_pooled_as_torchvision_pools_them(names, bins, ratio):
+    """Some lie partly outside their image, and some are smaller than a pixel of the maps."""
+    torch.manual_seed(0)
+    features = {"0": torch.randn(3, 5, 40, 48), "1": torch.randn(3, 5, 20, 24)}
+    corners, sides = 400 * torch.rand(200, 2) - 30, 400 * torch.rand(200, 2) ** 3
+    boxes = [*torch.cat([corners, corners + sides], 1).split([120, 0, 80])]
+    arguments = features, boxes, [(320, 384)] * 3
+    theirs = (pool := MultiScaleRoIAlign([*names], bins, ratio))(*arguments)
+    torch.testing.assert_close(BoxPooling(pool)(*arguments), theirs, rtol=0, atol=1e-4)

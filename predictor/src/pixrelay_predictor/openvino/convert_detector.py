@@ -17,6 +17,7 @@ from pixrelay_predictor.pytorch.detector_parts import (
     OnEngine,
     TakesList,
     arrays_in,
+    faster_pooling,
     nesting_of,
     parts_of,
     replace_parts,
@@ -24,6 +25,8 @@ from pixrelay_predictor.pytorch.detector_parts import (
 )
 from pixrelay_predictor.pytorch.detectors import detector_in
 from pixrelay_predictor.pytorch.eager import Eager
+
+_ROUNDING = 1e-3  # of a map's largest value; Winograd's form rounds more, in layer after layer
 
 
 def graph_of_parts(eager: Eager) -> ov.Model:
@@ -33,12 +36,12 @@ def graph_of_parts(eager: Eager) -> ov.Model:
         raise NotConvertibleError("it is TorchScript, whose backbone can't be replaced")
     modules = parts_of(detector)
     calls: dict[str, tuple[Any, Any]] = {}
-    with watching(modules, lambda path, argument, result: calls.update({path: (argument, result)})):
+    with watching(modules, lambda path, given, result: calls.update({path: (given, result)})):
         eager.engine().run(eager.example(), alone=True)
     if "backbone" not in calls:
         raise NotConvertibleError("its code calls no backbone")
     parts = []
-    for path, (argument, result) in calls.items():
+    for path, ((argument,), result) in calls.items():
         module = TakesList(modules[path]) if isinstance(argument, list) else modules[path]
         example = arrays_in(argument)
         if not eager.model.from_library and reads_values(module, example, or_selects=True):
@@ -59,18 +62,19 @@ def prove_parts(eager: Eager, conversion: Conversion, info: ModelInfo, photo: Pa
 
     Boxes would prove less: a detector may find none, and rounding decides between equal ones.
     """
-    replacements = {
+    detector = detector_in(eager.model.module)
+    replacements = faster_pooling(detector) | {
         part.path: OnEngine(part.engine(conversion), part.nesting)
         for part in parts_in(conversion.graph)
     }
 
-    def compare(path: str, argument: Any, result: Any) -> None:
-        if problem := difference(arrays_in(replacements[path](argument)), arrays_in(result)):
-            shape = [*shapes_in(arrays_in(argument))[0]]
+    def compare(path: str, arguments: Any, result: Any) -> None:
+        got = arrays_in(replacements[path](*arguments))
+        if problem := difference(got, arrays_in(result), _ROUNDING):
+            shape = [*shapes_in(arrays_in(arguments[0]))[0]]
             raise NotConvertibleError(f"its {path} disagrees with torch on {shape}: {problem}")
 
-    detector = detector_in(eager.model.module)
-    with watching(originals := parts_of(detector), compare):
+    with watching(originals := {p: detector.get_submodule(p) for p in replacements}, compare):
         for inputs in _photos(eager, info, photo):
             eager.engine().run(inputs, alone=True)
     if not eager.model.from_library:  # the user's code may reach into a part, and would then fail

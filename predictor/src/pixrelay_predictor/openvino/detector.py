@@ -23,6 +23,7 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.engines.timing import log_precision_gain
 from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.feature_maps import TO_LAST, channels_last
 from pixrelay_predictor.openvino.folder import GRAPH
 from pixrelay_predictor.spec import RunOptions
 
@@ -41,10 +42,14 @@ class Part:
 
     def engine(self, conversion: Conversion, precision: str = "FP32") -> OpenVinoEngine:
         names = [str(index) for index in range(len(self.graph.outputs))]
-        return OpenVinoEngine(self.graph, names, precision, conversion.weights)
+        # In fewer bits, Winograd's transforms would magnify the rounding too much.
+        graph = channels_last(self.graph, self.sample_shapes, winograd=precision == "FP32")
+        return OpenVinoEngine(graph, names, precision, conversion.weights)
 
     def sample(self) -> Tensors:
-        return {str(i): np.zeros(shape, np.float32) for i, shape in enumerate(self.sample_shapes)}
+        """Inputs for its engine."""
+        shapes = ([shape[axis] for axis in TO_LAST] for shape in self.sample_shapes)
+        return {str(index): np.zeros(shape, np.float32) for index, shape in enumerate(shapes)}
 
 
 def side_by_side(parts: Sequence[Part]) -> ov.Model:
@@ -105,11 +110,16 @@ class DetectorArtifact(Artifact):
     def _engines(self, precision: str) -> tuple[Engine, list[OpenVinoEngine]]:
         """The detector's, and those of its parts. Boxes are always computed in FP32."""
         from pixrelay_predictor.engines.torch_engine import TorchEngine
-        from pixrelay_predictor.pytorch.detector_parts import OnEngine, replace_parts
+        from pixrelay_predictor.pytorch.detector_parts import (
+            OnEngine,
+            faster_pooling,
+            replace_parts,
+        )
         from pixrelay_predictor.pytorch.detectors import detector_in
 
         module = self._load().module
         engines = [part.engine(self._conversion, precision) for part in self._parts]
         pairs = zip(self._parts, engines, strict=True)
-        replace_parts(detector_in(module), {p.path: OnEngine(e, p.nesting) for p, e in pairs})
+        on_engines = {part.path: OnEngine(engine, part.nesting) for part, engine in pairs}
+        replace_parts(detector := detector_in(module), {**on_engines, **faster_pooling(detector)})
         return TorchEngine(module), engines

@@ -49,7 +49,7 @@ def _form(*points: float) -> _Form:
     return _Form(size - 2, *(np.kron(m, m).astype(np.float32) for m in along_one_axis))
 
 
-_FORMS = _form(0, 1, -1, 2, -0.5), _form(0, 1, -1)  # the largest saving first
+FORMS = _form(0, 1, -1, 2, -0.5), _form(0, 1, -1)  # the largest saving first
 
 
 def with_winograd(original: ov.Model) -> ov.Model:
@@ -78,22 +78,29 @@ def with_winograd(original: ov.Model) -> ov.Model:
     return graph if rewritten else original
 
 
-def _form_for(node: ov.Node) -> _Form | None:
-    if node.get_type_name() != "Convolution" or node.input(0).get_partial_shape().is_dynamic:
+def plain_kernels(node: ov.Node, side: int) -> Array | None:
+    """The weights of a convolution with square kernels of `side` that keeps a map's size."""
+    if node.get_type_name() != "Convolution":
         return None
     weights, how = node.input_value(1).get_node(), node.get_attributes()
-    if not (
+    is_plain = (
         weights.get_type_name() == "Constant"
         and weights.get_element_type() == ov.Type.f32
-        and list(weights.shape)[2:] == [3, 3]
-        and all(how[key] == [1, 1] for key in ("strides", "dilations", "pads_begin", "pads_end"))
-    ):
+        and list(weights.shape)[2:] == [side, side]
+        and all(how[key] == [1, 1] for key in ("strides", "dilations"))
+        and all(how[key] == [side // 2] * 2 for key in ("pads_begin", "pads_end"))
+    )
+    return weights.data if is_plain else None
+
+
+def _form_for(node: ov.Node) -> _Form | None:
+    if (weights := plain_kernels(node, 3)) is None or node.input(0).get_partial_shape().is_dynamic:
         return None
     rows, _, height, width = node.shape
-    fewest, most = sorted(list(weights.shape)[:2])
+    fewest, most = sorted(weights.shape[:2])
     if rows * height * width > min(_MOST_PIXELS_A_CHANNEL * fewest, _MOST_PIXEL_VALUES / most):
         return None
-    for form in _FORMS:
+    for form in FORMS:
         tiles = rows * math.ceil(height / form.side) * math.ceil(width / form.side)
         fills_tiles = min(height, width) >= 3 * form.side
         if fills_tiles and tiles >= _FEWEST_TILES and fewest >= _FEWEST_CHANNELS[form.side]:

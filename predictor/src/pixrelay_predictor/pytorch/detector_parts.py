@@ -13,7 +13,9 @@ import torch
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.torch_engine import named_outputs, to_array
+from pixrelay_predictor.pytorch.box_pooling import BoxPooling
 
+_POOLING = "roi_heads.box_roi_pool"
 # One-stage detectors have `head`, and two-stage ones the last two.
 _PATHS = ("backbone", "head", "rpn.head", "roi_heads.box_head")
 
@@ -22,6 +24,12 @@ def parts_of(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """By path. Each takes one argument: a tensor, or a list of feature maps."""
     modules = dict(detector.named_modules())
     return {path: modules[path] for path in _PATHS if path in modules}
+
+
+def faster_pooling(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By path, what takes the place of a two-stage detector's pooling of its proposals."""
+    original = dict(detector.named_modules()).get(_POOLING)
+    return {_POOLING: BoxPooling(original)} if BoxPooling.can_replace(original) else {}
 
 
 def replace_parts(detector: torch.nn.Module, parts: Mapping[str, torch.nn.Module]) -> None:
@@ -33,10 +41,10 @@ def replace_parts(detector: torch.nn.Module, parts: Mapping[str, torch.nn.Module
 def watching(
     parts: Mapping[str, torch.nn.Module], watch: Callable[[str, Any, Any], None]
 ) -> Iterator[None]:
-    """Calls `watch` with each part's path, argument and result, as the detector runs."""
+    """Calls `watch` with each part's path, arguments and result, as the detector runs."""
 
-    def hook(path: str, _: torch.nn.Module, arguments: tuple[Any], result: Any) -> None:
-        watch(path, *arguments, result)
+    def hook(path: str, _: torch.nn.Module, arguments: tuple[Any, ...], result: Any) -> None:
+        watch(path, arguments, result)
 
     with ExitStack() as hooks:
         for path, part in parts.items():
@@ -74,7 +82,7 @@ class TakesList(torch.nn.Module):
 
 
 class OnEngine(torch.nn.Module):
-    """Takes a part's place, and has another engine do its work."""
+    """Takes a part's place, and has an engine do its work on maps whose channels are last."""
 
     def __init__(self, engine: Engine, nesting: Any) -> None:
         super().__init__()
@@ -84,5 +92,7 @@ class OnEngine(torch.nn.Module):
     def forward(self, argument: torch.Tensor | Sequence[torch.Tensor]) -> Any:
         # The two libraries take turns on the same cores: the lane's own, or all when it is alone.
         alone = torch.get_num_threads() > 1
-        arrays = iter(self.engine.run(arrays_in(argument), alone=alone).values())
-        return _filled(self.nesting, lambda: torch.from_numpy(next(arrays)))
+        maps = {name: array.transpose(0, 2, 3, 1) for name, array in arrays_in(argument).items()}
+        outputs = map(torch.from_numpy, self.engine.run(maps, alone=alone).values())
+        tensors = (each.permute(0, 3, 1, 2) if each.dim() == 4 else each for each in outputs)
+        return _filled(self.nesting, partial(next, tensors))
