@@ -65,10 +65,12 @@ def read(folder: Path) -> OpenVinoArtifact:
             # Damaged weights would load.
             if not findings.is_whole and zlib.crc32(content) != manifest["crc32"][name]:
                 raise ValueError(f"{name} does not match its checksum")
-        findings.is_whole = True
         conversion = _parse(manifest, xml, weights)
         if texts := manifest.get("texts"):
-            conversion = replace(conversion, texts=OpenVinoTexts.read(texts, folder))
+            conversion = replace(
+                conversion, texts=OpenVinoTexts.read(texts, folder, is_whole=findings.is_whole)
+            )
+        findings.is_whole = True
     except (OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise StartupError(f"{folder} is damaged: {first_line(error)}") from None
     if "scores" in manifest["graph"]:

@@ -20,6 +20,8 @@ from pixrelay_predictor.openvino.layers import Layer, Statistics, nodes_of
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75)  # at 1, a channel would have no room for a larger value
 _HEADROOMS = (1, 1.4, 2)  # times the range that the calibration photos reached
+_FINE_LEVELS = 2**22 + 1
+_FETCH = 32  # fetching a weight from memory takes about as long as this many uses of it
 _TINY = np.float32(1e-12)
 
 
@@ -47,7 +49,7 @@ class Unit:
     layers: tuple[_Rounded, ...]
     grid: _Grid
     is_dense: bool
-    work: float  # multiplications for a photo
+    work: float  # for a photo, in multiplications
     noise: float  # predicted, as a share of the power of the layers' outputs
 
 
@@ -59,7 +61,7 @@ def rounded(node: ov.Node, layers: Sequence[Layer], seen: Statistics, top: int) 
     clipped = [_clipping(seen, _limits(seen.second_reach, *each)) for each in choices]
     noises = np.mean([_noises(layer, grids, clipped, seen, top) for layer in layers], 0)
     grid = grids[noises.argmin()]
-    work = float(seen.positions @ [layer.weights.size for layer in layers])
+    work = float((seen.positions + _FETCH) @ [layer.weights.size for layer in layers])
     weights = tuple(_rounded(layer, grid, seen, top) for layer in layers)
     return Unit(weights, grid, layers[0].is_dense, work, float(noises.min()))
 
@@ -116,10 +118,20 @@ def _rounded(layer: Layer, grid: _Grid, seen: Statistics, top: int) -> _Rounded:
     exact = layer.weights * _by_input(layer, grid.steps)[..., None]
     steps = np.abs(exact).max((2, 3), keepdims=True) / top
     steps[steps < _TINY**2] = 1
-    levels = np.rint(exact / steps)
+    levels = _rounded_kernels(exact / steps).clip(-top, top)
     means, zeros = _by_input(layer, seen.mean / grid.steps), _by_input(layer, grid.zeros)
     bias = (exact.sum(3) * means - (levels * steps).sum(3) * (means + zeros)).sum(2, np.float64)
     return _Rounded(layer.name, levels.astype(np.int8), steps, bias.astype(np.float32))
+
+
+def _rounded_kernels(exact: Array) -> Array:
+    """Each kernel's sum is rounded too. Neighbouring pixels are alike, so that sum matters most."""
+    levels: Array = np.rint(exact)
+    if exact.shape[3] > 1:
+        missing = np.rint((errors := exact - levels).sum(3, keepdims=True))
+        ranks = (-np.sign(missing) * errors).argsort(3).argsort(3)
+        levels += np.sign(missing) * (ranks < np.abs(missing))
+    return levels
 
 
 def _shortcuts(node: ov.Node, is_unsigned: bool) -> list[ov.Input]:
@@ -135,7 +147,7 @@ def _shortcuts(node: ov.Node, is_unsigned: bool) -> list[ov.Input]:
 
 def with_int8(original: ov.Model, units: Iterable[Unit]) -> ov.Model:
     graph = original.clone()
-    nodes = nodes_of(graph)
+    nodes, convolved = nodes_of(graph), []
     for unit in units:
         layers = [nodes[layer.name] for layer in unit.layers]
         grid, value = unit.grid, layers[0].input_value(0)
@@ -151,7 +163,11 @@ def with_int8(original: ov.Model, units: Iterable[Unit]) -> ov.Model:
         for port in ports:
             port.replace_source_output(on_grid)
         for node, layer in zip(layers, unit.layers, strict=True):
-            _replace_weights(node, layer, grid.steps.max(), shape)
+            output = _replace_weights(node, layer, grid.steps.max(), shape)
+            if not unit.is_dense:
+                convolved.append((output, _bound(layer)))
+    for output, bound in convolved:
+        _fuse_with_sum(output, bound)
     graph.validate_nodes_and_infer_types()
     return graph
 
@@ -171,7 +187,10 @@ def _on_grid(value: ov.Output, grid: _Grid, shape: Sequence[int]) -> ov.Output:
     return ops.fake_quantize(value, *ends, *ends, 256).output(0)
 
 
-def _replace_weights(node: ov.Node, layer: _Rounded, step: float, shape: Sequence[int]) -> None:
+def _replace_weights(
+    node: ov.Node, layer: _Rounded, step: float, shape: Sequence[int]
+) -> ov.Output:
+    """Returns what now stands for the node's output."""
     own = list(node.input(1).get_shape())
     levels, steps = layer.levels, layer.steps / step
     if node.get_type_name() == "MatMul" and not node.get_attributes()["transpose_b"]:
@@ -186,3 +205,29 @@ def _replace_weights(node: ov.Node, layer: _Rounded, step: float, shape: Sequenc
     corrected = ops.add(node, layer.bias.reshape(shape)).output(0)
     for port in readers:
         port.replace_source_output(corrected)
+    return corrected
+
+
+def _bound(layer: _Rounded) -> float:
+    """Of its outputs."""
+    sums = np.abs(layer.levels).sum((2, 3), keepdims=True)
+    return float(255 * (sums * layer.steps).max() + np.abs(layer.bias).max())
+
+
+def _fuse_with_sum(value: ov.Output, bound: float) -> None:
+    """If a convolution's `value`, which can't exceed `bound`, is added to a shortcut in INT8.
+
+    OpenVINO does the two in one pass only if a FakeQuantize lies between them, so this adds one
+    that is too fine to change anything. That gains about 4% on ResNet-50.
+    """
+    ports = [*value.get_target_inputs()]
+    if len(ports) != 1 or (add := ports[0].get_node()).get_type_name() != "Add":
+        return
+    other = add.input_value(1 - ports[0].get_index()).get_node()
+    if other.get_type_name() == "Constant":  # a bias
+        _fuse_with_sum(add.output(0), bound + float(np.abs(other.data).max()))
+    elif other.get_type_name() == "FakeQuantize":
+        ends = [ops.constant(np.float32(end)) for end in (-bound - 1, bound + 1)]
+        ports[0].replace_source_output(
+            ops.fake_quantize(value, *ends, *ends, _FINE_LEVELS).output(0)
+        )

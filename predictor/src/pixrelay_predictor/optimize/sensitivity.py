@@ -24,8 +24,8 @@ from pixrelay_predictor.optimize.progress import tracked
 Units = tuple[Unit, ...]
 
 _NEGLIGIBLE_WORK = 0.001  # of the whole; such layers, often a model's heads, could only do harm
-_FIRST_CUTS = (0.35, 0.6, 0.8, 0.9, 0.97)  # shares of the work, from the least noisy layers on
-_SPLITS = 4
+_FIRST_CUTS = (0.5, 0.8, 0.95)  # shares of the work, from the least noisy layers on
+_SPLITS = 5
 _LEAST_PROGRESS = 0.7  # a build is worth trying with this share of the last one's error, or less
 
 
@@ -39,7 +39,7 @@ class Layers:
         self.all = tuple(unit for unit in units if unit.work >= _NEGLIGIBLE_WORK * self._work)
 
     def share(self, units: Units) -> float:
-        """Of the multiplications by weights."""
+        """Of the work of all the layers that have weights."""
         return _work(units) / self._work if units else 0
 
     def build(self, units: Units, precision: Precision) -> Conversion:
@@ -126,11 +126,11 @@ def _cut(units: Sequence[Unit], shares: Sequence[float]) -> list[Units]:
 
 def _error(got: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
     """Each output counts alike. Unlike an agreement, this shows small harms on a few photos."""
-    return sum(
-        _relative_error(one[name], wanted)
+    errors = [
+        sum(_relative_error(one[name], wanted) for name, wanted in other.items())
         for one, other in zip(got, expected, strict=True)
-        for name, wanted in other.items()
-    )
+    ]
+    return float(np.sqrt(errors).mean() ** 2)  # the roots keep one touchy photo from deciding
 
 
 def _relative_error(got: Array, wanted: Array) -> float:
