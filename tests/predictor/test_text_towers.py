@@ -20,10 +20,13 @@ from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.call import Call
 from pixrelay.serving.compose import Composer
 from pixrelay.serving.texts import TOKENS
-from pixrelay.settings import MIB, ServerSettings
+from pixrelay.settings import MIB, ModelSettings, ServerSettings
 from pixrelay.tensors import bytes_tensor
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.engines.adapters import Adapter
+from pixrelay_predictor.loading import opened
+from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.openvino import folder as conversions
 from tests.predictor.small_models import PHOTO, load
 from tests.support.towers import FAMILIES, TEXTS, Reference, write_towers
 
@@ -224,6 +227,39 @@ def test_the_folder_and_its_identity(folders, cache, clip, tmp_path):
         answers(damaged, "a")
     with pytest.raises(StartupError, match=r"text\.bin does not match"):
         load(folder)
+
+
+def test_a_rebuild_keeps_the_tower_that_is_awake(folders, cache, clip):
+    settings = ModelSettings(model=(str(folders["CLIP"]),), device="cpu", cache_dir=cache)
+    lean, source = opened(*model_specs(settings)).built(is_lean=True)
+    expected = answers(lean, "a red shoe").answers
+    full, _ = source.built(is_lean=False)
+    assert full.text_tower is lean.text_tower
+    np.testing.assert_allclose(answers(full, "a red shoe").answers, expected, atol=1e-6)
+
+
+def test_the_fastest_precision_keeps_the_vectors(clip, tmp_path):
+    chosen, verdict = clip.artifact.texts.fastest()
+    assert chosen.precision in verdict
+    in_bf16 = replace(clip.artifact.conversion, texts=replace(chosen, precision="BF16"))
+    conversions.write(in_bf16, "m", tmp_path)
+    model = load(tmp_path)
+    assert model.artifact.texts.precision == "BF16"
+    ours, exact = (np.array(answers(each, *TEXTS).answers) for each in (model, clip))
+    assert (ours * exact).sum(1).min() > 0.999
+
+
+def test_sentence_transformers_clip_takes_texts_unless_it_has_a_prompt(folders, clip, tmp_path):
+    shutil.copytree(folders["CLIP"], tmp_path / "0_CLIPModel")
+    module = {"path": "0_CLIPModel", "type": "sentence_transformers.models.CLIPModel"}
+    (tmp_path / "modules.json").write_text(json.dumps([module]))
+    ours, expected = (
+        answers(each, *TEXTS).answers for each in (load(tmp_path, engine="torch"), clip)
+    )
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+    prompt = {"prompts": {"query": "find "}, "default_prompt_name": "query"}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompt))
+    assert load(tmp_path, engine="torch").info.text_tower is None
 
 
 def test_a_model_without_a_vocabulary_or_with_labels_refuses_texts(folders, tmp_path):

@@ -73,7 +73,8 @@ class _Siglip:
         self._prefix_length = len(self._model.encode(rules.unknown_token))
 
     def __call__(self, text: str) -> list[int]:
-        special, pieces = self._rules.special_tokens, []
+        special = self._rules.special_tokens
+        pieces: list[str] = []
         for part in filter(None, self._special.split(_SPACE + text.replace(_SPACE, " "))):
             pieces += [part] if part in special else self._pieces(part)
         if len(pieces) > 1 and pieces[0] == _SPACE and pieces[1] in special:
