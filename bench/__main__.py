@@ -102,7 +102,7 @@ def run_command(
 @click.option(
     "--peers",
     metavar="A,B",
-    default="kserve-alone,litserve,infinity,infinity-replicas",
+    default="kserve-alone,litserve,infinity,infinity-replicas,infinity-int8",
     show_default=True,
     help="Those among which the best peer is sought.",
 )

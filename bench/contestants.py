@@ -108,17 +108,20 @@ def _bentoml(model: Model, port: int) -> list[Command]:
     return [_peer("bentoml", argv, model, port, THREADS=CORES, BENTOML_HOME="home")]
 
 
-def _infinity(name: str, title: str, *flags: str, threads: int) -> Contestant:
+def _infinity(
+    name: str, title: str, *flags: str, threads: int, workloads: tuple[str, ...] = _SIGLIP
+) -> Contestant:
     def launch(model: Model, port: int) -> list[Command]:
         argv = [
-            *("-m", "infinity_emb.cli", "v2", f"--model-id={model.spec}", "--served-model-name=m"),
+            *(str(PEER_APPS / "infinity_app.py"), "v2"),
+            *(f"--model-id={model.spec}", "--served-model-name=m"),
             *("--host=127.0.0.1", f"--port={port}", "--url-prefix=/v1", "--log-level=warning"),
             *("--device=cpu", "--no-model-warmup", "--no-trust-remote-code", *flags),
         ]
         private = {"DO_NOT_TRACK": 1, "INFINITY_ANONYMOUS_USAGE_STATS": 0}
         return [_peer("infinity", argv, model, port, OMP_NUM_THREADS=threads, **private)]
 
-    return Contestant(name, title, "peer", launch, venv="infinity", workloads=_SIGLIP)
+    return Contestant(name, title, "peer", launch, venv="infinity", workloads=workloads)
 
 
 def _tuned(name: str, title: str, folder: str, batch: int, *workloads: str) -> Contestant:
@@ -188,6 +191,8 @@ _ALL = (
     _infinity("infinity", "Infinity", "--batch-size=8", threads=CORES),
     _infinity("infinity-replicas", "Infinity, a replica a core", "--batch-size=4", _REPLICAS,
               threads=1),
+    _infinity("infinity-int8", "Infinity, INT8", "--batch-size=4", _REPLICAS, "--dtype=int8",
+              threads=1, workloads=("siglip-photos",)),  # its vectors of texts are too far off
     Contestant("pair", "pixrelay", "ours", _two_commands, apis.PIXRELAY_RAW, None, ("crowd",)),
     Contestant("released-pair", "pixrelay 0.2.0", "released",
                _two_commands, apis.PIXRELAY_RAW, None, ("crowd",)),

@@ -17,7 +17,8 @@ README, PAGE, PICTURE = "bench/README.md", "docs/performance.md", "docs/performa
 HEADLINE = (
     *("resnet50", "resnet50-int8", "resnet50-tuned", "detr", "detr-optimized", "detr-tuned"),
     *("faster-rcnn", "vit-optimized", "dinov2-optimized"),
-    *("siglip-photos", "siglip-photos-optimized", "siglip-texts", "siglip-texts-optimized"),
+    *("siglip-photos", "siglip-photos-optimized", "siglip-photos-int8"),
+    *("siglip-texts", "siglip-texts-optimized"),
 )
 COLUMNS = {
     "p50_ms": "p50, ms",
@@ -120,7 +121,7 @@ def _against(target: Target) -> str:
     if target.rivals is None:
         return ""
     if not target.rivals:
-        return "Infinity" if target.workload.startswith("siglip") else "Best peer"
+        return "Best peer"
     first = CONTESTANTS[target.rivals[0]]
     return "Tuned server" if first.kind == "tuned" else first.title
 

@@ -58,6 +58,7 @@ class Standing:
 _HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
 _UINT8, _INT8, _BEST = "pixrelay-uint8", "pixrelay-int8", "pixrelay-optimized"
 _TUNED, _TUNED_INT8 = ("tuned", "tuned-batches"), ("tuned-int8", "tuned-int8-batches")
+_INFINITY = "infinity", "infinity-replicas"
 # fmt: off
 _ALL = (
     Target("resnet50", "ResNet-50, FP32", "resnet50", None),
@@ -71,10 +72,14 @@ _ALL = (
     Target("dinov2", "DINOv2-small, FP32", "dinov2", 1.2),
     Target("dinov2-optimized", "DINOv2-small, optimized", "dinov2", 4.5 if _HAS_BF16 else None,
            _BEST),
-    Target("siglip-photos", "SigLIP, photos, FP32", "siglip-photos", 1.5),
-    Target("siglip-texts", "SigLIP, texts, FP32", "siglip-texts", 1.5),
-    Target("siglip-photos-optimized", "SigLIP, photos, optimized", "siglip-photos", 3, _BEST),
-    Target("siglip-texts-optimized", "SigLIP, texts, optimized", "siglip-texts", 3, _BEST),
+    Target("siglip-photos", "SigLIP, photos, FP32", "siglip-photos", 1.5, rivals=_INFINITY),
+    Target("siglip-texts", "SigLIP, texts, FP32", "siglip-texts", 1.5, rivals=_INFINITY),
+    Target("siglip-photos-optimized", "SigLIP, photos, optimized", "siglip-photos", 3, _BEST,
+           _INFINITY),
+    Target("siglip-texts-optimized", "SigLIP, texts, optimized", "siglip-texts", 3, _BEST,
+           _INFINITY),
+    Target("siglip-photos-int8", "SigLIP, photos, optimized", "siglip-photos", None, _BEST,
+           ("infinity-int8",)),
     Target("resnet18", "ResNet-18, FP32", "resnet18", 1.5),
     Target("resnet18-tuned", "ResNet-18, FP32 folder", "resnet18", 1.1, "pixrelay-folder", _TUNED),
     Target("resnet18-int8", "ResNet-18, INT8", "resnet18", 0.85, _INT8, _TUNED_INT8),
