@@ -23,6 +23,7 @@ from tests.support.services import run, running
 
 RESNET = "timm/resnet18.a1_in1k"
 MODELS, CALLERS, SECONDS, LIMIT = 100, 8, 300, 1024 * MIB
+SMALL_MODELS = 10, 1000
 PHOTO = SAMPLE_PHOTO.read_bytes()
 
 
@@ -153,7 +154,7 @@ async def _first_request(report, repository):
 
 async def many(report, folder, length):
     small = _small(_resnet(folder))
-    for count in (10, 1000):
+    for count in SMALL_MODELS:
         _write(small, repository := folder / str(count), count)
         started = time.monotonic()
         with container(LIMIT) as inside, _predictor(repository, **inside) as pod:

@@ -39,6 +39,7 @@ def spec_of(folder):
 
 @pytest.fixture(scope="module")
 def spec(tmp_path_factory):
+    malloc.keep_tensors()  # as a service does, or a thread's arena would keep freed weights
     return spec_of(write_heavy(tmp_path_factory.mktemp("heavy") / "model", WEIGHTS))
 
 
@@ -47,6 +48,7 @@ def new_call():
 
 
 def resident():
+    settle()
     gc.collect()
     malloc.trim()
     return malloc.resident()
@@ -213,3 +215,14 @@ def test_a_slow_model_does_not_starve_a_quick_one(monkeypatch, lanes):
     shared.end_idle()
     assert len(runs) == 10
     assert runs.index(quick) <= (0 if lanes > slow.lanes else slow.lanes)
+
+
+@several_cores
+def test_fewer_copies_mean_fewer_lanes(spec):
+    conversion = load(spec).artifact.conversion
+    engine = OpenVinoEngine(
+        conversion.graph, ["output-0"], "FP32", conversion.weights, most_copies=2
+    )
+    engine.tune(GREEN).join()
+    assert engine.lanes == 1
+    assert engine.run(GREEN, alone=True)["output-0"].argmax() == 1

@@ -10,6 +10,7 @@ from pixrelay.settings import MIB
 
 _LIBC = ctypes.CDLL(None)
 _STATM = Path("/proc/self/statm")
+_is_exiting = False
 
 
 def keep_tensors() -> None:
@@ -29,8 +30,14 @@ def share_one_arena() -> None:
 
 def trim() -> None:
     """Gives freed memory back. glibc alone has the call, and alone keeps it so long."""
-    if hasattr(_LIBC, "malloc_trim"):
+    if hasattr(_LIBC, "malloc_trim") and not _is_exiting:
         _LIBC.malloc_trim(0)
+
+
+def stop_trimming() -> None:
+    """Before a process closes its models and exits. Each trim would walk the whole heap."""
+    global _is_exiting
+    _is_exiting = True
 
 
 def resident() -> int:

@@ -8,6 +8,7 @@ A lean engine is one copy with no stream, for which OpenVINO starts no thread. I
 
 import logging
 import mmap
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -89,15 +90,19 @@ class OpenVinoEngine(Engine):
         weights: mmap.mmap | None,
         *,
         is_lean: bool = False,
+        most_copies: int | None = None,
     ) -> None:
+        """Each lane keeps a batch's activations, and so does the copy for lone requests. Where
+        those are large, `most_copies` bounds them: fewer lanes then share all the cores.
+        """
         self._weights = weights  # the graph points into this mapping, so it must stay open
-        self.lanes = 1 if is_lean else cpu_count()
+        self.lanes = 1 if is_lean else max(1, min(cpu_count(), (most_copies or sys.maxsize) - 1))
         self._is_lean = is_lean
         self._instant = False
         self._graph = graph
         self._outputs = outputs
         self._precision = precision
-        compiled = self._compile(streams=0 if is_lean else self.lanes, threads=self.lanes)
+        compiled = self._compile(streams=0 if is_lean else self.lanes, threads=cpu_count())
         self._shared = self._alone = _Requests([compiled] * self.lanes, outputs)
         asked = getattr(ov.Type, _PRECISIONS[precision])
         self.has_its_precision = compiled.get_property("INFERENCE_PRECISION_HINT") == asked
@@ -155,7 +160,7 @@ class OpenVinoEngine(Engine):
                 requests.run(sample)
             self._shared = self._alone = requests
         else:
-            wide = _Requests([self._compile(streams=1, threads=self.lanes)], self._outputs)
+            wide = _Requests([self._compile(streams=1, threads=cpu_count())], self._outputs)
             wide.run(sample)
             self._alone = wide
 

@@ -52,10 +52,15 @@ def remember_peak(spec: ModelSpec, reached: int) -> None:
     _stopped_at[_identity(spec)] = reached
 
 
-def of_full_build(lean: Footprint) -> Footprint:
-    """A second copy; Winograd's weights and a copy for batches, which are bounded; each lane's."""
+def of_full_build(lean: Footprint, measured: int = 0) -> Footprint:
+    """A second copy; Winograd's weights and a copy for batches, which are bounded; each lane's.
+
+    What the lean build was `measured` to take beyond its estimate is for the activations of a
+    large input, which each lane would have again.
+    """
+    for_a_lane = min(lean.copy // 8, 32 * MIB) + max(0, measured - lean.kept)
     bounded = min(2 * lean.copy, 128 * MIB)
-    kept = lean.kept + lean.copy + bounded + cpu_count() * min(lean.copy // 8, 32 * MIB)
+    kept = lean.kept + lean.copy + bounded + (cpu_count() + 1) * for_a_lane
     return Footprint(kept, peak=kept + bounded // 2, least_peak=kept)
 
 

@@ -49,6 +49,7 @@ class _Graph(NamedTuple):
     source: Opened
     need: Footprint
     on_demand: bool
+    measured: int = 0  # the bytes that its lean build took
 
 
 class Room:
@@ -108,6 +109,7 @@ class Room:
         graph = _Graph(source, memory.estimate(spec) if need.converts else need, on_demand)
         is_elastic = source.artifact.has_lean_build
         is_lean = is_elastic and not self._starts_full(graph, need)
+        before = malloc.resident()
         with ExitStack() as held:
             if is_elastic and not is_lean:
                 held.enter_context(self._holding(memory.of_full_build(graph.need)))
@@ -120,7 +122,8 @@ class Room:
             engine = Elastic(
                 model.engine, is_lean=is_lean, when_busy=self._grow_soon, when_closed=self._forget
             )
-            self._graphs[engine] = graph._replace(source=source)
+            measured = malloc.resident() - before if is_lean else 0
+            self._graphs[engine] = graph._replace(source=source, measured=measured)
             model = replace(model, engine=engine)
         return replace(model, start_tuning=lambda: None)
 
@@ -148,7 +151,7 @@ class Room:
     def _grow_soon(self, engine: Elastic) -> None:
         if not (graph := self._graphs.get(engine)):
             return
-        need = memory.of_full_build(graph.need)
+        need = memory.of_full_build(graph.need, graph.measured)
         # Where models come and go, the next load would otherwise take the room straight back.
         to_leave = need.kept if graph.on_demand else 0
         if self._shortfall(need) + to_leave <= 0 and self._switching.acquire(blocking=False):
