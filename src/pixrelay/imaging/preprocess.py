@@ -95,7 +95,7 @@ class Preprocessor:
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
         if recipe.antialias:
-            image = resample(image, x, y, recipe.interpolation, by_pillow=self._is_exact)
+            image = resample(image, x, y, recipe.interpolation, is_exact=self._is_exact)
         else:
             image = sample(image, x, y, recipe.interpolation)
         image = correct(image) if correct else image

@@ -26,6 +26,7 @@ _MIN_RATIO = 2.9
 _MAX_RATIO = 64
 _CUBIC = -0.75  # the kernel's parameter in OpenCV and torch; Pillow has others
 _BANDS = 32
+_MOST_WIDENED_ROWS = 4096
 
 
 @lru_cache(256)
@@ -73,17 +74,21 @@ def _cubic_taps(span: Span, side: int) -> tuple[Array, Array]:
 
 
 def resample(
-    image: Image.Image, x: Span, y: Span, interpolation: str, *, by_pillow: bool = False
+    image: Image.Image, x: Span, y: Span, interpolation: str, *, is_exact: bool = False
 ) -> Image.Image:
-    """The SIMD resizer makes its two passes in the other order than Pillow, and so rounds apart."""
+    """Each pass rounds. With `is_exact`, the horizontal one comes first, as in torchvision."""
     if max(x.ratio, y.ratio) > _MAX_RATIO and interpolation != "nearest":
         across, down = (max(1, int(2 * span.ratio / _MAX_RATIO)) for span in (x, y))
         image, x, y = image.reduce((across, down)), x.shrunk(across), y.shrunk(down)
     size = x.length, y.length
+    if is_exact and (x.ratio >= 1 or image.height <= _MOST_WIDENED_ROWS):
+        box = x.start, 0.0, x.stop, float(image.height)
+        image = image.resize((x.length, image.height), Image.Resampling[interpolation.upper()], box)
+        x = x._replace(start=0, stop=x.length)
     # When it enlarges, the SIMD resizer takes the first and last kernels for the outermost. One
     # with zeros inside can be narrower than its neighbour, which then reads out of bounds.
     if (
-        by_pillow
+        is_exact
         or interpolation not in _SIMD_FILTERS
         or (x.ratio < 1 and interpolation != "bilinear")
     ):
