@@ -50,14 +50,17 @@ def _anchors():
     return detection.anchor_utils.AnchorGenerator(((16,), (32,), (64,)), ((0.5, 1.0),) * 3)
 
 
-def faster_rcnn(kind=detection.FasterRCNN, **options):
+def faster_rcnn(**options):
     backbone, parts = _features(), detection.faster_rcnn
+    options["rpn_post_nms_top_n_test"] = 40
     heads = {
         "box_head": parts.TwoMLPHead(8 * 49, 16),
         "box_predictor": parts.FastRCNNPredictor(16, 4),
     }
     return _lively(
-        kind(backbone, None, 96, 160, rpn_anchor_generator=_anchors(), **heads, **options)
+        detection.FasterRCNN(
+            backbone, None, 96, 160, rpn_anchor_generator=_anchors(), **heads, **options
+        )
     )
 
 

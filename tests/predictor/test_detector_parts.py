@@ -12,6 +12,7 @@ from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms.functional import to_tensor
 
 from pixrelay.errors import StartupError
+from pixrelay.process import cgroups
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor import loading
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
@@ -71,6 +72,22 @@ def test_a_backbone_that_no_graph_can_replace_stays_on_torch(name, reason):
     assert model.info.platform == "torch"
     assert reason in model.info.origins["engine"]
     assert_torchvisions_boxes(model, name)
+
+
+@pytest.mark.parametrize(("spare", "engine"), [(1 << 20, "torch"), (30 << 20, "openvino")])
+def test_a_small_container_gets_one_lane_or_else_torch(monkeypatch, spare, engine):
+    monkeypatch.setattr(cgroups, "memory_limit", lambda: (1 << 30) + spare)
+    model = load(f"{CODE}:faster_rcnn")
+    assert model.info.platform == engine
+    assert model.engine.lanes == 1 or "more memory" in model.info.origins["engine"]
+    assert_torchvisions_boxes(model, "faster_rcnn")
+
+
+def test_fewer_bits_keep_the_boxes_in_fp32():
+    model = load(f"{CODE}:faster_rcnn", precision="BF16")
+    outputs = run(model, *model.sample.values())
+    assert (model.info.platform, outputs["boxes"].dtype) == ("openvino", np.float32)
+    assert outputs["scores"].max() > 0
 
 
 def test_asking_for_openvino_refuses_what_would_stay_on_torch():

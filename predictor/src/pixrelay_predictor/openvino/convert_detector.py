@@ -64,7 +64,7 @@ def prove_parts(eager: Eager, conversion: Conversion, info: ModelInfo, photo: Pa
     """
     detector = detector_in(eager.model.module)
     replacements = faster_pooling(detector) | {
-        part.path: OnEngine(part.engine(conversion), part.nesting)
+        part.path: OnEngine(part.engine(conversion, most_copies=1), part.nesting)
         for part in parts_in(conversion.graph)
     }
 

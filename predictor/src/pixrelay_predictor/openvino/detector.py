@@ -4,6 +4,8 @@ Its conversion holds the parts side by side in one graph, so that it is cached l
 """
 
 import json
+import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ import numpy as np
 import openvino as ov
 
 from pixrelay.model.info import ModelInfo
+from pixrelay.process import cgroups
 from pixrelay.tensors import Tensors
 from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO, with_photo
 from pixrelay_predictor.analysis.precision import check_precision
@@ -22,7 +25,7 @@ from pixrelay_predictor.artifact import Artifact, LoadedModel, batch_limit
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.engines.timing import log_precision_gain
-from pixrelay_predictor.openvino.conversion import Conversion
+from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
 from pixrelay_predictor.openvino.feature_maps import TO_LAST, channels_last
 from pixrelay_predictor.openvino.folder import GRAPH
 from pixrelay_predictor.spec import RunOptions
@@ -31,6 +34,10 @@ if TYPE_CHECKING:
     from pixrelay_predictor.pytorch import TorchModel
 
 _PARTS = "detector_parts"  # the key in the graph's runtime information
+# OpenVINO keeps the activations of each copy of a graph. Faster R-CNN's take about this many bytes
+# for each value of a sample image, once it has met the most oblong photo.
+_BYTES_A_VALUE = 480
+_OTHER_BYTES = 1 << 30  # torch, the weights and the requests
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,13 @@ class Part:
     nesting: Any  # of its result
     sample_shapes: Sequence[Sequence[int]]
 
-    def engine(self, conversion: Conversion, precision: str = "FP32") -> OpenVinoEngine:
+    def engine(
+        self, conversion: Conversion, precision: str = "FP32", most_copies: int | None = None
+    ) -> OpenVinoEngine:
         names = [str(index) for index in range(len(self.graph.outputs))]
         # In fewer bits, Winograd's transforms would magnify the rounding too much.
         graph = channels_last(self.graph, self.sample_shapes, winograd=precision == "FP32")
-        return OpenVinoEngine(graph, names, precision, conversion.weights)
+        return OpenVinoEngine(graph, names, precision, conversion.weights, most_copies=most_copies)
 
     def sample(self) -> Tensors:
         """Inputs for its engine."""
@@ -78,19 +87,31 @@ def parts_in(graph: ov.Model) -> Iterator[Part]:
 
 class DetectorArtifact(Artifact):
     def __init__(self, conversion: Conversion, load: Callable[[], "TorchModel"]) -> None:
-        """`load` gives a new module at each call, whose parts can then be replaced."""
+        """`load` gives a new module at each call, whose parts can then be replaced.
+
+        Raises NotConvertibleError if the container is too small.
+        """
         self.facts, self._conversion, self._load = conversion.facts, conversion, load
         self._parts = [*parts_in(conversion.graph)]
+        if self._copies_that_fit(rows=1) < 1:
+            raise NotConvertibleError("it would need more memory there than the container has")
+
+    def _copies_that_fit(self, rows: int) -> int:
+        (images,) = next(part.sample_shapes for part in self._parts if part.path == "backbone")
+        room = (cgroups.memory_limit() or sys.maxsize) - _OTHER_BYTES
+        return room // (rows * math.prod(images) * _BYTES_A_VALUE)
 
     def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
         rows = batch_limit(info, self.facts.observed, run, "cpu")
         return replace(info, platform="openvino", max_batch_size=rows)
 
     def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
-        engine, of_parts = self._engines(run.precision)
+        info = self.describe(info, run)
+        copies = max(1, self._copies_that_fit(info.max_batch_size or 1))
+        engine, of_parts = self._engines(run.precision, copies)
         sample = with_photo(self._conversion.sample(), SAMPLE_PHOTO.read_bytes(), info.recipe)
         if run.precision != "FP32" and not run.is_repeat:
-            in_fp32, _ = self._engines("FP32")
+            in_fp32, _ = self._engines("FP32", 1)
             check_precision(info.name, run.precision, engine, in_fp32, sample)
             log_precision_gain(info.name, run.precision, engine, in_fp32, sample)
 
@@ -103,11 +124,9 @@ class DetectorArtifact(Artifact):
             (thread := threading.Thread(target=tune, name="tune", daemon=False)).start()
             return thread
 
-        return LoadedModel(
-            self.describe(info, run), engine, self, sample, start_tuning=start_tuning
-        )
+        return LoadedModel(info, engine, self, sample, start_tuning=start_tuning)
 
-    def _engines(self, precision: str) -> tuple[Engine, list[OpenVinoEngine]]:
+    def _engines(self, precision: str, most_copies: int) -> tuple[Engine, list[OpenVinoEngine]]:
         """The detector's, and those of its parts. Boxes are always computed in FP32."""
         from pixrelay_predictor.engines.torch_engine import TorchEngine
         from pixrelay_predictor.pytorch.detector_parts import (
@@ -118,8 +137,10 @@ class DetectorArtifact(Artifact):
         from pixrelay_predictor.pytorch.detectors import detector_in
 
         module = self._load().module
-        engines = [part.engine(self._conversion, precision) for part in self._parts]
+        engines = [part.engine(self._conversion, precision, most_copies) for part in self._parts]
         pairs = zip(self._parts, engines, strict=True)
         on_engines = {part.path: OnEngine(engine, part.nesting) for part, engine in pairs}
         replace_parts(detector := detector_in(module), {**on_engines, **faster_pooling(detector)})
-        return TorchEngine(module), engines
+        whole = TorchEngine(module)
+        whole.lanes = engines[0].lanes
+        return whole, engines
