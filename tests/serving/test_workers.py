@@ -29,7 +29,7 @@ def test_a_cancelled_job_is_skipped_and_an_error_reaches_only_its_caller():
 def test_a_result_does_not_wait_for_a_slow_job_beside_it():
     async def scenario():
         workers, go = Workers(2, "test"), threading.Event()
-        slow, quick = workers.run(go.wait), workers.run(lambda: "answer")
+        slow, quick = workers.run(go.wait, 2), workers.run(lambda: "answer", 2)
         answer = await quick
         go.set()
         return answer, await slow

@@ -143,17 +143,17 @@ def test_a_refused_group_is_sent_as_plain_calls_and_not_tried_again(theatre):
 
 
 def test_a_transformer_sends_groups_under_load(theatre):
-    rows = [[n, 0, 1] for n in range(3)]
+    rows = [[n, 0, 1] for n in range(8)]
 
     def has_grouped():
-        replies = pool.map(lambda row: send(front, "v1", "puppet", pictures([row] * 2)), rows)
-        assert [reply.rows for reply in replies] == [[row] * 2 for row in rows]
+        replies = pool.map(lambda row: send(front, "v1", "puppet", pictures([row])), rows)
+        assert [reply.rows for reply in replies] == [[row] for row in rows]
         return server.heard["groups"]
 
     with (
         proxy(theatre.predictor) as server,
         transformer_for(server, "grpc-v2") as front,
-        ThreadPoolExecutor(3) as pool,
+        ThreadPoolExecutor(8) as pool,
     ):
         wait_until(has_grouped, "a group")
 

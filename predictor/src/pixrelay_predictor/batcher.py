@@ -78,11 +78,13 @@ class Batcher(Runner):
         self._queued_rows = 0
         self._held_lanes = 0  # borrowed, or asked for
         self._busy_lanes = 0
+        self._running_rows = 0
         self._serial_batches = _SERIAL_BATCHES
-        self._batch_metric = metrics.BATCH_ROWS.labels(info.name)
-        self._wait_metric = metrics.WAITED.labels(info.name)
-        (versions := _OPEN.setdefault(info.name, set())).add(self)
-        metrics.QUEUE_ROWS.labels(info.name).set_function(
+        self._label = metrics.model_label(info.name)
+        self._batch_metric = metrics.BATCH_ROWS.labels(self._label)
+        self._wait_metric = metrics.WAITED.labels(self._label)
+        (versions := _OPEN.setdefault(self._label, set())).add(self)
+        metrics.QUEUE_ROWS.labels(self._label).set_function(
             lambda: sum(batcher._queued_rows for batcher in versions.copy())
         )
         self._lanes, self._warming = _SHARED_LANES, 0
@@ -131,7 +133,7 @@ class Batcher(Runner):
 
     async def close(self) -> None:
         """When it returns, the model's memory has gone back to the system."""
-        _OPEN[self._info.name].discard(self)
+        _OPEN[self._label].discard(self)
         await in_daemon_thread(self._free, any(_OPEN.values()))
 
     def _free(self, others_are_open: bool) -> None:
@@ -186,9 +188,11 @@ class Batcher(Runner):
                 self._serial_batches = 0 if overlaps else self._serial_batches + 1
                 alone = self._serial_batches > _SERIAL_BATCHES
                 self._busy_lanes += 1
+                self._running_rows += (rows := sum(entry.rows for entry in batch))
             outcomes = self._run(batch, alone)
             with self._lock:  # before callers hear, or their next request would find us busy
                 self._busy_lanes -= 1
+                self._running_rows -= rows
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(_deliver, outcomes)
             if self._lanes.waiting:
@@ -196,9 +200,13 @@ class Batcher(Runner):
                 return
 
     def _take(self) -> list[_Entry]:
-        """The oldest entry, and as many like it as make this lane's share of the queue."""
+        """The oldest entry, and as many like it as make this lane's share of the rows in hand.
+
+        Running rows count too. Otherwise a lane would leave half of a group to a busy lane.
+        """
         shares = 1 if self._engine.lanes_take_turns else self._engine.lanes
-        share = min(self._info.max_batch_size, math.ceil(self._queued_rows / shares))
+        in_hand = self._queued_rows + self._running_rows
+        share = min(self._info.max_batch_size, math.ceil(in_hand / shares))
         first, *others = self._queue
         batch, rows = [first], first.rows
         for entry in others:

@@ -19,6 +19,7 @@ from pixrelay.serving.admission import Ticket
 from pixrelay.serving.call import Call
 from pixrelay.serving.data_plane import DataPlane
 
+_MOST_REPLY_BYTES = 4 << 20  # of several in one message, which any transformer accepts
 _PLACES = frozenset(map(str, range(groups.MOST_MEMBERS)))
 
 
@@ -120,12 +121,12 @@ class _Group:
         self._replies.append((headers, [reply]))
 
     def _next_replies(self) -> list[groups.Part]:
-        """At least one, and no more than the least limit of a transformer allows."""
+        """At least one."""
         taken: list[groups.Part] = []
         size = 0
         for part in self._replies:
             size += len(part[1][0])
-            if taken and size > groups.MOST_BYTES:
+            if taken and size > _MOST_REPLY_BYTES:
                 break
             taken.append(part)
         del self._replies[: len(taken)]

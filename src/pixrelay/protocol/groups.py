@@ -20,7 +20,6 @@ EXTENSION = "pixrelay_groups"  # in the metadata of a server that has the servic
 GROUP = "x-pixrelay-group"  # a random name for the call, by which `Cancel` finds it
 MEMBER = "x-pixrelay-member"  # a request's place in its group, from 0
 MOST_MEMBERS = 64
-MOST_BYTES = 5 << 20  # of a message that holds several bodies: eight photos of 224 by 224
 
 _LONGEST_HEAD = 256 << 10
 _ALIGNMENT = 8

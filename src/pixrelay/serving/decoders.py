@@ -41,7 +41,8 @@ class Decoders:
         """An image's size is known only from its header, so each is first tried as a small one."""
         small = min(_SMALL, _tightest(ticket.admission).size * _SMALL_SHARE / self._count)
         with Job(partial(_decode_small, decodes, small)) as job:
-            left = await self._for_small.run(job)
+            # Half, so that the model has the other requests to work on meanwhile.
+            left = await self._for_small.run(job, burst=(ticket.admission.requests + 1) // 2)
         for decode, size in left:
             await self._run_large(ticket, size, partial(decode, size))
 

@@ -19,8 +19,8 @@ from pixrelay.process.threads import is_ordinary
 T = TypeVar("T")
 _Outcome = tuple[asyncio.Future[Any], Callable[[], None]]  # with the call that settles it
 
-_BURST_JOBS = 8
-_BURST_SECONDS = 0.015  # from the start of its first job, so that a slow job's result never waits
+_BURST_JOBS = 16
+_BURST_SECONDS = 0.02  # from the start of its first job, so that a slow job's result never waits
 
 
 class Workers:
@@ -34,14 +34,19 @@ class Workers:
         self._lock = threading.Lock()  # guards everything below
         self._unfinished = 0
         self._burst: list[_Outcome] = []
+        self._most = 1
         self._due = 0.0
 
-    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        """A job whose future is cancelled before its turn is skipped."""
+    def run(self, job: Callable[[], T], burst: int = 1) -> asyncio.Future[T]:
+        """`burst` is the most results that should now wait for each other.
+
+        A job whose future is cancelled before its turn is skipped.
+        """
         if self._unstarted:
             self._unstarted.pop().start()
         with self._lock:
             self._unfinished += 1
+            self._most = min(burst, _BURST_JOBS)
         self._jobs.put((future := asyncio.get_running_loop().create_future(), job))
         return future
 
@@ -71,7 +76,7 @@ class Workers:
             if not self._burst:
                 return None
             left = self._due - monotonic()
-            if self._unfinished and len(self._burst) < _BURST_JOBS and left > 0:
+            if self._unfinished and len(self._burst) < self._most and left > 0:
                 return left
             burst, self._burst = self._burst, []
         with suppress(RuntimeError):  # the loop has closed

@@ -22,6 +22,8 @@ from pixrelay.protocol.headers import TIMEOUT
 from pixrelay.tensors import Tensors, byte_total
 from pixrelay_transformer.forwarding import credentials_in
 
+_MOST_BYTES = 10 << 20  # a burst of photos of 224 by 224
+_LARGEST_MEMBER = 2 << 20  # beyond this, copying the bytes costs far more than the call
 _PAUSE = 30.0  # without groups, after a proxy or a predictor with a low message limit refused one
 
 
@@ -55,7 +57,7 @@ class GroupingConnection(GrpcConnection):
         deadline = (now := monotonic()) + timeout
         size = byte_total(sent.inputs) + sum(map(len, sent.parameters.values()))
         takes_groups = groups.EXTENSION in self.extensions and now > self._paused_until
-        if takes_groups and size <= groups.MOST_BYTES / 2:
+        if takes_groups and size <= _LARGEST_MEMBER:
             member = _Member(sent, deadline, asyncio.get_running_loop().create_future())
             group = self._join(member, sent, size)
             try:
@@ -74,7 +76,7 @@ class GroupingConnection(GrpcConnection):
         group = self._forming.get(key := (sent.model, credentials))
         if (
             not group
-            or group.size + size > groups.MOST_BYTES
+            or group.size + size > _MOST_BYTES
             or len(group.members) == groups.MOST_MEMBERS
         ):
             group = self._forming[key] = _Group(dict(credentials))
