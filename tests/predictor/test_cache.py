@@ -11,6 +11,7 @@ from pixrelay_predictor import loading
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.cache import conversion_entry
 from pixrelay_predictor.loading.specs import model_specs
+from pixrelay_predictor.pytorch.jit import restore_jit
 from tests.predictor import small_models
 from tests.predictor.small_models import load, run, scripted
 
@@ -39,6 +40,19 @@ def serve(tmp_path, caplog):
 
 def test_an_entry_serves_the_same_weights_and_no_others(serve):
     assert [serve(), serve(), serve(seed=1), serve()] == [False, True, False, True]
+
+
+def test_weights_that_are_replaced_during_a_start_leave_no_entry(serve, tmp_path, monkeypatch):
+    read = restore_jit().load
+
+    def replace_the_file(*args, **keywords):
+        scripted(small_models.convnet(1)).save(tmp_path / "model.pt")
+        return read(*args, **keywords)
+
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="Not equal"):
+        patch.setattr(torch.jit, "load", replace_the_file)
+        serve()
+    assert not serve()  # It also checks that the answers are those of the first weights.
 
 
 def test_an_entry_does_not_serve_a_wider_contract(serve, tmp_path):

@@ -15,6 +15,7 @@ import pixrelay
 import pixrelay_predictor
 from pixrelay.errors import StartupError, first_line
 from pixrelay.stores.cache import Cache, discard
+from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.formats.base import Format, TorchFormat
 from pixrelay_predictor.loading.digests import sha256_of
 from pixrelay_predictor.onnx.verdict import LIBRARIES, Verdict
@@ -66,6 +67,7 @@ def _key_for(model_format: Format, spec: ModelSpec) -> str:
     parts += (path.name for path in files.others)
     # `--engine openvino` accepts conversions that `auto` refuses.
     parts += _code_digest(*_source_folders()), ov.__version__, spec.run.engine, repr(spec.overrides)
+    parts += spec.triton_inputs  # These decide the order of a TorchScript model's inputs.
     if spec.trial_photo:
         parts.append(sha256_of(spec.trial_photo))
     if weights := spec.weights:  # the entry records the file's name
@@ -96,6 +98,12 @@ _installed = cache(installed)  # A model that is loaded on demand would wait for
 
 
 def keep(conversion: Conversion, spec: ModelSpec, entry: Path) -> None:
+    if not spec.joins_other_models:  # A repository's version is a copy, which never changes.
+        model_format = format_of(spec.location)
+        assert isinstance(model_format, TorchFormat)
+        # The entry is named after the files as they were before the conversion read them.
+        if conversion_entry(model_format, spec) != entry:
+            raise StartupError("can't keep the conversion, as the model's files changed meanwhile")
     constants = (op for op in conversion.graph.get_ops() if op.get_type_name() == "Constant")
     try:
         with _cache(spec).adding(entry, sum(op.get_byte_size() for op in constants)) as draft:

@@ -23,7 +23,7 @@ def verdict_on(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
         log.info("%s: using the verdict in %s", spec.name, entry)
     else:
         verdict = _examined(model_format, spec)
-        if entry:
+        if entry and entry == verdict_entry(model_format, spec):  # or else the file was replaced
             keep_verdict(verdict, spec, entry)
     if not verdict.facts.observed.is_checked:
         log.warning("%s: ONNX Runtime can't run it, so nothing has checked its answers", spec.name)
