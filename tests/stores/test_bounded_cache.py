@@ -1,5 +1,6 @@
 """The cache stays within its limit and its disk, and never deletes what a live process uses."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -152,8 +153,26 @@ def test_a_discarded_entry_keeps_its_files_for_those_who_use_them(cache, use):
         assert "a" in kept(cache)
 
 
+def test_what_the_last_release_left_goes_first_unless_its_process_holds_it(cache, use):
+    store = cache.folder / "downloads" / ("0" * 32)
+    conversion, idle, held = cache.folder / ("1" * 32), store / ("2" * 32), store / ("3" * 32)
+    for folder in (conversion, idle, held, unfinished := store / "tmpab_d1234.partial"):
+        folder.mkdir(parents=True)
+        for name, size in {"pixrelay.json": 0, "model.xml": 0, "model.bin": SIZE}.items():
+            (folder / name).write_bytes(bytes(size))
+        os.utime(folder, (0, 0))
+    with ExitStack() as old_process:
+        old_process.callback(os.close, descriptor := os.open(held, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        use("a")
+        use("b")
+    left = [folder for folder in (conversion, idle, held, unfinished) if folder.exists()]
+    assert (left, kept(cache)) == ([held], "ab")
+
+
 def test_the_users_own_files_are_never_deleted(cache, use):
-    theirs = [cache.folder / name for name in (f"{'0' * 32}/f.bin", "copy-1", "notes.partial")]
+    names = f"{'0' * 32}/model.bin", "copy-1", "notes.partial", f"downloads/{'0' * 32}/a.pt"
+    theirs = [cache.folder / name for name in names]
     for file in theirs:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(bytes(4 * SIZE))

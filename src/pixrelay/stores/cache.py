@@ -13,13 +13,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from pixrelay.settings import MIB
+from pixrelay.stores import old_entries
 from pixrelay.stores.locks import LockFile
 
 log = logging.getLogger(__name__)
@@ -89,35 +90,44 @@ class Cache:
         return LockFile(self.folder / ".pixrelay-locks")
 
     def _make_room(self, wanted: int = 0) -> None:
+        """For `wanted` bytes, beside what the unfinished entries of live processes still need."""
         names = os.listdir(self.folder)  # noqa: PTH208  A Path for each of thousands is slow.
         taken = 0
         for match in filter(None, map(_SCRATCH.fullmatch, names)):
             if not self._delete(path := self.folder / match[0]):
                 taken += (written := _size_of(path))
                 wanted += max(0, int(match["size"]) - written)
-        sizes = {n: _size_of_entry(str(self.folder), n) for n in filter(_ENTRY.fullmatch, names)}
+        entries = *filter(_ENTRY.fullmatch, names), *old_entries.find(self.folder, names)
+        sizes = {name: _size_of_entry(str(self.folder), name) for name in entries}
         excess = taken + sum(sizes.values()) + wanted - self.limit
         lack = wanted - (free := shutil.disk_usage(self.folder).free)
         if max(excess, lack) <= 0:
             return
-        idle = [self.folder / name for name in sizes if self._is_idle(self.folder / name)]
-        if lack > (spare := sum(sizes[path.name] for path in idle)):
-            room = f"{wanted / MIB:.1f} MiB are needed, and {(free + spare) / MIB:.1f} can be had"
+        idle = [name for name in sizes if self._is_idle(self.folder / name)]
+        if lack > (spare := sum(sizes[name] for name in idle)):
+            room = (
+                f"{wanted / MIB:.1f} MiB are needed, and {(free + spare) / MIB:.1f} are available"
+            )
             raise OSError(errno.ENOSPC, f"its disk is full: {room}")
-        for path in sorted(idle, key=_last_use):
-            if max(excess, lack) > 0 and self._delete(path):
-                log.info("deleted %s from the cache, to make room", path.name)
-                excess, lack = excess - sizes[path.name], lack - sizes[path.name]
+        for name in sorted(idle, key=lambda name: _last_use(self.folder / name)):
+            if max(excess, lack) > 0 and self._delete(self.folder / name):
+                log.info("deleted %s from the cache, to make room", name)
+                excess, lack = excess - sizes[name], lack - sizes[name]
         if excess > 0:
             log.warning("the models in use exceed --cache-limit by %.1f MiB", excess / MIB)
 
+    def _exclusive(self, path: Path) -> AbstractContextManager[bool]:
+        if _ENTRY.fullmatch(path.name) or _SCRATCH.fullmatch(path.name):
+            return self._locks.exclusive(_key_of(path))
+        return old_entries.exclusive(path)
+
     def _is_idle(self, path: Path) -> bool:
-        with self._locks.exclusive(_key_of(path)) as is_idle:
+        with self._exclusive(path) as is_idle:
             return is_idle
 
     def _delete(self, path: Path) -> bool:
-        """Unless it is held. The rename comes first, so that a crash leaves no half of an entry."""
-        with self._locks.exclusive(_key_of(path)) as is_idle:
+        """Returns False if it is held. It is renamed first, so a crash leaves no half entry."""
+        with self._exclusive(path) as is_idle:
             try:
                 if not is_idle:
                     return False
@@ -142,7 +152,7 @@ def _scratch_in(folder: Path, size: int) -> Path:
 
 
 def _key_of(path: Path) -> int:
-    """As many of its bits as an offset in the lock file can have."""
+    """The entry's offset in the lock file, which is the first 60 bits of its key."""
     return int(path.name.partition("-")[2][:15], 16)
 
 
