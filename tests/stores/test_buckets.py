@@ -205,6 +205,7 @@ def test_spellings_for_services_that_we_cannot_run(variables):
     for found in map(locate, ("as://account/models/prod", kserves)):
         assert (found.root, found.prefix) == ("az://models", "prod")
         assert found.config == {"account_name": "account", "account_key": "a2V5"}
+    assert locate("s3://https://host:9000/models/a@2x").prefix == "a@2x"
     assert locate("s3://models").config["endpoint"] == "https://models.s3.test"
 
 
@@ -216,6 +217,7 @@ def test_spellings_for_services_that_we_cannot_run(variables):
         ("s3://host:9000/models", {"AWS_ENDPOINT_URL_S3": "http://other"}, "contradicts"),
         ("s3://host:9000", {}, "BUCKET/PATH"),
         ("s3://me:hush@models/m", {}, "^s3://models/m: expected"),
+        ("s3://me:hu/sh@models/m", {}, "^s3://models/m: expected"),
         ("s3://models/m", {"S3_ENDPOINT": "a:1", "S3_USE_HTTPS": "no"}, "S3_USE_HTTPS: expected"),
     ],
 )

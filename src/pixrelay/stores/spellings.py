@@ -16,6 +16,8 @@ _AZURE = re.compile(
     rf"(?:az://|as://(?P<account>\w+)/|https://(?P<host>\w+)\.blob\.core\.windows\.net/){_BUCKET}"
 )
 _ENDPOINT_VARIABLE = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT(_URL|_URL_S3)?")
+# An AWS secret may hold slashes, so USER:PASS/WORD@ is told from HOST:PORT/PATH@ by the digits.
+_SECRETS = re.compile(r"(?<=://)(?:[^/\s]*|[\w.-]*:(?!\d+/|//)\S*)@|\?\S*")
 _MOUNTED = "KServe mounts that at /mnt/models, so give that folder"
 _ADVICE = {"pvc": _MOUNTED, "oci": _MOUNTED, "hf": "give a model of the hub as OWNER/NAME"}
 
@@ -53,7 +55,7 @@ def is_web_file(url: str) -> bool:
 
 def without_secrets(url: str) -> str:
     """Removes a password, and a query, which may be a signature."""
-    return re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", url)
+    return _SECRETS.sub("", url)
 
 
 def _on_s3(match: re.Match[str]) -> Location:
