@@ -1,6 +1,7 @@
 """`predict --output DIR/` gives each file one row, from one model, however it is stopped."""
 
 import asyncio
+import errno
 import json
 import os
 import signal
@@ -175,6 +176,54 @@ def test_a_timeout_is_no_row_and_the_next_run_tries_again(live_repository, photo
     assert [row["embedding"] for row in rows().values()] == [[1, 0, 0]] * 21
 
 
+def test_a_500_is_a_row_only_if_it_is_the_files_own_fault(live_repository, photos):
+    (down := photos.parent / "down").touch()
+    (hook := photos.parent / "hook.py").write_text(
+        "import os, pixrelay\n"
+        "class Preprocess:\n"
+        "    failures = {b'once': 1, b'ever': 1000}\n"
+        "    def preprocess(self, body, state, collect):\n"
+        "        left = self.failures[body[-4:]] = self.failures.get(body[-4:], 0) - 1\n"
+        f"        if left >= 0 or os.path.exists({str(down)!r}):\n"
+        "            raise pixrelay.ModelError('out of order')\n"
+        "        return body\n"
+    )
+    name = live_repository.add(config=f"traffic: {{1: 100}}\npreprocess: {hook}")
+    done = predict("photos", *flags(live_repository, name), "--timeout", 1)
+    assert (done.exit_code, [*photos.parent.glob("out/*.parquet")]) == (1, []), done.output
+    down.unlink()
+    for ending in ("once", "ever"):
+        (photos / f"{ending}.png").write_bytes(RED + ending.encode())
+    assert predict("photos", *flags(live_repository, name)).exit_code == 0
+    failed = {path: row["error"] for path, row in rows().items() if row["error"]}
+    assert (len(rows()), failed) == (22, {"photos/ever.png": "out of order"})
+
+
+@pytest.mark.parametrize("call", ["scandir", "stat"])
+def test_no_shard_is_done_while_a_folder_cannot_be_read(live_repository, photos, monkeypatch, call):
+    def stale(path, *args, real=getattr(os, call), **keywords):  # noqa: B008
+        if str(path) == "photos/deep":
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return real(path, *args, **keywords)
+
+    def statuses():
+        return [predict(*command, "--shard", f"{shard}/2").exit_code for shard in (0, 1)]
+
+    command = "photos", *flags(live_repository, live_repository.add())
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, stale)
+        assert statuses() == [1, 1]
+    assert (statuses(), len(rows())) == ([0, 0], 20)
+
+
+def test_a_folders_name_need_not_be_utf8(live_repository, photos):
+    odd = photos.rename(os.fsdecode(b"caf\xe9\n"))
+    command = odd, *flags(live_repository, live_repository.add())
+    assert "20 answered" in predict(*command).output
+    assert "0 failed, 20 done before" in predict(*command).output
+    assert min(rows()) == "caf\\udce9\n/deep/00.png"
+
+
 def test_processes_that_run_one_shard_at_once_repeat_no_row(tmp_path):
     together = threading.Barrier(3)
 
@@ -184,8 +233,8 @@ def test_processes_that_run_one_shard_at_once_repeat_no_row(tmp_path):
         for number in range(60):
             own.add(Record(str(number), [number]))
             if number % step == 0:
-                own.flush()
-        own.flush()
+                own.write(own.take())
+        own.write(own.take())
 
     with ThreadPoolExecutor(3) as pool:
         [*pool.map(write, (3, 7, 11))]

@@ -68,9 +68,9 @@ def bench(image: Path, duration: float, form: str, **server: Any) -> None:
     \b
       pixrelay bench photo.jpg --url http://HOST:8080 --concurrency 16
     """
-    import asyncio
+    import uvloop
 
-    model, run = asyncio.run(_measure(image.read_bytes(), duration, **server))
+    model, run = uvloop.run(_measure(image.read_bytes(), duration, **server))
     setup = {"model": model, "protocol": server["protocol"], "concurrency": server["concurrency"]}
     figures = setup | run.figures()
     click.echo(json.dumps(figures) if form == "json" else _table(figures, run.messages))

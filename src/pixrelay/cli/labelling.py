@@ -7,7 +7,7 @@ import re
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -41,9 +41,12 @@ SERVER_ERRORS = (
 )
 _OUTAGE = 10.0  # Seconds to wait for an absent server: enough for a pod to be replaced.
 _LARGE_FILE = 32 * MIB  # Only one such file is in memory at a time.
+_SMALL_OBJECT = MIB // 4  # One of this size is downloaded long before its turn.
 _LASTING = errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP  # Unlike EIO or EMFILE.
 _SIGNATURE = 256  # bytes that show whether a file is an image
 _PAGE = 256  # files that are listed ahead
+_WINDOW = 16  # Files in progress for each request in flight, so that a slow one stalls no others.
+_RETRIES_AFTER_500 = 2
 
 
 class Stopped(click.ClickException):
@@ -83,7 +86,8 @@ async def run_in_order(
             task.cancel()
 
     async def keep_next() -> None:
-        await asyncio.wait([pending[0]])
+        if not pending[0].done():
+            await asyncio.wait([pending[0]])
         try:
             if not (task := pending.popleft()).cancelled():
                 await keep(task.result())
@@ -95,9 +99,7 @@ async def run_in_order(
         asyncio.get_running_loop().add_signal_handler(each, stop, f"got {each.name}", 128 + each)
     while not reasons:
         await asyncio.wait([listing])
-        if not listing.cancelled() and isinstance(
-            error := listing.exception(), errors.StartupError
-        ):
+        if not reasons and isinstance(error := listing.exception(), errors.StartupError):
             stop(str(error))
         if reasons or not (page := listing.result()):
             break
@@ -106,8 +108,11 @@ async def run_in_order(
             if reasons:
                 break
             pending.append(asyncio.ensure_future(send(file)))
-            if len(pending) >= 8 * concurrency:  # So one slow file doesn't stall the others.
-                await keep_next()
+            if len(pending) >= _WINDOW * concurrency:
+                # Half of the window is refilled at once, so that downloads come in bursts. With
+                # uvloop, that cut the CPU time for an object from 1.3 to 0.9 ms.
+                for _ in range(len(pending) // 2):
+                    await keep_next()
     while pending:
         await keep_next()
     return reasons[0] if reasons else None
@@ -117,8 +122,16 @@ class Labeller:
     """Sends files to a server. One version, with one set of weights, answers them all."""
 
     def __init__(
-        self, client: AsyncClient, concurrency: int, timeout: float, *, read_ahead: int = 0
+        self,
+        client: AsyncClient,
+        concurrency: int,
+        timeout: float,
+        *,
+        read_ahead: int = 0,
+        good_file: bytes | None = None,
     ) -> None:
+        """With `good_file`, which the model should answer, a 500 is retried: see `_predict`."""
+        self._good_file = good_file
         self._pin, self._concurrency, self._timeout = Pin(client), concurrency, timeout
         self._slots = asyncio.Semaphore(concurrency + read_ahead)  # for files in memory
         self._throttle = Throttle(concurrency)
@@ -155,7 +168,7 @@ class Labeller:
         return await self._pin.describe(fix=True)
 
     async def answer(self, data: bytes, options: dict[str, Any]) -> Any:
-        send = partial(self._pin.predict, data, options)
+        send = partial(self._predict, data, options)
         async with self._throttle:
             return await self._with_retries(partial(self._throttle.watching, send))
 
@@ -164,12 +177,7 @@ class Labeller:
             return file
         path = path_of(file)
         try:
-            async with self._slots, self._large if _is_large(file) else nullcontext():
-                if isinstance(file, Stored):
-                    data = await self._download(file)
-                else:
-                    data = await asyncio.to_thread(self._read, file)
-                answer = await self.answer(data, options)
+            answer = await self._read_and_answer(file, options)
         except (*SERVER_ERRORS, StoreUnavailableError):
             raise
         except errors.PixrelayError as error:
@@ -183,6 +191,37 @@ class Labeller:
         except OSError as error:
             return Record(path, error=error.strerror, is_final=error.errno in _LASTING)
         return Record(path, answer, version=self._pin.version)
+
+    async def _read_and_answer(self, file: str | Stored, options: dict[str, Any]) -> Any:
+        async with self._slots, self._large if _is_large(file) else nullcontext():
+            if isinstance(file, str):
+                return await self.answer(await asyncio.to_thread(self._read, file), options)
+            data = await self._download(file)
+            if len(data) > _SMALL_OBJECT:
+                return await self.answer(data, options)
+        return await self.answer(data, options)  # The next download has its slot meanwhile.
+
+    async def _predict(self, data: bytes, options: dict[str, Any]) -> Any:
+        """A 500 is the file's own fault only if it repeats while a good file gets answers."""
+        for _ in range(0 if self._good_file is None else _RETRIES_AFTER_500):
+            try:
+                answer = await self._pin.predict(data, options)
+            except errors.ModelError:
+                await self._check_model_works(options)
+            else:
+                if len(data) <= _LARGE_FILE:
+                    self._good_file = data
+                return answer
+        return await self._pin.predict(data, options)
+
+    async def _check_model_works(self, options: dict[str, Any]) -> None:
+        assert self._good_file is not None
+        try:
+            with suppress(errors.BadInputError):  # A hook may take no photos.
+                await self._pin.predict(self._good_file, options)
+        except errors.ModelError as error:
+            cause = errors.about_lone_payload(error)
+            raise errors.UnavailableError(f"the model fails on good files too: {cause}") from None
 
     def _read(self, path: str) -> bytes:
         with Path(path).open("rb") as file:

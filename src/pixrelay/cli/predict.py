@@ -97,7 +97,7 @@ def predict(
       pixrelay predict s3://photos/ --output s3://results/run/ --shard 0/3
       pixrelay predict photos/ --threshold 0.9 --draw drawn/
     """
-    import asyncio
+    import uvloop
 
     from pixrelay.cli.sources import Shard
     from pixrelay.stores.places import is_url, open_store
@@ -116,7 +116,7 @@ def predict(
         from pixrelay.cli.bulk.run import BulkRun
 
         bulk = BulkRun(paths, open_store(output), Shard(*shard), options, concurrency, server)
-        asyncio.run(bulk.run())
+        uvloop.run(bulk.run())
         return
     file = None if output is None else Path(output)
     if file and (file.suffix != ".npy" or file.is_dir() or not _is_writable(file)):
@@ -126,7 +126,7 @@ def predict(
         encoding = None if form == "table" else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     work = _label(paths, Shard(*shard), form, options, file, draw, concurrency, **server)
-    sys.exit(0 if asyncio.run(work) else 1)
+    sys.exit(0 if uvloop.run(work) else 1)
 
 
 def _is_writable(file: Path) -> bool:

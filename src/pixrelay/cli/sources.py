@@ -1,7 +1,9 @@
 """The files of the places that a command is given: files, folders and buckets."""
 
+import errno
 import hashlib
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,6 +15,8 @@ from pixrelay.stores.places import is_url
 
 if TYPE_CHECKING:
     from pixrelay.stores.remote import Bucket
+
+_BROKEN_LINK = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
 
 
 class Stored(NamedTuple):
@@ -34,6 +38,8 @@ class Shard(NamedTuple):
     of: int = 1
 
     def has(self, file: File) -> bool:
+        if isinstance(file, Record) and not file.is_final:
+            return True  # A folder that can't be listed may hold files of every shard.
         return self.of == 1 or int.from_bytes(identity_of(path_of(file))) % self.of == self.number
 
 
@@ -59,18 +65,25 @@ class Walk:
             with os.scandir(folder) as listing:
                 names = (entry.name for entry in listing)
                 for name in sorted(names) if self._is_sorted else names:
-                    path = str(Path(folder, name))
-                    # Unlike Path's methods, os.path's never raise.
                     if name.startswith("."):
                         self.hidden += 1
-                    elif os.path.isfile(path):  # noqa: PTH113
-                        yield path
-                    elif os.path.isdir(path):  # noqa: PTH112
-                        yield from self._folder(path, (*above, real))
                     else:
-                        yield Record(path, error="not a file that can be read")
+                        yield from self._file_or_folder(Path(folder, name), (*above, real))
         except OSError as error:
             yield Record(folder, error=error.strerror, is_final=False)
+
+    def _file_or_folder(self, path: Path, above: tuple[Path, ...]) -> Iterable[File]:
+        mode = 0
+        try:
+            mode = path.stat().st_mode
+        except OSError as error:
+            if error.errno not in _BROKEN_LINK:  # It may be a folder, on a mount that is down.
+                return [Record(str(path), error=error.strerror, is_final=False)]
+        if stat.S_ISDIR(mode):
+            return self._folder(str(path), above)
+        if stat.S_ISREG(mode):
+            return [str(path)]
+        return [Record(str(path), error="not a file that can be read")]
 
 
 def _in_bucket(url: str) -> Iterator[File]:

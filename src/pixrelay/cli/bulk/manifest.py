@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import orjson
 from pydantic import BaseModel
 
+from pixrelay.cli.records import printable
 from pixrelay.errors import StartupError
 from pixrelay.model.info import ModelInfo
 from pixrelay.stores import PATIENCE, NoSuchFileError, Place, retried
@@ -60,7 +61,7 @@ class Manifest(BaseModel):
         )
 
     def write(self, output: Place) -> "Manifest":
-        """Returns the one that counts, which is another shard's if that was quicker."""
+        """Returns the stored manifest, which is another shard's if that wrote one first."""
         other = None
         with suppress(NoSuchFileError):
             names = (entry.path for entry in output.walk(PATIENCE))
@@ -88,7 +89,9 @@ class Manifest(BaseModel):
 
 
 def local_folders(places: Sequence[str]) -> dict[str, str]:
-    return {os.path.realpath(place): str(Path(place)) for place in places if Path(place).is_dir()}
+    """As printable text, because JSON can't hold a name that is not UTF-8."""
+    folders = filter(Path.is_dir, map(Path, places))
+    return {printable(os.path.realpath(folder)): printable(str(folder)) for folder in folders}
 
 
 def _refusal(what: str) -> StartupError:

@@ -25,8 +25,8 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.stores import PATIENCE, Place, retried
 
 PART_NAME = re.compile(r"part-(?P<shard>\d{5,})-(?P<number>\d{6,})\.parquet")
-_MOST_ROWS, _MOST_BYTES = 5000, 32 << 20
-# The first parts come soon, so that a run that is killed often still gets on.
+_MOST_ROWS, _MOST_BYTES = 5000, 8 << 20  # Writing a part takes several times its size in memory.
+# The first parts come soon, so that a run that is killed often still makes progress.
 _FIRST_SECONDS, _MOST_SECONDS = 1.0, 60.0
 _TYPES = {"prediction": pa.string(), "embedding": pa.list_(pa.float32())}
 
@@ -39,7 +39,7 @@ class _Row(NamedTuple):
 
 
 class Parts:
-    """`load` and `flush` block."""
+    """`load` and `write` block. Rows may be added while one `write` runs in a thread."""
 
     def __init__(self, output: Place, shard: Shard, column: str) -> None:
         self._output, self._shard, self._column = output, shard, column
@@ -50,13 +50,16 @@ class Parts:
         self._seconds, self._begun = _FIRST_SECONDS, monotonic()
 
     def load(self) -> None:
-        """Learns which paths have a row already."""
-        for entry in self._output.walk(PATIENCE):
-            if (name := PART_NAME.fullmatch(entry.path)) and int(
-                name["shard"]
-            ) == self._shard.number:
-                self._learn(entry.path, _Ranges(self._output, entry.path, entry.size))
-                self._number = max(self._number, int(name["number"]) + 1)
+        """Reads which paths have a row already."""
+        sizes = {
+            int(name["number"]): entry.size
+            for entry in self._output.walk(PATIENCE)
+            if (name := PART_NAME.fullmatch(entry.path))
+            and int(name["shard"]) == self._shard.number
+        }
+        for number, size in sizes.items():
+            self._read_paths(number, _Ranges(self._output, self._name(number), size))
+        self._number = max(sizes, default=-1) + 1
 
     def has(self, path: str) -> bool:
         return path in self._written
@@ -77,17 +80,24 @@ class Parts:
         is_full = len(self._rows) >= _MOST_ROWS or self._bytes >= _MOST_BYTES
         return is_full or monotonic() - self._begun > self._seconds
 
-    def flush(self) -> None:
+    def take(self) -> list[_Row]:
+        """Removes the rows that were added, for `write`."""
         rows, self._rows, self._bytes = [*self._rows.values()], {}, 0
         self._seconds = min(2 * self._seconds, _MOST_SECONDS)
+        return rows
+
+    def write(self, rows: list[_Row]) -> None:
         while rows := [row for row in rows if row.path not in self._written]:
-            name = f"part-{self._shard.number:05}-{self._number:06}.parquet"
+            name = self._name(self._number)
             if retried(partial(self._output.create, name, self._parquet(rows))):
                 self._written.add(row.path for row in rows)
                 rows = []
             else:
-                self._learn(name, io.BytesIO(retried(partial(self._output.get, name))))
+                self._read_paths(self._number, io.BytesIO(retried(partial(self._output.get, name))))
             self._number += 1
+
+    def _name(self, number: int) -> str:
+        return f"part-{self._shard.number:05}-{number:06}.parquet"
 
     def _parquet(self, rows: list[_Row]) -> bytes:
         paths, answers, errors, versions = zip(*rows, strict=True)
@@ -100,13 +110,13 @@ class Parts:
         pq.write_table(pa.table(columns), file := io.BytesIO(), use_dictionary=["model_version"])
         return file.getvalue()
 
-    def _learn(self, name: str, file: io.IOBase) -> None:
+    def _read_paths(self, number: int, file: io.IOBase) -> None:
         try:
             table = pq.ParquetFile(file, pre_buffer=False).read(["path"], use_threads=False)
             self._written.add(table["path"].to_pylist())
         except (pa.ArrowException, OSError, KeyError) as error:
             raise StartupError(
-                f"{self._output.address}/{name} is damaged ({first_line(error)}); "
+                f"{self._output.address}/{self._name(number)} is damaged ({first_line(error)}); "
                 "delete it, and its rows are made again"
             ) from None
 

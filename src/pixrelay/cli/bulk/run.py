@@ -5,7 +5,6 @@ import io
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -27,7 +26,7 @@ from pixrelay.protocol.options import CANDIDATE_LABELS
 from pixrelay.stores import Place
 from pixrelay.stores.places import is_url
 
-_MOST_LEFT_IN_A_ROW = 100  # So many show a fault that is not those files' own.
+_MOST_DEFERRED_IN_A_ROW = 100  # This many point to the store, and not to the files.
 
 
 @dataclass
@@ -45,10 +44,11 @@ class BulkRun:
         for place in self.places:
             if not (is_url(place) or os.path.lexists(place)):  # noqa: ASYNC240
                 raise StartupError(f"there is no file or folder at {place}")
-        async with AsyncExitStack() as clients:
-            manifest = await in_daemon_thread(Manifest.read, self.output) or await self._begin()
-            manifest.check_run(self.shard.of, self.options, self.places)
-            labeller = await self._connect_as_before(clients, manifest)
+        manifest = await in_daemon_thread(Manifest.read, self.output) or await self._begin()
+        manifest.check_run(self.shard.of, self.options, self.places)
+        # The run's version is named, since it may have lost its traffic since the first start.
+        async with self._client(self.server["version"] or manifest.model.version) as client:
+            labeller = await self._connect(client, manifest)
             parts = Parts(self.output, self.shard, manifest.column)
             await in_daemon_thread(parts.load)
             stopped = await self._label(labeller, parts, manifest)
@@ -58,23 +58,19 @@ class BulkRun:
         by = f" by version {manifest.model.version}" if manifest.model.version else ""
         summary = f"{counts['answered']} answered{by}, {counts['failed']} failed"
         click.echo(printable(f"{summary}, {counts['skipped']} done before"), err=True)
-        if counts["left"] and not stopped:
-            stopped = Stopped(f"{counts['left']} files or folders got no row")
+        if counts["deferred"] and not stopped:
+            stopped = Stopped(f"{counts['deferred']} files or folders got no row")
         if stopped:
             raise Stopped(f"{stopped.message}; run the command again to go on", stopped.exit_code)
 
-    async def _connect(self, clients: AsyncExitStack, version: str | None) -> Labeller:
+    def _client(self, version: str | None) -> AsyncClient:
         server: dict[str, Any] = self.server | {"version": version}
-        client = await clients.enter_async_context(AsyncClient(**server))
-        # Reading ahead hides a bucket's latency from the server.
-        return Labeller(
-            client, self.concurrency, self.server["timeout"], read_ahead=self.concurrency
-        )
+        return AsyncClient(**server)
 
     async def _begin(self) -> Manifest:
         """Tries a photo of ours first, so that a wrong model or option doesn't fill the rows."""
-        async with AsyncExitStack() as clients:
-            labeller = await self._connect(clients, self.server["version"])
+        async with self._client(self.server["version"]) as client:
+            labeller = Labeller(client, self.concurrency, self.server["timeout"])
             info = await labeller.connect()
             gives_vectors = info.task == "embedding" and CANDIDATE_LABELS not in self.options
             try:
@@ -82,8 +78,8 @@ class BulkRun:
                 gives_vectors = gives_vectors and is_vector(answer)  # A hook may change it.
             except errors.PixrelayError as error:
                 takes_other_files = info.hooked or not info.digest
-                is_ours = isinstance(error, errors.BadInputError) and not takes_other_files
-                if is_ours or isinstance(error, (*SERVER_ERRORS, errors.DeadlineError)):
+                is_misuse = isinstance(error, errors.BadInputError) and not takes_other_files
+                if is_misuse or isinstance(error, (*SERVER_ERRORS, errors.DeadlineError)):
                     raise errors.about_lone_payload(error) from None
             manifest = Manifest(
                 model=Model.of(await labeller.fix(), labeller.version),
@@ -94,9 +90,15 @@ class BulkRun:
             )
         return await in_daemon_thread(manifest.write, self.output)
 
-    async def _connect_as_before(self, clients: AsyncExitStack, manifest: Manifest) -> Labeller:
-        """Names the run's version, which may have lost its traffic since."""
-        labeller = await self._connect(clients, self.server["version"] or manifest.model.version)
+    async def _connect(self, client: AsyncClient, manifest: Manifest) -> Labeller:
+        """Refuses any other model than the manifest's."""
+        labeller = Labeller(
+            client,
+            self.concurrency,
+            self.server["timeout"],
+            read_ahead=self.concurrency,  # This hides the store's latency from the server.
+            good_file=_trial_photo(),
+        )
         try:
             await labeller.connect()
         except errors.NotFoundError as error:
@@ -105,24 +107,31 @@ class BulkRun:
         return labeller
 
     async def _label(self, labeller: Labeller, parts: Parts, manifest: Manifest) -> Stopped | None:
-        left_in_a_row = 0
+        deferred_in_a_row = 0
+        writing = asyncio.create_task(asyncio.sleep(0))
+
+        async def write_part() -> None:
+            """Starts it in the background, so that the server doesn't wait for the upload."""
+            nonlocal writing
+            await writing
+            writing = asyncio.create_task(asyncio.to_thread(parts.write, parts.take()))
 
         async def keep(record: Record) -> None:
-            nonlocal left_in_a_row
+            nonlocal deferred_in_a_row
             progress.advance(task)
             if not record.is_final:  # A row would keep it from being tried again.
                 click.echo(printable(f"{record.path}: {record.error}"), err=True)
-                self._counts["left"] += 1
-                if (left_in_a_row := left_in_a_row + 1) >= _MOST_LEFT_IN_A_ROW:
-                    raise StartupError(f"{left_in_a_row} files in a row failed: {record.error}")
+                self._counts["deferred"] += 1
+                if (deferred_in_a_row := deferred_in_a_row + 1) >= _MOST_DEFERRED_IN_A_ROW:
+                    raise StartupError(f"{deferred_in_a_row} files in a row failed: {record.error}")
                 return
-            left_in_a_row = 0
+            deferred_in_a_row = 0
             if manifest.column == "embedding" and not (record.error or is_vector(record.answer)):
                 record = Record(record.path, error="the answer is not a vector")
             self._counts["failed" if record.error else "answered"] += 1
             parts.add(replace(record, version=manifest.model.version))
             if parts.is_due:
-                await asyncio.to_thread(parts.flush)
+                await write_part()
 
         with progress_bar(counts=True) as progress:
             task = progress.add_task("", total=None)
@@ -130,7 +139,8 @@ class BulkRun:
             stopped = await run_in_order(
                 self._files_without_rows(parts), send, keep, self.concurrency
             )
-        await asyncio.to_thread(parts.flush)
+        await write_part()
+        await writing
         return stopped
 
     def _files_without_rows(self, parts: Parts) -> Iterator[File]:
