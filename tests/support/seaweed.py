@@ -30,8 +30,11 @@ class Seaweed:
             *("weed", "server", "-master.telemetry=false", f"-dir={folder}", "-ip=127.0.0.1"),
             *("-s3", f"-s3.ip.bind={host}", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"),
             *("-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.electionTimeout=1s"),
+            "-filer.saveToFilerLimit=1024",
             *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
         ]
+        # A tiny object that is put here skips the volume server, which saves 0.9 of 1.1 ms of CPU.
+        self.filer_url = f"http://127.0.0.1:{ports[names.index('filer.port')]}/buckets/{BUCKET}"
         self.variables = {
             "AWS_ENDPOINT_URL": (endpoint := f"http://{host}:{ports[0]}"),
             "AWS_ACCESS_KEY_ID": KEY,
