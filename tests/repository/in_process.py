@@ -44,6 +44,7 @@ class Predictor:
         for _ in range(2):
             await self.registry.poll()
             for name, follower in [*self.registry._followers.items()]:
+                await follower.until(lambda f=follower: not f._reading)  # or it skips the next poll
                 if settling in (None, name) and follower.is_awake:
                     await follower.until(lambda f=follower: f.is_at_rest)
 
@@ -66,10 +67,10 @@ class Predictor:
 
 
 @asynccontextmanager
-async def predictor(place, control="poll", **settings):
+async def predictor(place, control="poll", poll_every=math.inf, **settings):
     settings = PredictorSettings(model_repository=str(place), model_control=control, **settings)
     with (
-        patch.object(repository, "POLL_EVERY", math.inf),
+        patch.object(repository, "POLL_EVERY", poll_every),
         patch.object(repository.malloc, "share_one_arena"),  # it would last for the whole run
     ):
         started = Predictor(settings)

@@ -12,7 +12,7 @@ from pixrelay_predictor.registry.builder import Built
 from pixrelay_predictor.registry.lazy import LazyRegistry
 from pixrelay_predictor.registry.listings import Listings
 from pixrelay_predictor.registry.opener import Opener
-from pixrelay_predictor.registry.policy import LABELS, RECIPE, Traits
+from pixrelay_predictor.registry.policy import LABELS, OWN_RECIPE, RECIPE, Traits
 from pixrelay_predictor.registry.repository import RepositoryRegistry
 from pixrelay_predictor.registry.versions import LoadedVersion
 
@@ -148,6 +148,7 @@ class Pod:
             raise StartupError("it is broken")
         labels = ("cat",) if "config.yaml" in texts else None
         info = ModelInfo(source.name, versions=(source.version,), labels=labels)
-        traits = Traits(frozenset([RECIPE, *[LABELS] * bool(labels)]), source.name == "vectors")
+        parts = frozenset([RECIPE, OWN_RECIPE, *[LABELS] * bool(labels)])
+        traits = Traits(parts, source.name == "vectors")
         loaded = LoadedVersion(_Servable(info, self.in_memory)) if job.compiles else None
         return Built(info, traits, loaded)

@@ -1,14 +1,16 @@
 """A running predictor follows its repository, and no fault there makes it worse."""
 
+import asyncio
 import json
 import logging
 import math
 import shutil
 
 import pytest
+from prometheus_client import REGISTRY
 
 from pixrelay.errors import UnavailableError
-from pixrelay_predictor.registry import faults
+from pixrelay_predictor.registry import builder, faults
 from tests.repository.in_process import counted, in_a_loop, predictor, until
 from tests.repository.servers import flaky_bucket
 from tests.repository.support import add_version
@@ -83,6 +85,82 @@ async def test_a_version_waits_for_its_config_on_old_and_new_predictors(models, 
             for pod in (old, new):
                 await pod.poll()
                 assert await pod.answers_as(2)
+
+
+@pytest.mark.parametrize(
+    ("config", "part"),
+    [
+        ("scores: sigmoid", "scores: sigmoid"),
+        ("task: raw", "task: raw"),
+        ("preprocess: hook.py", "a Preprocess class"),
+    ],
+)
+@in_a_loop
+async def test_a_version_waits_for_the_other_keys_of_its_config(models, config, part):
+    def configure(version):
+        (models / f"colours/{version}/hook.py").write_text("class Preprocess: pass")
+        (models / f"colours/{version}/config.yaml").write_text(config)
+
+    configure(1)
+    async with predictor(models) as old:
+        add_version(models, 2)
+        await old.poll()
+        async with predictor(models) as new:
+            for pod in (old, new):
+                assert (await pod.info()).version == "1"
+                assert f"lacks {part}, which version 1 has" in await pod.reason("colours", "2")
+        configure(2)
+        await old.poll()
+        assert (await old.info()).version == "2"
+
+
+@in_a_loop
+async def test_a_version_that_has_what_the_last_config_states_needs_none(models):
+    config = "labels: [a, b, c]\ntask: classification\nrecipe: {size: 8}"
+    (models / "colours/1/config.yaml").write_text(config)
+    add_version(models, 2)
+    async with predictor(models) as pod:
+        assert await pod.answers_as(2)
+
+
+@in_a_loop
+async def test_polling_outlasts_an_unexpected_error_and_a_deleted_model_leaves_no_series(models):
+    add_version(models, 1, "gone")
+    async with predictor(models, poll_every=0.01) as pod:
+        store = pod.registry._store
+
+        def fail_once():
+            del store.entries
+            raise RuntimeError("a library's own fault")
+
+        store.entries = fail_once
+        await until(lambda: store.entries is not fail_once)
+        shutil.rmtree(models / "gone")
+        await until(lambda: "gone" not in pod.registry._models)
+        assert REGISTRY.get_sample_value("pixrelay_repository_faults", {"model": "gone"}) is None
+
+
+@in_a_loop
+async def test_loads_that_hang_do_not_stop_other_models(models, monkeypatch):
+    monkeypatch.setattr(builder, "_LONGEST_TURN", 0.01)
+    monkeypatch.setattr(builder, "_COMPILES_AT_ONCE", 1)
+    async with predictor(models) as pod:
+        load, hanging = pod.registry._opener.load, []
+
+        async def load_or_hang(spec, need):
+            if spec.name == "stuck":
+                hanging.append(spec)
+                await asyncio.Event().wait()
+            return await load(spec, need)
+
+        pod.registry._opener.load = load_or_hang
+        add_version(models, 1, "stuck")
+        await pod.poll(settling="colours")
+        await until(lambda: hanging)
+        add_version(models, 2)
+        await pod.poll(settling="colours")
+        await until(lambda: pod.registry._models["colours"].description.traffic == {"2": 100})
+        assert await pod.answers_as(2)
 
 
 @in_a_loop

@@ -3,16 +3,21 @@
 import asyncio
 import math
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from pixrelay.errors import DeadlineError, NotFoundError, StartupError, UnavailableError
 from pixrelay.fronts.direct import answer
+from pixrelay.serving import account
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import subprocess
-from pixrelay_predictor.registry.space import Demand, choose_victim
+from pixrelay_predictor.loading.memory import Footprint
+from pixrelay_predictor.loading.room import Room
+from pixrelay_predictor.registry.space import Demand, Space, choose_victim
 from tests.repository.in_process import counted, in_a_loop, predictor, until
 from tests.repository.support import IMAGES, add_version, answering_version, index, write_onnx
 from tests.support.calls import metric
@@ -73,6 +78,42 @@ async def test_metadata_and_readiness_load_nothing_and_outlast_an_eviction(model
             assert (await pod.info("b")).to_metadata() == described
     async with predictor(models, "poll") as other:
         assert (await other.info("b")).to_metadata() == described
+
+
+@in_a_loop
+async def test_a_probe_copies_no_model(models, tmp_path):
+    for version in (2, 3):
+        add_version(models, version, "a")
+    (models / "a/config.yaml").write_text("traffic: {1: 100}")
+    async with predictor(models, "lazy", cache_dir=(cache := tmp_path / "cache")) as pod:
+        ready = [await pod.plane.model_ready("a", version, {}) for version in ("", *"1234")]
+        assert ready == [True, True, False, True, False]
+        await until(lambda: not pod.registry._followers["a"]._jobs)
+        assert not [*cache.glob("copy-*")]
+        await call(pod, "a")
+
+
+@in_a_loop
+async def test_a_second_conversion_evicts_nothing_and_keeps_no_reload_waiting(monkeypatch):
+    for measure in ("left_for_models", "left_for_loads"):
+        monkeypatch.setattr(account, measure, lambda _: 100)
+    room = Room(PredictorSettings(memory_limit="1Gi"))
+    loaded = SimpleNamespace(demand=Demand(), is_serving=True, is_idle=True, evict=pytest.fail)
+    space = Space(room, lambda _: loaded, None)
+
+    async def load(name, need, held=None):
+        async with space.admitted(name, need, held, lambda: None):
+            pass
+
+    conversion, reload = Footprint(0, 70, 50, converts=True), Footprint(10, 10, 10)
+    async with AsyncExitStack() as held:
+        await load("idle", reload, held)
+        async with space.admitted("first", conversion, None, lambda: None):
+            second = asyncio.create_task(load("second", conversion))
+            await asyncio.sleep(0)
+            await load("evicted before", reload, held)
+            assert not second.done()
+        await second
 
 
 @in_a_loop
@@ -154,6 +195,17 @@ async def test_a_model_is_converted_once_through_evictions_and_a_rollback(models
         assert (await pod.info("net")).fingerprint == described["properties"]["fingerprint"]
         assert await answer(pod.plane, "net", "", IMAGES[0]) == first
     assert len(children) == 1
+
+
+@in_a_loop
+async def test_evictions_leave_no_module_of_a_shared_hook_behind(models, tmp_path):
+    (hook := tmp_path / "hook.py").write_text("class Preprocess: pass")
+    (config := tmp_path / "config.yaml").write_text("preprocess: hook.py")
+    async with predictor(models, "lazy", max_loaded_models=1, config=config) as pod:
+        for name in "abab":
+            await answer(pod.plane, name, "", IMAGES[0])
+        files = [getattr(m, "__dict__", {}).get("__file__") for m in [*sys.modules.values()]]
+        assert files.count(str(hook)) == 1
 
 
 def tenant(*times, since_load=math.inf, is_idle=True):

@@ -3,6 +3,7 @@
 import pytest
 
 from pixrelay_predictor.registry.policy import (
+    HOOK,
     LABELS,
     OWN_RECIPE,
     PARTS,
@@ -12,6 +13,7 @@ from pixrelay_predictor.registry.policy import (
     Load,
     Loaded,
     Plan,
+    Precedent,
     Rest,
     Serve,
     Traits,
@@ -94,6 +96,7 @@ def case(listed, traffic=None, *, steps, **state):
 
 ALL, LATEST_TWO = VersionPolicy(None), VersionPolicy(2)
 CANARY = {"serving": "1 2", "serving_traffic": {1: 90, 2: 10}}
+STATES_LABELS = Precedent("1", frozenset({LABELS}))
 CASES = [
     # What is loaded.
     case("1 2 10", steps="load 10, serve 10:100"),
@@ -159,12 +162,36 @@ CASES = [
     case("1 2", unlabelled="2", broken="1", steps="load 2, examine 1, serve 2:100"),
     case("1 2", {2: 1}, unlabelled="2", steps="load 2, serve 2:1"),
     case(
+        "1 2 3 4", unlabelled="4", broken="2 3", steps="load 4, examine 3, examine 2, serve 4:100"
+    ),
+    case(
         "1 2 3",
         unlabelled="2 3",
-        with_config={"1"},
-        steps="load 3, examine 2, examine 1, unload 3, load 1, serve 1:100, hold 3, hold 2",
+        precedents=dict.fromkeys("23", STATES_LABELS),
+        steps="load 3, unload 3, load 2, unload 2, load 1, serve 1:100, hold 3, hold 2",
+    ),
+    # `traffic` no longer names it, so the predictor does as a new one would.
+    case(
+        "1 2",
+        serving="2",
+        unlabelled="2",
+        precedents={"2": STATES_LABELS},
+        steps="load 1, serve 1:100, unload 2, hold 2",
+    ),
+    case(
+        "1 2",
+        serving="1 2",
+        unlabelled="2",
+        steps="serve 1:100, unload 2, hold 2",
+    ),
+    # Version 1 turns out not to have what its config states.
+    case(
+        "1 2",
+        precedents={"2": Precedent("1", frozenset({HOOK}))},
+        steps="load 2, unload 2, load 1, unload 1, load 2, serve 2:100",
     ),
     # Embedders.
+    case("1 2", embedder=True, unlabelled="1 2", steps="load 2, serve 2:100"),
     case("1 2", {1: 30, 2: 70}, embedder=True, steps="load 2, load 1, serve 1:0 2:100"),
     case("1 2", {1: 50, 2: 50}, embedder=True, steps="load 1, load 2, serve 1:100 2:0"),
     # An explicit load.

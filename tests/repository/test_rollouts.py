@@ -198,7 +198,8 @@ class Rollouts(RuleBasedStateMachine):
         if was.labels and not now.labels and now.version >= was.version:
             assert is_named
         if now.version < was.version and not any(recent):
-            assert (name, was.version) in self.deleted
+            # It may also give way to an earlier version that has the labels that it lacks.
+            assert (name, was.version) in self.deleted or (now.labels and not was.labels)
 
     def check_followed(self, name, now):
         newest, traffic = self.versions(name)[-1], self.traffic[name]
@@ -234,6 +235,20 @@ def loop(monkeypatch):
     logging.disable(logging.NOTSET)
     loop.close()
     assert not unhandled
+
+
+def test_an_earlier_version_that_never_arrives_delays_the_start_for_a_minute_at_most(loop):
+    world = World()
+    for version in "12":
+        world.write(f"pets/{version}/model", "good")
+    world.stalled.add(("pets", "1"))
+    pod = Pod(world, loop, "poll")
+    start = loop.create_task(pod.registry.start())
+    for seconds, is_ready in ((0, False), (59, False), (2, True)):
+        loop.settle(seconds)
+        assert start.done() == pod.registry.ready() == is_ready
+    assert pod.serves("pets").version == "2"
+    pod.stop()
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.large)])

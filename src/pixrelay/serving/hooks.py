@@ -58,6 +58,7 @@ class Hooks:
 
     def _load(self, path: Path, model_path: str | None) -> None:
         with user_file(path) as module:
+            self._module_name = module.__name__
             kind: Any = getattr(module, "Preprocess", None)
             if not callable(kind):
                 raise errors.StartupError(f"{path} has no class named Preprocess")
@@ -130,6 +131,7 @@ class Hooks:
         except Exception:
             log.exception("unload raised")
         self._loop.call_soon_threadsafe(self._loop.stop)
+        sys.modules.pop(self._module_name, None)  # a lazy model's hook is run anew at each load
         sys.stdout.flush()  # a stuck hook makes the process leave without doing so
 
     def _call_now(self, method: str, *args: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from pixrelay.errors import StartupError
-from pixrelay.model.config_file import FileKeys, Section, parse_config
+from pixrelay.model.config_file import FileKeys, ModelKeys, Section, parse_config
 from pixrelay.model.text_files import read_text
 from pixrelay.settings import ModelSettings
 from pixrelay.stores import Entry
@@ -61,6 +61,10 @@ def read_model_config(name: str, listing: Listing, pbtxt: str, yaml: str) -> Mod
             )
     others = _VersionKeys(**keys.model_dump(exclude={"traffic"}))
     return ModelConfig(triton, others, traffic)
+
+
+def read_version_config(text: str, file: object) -> ModelKeys:
+    return parse_config(text, _VersionKeys, file)
 
 
 def _check_spelling(paths: list[str]) -> None:

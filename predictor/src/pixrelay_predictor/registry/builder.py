@@ -4,8 +4,8 @@ import asyncio
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,16 +16,15 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process.metrics import model_label
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import forget_code_in
-from pixrelay.protocol import handler
-from pixrelay.resolver.recipes import default_recipe
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading.memory import Footprint, estimate
 from pixrelay_predictor.loading.room import TooLargeError
 from pixrelay_predictor.loading.version_specs import version_spec
 from pixrelay_predictor.registry import metrics
 from pixrelay_predictor.registry.opener import Opener
-from pixrelay_predictor.registry.policy import LABELS, OWN_RECIPE, RECIPE, Traits
+from pixrelay_predictor.registry.policy import Traits
 from pixrelay_predictor.registry.space import Space
+from pixrelay_predictor.registry.traits import traits_of
 from pixrelay_predictor.registry.versions import LoadedVersion
 from pixrelay_predictor.registry.wanted import Source
 from pixrelay_predictor.spec import ModelSpec
@@ -33,8 +32,9 @@ from pixrelay_predictor.storage.copies import Copies
 
 log = logging.getLogger(__name__)
 
-# Each kind of work has its own turns, so a rollback never queues behind a download or conversion.
+# Each kind of work has its own queue, so a rollback never waits behind a download or conversion.
 _DOWNLOADS_AT_ONCE, _CONVERSIONS_AT_ONCE, _COMPILES_AT_ONCE = 16, 3, 4
+_LONGEST_TURN = 30.0  # seconds; a model's own code may hang, and its thread can't be stopped
 
 
 class UnwantedError(Exception):
@@ -44,10 +44,10 @@ class UnwantedError(Exception):
 @dataclass(eq=False)
 class Job:
     source: Source
-    compiles: bool  # or else it only learns what the metadata says
-    is_witness: bool  # it is examined for another version's sake, and need not fit in memory
-    is_converted: bool  # by this process
-    is_reload: bool
+    compiles: bool  # if not, it only learns the metadata
+    is_examination: bool  # the version is only compared with a later one, and needn't fit in memory
+    is_converted: bool  # this process has converted it before
+    is_reload: bool  # this process has loaded it before
     patience: float  # seconds for which a store that is down is retried
     is_awaited: Callable[[], bool]
     dropped: threading.Event = field(default_factory=threading.Event)
@@ -73,6 +73,7 @@ class Builder:
         self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._conversions = asyncio.Semaphore(_CONVERSIONS_AT_ONCE)
         self._compiles = asyncio.Semaphore(_COMPILES_AT_ONCE)
+        self._descriptions = asyncio.Semaphore(_COMPILES_AT_ONCE)
         self._versions_by_copy: Counter[Path] = Counter()
 
     async def build(self, job: Job) -> Built:
@@ -86,10 +87,10 @@ class Builder:
                 spec, need = await in_daemon_thread(self._spec, job, copy, files)
                 if not job.compiles:
                     info = await self._describe(job, spec, need)
-                    return Built(info, _traits(info, spec), None)
+                    return Built(info, traits_of(info, spec), None)
                 loaded = await self._load(job, spec, need, held)
             loaded.held.push_async_exit(held.pop_all())
-            return Built(info := loaded.servable.info, _traits(info, spec), loaded)
+            return Built(info := loaded.servable.info, traits_of(info, spec), loaded)
 
     async def _copy(self, job: Job, files: ExitStack) -> Path:
         entries, patience = job.source.files, job.patience
@@ -106,15 +107,18 @@ class Builder:
         return spec, estimate(spec)
 
     async def _describe(self, job: Job, spec: ModelSpec, need: Footprint) -> ModelInfo:
-        if not job.is_witness:
+        if not job.is_examination:
             self._space.check(spec.name, need)
-        if job.is_converted or not need.converts:
-            return await self._opener.describe(spec, need)
-        for_a_while = replace(need, kept=0)
+        # Without a conversion, only weights that aren't mapped take memory, as an ONNX file's do.
+        read = need.kept - need.copy
+        briefly = replace(need, kept=0) if need.converts else Footprint(0, read, read)
+        admitted = partial(self._space.admitted, spec.name, briefly, None, job.check_wanted)
         async with (
-            self._conversions,
-            self._space.admitted(spec.name, for_a_while, None, job.check_wanted),
+            self._conversions if need.converts else nullcontext(),
+            admitted() if briefly.peak else nullcontext(),
+            nullcontext() if need.converts else _turn_at(self._descriptions),
         ):
+            job.check_wanted()
             return await self._opener.describe(spec, need)
 
     async def _load(
@@ -124,7 +128,7 @@ class Builder:
         async with (
             self._conversions if converts else nullcontext(),
             self._space.admitted(spec.name, need, held, job.check_wanted),
-            nullcontext() if converts else self._compiles,  # never held while waiting for room
+            nullcontext() if converts else _turn_at(self._compiles),  # not while it waits for room
         ):
             job.check_wanted()
             level = logging.DEBUG if job.is_reload else logging.INFO
@@ -145,6 +149,16 @@ class Builder:
                 forget_code_in(copy)
 
 
+@asynccontextmanager
+async def _turn_at(queue: asyncio.Semaphore) -> AsyncIterator[None]:
+    """Work that takes very long lets the next one start beside it."""
+    await queue.acquire()
+    with ExitStack() as turn:
+        turn.callback(queue.release)
+        turn.callback(asyncio.get_running_loop().call_later(_LONGEST_TURN, turn.close).cancel)
+        yield
+
+
 @contextmanager
 def _without_path(copy: Path) -> Iterator[None]:
     """Any failure becomes a StartupError that names files as they lie in the repository."""
@@ -156,17 +170,3 @@ def _without_path(copy: Path) -> Iterator[None]:
         cause = str(error) if isinstance(error, StartupError) else first_line(error)
         cause = cause.replace(f"{copy}/", "")
         raise (TooLargeError if isinstance(error, TooLargeError) else StartupError)(cause) from None
-
-
-def _traits(info: ModelInfo, spec: ModelSpec) -> Traits:
-    """An archive's handler, and a model's own hook, may do the work of a recipe and of labels."""
-    said, is_handler = spec.overrides, info.platform == handler.PLATFORM
-    is_stated = said.drops_stated_recipe or any(edit.recipe for edit in said.edits)
-    # `--recipe imagenet` fills in for a config that has yet to come, too.
-    is_filled_in = said.imagenet_origin and not is_stated and info.recipe == default_recipe(info)
-    has = {
-        RECIPE: info.recipe or spec.hook or is_handler,
-        OWN_RECIPE: (info.recipe and not is_filled_in) or spec.hook or is_handler,
-        LABELS: info.labels or is_handler,
-    }
-    return Traits(frozenset(filter(has.get, has)), info.task == "embedding")

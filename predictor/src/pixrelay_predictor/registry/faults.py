@@ -56,6 +56,11 @@ class Report:
         self.problems = problems
         metrics.FAULTS.labels(self._name).set(len(problems))
 
+    def close(self) -> None:
+        """A model that has gone leaves no series behind."""
+        self.update({})
+        metrics.FAULTS.remove(self._name)
+
     def public_reason(self, version: str) -> str:
         error = self.problems.get(version) or self.problems.get(WHOLE_MODEL)
         return public_reason(error) if error else ""

@@ -7,7 +7,7 @@ follower, so none waits for another.
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -29,6 +29,7 @@ from pixrelay_predictor.registry.wanted import ConfigReader, Folder, Source
 log = logging.getLogger(__name__)
 
 _SLOW_AFTER = 5.0  # seconds, after which a load no longer holds up the model's other versions
+_EXAMINE_FOR = 60.0  # seconds, after which a version is served without that comparison
 _WAIT_FOR_DRAIN = 1.0
 
 
@@ -89,11 +90,13 @@ class Follower:
 
     @property
     def is_idle(self) -> bool:
+        """In memory, with no request that uses it or waits for it."""
         is_leased = any(each.leases for each in self._open.values())
         return bool(self._open) and not (is_leased or self._waiters)
 
     @property
     def is_at_rest(self) -> bool:
+        """The policy has no step to take for now."""
         return not self._reading and self._rest is not None
 
     @property
@@ -110,6 +113,13 @@ class Follower:
         """Whether a request would be refused without another try."""
         faults = [*self._faults.values(), *filter(None, [self._config_fault])]
         return self.is_done and not self._plan and not any(fault.is_due for fault in faults)
+
+    async def expected_versions(self) -> Collection[str]:
+        """Those that a request could have, as far as is known without downloading a model."""
+        await self.until(lambda: not self._reading)
+        known = policy.Loaded(self._plan, self._open, self._traits), policy.Faults(self._failed)
+        plan = self._wanted and policy.expected_plan(self._wanted, *known)
+        return plan.builds if plan else ()
 
     def follow(self, folder: Folder, *, is_explicit: bool = False) -> None:
         """Acts on a listing, and retries the faults that are due."""
@@ -144,7 +154,7 @@ class Follower:
         self._sleep()
         self._forget_all_but(())
         self._rest = Rest()
-        self.report.update({})
+        self.report.close()
 
     @contextmanager
     def awaited(self) -> Iterator[None]:
@@ -170,7 +180,9 @@ class Follower:
         entries = []
         for version in sorted({*versions, *serving}, key=int) or [WHOLE_MODEL]:
             state = READY if version in serving else LOADING if version in loading else UNAVAILABLE
-            reason = self.report.public_reason(version) or UNLOADED * (state == UNAVAILABLE)
+            reason = self.report.public_reason(version) or (
+                UNLOADED if state == UNAVAILABLE else ""
+            )
             entry = {"name": self.name, "version": version, "state": state, "reason": reason}
             entries.append({key: text for key, text in entry.items() if text})
         return entries
@@ -219,7 +231,7 @@ class Follower:
             match step:
                 case policy.Load(build) | policy.Examine(build):
                     if build not in self._jobs:
-                        self._start(build, is_witness=isinstance(step, policy.Examine))
+                        self._start(build, is_examination=isinstance(step, policy.Examine))
                     return None
                 case policy.Serve(plan):
                     self._serve(plan, wanted)
@@ -235,7 +247,7 @@ class Follower:
         log.info("%s: %s", self.name, self.description)
         for version, share in wanted.traffic.items():
             if share and version not in plan.traffic:
-                why = "an embedder's traffic is never split, so " * (version in plan.builds)
+                why = "an embedder's traffic is never split, so " if version in plan.builds else ""
                 main = plan.main.version
                 log.warning("%s/%s: %sits share goes to version %s", self.name, version, why, main)
 
@@ -269,11 +281,11 @@ class Follower:
         self._changed.set()
         self._changed.clear()
 
-    def _start(self, build: Build, *, is_witness: bool) -> None:
+    def _start(self, build: Build, *, is_examination: bool) -> None:
         self._jobs[build] = job = Job(
             self._sources[build],
-            compiles=self.is_awake and not is_witness,
-            is_witness=is_witness,
+            compiles=self.is_awake and not is_examination,
+            is_examination=is_examination,
             is_converted=build in self._infos,
             is_reload=build in self._verified,
             patience=self._host.patience,
@@ -285,7 +297,11 @@ class Follower:
         return bool(not self._is_on_demand or self._waiters or self._open)
 
     async def _run(self, build: Build, job: Job) -> None:
-        timer = asyncio.get_running_loop().call_later(_SLOW_AFTER, self._note_slow, job)
+        call_later = asyncio.get_running_loop().call_later
+        if job.is_examination:
+            timer = call_later(_EXAMINE_FOR, self._give_up_examining, build, job)
+        else:
+            timer = call_later(_SLOW_AFTER, self._note_slow, job)
         outcome: Built | Exception
         try:
             job.check_wanted()
@@ -298,7 +314,7 @@ class Follower:
             outcome = error
         finally:
             timer.cancel()
-        if self._jobs.get(build) is not job:  # the repository no longer has it
+        if self._jobs.get(build) is not job:  # it has been dropped meanwhile
             if isinstance(outcome, Built) and outcome.loaded:
                 self._retire(outcome.loaded)
             return
@@ -310,12 +326,23 @@ class Follower:
                 self._sleep()
                 self._update_report(Rest())  # the last verdicts may be of files that are gone
                 return
-        elif job.is_witness:
-            log.info("%s/%s can't be examined: %s", self.name, build.version, outcome)
-            self._traits[build] = None
+        elif job.is_examination:
+            self._note_unexamined(build, outcome)
         else:
             self._note_failure(build, outcome)
         self._advance()
+
+    def _give_up_examining(self, build: Build, job: Job) -> None:
+        if self._jobs.get(build) is job:
+            self._jobs.pop(build).dropped.set()
+            self._note_unexamined(build, "it takes too long")
+            self._advance()
+
+    def _note_unexamined(self, build: Build, why: object) -> None:
+        log.warning(
+            "%s/%s can't be compared with later versions: %s", self.name, build.version, why
+        )
+        self._traits[build] = None
 
     def _note_slow(self, job: Job) -> None:
         if self._wanted and not self._wanted.is_explicit:
@@ -339,7 +366,7 @@ class Follower:
         self._failed.add(build)
         is_planned = self._plan and build in self._plan.builds.values()
         if is_planned and build not in self._verified and not isinstance(fault.error, StoreError):
-            # Its description promised too much, so the plan before it stands.
+            # It could be described but not loaded, so go back to the last plan that served.
             self._plan = self._served
             self.description = self._described(self._plan) if self._plan else None
 

@@ -6,7 +6,8 @@ a conversion, but no room among the loaded models. `space.py` says which model i
 
 import asyncio
 import logging
-from contextlib import AbstractContextManager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from time import monotonic
 
 from pixrelay.errors import PixrelayError, UnavailableError
@@ -48,19 +49,33 @@ class LazyRegistry(RepositoryRegistry):
         if name in self._models:
             return await super().describe(name, version, headers)
         follower = self._known(name)
-        try:
-            async with asyncio.timeout(self._settings.request_timeout):
-                with follower.awaited():
-                    return (await self._description(follower)).of(version)
-        except TimeoutError:
-            raise UnavailableError(f"{name} is still being prepared; retry soon") from None
+        async with self._deadline(name):
+            with follower.awaited():
+                return (await self._description(follower)).of(version)
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
-        """A model that has never been tried counts as ready."""
-        if version or name in self._models:  # only a description tells which versions serve
-            await self.describe(name, version, headers)
-        elif self._known(name).is_broken or not self._listings.models[name].versions:
+        """What has never been tried counts as ready. A probe has no key, so it starts no load."""
+        if name in self._models:
+            await super().check_ready(name, version, headers)
+            return
+        follower = self._known(name)
+        if version:
+            follower.follow(self._listings.folder(name))
+            async with self._deadline(name):
+                is_ready = version in await follower.expected_versions()
+        else:
+            is_ready = bool(self._listings.models[name].versions) and not follower.is_broken
+        if not is_ready:
             raise self._absent(name)
+
+    @asynccontextmanager
+    async def _deadline(self, name: str) -> AsyncIterator[None]:
+        """Unlike a prediction, a call for metadata or readiness has none of its own."""
+        try:
+            async with asyncio.timeout(self._settings.request_timeout):
+                yield
+        except TimeoutError:
+            raise UnavailableError(f"{name} is still being prepared; retry soon") from None
 
     async def _bring_in(self, name: str, version: str) -> None:
         follower, started = self._known(name), monotonic()

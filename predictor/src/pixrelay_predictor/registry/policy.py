@@ -11,7 +11,8 @@ The rules:
 4. A rollback waits only for the version that it goes back to: its smaller shares are treated as
    in rule 2. No change waits for a version without a share, or for a newer one that is slow.
 5. A version that lacks the recipe or the labels of the one before it is held back, unless
-   `traffic` or `version_policy` names it.
+   `traffic` or `version_policy` names it. So is one without a config.yaml, if it lacks the hook,
+   the task or the scores that the last such file states.
 6. An embedder's traffic is never split, since two versions' vectors can't share an index. The
    largest share gets it all.
 7. An explicit load makes the whole change, or none of it.
@@ -24,7 +25,9 @@ from typing import NamedTuple
 
 from pixrelay_predictor.storage.pbtxt import VersionPolicy
 
-RECIPE, OWN_RECIPE, LABELS = PARTS = "a recipe", "a recipe of its own", "labels"
+RECIPE, OWN_RECIPE, LABELS, HOOK = "a recipe", "a recipe of its own", "labels", "a Preprocess class"
+PARTS = frozenset({RECIPE, OWN_RECIPE, LABELS})  # a version must keep these, whatever their source
+_MOST_EXAMINED = 2  # the version before, and the one before that if it is broken
 
 
 class Build(NamedTuple):
@@ -37,8 +40,15 @@ class Build(NamedTuple):
 class Traits(NamedTuple):
     """What opening a build has shown."""
 
-    parts: frozenset[str]  # of PARTS
+    parts: frozenset[str]  # any of PARTS and HOOK, and settings such as "scores: sigmoid"
     is_embedder: bool = False
+
+
+class Precedent(NamedTuple):
+    """The parts of an earlier version, which a later one is expected to have too."""
+
+    version: str
+    parts: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,8 @@ class Wanted:
     traffic: Mapping[str, float] = field(default_factory=dict)
     policy: VersionPolicy = field(default_factory=VersionPolicy)
     changing: Collection[str] = ()  # still being written or deleted
-    with_config: Collection[str] = ()  # these have a config file of their own
+    # For each version without a config.yaml, what the last one before it states.
+    precedents: Mapping[str, Precedent] = field(default_factory=dict)
     is_explicit: bool = False
 
 
@@ -86,7 +97,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Examine:
-    """Learn its traits."""
+    """Learn the traits of an earlier version, to compare a later one with it."""
 
     build: Build
 
@@ -107,15 +118,20 @@ class Rest:
 
     held_back: Mapping[str, str] = field(default_factory=dict)  # with the reason, by version
     refusal: str = ""  # why the repository isn't followed
-    is_waiting: bool = False  # instead, it isn't followed until an upload or a load ends
+    is_waiting: bool = False  # it will be followed once an upload or a slow load has ended
 
 
 Step = Load | Examine | Serve | Unload | Rest
 
 
+def expected_plan(wanted: Wanted, loaded: Loaded, faults: Faults) -> Plan | None:
+    """What will serve, if every build that hasn't been tried loads."""
+    return _Choice(wanted, loaded, faults).plan()
+
+
 def next_step(wanted: Wanted, loaded: Loaded, faults: Faults) -> Step:
     choice = _Choice(wanted, loaded, faults)
-    plan = choice.best_plan() or choice.standing_plan()
+    plan = choice.plan()
     builds = [*plan.builds.values()] if plan else []
     standing = loaded.plan.builds if loaded.plan and plan else {}
     spare = [build for build in loaded.ready if build not in (*builds, *standing.values())]
@@ -126,7 +142,7 @@ def next_step(wanted: Wanted, loaded: Loaded, faults: Faults) -> Step:
     if plan and (missing := [build for build in builds if build not in loaded.ready]):
         urgent = [b for b in missing if b == plan.main or b.version in choice.required]
         is_serving = standing and all(build in loaded.ready for build in standing.values())
-        if is_serving and not (urgent or wanted.is_explicit):
+        if is_serving and not (urgent or wanted.is_explicit):  # rule 4: don't wait for the rest
             at_hand = {version: standing[version] for version in plan.builds if version in standing}
             at_hand |= {build.version: build for build in builds if build not in missing}
             if (interim := choice.plan_for(at_hand, plan.traffic)) != loaded.plan:
@@ -152,7 +168,10 @@ class _Choice:
         self.refusal = ""
         self.is_waiting = False
 
-    def best_plan(self) -> Plan | None:
+    def plan(self) -> Plan | None:
+        return self._best_plan() or self._standing_plan()
+
+    def _best_plan(self) -> Plan | None:
         wanted = self._wanted
         builds = {version: build for version in self._named if (build := self._pick(version))}
         newest = 0
@@ -166,7 +185,7 @@ class _Choice:
             return None
         return self.plan_for(builds, shares or {_newest_first(builds)[0]: 100})
 
-    def standing_plan(self) -> Plan | None:
+    def _standing_plan(self) -> Plan | None:
         """What served last, less what can't be loaded again after an eviction."""
         if not (plan := self._loaded.plan):
             return None
@@ -187,7 +206,8 @@ class _Choice:
             lacking += [*self._failed, *self.held_back]
         # An evicted model must not come back as an older version because its store is down.
         if main and not (shares or self._may_serve(main)) and main.version in wanted.builds:
-            lacking += [main.version] * all(int(v) < int(main.version) for v in builds)
+            are_all_older = all(int(version) < int(main.version) for version in builds)
+            lacking += [main.version] if are_all_older else []
         if broken := [version for version in lacking if version not in self._pending]:
             self.refusal = refusal.format(broken[0])
         elif lacking or (self._pending and not builds):
@@ -227,47 +247,41 @@ class _Choice:
         return build in self._loaded.ready or build not in self._faults.failed
 
     def _reason_to_hold(self, new: Build, old: Build | None) -> str:
-        known, main = self._loaded.traits, self._main
-        if new.version in self._named or not (traits := known.get(new)):
+        if new.version in self._named or not (traits := self._loaded.traits.get(new)):
             return ""
-        is_newer = main and int(main.version) <= int(new.version)
-        lacks = (self._parts_of(main) if main else {*PARTS}) - traits.parts
-        before = [old, main] if is_newer else [old]
-        if lacks and not is_newer:  # what serves is no guide, so the repository must tell
-            before += self._earlier(new)
-        for build in filter(None, before):
-            expected = self._parts_of(build) - traits.parts
-            if part := next((part for part in PARTS if part in expected), None):
-                has = "it had" if build.version == new.version else f"version {build.version} has"
+        for version, parts in self._precedents(new, old, traits):
+            if lacks := parts - traits.parts:
+                has = "it had" if version == new.version else f"version {version} has"
                 return (
-                    f"it is held back, as it lacks {part}, which {has}; "
+                    f"it is held back, as it lacks {min(lacks)}, which {has}; "
                     "upload its config.yaml, or name it in traffic to serve it as it is"
                 )
         return ""
 
-    def _earlier(self, new: Build) -> Iterator[Build]:
-        """The version before it, and, if its config may be missing, the last one that has one.
+    def _precedents(self, new: Build, old: Build | None, traits: Traits) -> Iterator[Precedent]:
+        """What is known already comes first, since examining a version may mean converting it."""
+        wanted, known, main = self._wanted, self._loaded.traits, self._main
+        is_newer = main and int(main.version) <= int(new.version)
+        for build in filter(None, [old, main] if is_newer else [old]):
+            yield Precedent(build.version, self._parts_of(build))
+        if stated := wanted.precedents.get(new.version):
+            shown = known.get(wanted.builds[stated.version])  # a flag may have overridden the file
+            yield stated._replace(parts=stated.parts & shown.parts) if shown else stated
 
-        Examining a version may mean converting it, so the others are left alone.
-        """
-        wanted, known, is_first = self._wanted, self._loaded.traits, True
-        for version in _newest_first(v for v in wanted.builds if int(v) < int(new.version)):
-            has_more = version in wanted.with_config and new.version not in wanted.with_config
-            if version in wanted.changing or not (is_first or has_more):
-                continue
-            if (build := wanted.builds[version]) not in known:
-                if build in self._faults.failed:
-                    continue
-                self.unexamined.append(build)
+        usual = PARTS - {LABELS} if traits.is_embedder else PARTS
+        may_lack = not is_newer and (self._parts_of(main) if main else usual) - traits.parts
+        earlier = (v for v in wanted.builds if int(v) < int(new.version))
+        for version in _newest_first({*earlier} - {*wanted.changing})[:_MOST_EXAMINED]:
+            if known.get(build := wanted.builds[version]):
+                yield Precedent(version, self._parts_of(build))
                 return
-            if known[build]:
-                yield build
-                if has_more or self._parts_of(build) - self._parts_of(new):
-                    return
-                is_first = False
+            if build not in known and build not in self._faults.failed:
+                if may_lack:
+                    self.unexamined.append(build)
+                return
 
     def _parts_of(self, build: Build) -> frozenset[str]:
-        return traits.parts if (traits := self._loaded.traits.get(build)) else frozenset()
+        return traits.parts & PARTS if (traits := self._loaded.traits.get(build)) else frozenset()
 
 
 def _largest(shares: Mapping[str, float]) -> list[str]:

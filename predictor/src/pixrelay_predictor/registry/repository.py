@@ -148,7 +148,7 @@ class RepositoryRegistry(LocalRegistry):
             report = (await self._followed(name)).report
             is_expected = self._listings.models[name].is_model or name in settings.load_model
             if settings.exit_on_error and is_expected and name not in self._models:
-                hint = " (--exit-on-error false serves the other models)" * (len(names) > 1)
+                hint = " (--exit-on-error false serves the other models)" if names[1:] else ""
                 raise StartupError(f"can't serve {name}: {report}{hint}")
         if not self._models:
             expects_models = settings.exit_on_error and settings.model_control == "poll"
@@ -188,7 +188,10 @@ class RepositoryRegistry(LocalRegistry):
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(POLL_EVERY)
-            await self.poll()
+            try:
+                await self.poll()
+            except Exception:  # or the predictor would never see another change
+                log.exception("a poll of the repository failed")
 
     async def poll(self) -> None:
         """Files count once two listings in a row agree, so that no upload is read half done."""

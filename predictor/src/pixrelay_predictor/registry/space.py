@@ -23,8 +23,10 @@ from pixrelay_predictor.registry import metrics
 _LOOK_EVERY = 0.01  # while a load waits for room
 _WAIT_FOR_PEAK = 2.0  # then a load starts with the least memory that may do
 _PAUSE = 1.0  # before a model in steady demand is evicted
-_STEADY_REQUESTS, _STEADY_WITHIN = 5, 10.0  # a steady demand has so many in so many seconds
-_GAPS_OVERDUE, _LEAST_OVERDUE = 3, 0.1  # and has ended after so many of its gaps, or seconds
+# Demand is steady after 5 requests within 10 s. It ends once the model has been idle for 3 times
+# the longest gap between them, and for at least 0.1 s.
+_STEADY_REQUESTS, _STEADY_WITHIN = 5, 10.0
+_GAPS_OVERDUE, _LEAST_OVERDUE = 3, 0.1
 _TIMES_AS_OFTEN = 3
 
 
@@ -50,7 +52,11 @@ class Demand:
         return len(times) / (max(now - times[0], 1e-3) if is_cut_short else _STEADY_WITHIN)
 
     def is_steady(self, now: float, rival: "Demand") -> bool:
-        """Whether its next request is due. Models that merely take turns are all alike."""
+        """Whether its next request is due.
+
+        A model that has just been loaded must also be called far more often than the one that
+        wants its room. Otherwise, models that are called in turn would each wait for a pause.
+        """
         times = [*self._times][-_STEADY_REQUESTS:]
         if len(times) < _STEADY_REQUESTS or now - times[0] > _STEADY_WITHIN:
             return False
@@ -96,6 +102,7 @@ class Space:
         self._room, self._tenant, self._most_models = room, tenant, most_models or math.inf
         self._kept: dict[str, list[int]] = {}  # the bytes of each version, from load to close
         self._peaks: list[int] = []  # of the loads in progress
+        self._conversions: list[Footprint] = []  # in progress, or making room
         self._queue = asyncio.Lock()  # or the room that one load makes would go to the next
 
     def check(self, name: str, need: Footprint) -> None:
@@ -113,6 +120,14 @@ class Space:
         # A model that has its place must not queue behind one that may be waiting for that place.
         queues = bool(self._tenant(name)) and name not in self._kept
         with ExitStack() as loading:
+            if need.converts:
+                # A second conversion waits for the first to end. In the queue, it would evict
+                # models meanwhile, and keep their quick reloads waiting behind it.
+                while queues and self._conversions and self._room.lacking(need):
+                    on_wait()
+                    await asyncio.sleep(_LOOK_EVERY)
+                self._conversions.append(need)
+                loading.callback(self._conversions.remove, need)
             async with self._queue if queues else nullcontext():
                 await self._make_room(name, need, on_wait, stays=held is not None)
                 loading.enter_context(self._room.reserved(name, need))

@@ -5,13 +5,19 @@ import logging
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from pixrelay.errors import StartupError
 from pixrelay.model.text_files import text_of
 from pixrelay.stores import Entry, StoreError
-from pixrelay_predictor.loading.version_specs import ModelConfig, read_model_config
-from pixrelay_predictor.registry.policy import Build, Wanted
+from pixrelay_predictor.loading.version_specs import (
+    ModelConfig,
+    read_model_config,
+    read_version_config,
+)
+from pixrelay_predictor.registry.policy import Build, Precedent, Wanted
+from pixrelay_predictor.registry.traits import parts_stated_in
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 
 log = logging.getLogger(__name__)
@@ -76,13 +82,36 @@ class ConfigReader:
             shared = (each for each in beside if each.path in used)
             source = Source(name, version, (*shared, *files), config)
             sources[source.build] = source
-        with_config = {v for v, files in listing.versions.items() if _own_config(files)}
         builds = {build.version: build for build in sources}
-        policy = config.triton.policy
-        return Wanted(builds, config.traffic, policy, changing, with_config, is_explicit), sources
+        policy, precedents = config.triton.policy, self._precedents(listing)
+        return Wanted(builds, config.traffic, policy, changing, precedents, is_explicit), sources
 
     def check_own_config(self, source: Source) -> None:
+        """Raises StartupError if the version's config.yaml has become empty."""
         self._text(_own_config(source.files))
+
+    def _precedents(self, listing: Listing) -> dict[str, Precedent]:
+        """A config is read only if the next version has none, or an empty one."""
+        configs = {
+            version: file
+            for version, files in listing.versions.items()
+            if (file := _own_config(files)) and file.size
+        }
+        precedents: dict[str, Precedent] = {}
+        for before, version in pairwise(sorted(listing.versions, key=int)):
+            if version not in configs and before in configs:
+                precedents[version] = Precedent(before, self._stated_in(configs[before]))
+            elif version not in configs and before in precedents:
+                precedents[version] = precedents[before]
+        return precedents
+
+    def _stated_in(self, config: Entry) -> frozenset[str]:
+        try:
+            return parts_stated_in(read_version_config(self._text(config), config.path))
+        except StoreError:
+            raise
+        except StartupError:  # a broken version sets no precedent
+            return frozenset()
 
     def _used_by(self, files: list[Entry], beside: set[str], configs: str) -> set[str]:
         """The files beside a version's folder that it may read. Notes and logs are none of them."""
