@@ -17,7 +17,7 @@ from pixrelay.errors import PixrelayError
 from pixrelay.fronts import grpc_server
 from pixrelay.fronts.certificate import certificate_of
 from pixrelay.fronts.http.listener import HttpServer
-from pixrelay.process import logs, malloc, watchdog
+from pixrelay.process import logs, malloc, open_files, watchdog
 from pixrelay.process.cpus import cpu_count, schedule_as_batch
 from pixrelay.process.ports import address, listen
 from pixrelay.process.threads import THREAD_PREFIX
@@ -42,6 +42,7 @@ def run(
 ) -> None:
     logs.configure(name, settings)
     malloc.keep_tensors()
+    open_files.allow_all()
     schedule_as_batch()
     watchdog.start(settings.hang_timeout)
     uvloop.run(_serve(DataPlane(name, settings, registry), announce, share_ports))
@@ -108,6 +109,7 @@ async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:
         await asyncio.sleep(delay)
         plane.is_closing = True
         await asyncio.gather(serving, grpc.stop(settings.request_timeout))
+        malloc.stop_trimming()
         await plane.close()
 
 
