@@ -1,5 +1,7 @@
 """What a new predictor does with a faulty repository. test_policy.py has more cases."""
 
+import os
+
 import pytest
 
 from pixrelay.errors import StartupError
@@ -63,6 +65,22 @@ async def test_a_folder_that_is_no_model_does_not_stop_the_start(models):
     (models / "notes/a.txt").write_text("Version 3 is the best.")
     async with predictor(models, "none") as pod:
         assert await pod.answers_as(3)
+
+
+@in_a_loop
+async def test_a_folder_that_cannot_be_listed_may_be_a_model_and_stops_the_start(
+    models, monkeypatch
+):
+    def scandir(path, real=os.scandir):  # permissions don't stop root
+        if str(path).endswith("/other/"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    add_version(models, 1, "other")
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert "can't list other/: Permission denied" in await refusal(models)
+    async with predictor(models, "none", exit_on_error=False) as pod:
+        assert await pod.loaded() == {"colours"}
 
 
 @pytest.mark.parametrize("file", ["config.yaml", "config.pbtxt"])

@@ -87,7 +87,13 @@ class Keys(BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize(
     ("odd", "lost"),
-    [("notes//a.txt", "notes/"), ("m/2/x//y", "m/2/x/"), ("m/2/\t", "m/2/"), ("/a.txt", "/")],
+    [
+        ("notes//a.txt", "notes//"),
+        ("m//a.txt", "m//"),
+        ("m/2/x//y", "m/2/x//"),
+        ("m/2/\t", "m/2//"),
+        ("/a.txt", "/"),
+    ],
 )
 def test_a_key_that_cannot_be_listed_costs_only_its_folder(variables, odd, lost):
     good = [f"{name}/1/{n}" for name in ("a", "m", "m-n", "z") for n in range(3)]

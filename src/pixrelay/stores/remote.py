@@ -126,11 +126,16 @@ class Bucket(Place):
             with _as_store_error(self.address):
                 level = self._store.list_with_delimiter(folder or None)
         except _BadKeyError as error:
-            if not folder and after >= "0":
+            # A key with a doubled slash sorts before "0", and versions and names sort after it.
+            # So the rest of the folder can still be listed, which shows whether it is a model.
+            rest, fault = f"{folder}/0".lstrip("/"), str(error).partition(": ")[2]
+            if after < rest:
+                yield Entry(f"{folder}//" if folder else "/", 0, "", fault)
+                yield from self._objects(backoff, folder, after=rest)
+            elif folder:
+                yield Entry(f"{folder}/", 0, "", fault)
+            else:
                 raise
-            yield Entry(f"{folder}/", 0, "", fault=str(error).partition(": ")[2])
-            if not folder:  # A key that begins with a slash sorts before "0", and names after it.
-                yield from self._objects(backoff, after="0")
             return
         yield from (_entry(o["path"], o) for o in level["objects"] if o["path"] > after)
         for inner in level["common_prefixes"]:

@@ -22,8 +22,9 @@ class Listing:
 
     @property
     def is_model(self) -> bool:
-        """False for a folder of other files, such as notes."""
-        return bool(self.versions or self.shared_file(CONFIG) or self.shared_file(TRITON_CONFIG))
+        """False for a folder of other files, such as notes. One that can't be listed may be."""
+        configs = self.shared_file(CONFIG), self.shared_file(TRITON_CONFIG)
+        return bool(self.versions or self.fault or any(configs))
 
     def shared_file(self, name: str) -> Entry | None:
         return next((each for each in self.shared if each.path.endswith(f"/{name}")), None)
