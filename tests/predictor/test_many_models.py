@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from pixrelay.errors import OverloadedError
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import malloc, shared_state
 from pixrelay.process.cpus import cpu_count
@@ -215,6 +216,26 @@ def test_a_slow_model_does_not_starve_a_quick_one(monkeypatch, lanes):
     shared.end_idle()
     assert len(runs) == 10
     assert runs.index(quick) <= (0 if lanes > slow.lanes else slow.lanes)
+
+
+def test_a_model_serves_again_after_no_thread_could_be_started(monkeypatch):
+    async def scenario():
+        model = batcher.Batcher(engine, ModelInfo("m", max_batch_size=1), 64)
+        usual = threading.stack_size(1 << 60)  # no machine has the room
+        try:
+            for _ in range(engine.lanes):
+                with pytest.raises(OverloadedError, match="no thread"):
+                    await model.run(new_call(), GREEN)
+        finally:
+            threading.stack_size(usual)
+        await asyncio.wait_for(model.run(new_call(), GREEN), 30)
+        await model.close()
+
+    monkeypatch.setattr(batcher, "_SHARED_LANES", shared := Lanes(2))
+    (engine := Gated(runs := [])).is_free.set()
+    asyncio.run(scenario())
+    shared.end_idle()
+    assert len(runs) == 1
 
 
 @several_cores

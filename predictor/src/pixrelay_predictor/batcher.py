@@ -157,7 +157,16 @@ class Batcher(Runner):
             if self._held_lanes >= min(self._engine.lanes, self._busy_lanes + len(self._queue)):
                 return
             self._held_lanes += 1
-        self._lanes.submit(self._pull)
+        try:
+            self._lanes.submit(self._pull)
+        except RuntimeError:  # a lane that never started must not count, or none would be asked for
+            with self._lock:
+                self._held_lanes -= 1
+                if self._held_lanes or entry not in self._queue:  # another lane takes it
+                    return
+                self._remove(entry)
+            entry.call.parts_admitted -= 1
+            raise errors.OverloadedError("no thread can be started; retry soon") from None
 
     def _has_room(self, rows: int) -> bool:
         return not self._queued_rows or self._queued_rows + rows <= self._max_queue_rows
