@@ -105,6 +105,21 @@ def test_a_slow_load_holds_up_no_other_model_and_fails_no_predictor(pods):
     assert [caller.result().status for caller in waiting] == [200] * 8
     assert len(holders(pods, "slow")) == 1
 
+    def status(_):
+        return send(front, "v1", "slow", IMAGES[:1], deadline=6).status
+
+    def has_tried_the_other_pod():
+        assert set(pool.map(status, range(32))) == {200}
+        return (pods.gate / "loading").exists()
+
+    for switch in ("open", "loading"):  # a second copy can't load, so the first must answer all
+        (pods.gate / switch).unlink()
+    with ThreadPoolExecutor(16) as pool:
+        try:
+            wait_until(has_tried_the_other_pod, "a second load")
+        finally:
+            (pods.gate / "open").touch()
+
 
 def test_a_hot_model_spreads(pods):
     def has_spread():

@@ -81,7 +81,8 @@ class Endpoint:
         return not self.is_lazy or model in self.holdings.models
 
     def has_described(self, model: str) -> bool:
-        return (model, "") in self._descriptions
+        """Recently: after an upload, a lazy predictor's next description takes a conversion."""
+        return (model, "") in self._descriptions and any(model == n for n, _ in self._authorised)
 
     def is_describing(self, model: str) -> bool:
         return model in self._describing
@@ -89,7 +90,7 @@ class Endpoint:
     def is_full(self, model: str) -> bool:
         return model in self._full_until and self._full_until[model] > monotonic()
 
-    async def infer(self, call: Call, sent: Inference) -> Tensors:
+    async def infer(self, call: Call, sent: Inference, timeout: float) -> Tensors:
         self.in_flight += 1
         self.calls[model := call.model] += 1
         self.last_used = monotonic()
@@ -97,7 +98,7 @@ class Endpoint:
         try:
             with call.ticket.borrow() as reply:
                 sent.claim = reply.grow
-                outputs = await self.connection.infer(sent, call.remaining)
+                outputs = await self.connection.infer(sent, timeout)
         except errors.PixrelayError as error:
             call.parts_admitted -= 1
             if type(error) is errors.OverloadedError:  # after a NoRoomError, a smaller one may fit

@@ -32,6 +32,7 @@ T = TypeVar("T")
 _MAX_ATTEMPTS = 34 * WINDOW  # attempts that a request's parts may make without one answer
 _MAX_LOST = 3  # connections that one call may lose: it may be the call that crashes predictors
 _MAX_STALE = 8  # refusals from one address, behind which old and new pods may alternate
+_WAIT_FOR_SPARE = 5.0  # seconds, and at most half of what a request has left
 _PART_BYTES = 4_000_000  # under gRPC's default limit of 4 MiB, which other predictors keep
 
 
@@ -132,8 +133,14 @@ class Hop(RemoteRunner):
         if not await self._fits(endpoint, sent):
             raise errors.StaleModelError("this pod has another model")
         _spend_attempt(call)
+        is_spare = self._pool.is_spare(endpoint, name)
+        timeout = min(call.remaining / 2, _WAIT_FOR_SPARE) if is_spare else call.remaining
         try:
-            outputs = await endpoint.infer(call, sent)
+            outputs = await endpoint.infer(call, sent, timeout)
+        except errors.DeadlineError:
+            if is_spare:  # there is still time for a predictor that has the model
+                raise errors.UnavailableError("the model is still loading; retry soon") from None
+            raise
         except errors.StaleModelError as error:
             if not sent.fingerprint:  # another server means something else by its 412
                 raise errors.ModelError(str(error)) from None

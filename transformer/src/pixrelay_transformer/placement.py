@@ -24,7 +24,7 @@ def ranked(model: str, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
             endpoints, key=lambda e: (not e.ready, e.is_full(model), e.in_flight, e.last_used)
         )
     spare = spare_for(model, endpoints)
-    # Its first description may take a conversion, which no request should wait for needlessly.
+    # Its description may take a conversion, which no request should wait for needlessly.
     first = spare if spare and spare.has_described(model) else None
 
     def rank(endpoint: Endpoint) -> tuple[object, ...]:

@@ -86,6 +86,12 @@ class Pool:
         if (spare := placement.spare_for(model, ready)) and not spare.has_described(model):
             spare.describe_ahead(model, headers)
 
+    def is_spare(self, endpoint: Endpoint, model: str) -> bool:
+        """Whether it would load the model only to relieve others, which could answer instead."""
+        if endpoint.holds(model):
+            return False
+        return endpoint is placement.spare_for(model, [*self._endpoints.values()])
+
     def is_converting(self, model: str) -> bool:
         return any(e.is_lazy and e.is_describing(model) for e in self._endpoints.values())
 
