@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 import grpc
 import pytest
 
+from pixrelay.protocol import groups
 from tests.support.calls import (
     INFER,
     PROTOCOLS,
@@ -199,7 +200,8 @@ def test_unread_replies_count_as_bytes_until_their_readers_are_dropped(tmp_path)
         "import numpy as np\n"
         "class Preprocess:\n"
         "    def process(self, body, state, collect):\n"
-        "        return np.full(4 << 20 if body == b'wide' else 1, 0.125, np.float32)\n"
+        "        size = {b'wide': 4 << 20, b'some': 60_000}.get(body, 1)\n"
+        "        return np.full(size, 0.125, np.float32)\n"
     )
     limits = ("--max-buffered-bytes", BODY, "--request-timeout", 2)
     with running("predictor", "--preprocess", hook, *limits) as service:
@@ -219,6 +221,11 @@ def test_unread_replies_count_as_bytes_until_their_readers_are_dropped(tmp_path)
         no_window = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
         with grpc.insecure_channel(service.grpc_host, no_window) as channel:
             unread = channel.unary_stream(INFER)(grpc_request("wide", [b"wide"]))
+            wait_for(429)
+            unread.cancel()
+            wait_for(200)
+            small_replies = groups.encode([({}, [grpc_request("wide", [b"some"])])] * 16)
+            unread = channel.unary_stream(f"/{groups.SERVICE}/Infer")(small_replies)
             wait_for(429)
             unread.cancel()
             wait_for(200)

@@ -23,21 +23,25 @@ GROUPED = f"/{groups.SERVICE}/Infer"
 
 
 @contextmanager
-def proxy(predictor, refuses=()):
-    """Passes gRPC calls on, and counts those that ask for an inference."""
+def proxy(predictor, refusal=None):
+    """Passes gRPC calls on, and counts those that ask for an inference.
+
+    As Envoy does, it gives an id to a call that has none. `refusal` is its status for a group.
+    """
     heard = Counter()
 
     class Relay(grpc.GenericRpcHandler):
         def service(self, details):
             def relay(request, context):
+                if refusal and details.method == GROUPED:
+                    context.abort(grpc.StatusCode[refusal], "not through here")
+                metadata = {"x-request-id": "the proxy's", **dict(details.invocation_metadata)}
                 call = channel.unary_stream(details.method)
-                yield from call(request, metadata=details.invocation_metadata)
+                yield from call(request, metadata=[*metadata.items()])
 
             if details.method.endswith("Infer"):
                 heard["groups" if details.method == GROUPED else "plain"] += 1
-            return (
-                None if details.method in refuses else grpc.unary_stream_rpc_method_handler(relay)
-            )
+            return grpc.unary_stream_rpc_method_handler(relay)
 
     server = grpc.server(ThreadPoolExecutor(8), [Relay()])
     host = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
@@ -131,15 +135,47 @@ def test_a_lone_request_and_other_credentials_make_plain_calls(theatre):
         assert server.heard == {"plain": 2, "groups": 1}
 
 
-def test_a_refused_group_is_sent_as_plain_calls_and_not_tried_again(theatre):
+@pytest.mark.parametrize("refusal", ["UNIMPLEMENTED", "PERMISSION_DENIED"])
+def test_a_refused_group_is_sent_as_plain_calls_and_not_tried_again(theatre, refusal):
     async def scenario():
         async with calling(server) as start:
             for _ in range(2):
                 assert await asyncio.gather(start([1] * 3), start([2] * 3)) == [[1] * 3, [2] * 3]
 
-    with proxy(theatre.predictor, refuses=[GROUPED]) as server:
+    with proxy(theatre.predictor, refusal) as server:
         asyncio.run(scenario())
     assert server.heard == {"groups": 1, "plain": 4}
+
+
+def test_the_requests_of_a_group_that_was_cut_off_are_retried_as_plain_calls(theatre):
+    async def scenario():
+        async with calling(server) as start:
+            lost = await asyncio.gather(start([1] * 3), start([2] * 3), return_exceptions=True)
+            assert [*map(type, lost)] == [errors.UnreachableError] * 2
+            assert await asyncio.gather(start([1] * 3), start([2] * 3)) == [[1] * 3, [2] * 3]
+
+    with proxy(theatre.predictor, "CANCELLED") as server:
+        asyncio.run(scenario())
+    assert server.heard == {"groups": 1, "plain": 2}
+
+
+def test_callers_may_leave_at_any_moment_and_groups_go_on(theatre):
+    async def scenario():
+        async with calling(server) as start:
+            for turns in range(6):
+                for leaving in (1, 2):
+                    tasks = [start([1] * 3), start([2] * 3)]
+                    for _ in range(turns):
+                        await asyncio.sleep(0)
+                    left = [task for task in tasks[:leaving] if task.cancel()]
+                    await asyncio.wait(tasks)
+                    assert all(task.cancelled() for task in left)
+                    assert leaving == 2 or tasks[1].result() == [2] * 3
+            await asyncio.gather(start([1] * 3), start([2] * 3))
+
+    with proxy(theatre.predictor) as server:
+        asyncio.run(scenario())
+    assert server.heard["plain"] == 1  # the one that was left alone before it had joined
 
 
 def test_a_transformer_sends_groups_under_load(theatre):

@@ -1,7 +1,7 @@
 """One ModelInferRequest, whether it came in a call of its own or in a group."""
 
 from abc import abstractmethod
-from functools import partial
+from collections.abc import Callable
 
 from pixrelay.fronts.grpc_call import Context, drop_connection
 from pixrelay.fronts.outputs import encoded_v2
@@ -47,9 +47,7 @@ class GrpcExchange:
         return await encoded_v2(grpc_v2.encode_response, request, reply, self.call)
 
 
-def hold_until_sent(plane: DataPlane, context: Context, reply: bytes) -> None:
-    """Counts a large reply until its call ends, and drops a caller that doesn't read it."""
-    if len(reply) > LARGE_TEXT:
-        drop = partial(drop_connection, context.peer(), plane.settings.grpc_port)
-        release = plane.hold_unsent(len(reply), drop)
-        context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
+def hold_unsent(plane: DataPlane, context: Context, message: bytes) -> Callable[[], None]:
+    """Counts a message, and drops a caller that doesn't read it. Returns what ends both."""
+    peer, port = context.peer(), plane.settings.grpc_port
+    return plane.hold_unsent(len(message), lambda: drop_connection(peer, port))

@@ -12,7 +12,7 @@ import grpc
 
 from pixrelay.errors import BadInputError, PixrelayError
 from pixrelay.fronts.grpc_call import Context, details_of, headers_of, refuse
-from pixrelay.fronts.grpc_exchange import PROTOCOL, GrpcExchange, hold_until_sent
+from pixrelay.fronts.grpc_exchange import PROTOCOL, GrpcExchange, hold_unsent
 from pixrelay.fronts.grpc_read_limit import ReadLimit
 from pixrelay.protocol import groups
 from pixrelay.serving.admission import Ticket
@@ -65,11 +65,12 @@ class _Group:
         self._plane = plane
         self._context = context
         self._ticket = Ticket(plane.admission)
-        self._running: dict[str, asyncio.Task[None]] = {}  # by place
+        self._running: dict[str, tuple[asyncio.Task[None], int]] = {}  # with its size, by place
         self._cancelled: set[str] = set()
         self._replies: list[groups.Part] = []
         self._changed = asyncio.Event()
         self._left_behind = 0  # bytes of the message that belong to members that have ended
+        self._unsent = 0  # bytes of the replies that wait
 
     async def receive(self, reads: ReadLimit, shared: dict[str, str]) -> None:
         started, admission = monotonic(), self._plane.admission
@@ -79,10 +80,13 @@ class _Group:
         if not isinstance(message, bytes):
             raise BadInputError("the call ended without a request")
         for index, (own, body) in enumerate(groups.decode(message)):
-            if (place := str(index)) not in self._cancelled:
-                call = self._plane.open_call(PROTOCOL, own | shared, started)
-                member = _Member(self._plane, call, body)
-                self._running[place] = asyncio.create_task(self._answer(place, member))
+            if (place := str(index)) in self._cancelled:
+                self._left_behind += len(body)
+                continue
+            # A proxy may have given the call an id and a trace, which must not replace a member's.
+            call = self._plane.open_call(PROTOCOL, shared | groups.own_headers(own), started)
+            answering = self._answer(place, _Member(self._plane, call, body))
+            self._running[place] = asyncio.create_task(answering), len(body)
 
     async def send_replies(self) -> None:
         """Those that are ready together, as a batch's are, share a message."""
@@ -90,53 +94,69 @@ class _Group:
             await self._changed.wait()
             self._changed.clear()
             while self._replies:
-                await self._context.write(groups.encode(self._next_replies()))
+                await self._write(groups.encode(self._next_replies()))
 
     def cancel(self, place: str) -> None:
         if place in _PLACES:
             self._cancelled.add(place)  # the group's message may still be on its way
-        if task := self._running.pop(place, None):
-            task.cancel()
-            self._changed.set()
+        if place in self._running:
+            self._running[place][0].cancel()
+            self._finish(place, None)
 
     def end(self) -> None:
-        while self._running:
-            self._running.popitem()[1].cancel()
+        for task, _ in self._running.values():
+            task.cancel()
+        self._running.clear()
         self._plane.admission.dismiss(self._ticket)
 
     async def _answer(self, place: str, member: "_Member") -> None:
-        headers = {groups.MEMBER: place}
+        headers, reply = {groups.MEMBER: place}, None
         try:
             reply = await self._plane.infer(member.call, member)
         except PixrelayError as error:
             reply, headers = details_of(error).encode(), headers | error.reply_headers()
         finally:
-            self._running.pop(place, None)
-            self._changed.set()
-            # The whole message stays in memory for as long as any member uses its own part.
-            self._left_behind += member.size
-            kept = self._left_behind if self._running else 0
-            self._ticket.keep(kept, buffered=kept)
-        hold_until_sent(self._plane, self._context, reply)
-        self._replies.append((headers, [reply]))
+            if place in self._running:  # or else nobody waits for it
+                self._finish(place, None if reply is None else (headers, [reply]))
+
+    def _finish(self, place: str, reply: groups.Part | None) -> None:
+        self._left_behind += self._running.pop(place)[1]
+        if reply:
+            self._replies.append(reply)
+            self._unsent += len(reply[1][0])
+        self._claim()
+        self._changed.set()
+
+    def _claim(self) -> None:
+        # The whole message stays in memory for as long as any member uses its own part.
+        size = self._unsent + (self._left_behind if self._running else 0)
+        self._ticket.keep(size, buffered=size)
+
+    async def _write(self, message: bytes) -> None:
+        release = hold_unsent(self._plane, self._context, message)
+        try:
+            await self._context.write(message)
+        finally:
+            release()
 
     def _next_replies(self) -> list[groups.Part]:
         """At least one."""
         taken: list[groups.Part] = []
         size = 0
         for part in self._replies:
-            size += len(part[1][0])
-            if taken and size > _MOST_REPLY_BYTES:
+            if taken and size + len(part[1][0]) > _MOST_REPLY_BYTES:
                 break
             taken.append(part)
+            size += len(part[1][0])
         del self._replies[: len(taken)]
+        self._unsent -= size
+        self._claim()
         return taken
 
 
 class _Member(GrpcExchange):
     def __init__(self, plane: DataPlane, call: Call, body: memoryview) -> None:
         super().__init__(plane, call)
-        self.size = len(body)
         self._body = [body]
 
     async def read(self) -> memoryview:

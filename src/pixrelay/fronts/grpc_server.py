@@ -8,11 +8,12 @@ import grpc
 from pixrelay.errors import BadInputError, PixrelayError, StartupError
 from pixrelay.fronts.certificate import Certificate
 from pixrelay.fronts.grpc_call import Context, headers_of, refuse
-from pixrelay.fronts.grpc_exchange import PROTOCOL, GrpcExchange, hold_until_sent
+from pixrelay.fronts.grpc_exchange import PROTOCOL, GrpcExchange, hold_unsent
 from pixrelay.fronts.grpc_groups import Groups
 from pixrelay.fronts.grpc_queries import Queries
 from pixrelay.fronts.grpc_read_limit import ReadLimit
 from pixrelay.process.ports import address
+from pixrelay.process.threads import LARGE_TEXT
 from pixrelay.protocol import groups, grpc_v2
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.account import largest_grpc_request
@@ -79,7 +80,9 @@ async def _infer(plane: DataPlane, reads: ReadLimit, _: object, context: Context
         reply = await plane.infer(call, _OwnCall(plane, call, reads, context))
     except PixrelayError as error:
         await refuse(context, error, *call.reply_headers())
-    hold_until_sent(plane, context, reply)
+    if len(reply) > LARGE_TEXT:
+        release = hold_unsent(plane, context, reply)
+        context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
     return reply
 
 

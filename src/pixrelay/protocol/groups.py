@@ -13,7 +13,7 @@ import orjson
 
 from pixrelay.errors import BadInputError, LimitError
 from pixrelay.protocol.binary import Buffer
-from pixrelay.protocol.headers import Headers
+from pixrelay.protocol.headers import IDENTIFIERS, TIMEOUT, Headers
 
 SERVICE = "pixrelay.v1.Groups"
 EXTENSION = "pixrelay_groups"  # in the metadata of a server that has the service
@@ -23,8 +23,14 @@ MOST_MEMBERS = 64
 
 _LONGEST_HEAD = 256 << 10
 _ALIGNMENT = 8
+_OWN = (*IDENTIFIERS, TIMEOUT)
 
 Part = tuple[Headers, Sequence[Buffer]]  # its body is in pieces
+
+
+def own_headers(headers: Headers) -> dict[str, str]:
+    """Those that a member may state. All others are the call's, where a proxy can check them."""
+    return {k: v for k, v in headers.items() if k in _OWN or k.startswith("x-pixrelay-")}
 
 
 def encode(parts: Sequence[Part]) -> bytes:
@@ -51,9 +57,7 @@ def decode(message: bytes) -> list[tuple[dict[str, str], memoryview]]:
     parts = []
     for entry in head:
         match entry:
-            case [int(size), dict(headers)] if size >= 0 and {*map(type, headers.values())} <= {
-                str
-            }:
+            case [int(size), dict(headers)] if size >= 0 and _are_texts(headers):
                 start = end + -end % _ALIGNMENT
                 parts.append((headers, view[start : (end := start + size)]))
             case _:
@@ -61,6 +65,10 @@ def decode(message: bytes) -> list[tuple[dict[str, str], memoryview]]:
     if end + -end % _ALIGNMENT != len(message):
         raise BadInputError("not a valid group: its bodies don't have the sizes that it states")
     return parts
+
+
+def _are_texts(headers: dict[str, object]) -> bool:
+    return all(isinstance(value, str) for value in headers.values())
 
 
 def _padding(size: int) -> bytes:

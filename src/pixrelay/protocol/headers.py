@@ -10,6 +10,7 @@ API_KEY = "x-api-key"
 TIMEOUT = "x-request-timeout"  # seconds; gRPC has a deadline of its own
 MODEL_VERSION = "x-model-version"
 MODEL_DIGEST = "x-model-digest"
+IDENTIFIERS = (REQUEST_ID, "traceparent", "tracestate")  # of one request, in logs and traces
 
 # From our transformer or client to a pixrelay server.
 FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for

@@ -3,12 +3,11 @@
 import re
 
 from pixrelay.errors import StartupError
-from pixrelay.protocol.headers import API_KEY, REQUEST_ID, Headers
+from pixrelay.protocol.headers import API_KEY, IDENTIFIERS, Headers
 from pixrelay.serving.keys import Keys
 from pixrelay.settings import TransformerSettings
 
-_OF_ONE_REQUEST = (REQUEST_ID, "traceparent", "tracestate")
-_ALWAYS = (*_OF_ONE_REQUEST, "authorization", API_KEY)
+_ALWAYS = (*IDENTIFIERS, "authorization", API_KEY)
 # These describe one connection or one body, and the hop has its own.
 _NEVER = re.compile(
     r"host|connection|keep-alive|te|trailer|upgrade|expect|transfer-encoding|accept-encoding"
@@ -31,4 +30,4 @@ class Forwarding:
 
 def credentials_in(forwarded: Headers) -> frozenset[tuple[str, str]]:
     """Any of these may be what lets a caller in."""
-    return frozenset(item for item in forwarded.items() if item[0] not in _OF_ONE_REQUEST)
+    return frozenset(item for item in forwarded.items() if item[0] not in IDENTIFIERS)

@@ -24,7 +24,7 @@ from pixrelay_transformer.forwarding import credentials_in
 
 _MOST_BYTES = 10 << 20  # a burst of photos of 224 by 224
 _LARGEST_MEMBER = 2 << 20  # beyond this, copying the bytes costs far more than the call
-_PAUSE = 30.0  # without groups, after a proxy or a predictor with a low message limit refused one
+_PAUSE = 30.0  # without groups, after one was refused or cut off, as a proxy may do to every one
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +32,7 @@ class _Member:
     sent: Inference | None  # until it is encoded, so that a group keeps no tensor
     deadline: float
     reply: asyncio.Future[bytes | None]  # None: make a plain call
+    place: str | None = None  # in the group's message, once that is sent
 
 
 @dataclass(slots=True, eq=False)
@@ -94,13 +95,14 @@ class GroupingConnection(GrpcConnection):
 
     def _leave(self, group: _Group, member: _Member) -> None:
         """Ends the work on a request whose caller has gone. A deadline ends it there by itself."""
-        if not (group.call and member.reply.cancelled()) or member.deadline <= monotonic():
+        if not (group.call and member.place and member.reply.cancelled()):
+            return
+        if member.deadline <= monotonic():
             return
         if all(each.reply.done() for each in group.members):
             end_call(group.call)
         else:
-            place = str(group.members.index(member))
-            self._start(self._cancel_member(group.shared | {groups.MEMBER: place}))
+            self._start(self._cancel_member(group.shared | {groups.MEMBER: member.place}))
 
     def _start(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -113,14 +115,15 @@ class GroupingConnection(GrpcConnection):
     async def _send(self, group: _Group) -> None:
         try:
             await self._exchange(group)
-        except errors.UnreachableError as error:
-            for member in group.members:
-                if not member.reply.done():
-                    member.reply.set_exception(errors.UnreachableError(str(error)))
-        except (errors.OverloadedError, errors.DeadlineError, errors.UnauthenticatedError):
+        except (errors.OverloadedError, errors.DeadlineError):
             pass  # about these requests, and not about groups
-        except errors.PixrelayError:
-            self._paused_until = monotonic() + _PAUSE
+        except errors.PixrelayError as error:
+            waiting = [member.reply for member in group.members if not member.reply.done()]
+            if waiting:  # or else we ended the call ourselves
+                self._paused_until = monotonic() + _PAUSE
+            if isinstance(error, errors.UnreachableError):  # the hop decides on a retry
+                for reply in waiting:
+                    reply.set_exception(errors.UnreachableError(str(error)))
         finally:
             _release(group)
 
@@ -129,10 +132,12 @@ class GroupingConnection(GrpcConnection):
         if not group.members:
             return
         group.shared[groups.GROUP] = secrets.token_hex(16)
-        waiting = {str(place): member.reply for place, member in enumerate(group.members)}
+        for place, member in enumerate(group.members):
+            member.place = str(place)
+        waiting = {member.place: member.reply for member in group.members}
         with self._translating():
             group.call = self._infer(
-                [_part(member, group) for member in group.members],
+                [_part(member) for member in group.members],
                 timeout=max(member.deadline for member in group.members) - monotonic(),
                 metadata=metadata_of(group.shared),
             )
@@ -142,10 +147,10 @@ class GroupingConnection(GrpcConnection):
                         _settle(waiting.pop(headers.pop(groups.MEMBER)), headers, bytes(body))
 
 
-def _part(member: _Member, group: _Group) -> groups.Part:
+def _part(member: _Member) -> groups.Part:
     sent, member.sent = member.sent, None
     assert sent
-    own = {name: text for name, text in metadata_of(sent.all_headers) if name not in group.shared}
+    own = dict(metadata_of(groups.own_headers(sent.all_headers)))
     own[TIMEOUT] = f"{max(member.deadline - monotonic(), 0):.6f}"
     return own, grpc_v2.request_pieces(sent.model, sent.version, sent.inputs, sent.parameters)
 
