@@ -14,7 +14,8 @@ from pixrelay_predictor.optimize import optimize
 from tests.search_recall import SIGLIP, class_name, search, served
 from tests.support.requests import b64, ok
 from tests.support.services import HOPS, ROOT, every_front, running, transformer_for
-from tests.support.towers import TEXTS, Reference, write_towers
+from tests.support.tasks import towers_folder
+from tests.support.towers import TEXTS, Reference, shared_reference
 
 V1 = "/v1/models/m:predict"
 LABELS = ["tea, with milk", "красная обувь", '"a" & b=c', '["x"]', "赤い靴"]
@@ -25,12 +26,12 @@ MANY_LABELS = [f"красная обувь, {number} {'.' * 200}" for number in 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return write_towers(tmp_path_factory.mktemp("siglip"), "Siglip")
+    return towers_folder(tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def library(original):
-    return Reference(original)
+    return shared_reference(original)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,8 @@ URL = "http://127.0.0.1/cat.jpg"
 
 
 def client(service, prefix="/v1", key="unused"):
-    direct = openai.DefaultHttpxClient(trust_env=False)
+    # It speaks plain HTTP, and reading the system's certificates takes longer than a request.
+    direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
     url = service.url + prefix
     return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=direct)
 

@@ -14,7 +14,7 @@ from tests.pages.test_browser import choose
 from tests.support.requests import b64, ok, png
 from tests.support.spatial import mask_of
 from tests.support.tasks import towers_folder
-from tests.support.towers import Reference
+from tests.support.towers import shared_reference
 
 TINT = "([x, y]) => [...mask.getContext('2d').getImageData(x, y, 1, 1).data]"
 EDGES = """async () => {
@@ -180,7 +180,7 @@ def test_a_text_ranks_the_photos(page, front, tmp_path_factory, tmp_path):
         file.write_bytes(png(file.stem))
     open_model(page, front, "towers")
     field = page.get_by_label("Rank the photos by a text")
-    reference = Reference(towers_folder(tmp_path_factory))
+    reference = shared_reference(towers_folder(tmp_path_factory))
     field.fill("a red shoe")
     page.set_input_files("#file", files)
     for text in ("a red shoe", "<b>two</b> cats"):

@@ -1,11 +1,9 @@
 """What `--task embedding` and a two-tower model's `--labels` build, against each library."""
 
-import json
 import string
 
 import numpy as np
 import pytest
-import sentencepiece
 import timm
 import torch
 import torchvision
@@ -18,10 +16,8 @@ from pixrelay.settings import ModelSettings
 from pixrelay.tasks import task_of
 from pixrelay_predictor.optimize import optimize
 from tests.predictor.small_models import PHOTO, exported, levels_apart, load, our_tensor, run
-
-TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-TOWER |= {"num_attention_heads": 2}
-VISION = TOWER | {"image_size": 224, "patch_size": 32}
+from tests.support.tasks import towers_folder
+from tests.support.towers import TOWER, VISION, shared_reference
 
 
 def answer(model, **options):
@@ -110,54 +106,31 @@ def test_a_tower_with_a_head_takes_labels_as_names(tmp_path):
     assert (info.labels, "texts" in info.origins) == (("cat", "dog"), False)
 
 
-def clip_tokenizer(folder):
-    tokens = [letter + end for letter in string.ascii_lowercase + "." for end in ("", "</w>")]
-    tokens += "<|startoftext|>", "<|endoftext|>"
-    (folder / "vocab.json").write_text(json.dumps({t: index for index, t in enumerate(tokens)}))
-    (folder / "merges.txt").write_text("#version: 0.2\n")
-    return transformers.CLIPTokenizer.from_pretrained(folder)
-
-
-def siglip_tokenizer(folder):
-    """SigLIP's is a SentencePiece model, and has no tokenizer.json."""
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["the quick brown fox jumps over a lazy dog"]),
-        model_prefix=folder / "spiece",
-        model_type="char",
-        minloglevel=2,
-    )
-    return transformers.SiglipTokenizer(str(folder / "spiece.model"))
-
-
-@pytest.fixture(scope="module", params=["CLIP", "Siglip"])
+@pytest.fixture(params=["CLIP", "Siglip"])
 def towers(request, tmp_path_factory):
-    torch.manual_seed(0)
-    folder, words = (tmp_path_factory.mktemp(name) for name in ("towers", "words"))
-    tokenizer = {"CLIP": clip_tokenizer, "Siglip": siglip_tokenizer}[request.param](words)
-    tokenizer.save_pretrained(folder)
-    text = TOWER | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    config = getattr(transformers, f"{request.param}Config")(text_config=text, vision_config=VISION)
-    model = getattr(transformers, f"{request.param}Model")(config)
-    with torch.no_grad():
-        model.logit_scale.fill_(2.5)
-        if request.param == "Siglip":  # it answers from a padding token, which must see the text
-            model.text_model.encoder.layers[0].self_attn.out_proj.weight.mul_(20)
-        getattr(model, "logit_bias", torch.zeros(1)).fill_(-1)
-    model.save_pretrained(folder)
-    getattr(transformers, f"{request.param}ImageProcessor")().save_pretrained(folder)
-    return folder
+    return towers_folder(tmp_path_factory, request.param)
 
 
-def test_two_towers_classify_as_their_pipeline_does(towers, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(towers)
-    pipeline = transformers.pipeline("zero-shot-image-classification", towers, tokenizer=tokenizer)
+@pytest.mark.parametrize(
+    ("towers", "platform"),
+    [
+        ("CLIP", "openvino"),
+        ("Siglip", "torch"),
+        pytest.param("Siglip", "openvino", marks=pytest.mark.large),
+    ],
+    indirect=["towers"],
+)
+def test_two_towers_classify_as_their_pipeline_does(towers, platform, tmp_path):
+    """The second list must not find the first one's conversion, and the third is read in parts."""
     many = [first + second for first in "abc" for second in string.ascii_lowercase]
-    for number, labels in enumerate((["a cup", "an old dog"], ["zebra", "tea"], many)):
+    cases = (["a cup", "an old dog"], platform), (["zebra", "tea"], platform), (many, "torch")
+    for number, (labels, expected) in enumerate(cases):
         (file := tmp_path / f"{number}.txt").write_text("\n".join(labels))
-        model = load(towers, labels=file, cache_dir=tmp_path)
-        assert model.info.platform == "openvino"
+        engine = "auto" if expected == "openvino" else expected
+        model = load(towers, labels=file, engine=engine, cache_dir=tmp_path)
+        assert model.info.platform == expected
         ours = {entry["label"]: entry["score"] for entry in answer(model, top_k="99")}
-        theirs = {e["label"]: e["score"] for e in pipeline(Image.open(PHOTO), labels)}
+        theirs = shared_reference(towers).scores(PHOTO, labels)
         assert ours == pytest.approx(theirs, rel=5e-3)
         assert max(theirs.values()) > 1.02 * min(theirs.values())
 
@@ -177,14 +150,19 @@ def test_the_published_siglip_classifies_as_its_pipeline_does(tmp_path):
     assert {e["label"]: e["score"] for e in entries} == pytest.approx(theirs, rel=5e-3)
 
 
-def test_two_towers_embed(towers):
-    library = transformers.AutoModel.from_pretrained(towers)
-    model = load(towers)
+@pytest.mark.parametrize("engine", ["torch", pytest.param("auto", marks=pytest.mark.large)])
+def test_two_towers_embed(towers, engine):
+    """The tests of texts already compare both families' photos on OpenVINO."""
+    library = shared_reference(towers).model
+    model = load(towers, engine=engine)
     images, text = torch.from_numpy(our_tensor(model.info.recipe)), torch.ones(1, 1).long()
     expected = library(pixel_values=images, input_ids=text).image_embeds[0].detach()
     np.testing.assert_allclose(answer(model), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "towers", ["CLIP", pytest.param("Siglip", marks=pytest.mark.large)], indirect=True
+)
 def test_encoded_labels_are_not_renamed(towers, tmp_path):
     (made := tmp_path / "made.txt").write_text("cat\ndog")
     (other := tmp_path / "other.txt").write_text("tea\ncoffee")

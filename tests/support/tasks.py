@@ -13,11 +13,12 @@ MODELS = {
 }
 
 
-def towers_folder(tmp_path_factory):
+def towers_folder(tmp_path_factory, family="Siglip"):
+    """Shared by the whole run, so a test that changes it must make a copy."""
     from tests.support.towers import write_towers  # transformers is slow to import
 
-    folder = tmp_path_factory.getbasetemp() / "shared-towers"
-    return folder if folder.exists() else write_towers(folder, "Siglip")
+    folder = tmp_path_factory.getbasetemp() / f"shared-{family}"
+    return folder if folder.exists() else write_towers(folder, family)
 
 
 @pytest.fixture(scope="session")

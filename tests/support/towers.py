@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import cache
 
 import numpy as np
 import sentencepiece
@@ -126,3 +127,6 @@ class Reference:
         with torch.no_grad():
             vectors = np.concatenate([tower(**batch).pooler_output.numpy() for batch in batches])
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+shared_reference = cache(Reference)
