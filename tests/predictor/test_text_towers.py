@@ -6,6 +6,7 @@ import random
 import shutil
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ from pixrelay_predictor.loading import opened
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.openvino import folder as conversions
 from tests.predictor.small_models import PHOTO, load
-from tests.support.towers import FAMILIES, TEXTS, Reference, write_towers
+from tests.support.tasks import towers_folder
+from tests.support.towers import FAMILIES, TEXTS, shared_reference
 
 LABELS = ["a cup, with tea", "красная обувь", "{} and {0}", "a dog", "a cat", "snow", "a dog"]
 
@@ -74,7 +76,7 @@ def answers(model, *items, settings=None, **options):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: write_towers(tmp_path_factory.mktemp(name), name) for name in FAMILIES}
+    return {name: towers_folder(tmp_path_factory, name) for name in FAMILIES}
 
 
 @pytest.fixture(scope="module")
@@ -83,21 +85,28 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def clip(folders, cache):
-    return load(folders["CLIP"], cache_dir=cache)
+def loaded(folders, cache):
+    return lru_cache(lambda family, engine: load(folders[family], engine=engine, cache_dir=cache))
+
+
+@pytest.fixture(scope="module")
+def clip(loaded):
+    return loaded("CLIP", "auto")
 
 
 @pytest.mark.filterwarnings("ignore:This sequence already has")
 @pytest.mark.parametrize(
     ("family", "engine"),
-    [*((each, "torch") for each in FAMILIES), ("Siglip2", "auto"), ("CLIP", "auto")],
+    [
+        *((each, "torch") for each in FAMILIES),
+        ("CLIP", "auto"),
+        # CLIP has a mask too, and the tests of the search example convert a SigLIP.
+        pytest.param("Siglip2", "auto", marks=pytest.mark.large),
+    ],
 )
-def test_texts_and_labels_are_as_in_transformers(folders, cache, family, engine, tmp_path):
+def test_texts_and_labels_are_as_in_transformers(folders, loaded, family, engine, tmp_path):
     Image.open(PHOTO).resize((224, 224)).save(photo := tmp_path / "a.png")  # no pixel may differ
-    model, library = (
-        load(folders[family], engine=engine, cache_dir=cache),
-        Reference(folders[family]),
-    )
+    model, library = loaded(family, engine), shared_reference(folders[family])
     assert model.info.platform == {"auto": "openvino"}.get(engine, engine)
     reply, expected = answers(model, *TEXTS), library.texts(TEXTS)
     np.testing.assert_allclose(reply.answers, expected, atol=1e-4)
@@ -112,9 +121,9 @@ def test_texts_and_labels_are_as_in_transformers(folders, cache, family, engine,
 
 @pytest.mark.filterwarnings("ignore:This sequence already has")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_any_text_gets_its_librarys_tokens(folders, family):
-    tokenize = load(folders[family], engine="torch").text_tower.wake()
-    theirs, chance = Reference(folders[family]).tokenizer, random.Random(0)
+def test_any_text_gets_its_librarys_tokens(folders, loaded, family):
+    tokenize = loaded(family, "torch").text_tower.wake()
+    theirs, chance = shared_reference(folders[family]).tokenizer, random.Random(0)
     pieces = [*" \t\n\u3000▁.,/<>'ΣİßAé赤🙂\0\u200d", "</s>", "<unk>", "<eos>", "the", "Red "]
     for _ in range(500):
         text = "".join(chance.choices(pieces, k=chance.randrange(8)))
@@ -122,7 +131,7 @@ def test_any_text_gets_its_librarys_tokens(folders, family):
 
 
 def test_texts_and_photos_keep_their_order(clip, folders):
-    photo, library = PHOTO.read_bytes(), Reference(folders["CLIP"])
+    photo, library = PHOTO.read_bytes(), shared_reference(folders["CLIP"])
     texts, (vector,) = library.texts(TEXTS[:3:2]), library.photos([PHOTO])
     mixed = answers(clip, photo, TEXTS[0], photo, TEXTS[2]).answers
     np.testing.assert_allclose(mixed, [vector, texts[0], vector, texts[1]], atol=2e-3)
@@ -134,7 +143,9 @@ def test_photos_are_resized_as_its_library_does(clip, folders, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (2100, 1400, 3), np.uint8)
     Image.fromarray(noise).save(large := tmp_path / "large.jpg")  # a faster decode would shrink it
     ours = answers(clip, PHOTO.read_bytes(), large.read_bytes()).answers
-    np.testing.assert_allclose(ours, Reference(folders["CLIP"]).photos([PHOTO, large]), atol=2e-4)
+    np.testing.assert_allclose(
+        ours, shared_reference(folders["CLIP"]).photos([PHOTO, large]), atol=2e-4
+    )
 
 
 def test_a_text_fits_or_is_refused(clip):
@@ -260,6 +271,12 @@ def test_sentence_transformers_clip_takes_texts_unless_it_has_a_prompt(folders, 
     prompt = {"prompts": {"query": "find "}, "default_prompt_name": "query"}
     (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompt))
     assert load(tmp_path, engine="torch").info.text_tower is None
+
+
+def test_a_label_that_does_not_fit_stops_the_load(folders, tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("cat\n" + "b " * 70)
+    with pytest.raises(StartupError, match=r"the label 'b b .* too long.* limit is 77 tokens"):
+        load(folders["CLIP"], engine="torch", labels=labels)
 
 
 def test_a_model_without_a_vocabulary_or_with_labels_refuses_texts(folders, tmp_path):

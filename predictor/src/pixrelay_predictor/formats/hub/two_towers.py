@@ -86,9 +86,12 @@ class ZeroShot(torch.nn.Module):
         super().__init__()
         self.model, self.bias = library.model, library.bias
         texts = [TEMPLATE.format(label) for label in labels]
-        for text in texts:
-            if len(library.tokenizer(text).input_ids) > library.max_tokens:
-                log.warning("%s is cut to the limit of %d tokens", quoted(text), library.max_tokens)
+        for label, text in zip(labels, texts, strict=True):
+            if (count := len(library.tokenizer(text).input_ids)) > library.max_tokens:
+                raise StartupError(
+                    f"the label {quoted(label)} is too long: its sentence has {count} tokens, "
+                    f"and the limit is {library.max_tokens} tokens"
+                )
         self.register_buffer("texts", library.scale * normalize(library.vectors(texts), dim=-1))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
