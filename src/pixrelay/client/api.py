@@ -242,6 +242,9 @@ class AsyncClient:
             self._model = None  # the next call sees a model that has gained one
             # An older server, or someone else's, would answer as if there were no labels.
             raise no_text_tower(model.info).at(CANDIDATE_LABELS)
+        if CANDIDATE_LABELS in options and model.info.text_tower:
+            # During a rollout, an older pod may be at the same address. This makes it refuse.
+            asked["fingerprint"] = model.fingerprint
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
