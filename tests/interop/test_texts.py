@@ -9,7 +9,7 @@ from tests.interop.test_openai_client import client, message, vectors_in
 from tests.support.requests import b64, ok
 from tests.support.services import ROOT
 from tests.support.tasks import towers_folder
-from tests.support.towers import Reference
+from tests.support.towers import shared_reference
 
 PHOTO = ROOT / "examples/coffee.jpg"
 TEXTS = ["a red shoe", "赤い靴 🙂", "https://127.0.0.1/cat.jpg", "data: a cup, of tea"]
@@ -18,7 +18,7 @@ LABELS = ["a shoe", "tea, hot", "a & b", "fox", "dog", "snow", "café"]
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return Reference(towers_folder(tmp_path_factory))
+    return shared_reference(towers_folder(tmp_path_factory))
 
 
 def assert_alike(ours, theirs):
@@ -38,6 +38,20 @@ def test_openais_client_embeds_texts_beside_a_photo(task_front, reference):
     assert_alike(vectors_in(by_message), reference.texts(TEXTS[:1]))
     with pytest.raises(openai.BadRequestError, match=r"input\[2\]: .* the limit is 64 tokens"):
         create(model="towers", input=[uri, "a", "a dog " * 64])
+
+
+def test_a_request_for_vectors_refuses_labels(task_front):
+    photo, query = b64(PHOTO.read_bytes()), {"candidate_labels": LABELS}
+    for path, body, cause in (
+        (
+            "/v1/embeddings",
+            {"model": "towers", "input": photo, "modality": "image"},
+            "only vectors",
+        ),
+        ("/models/towers", {"inputs": photo, "dimensions": 32}, "unknown option 'dimensions'"),
+    ):
+        refused = task_front.http.post(path, params=query, json=body)
+        assert (refused.status_code, cause in refused.text) == (400, True)
 
 
 def test_feature_extraction(task_front, reference):

@@ -48,7 +48,7 @@ class TwoTowerModel(ImageModel):
         self._reserve_outputs(call, request, len(payloads))
         encoded = await self._encode(call, request, name, {i: payloads[i] for i in indexes})
         reply = Reply(self.info, tokens=sum(encoded.counts))
-        if WITH_COUNTS in request.options:
+        if WITH_COUNTS in request.task_options and len(indexes) == len(payloads):
             reply.answers = encoded.as_answers()
             return reply
         output = self.info.outputs[0].name

@@ -10,6 +10,7 @@ from pixrelay.fronts.http.exchange import HttpExchange, error_response
 from pixrelay.fronts.http.options import check_known
 from pixrelay.process.threads import LARGE_TEXT, offload_if
 from pixrelay.protocol import huggingface, jsontext
+from pixrelay.protocol.options import CANDIDATE_LABELS
 from pixrelay.protocol.request import Body, Reply, Request, Wants
 from pixrelay.protocol.vectors import located_in, vector_in
 from pixrelay.serving.admission import BUFFER_COPIES
@@ -26,8 +27,10 @@ class HuggingFace(HttpExchange):
         query, heavy = self.options(model.info), len(body) > LARGE_TEXT
         if not jsontext.looks_like_json(body):
             return await model.read(self.call, Body(body, await self.parts(body)), query)
+        is_zero_shot = CANDIDATE_LABELS in query and model.info.text_tower
+        task = "classification" if is_zero_shot else model.info.task
         with self.call.stage("parse"):
-            asked = await offload_if(heavy, huggingface.decode_request, body, model.info.task)
+            asked = await offload_if(heavy, huggingface.decode_request, body, task)
             check_known(asked.options, model.info)
             self._is_list, self._dimensions = asked.is_list, asked.dimensions
             inputs = await offload_if(heavy, asked.inputs)

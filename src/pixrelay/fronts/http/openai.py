@@ -8,6 +8,7 @@ from pixrelay.fronts.http.exchange import HttpExchange, error_response
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, MANY_NUMBERS, offload_if
 from pixrelay.protocol import openai
+from pixrelay.protocol.options import CANDIDATE_LABELS
 from pixrelay.protocol.request import Reply, Request, Wants
 from pixrelay.protocol.vectors import located_in
 from pixrelay.serving.servable import Servable
@@ -37,6 +38,11 @@ class OpenAi(HttpExchange):
         assert asked
         _check_embeds(model.info)
         options = {**asked.options, **self.options(model.info)}
+        if CANDIDATE_LABELS in options and model.info.text_tower:
+            raise BadInputError(
+                f"{CANDIDATE_LABELS}: this route gives only vectors; "
+                f"send them to /models/{model.info.name}"
+            )
         with self.call.stage("parse"):
             inputs = await offload_if(len(body) > LARGE_TEXT, asked.inputs)
         asked.strings.clear()  # they are a second copy, kept while the request waits in a queue
