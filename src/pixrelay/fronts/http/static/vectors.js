@@ -2,7 +2,9 @@
 
 import { $, element, isNumbers, parent } from "./elements.js";
 
-const cosine = (a, b) => a.reduce((sum, each, at) => sum + each * b[at], 0); // of unit vectors
+const dot = (a, b) => a.reduce((sum, each, at) => sum + each * b[at], 0);
+// A hook's vectors may have any length.
+const cosine = (a, b) => dot(a, b) / (Math.sqrt(dot(a, a) * dot(b, b)) || 1);
 const withVectors = (results) => results.filter(({ task, answer }) => task === "embedding" && isNumbers(answer));
 
 function thumbnail({ file, url }) {
