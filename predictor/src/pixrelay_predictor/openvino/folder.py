@@ -20,7 +20,7 @@ from pixrelay_predictor.analysis.probing import among_others, attempt, rows_vary
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.openvino.artifact import Findings, OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import Conversion
-from pixrelay_predictor.openvino.text_tower import OpenVinoTexts
+from pixrelay_predictor.openvino.text_tower import TEXT_FILES, OpenVinoTexts
 from pixrelay_predictor.openvino.tuning import Tuning
 
 FORMAT_VERSIONS = (1, 2, 3)  # the last is the one that is written
@@ -83,7 +83,8 @@ def read(folder: Path) -> OpenVinoArtifact:
 
 def _stamps(folder: Path) -> tuple[object, ...]:
     """They change whenever a file does: a copy can keep a file's mtime, but not its ctime."""
-    files = ((folder / file).stat() for file in FILES)
+    names = (*FILES, *(name for name in TEXT_FILES if (folder / name).exists()))
+    files = ((folder / name).stat() for name in names)
     return tuple((each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in files)
 
 
