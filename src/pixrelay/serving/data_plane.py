@@ -140,8 +140,9 @@ class DataPlane:
             self.admission.assign(call.ticket, name)
         try:
             return await self.registry.lease(name, call.asked_version, call.headers)
-        except errors.NotFoundError:
-            call.model = ""  # a transformer can't know beforehand, and it must not become a label
+        except (errors.NotFoundError, errors.UnauthenticatedError):
+            # A transformer can't know beforehand, and a stranger's name must not become a label.
+            call.model = ""
             raise
 
     def _record(self, call: Call) -> None:
