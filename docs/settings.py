@@ -11,6 +11,7 @@ from pixrelay.settings import (
     PredictorSettings,
     ServerSettings,
     TransformerSettings,
+    size,
 )
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -36,8 +37,9 @@ def row(setting):
         text += f" One of {', '.join(f'`{choice}`' for choice in about['type'].choices)}."
     if default in (None, ()):
         shown = ""
-    elif setting.name.endswith("_bytes"):
-        shown = f"`{default // MIB}Mi`"
+    elif about["type"] is size:
+        gib, rest = divmod(default, 1024 * MIB)
+        shown = f"`{default // MIB}Mi`" if rest else f"`{gib}Gi`"
     else:
         shown = f"`{str(default).lower() if isinstance(default, bool) else default}`"
     return f"| {names} | {shown} | {text} |\n"

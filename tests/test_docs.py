@@ -10,13 +10,16 @@ import sys
 
 import pytest
 
+from pixrelay.cli import pixrelay
 from pixrelay.process.ports import free_ports
 from tests.support.services import ROOT, environment, wait_until
 
 README = (ROOT / "README.md").read_text()
 PAGES = [
     *ROOT.glob("*.md"),
-    *(p for d in ("docs", "examples", "charts") for p in (ROOT / d).rglob("*.md")),
+    *(p for d in ("docs", "examples", "charts", "stress") for p in (ROOT / d).rglob("*.md")),
+    ROOT / "bench/README.md",
+    ROOT / "tests/README.md",
 ]
 
 
@@ -61,6 +64,25 @@ def test_the_readmes_local_commands_work(tmp_path):
 def test_the_page_of_settings_is_current():
     generator = runpy.run_path(ROOT / "docs/settings.py")
     assert generator["PAGE"].read_text() == generator["render"](), "run `make docs`"
+
+
+def test_every_page_of_the_manual_is_listed_in_the_readme():
+    assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in README] == []
+
+
+def test_the_commands_on_every_page_have_their_flags():
+    """This also covers the blocks that no test can run."""
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    commands = re.findall(r"(?:^|`)pixrelay ([a-z]+) (.*?)(?:`|$)", text, re.MULTILINE)
+    used = {(name, flag) for name, rest in commands for flag in re.findall(r"--[\w-]+", rest)}
+    known = {
+        (name, flag)
+        for name, command in pixrelay.commands.items()
+        for option in command.params
+        for flag in (*option.opts, *option.secondary_opts, "--help")
+    }
+    assert ("evaluate", "--against") in used
+    assert used - known == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
