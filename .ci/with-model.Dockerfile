@@ -1,4 +1,4 @@
-# Bakes in a folder written by `pixrelay optimize`, as docs/deploying.md describes.
+# Bakes in a folder written by `pixrelay optimize`, as docs/tutorial.md describes.
 FROM pixrelay-predictor:e2e-no-torch
 COPY --chown=10001 model /opt/model
 ENV STORAGE_URI=/opt/model

@@ -1,1 +1,1 @@
-"""The scenarios behind `make stress`; docs/operating.md has their method and figures."""
+"""The scenarios behind `make stress`; README.md has their method and figures."""

@@ -1,4 +1,4 @@
-"""Public suites, in the folder that PIXRELAY_TEST_IMAGES names. docs/images.md lists them."""
+"""Public suites, in the folder that PIXRELAY_TEST_IMAGES names. tests/README.md lists them."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Downloads the public image suites of docs/images.md into a new folder: fetch_images.py FOLDER."""
+"""Downloads the public image suites of tests/README.md into a new folder: fetch_images.py FOLDER."""
 
 import json
 import shutil

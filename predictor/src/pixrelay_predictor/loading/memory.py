@@ -73,7 +73,7 @@ def _weight_bytes(model_format: Format, spec: ModelSpec) -> int:
 
 
 def _from_files(spec: ModelSpec) -> Footprint:
-    """The factors were measured on models of 45 to 330 MiB; see "Memory" in docs/operating.md."""
+    """The factors were measured on models of 45 to 330 MiB; stress/README.md has the figures."""
     model_format = format_of(spec.location)
     weights = _weight_bytes(model_format, spec)
     if isinstance(model_format, OnnxFile):
