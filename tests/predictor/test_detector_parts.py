@@ -3,6 +3,7 @@
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -13,9 +14,12 @@ from torchvision.transforms.functional import to_tensor
 
 from pixrelay.errors import StartupError
 from pixrelay.process import cgroups
-from pixrelay.settings import ModelSettings
+from pixrelay.serving import account
+from pixrelay.settings import MIB, ModelSettings, ServerSettings
 from pixrelay_predictor import loading
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.loading.memory import estimate
+from pixrelay_predictor.loading.room import Room
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.openvino.capture import capture
 from pixrelay_predictor.openvino.feature_maps import channels_last
@@ -98,10 +102,25 @@ def test_asking_for_openvino_refuses_what_would_stay_on_torch():
 def test_a_repositorys_version_is_captured_in_another_process(tmp_path, monkeypatch):
     monkeypatch.delattr("openvino.convert_model")  # in this one
     settings = ModelSettings(model=(f"{CODE}:faster_rcnn",), device="cpu", cache_dir=tmp_path)
-    model = loading.load(replace(*model_specs(settings), version="1"))
+    model = loading.load(spec := replace(*model_specs(settings), version="1", is_only_model=False))
     assert model.info.platform == "openvino"
     model.start_tuning().join()
     assert_torchvisions_boxes(model, "faster_rcnn")
+
+    # A thin photo that comes first after a reload must not set the scales of the maps.
+    model = loading.load(replace(spec, is_reload=True))
+    run(model, np.ones((1, 3, 12, 160), np.float32))
+    assert_torchvisions_boxes(model, "faster_rcnn")
+
+    # --memory-limit decides the engine and the lanes, and half of it stays free for other models.
+    need, room = estimate(spec), Room(ServerSettings(memory_limit=64 << 30))
+    activations = need.peak - need.kept
+    assert activations > 10 * MIB
+    for photos_that_fit, platform_and_lanes in ((0.5, ("torch", ANY)), (5, ("openvino", 1))):
+        free = need.kept + photos_that_fit * activations
+        monkeypatch.setattr(account, "left_for_loads", lambda _, free=free: free)
+        model = room.load(spec, need)
+        assert (model.info.platform, model.engine.lanes) == platform_and_lanes
 
 
 def test_winograds_form_gives_torchs_maps_at_any_size():

@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import threading
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from pixrelay.errors import OverloadedError
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import malloc, shared_state
 from pixrelay.process.cpus import cpu_count
+from pixrelay.serving import account
 from pixrelay.serving.admission import Admission, Ticket
 from pixrelay.serving.call import Call
 from pixrelay.settings import MIB, ModelSettings, ServerSettings
@@ -23,10 +25,11 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.lanes import Lanes
 from pixrelay_predictor.loading import describe, load
-from pixrelay_predictor.loading.memory import estimate
+from pixrelay_predictor.loading.memory import Footprint, estimate, of_full_build
 from pixrelay_predictor.loading.room import Room, TooLargeError
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.loading.subprocess import children_limited_to, in_subprocess
+from pixrelay_predictor.registry.space import Space
 from tests.support.ballast import write_heavy
 
 WEIGHTS = 20  # MiB
@@ -133,6 +136,40 @@ def test_a_full_build_gives_way_before_a_model_is_refused(spec):
         models.pop().engine.close()
     resident()
     assert room.lacking(estimate(spec)) == 0
+
+
+@several_cores
+def test_a_full_build_never_causes_a_refusal(tmp_path, monkeypatch):
+    """Not while it is tuned, nor if it frees more than the one copy that can be counted on."""
+
+    def left(_):
+        if not models:
+            return full.peak
+        return full.peak - (lean.kept if models[0].engine.is_lean else full.kept)
+
+    def tune_later(engine, *arguments, real=OpenVinoEngine._tune):
+        may_tune.wait(30)
+        real(engine, *arguments)
+
+    async def admit(size):
+        asyncio.get_running_loop().call_later(0.05, may_tune.set)
+        need = Footprint(size, size, size)
+        async with AsyncExitStack() as held, space.admitted("next", need, held, lambda: None):
+            pass
+
+    spec, models, may_tune = spec_of(write_heavy(tmp_path / "model", 1)), [], threading.Event()
+    full = of_full_build(lean := estimate(spec))
+    monkeypatch.setattr(account, "left_for_models", left)
+    monkeypatch.setattr(account, "left_for_loads", left)
+    monkeypatch.setattr(OpenVinoEngine, "_tune", tune_later)
+    space = Space(room := Room(ServerSettings(memory_limit=64 << 30)), lambda _: None, None)
+    models.append(room.load(spec, lean))
+    asyncio.run(admit(lean.kept))
+    with pytest.raises(TooLargeError):
+        asyncio.run(admit(full.peak))
+    assert not models[0].engine.is_lean  # a hopeless model costs it nothing
+    asyncio.run(admit(full.peak - lean.kept))
+    assert models[0].engine.is_lean and sees_green(models[0])
 
 
 @several_cores

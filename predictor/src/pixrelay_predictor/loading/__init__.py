@@ -1,6 +1,7 @@
 """From a spec to a model that is ready to serve. Every command loads its models through `load`."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -37,10 +38,10 @@ def describe(spec: ModelSpec) -> ModelInfo:
         return reshaped_info(source.identified(info), spec.reshapes)
 
 
-def opened(spec: ModelSpec) -> "Opened":
+def opened(spec: ModelSpec, spare: float = math.inf) -> "Opened":
     with explained(spec):
         model_format = format_of(spec.location)
-        artifact = prepare(model_format, spec)
+        artifact = prepare(model_format, spec, spare)
         info = resolve(spec.name, artifact.facts, spec.overrides)
         return Opened(spec, artifact, info, digest_of(model_format, spec))
 

@@ -16,7 +16,7 @@ from pixrelay_predictor.formats.base import Format, TorchFormat
 from pixrelay_predictor.formats.onnx_file import OnnxFile
 from pixrelay_predictor.loading import explained
 from pixrelay_predictor.loading.cache import conversion_entry, verdict_entry
-from pixrelay_predictor.openvino.detector import holds_parts
+from pixrelay_predictor.openvino.detector import activations_in
 from pixrelay_predictor.openvino.text_tower import TEXT_FILES
 from pixrelay_predictor.spec import ModelSpec
 
@@ -88,8 +88,10 @@ def _from_files(spec: ModelSpec) -> Footprint:
     if not isinstance(model_format, TorchFormat):
         return _compiled(weights)
     if (entry := conversion_entry(model_format, spec)) and entry.exists():
-        beside = _torch() + weights if holds_parts(entry) else 0
-        return _compiled(_size(entry.iterdir()), beside)
+        # A detector keeps its torch module too. Without room for the activations, that serves.
+        activations = activations_in(entry)
+        need = _compiled(_size(entry.iterdir()), _torch() + weights if activations else 0)
+        return replace(need, peak=need.peak + activations)
     return _after_child(_compiled(weights), likely=600 * MIB + 2 * weights, least=_TORCH + weights)
 
 

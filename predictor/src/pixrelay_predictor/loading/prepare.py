@@ -5,6 +5,7 @@ can't, and is imported only then, or to prove a conversion that is not in the ca
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -37,7 +38,8 @@ log = logging.getLogger(__name__)
 _objections: dict[Path, str] = {}  # by cache entry, so that a reload doesn't try to convert again
 
 
-def prepare(model_format: Format, spec: ModelSpec) -> Artifact:
+def prepare(model_format: Format, spec: ModelSpec, spare: float = math.inf) -> Artifact:
+    """`spare` is the bytes of memory that are free for its activations."""
     if isinstance(model_format, OnnxFile):
         return _from_onnx(model_format, spec)
     if spec.run.engine == "onnxruntime":
@@ -45,7 +47,7 @@ def prepare(model_format: Format, spec: ModelSpec) -> Artifact:
             f"--engine onnxruntime runs only ONNX files, and {spec.location} is none; leave it out"
         )
     if isinstance(model_format, TorchFormat):
-        return _from_module(model_format, spec)
+        return _from_module(model_format, spec, spare)
     assert isinstance(model_format, ReadyFormat)
     return model_format.open(spec)
 
@@ -95,7 +97,7 @@ def _onnx_problem(verdict: Verdict, spec: ModelSpec, device: str) -> str | None:
     return None
 
 
-def _from_module(model_format: TorchFormat, spec: ModelSpec) -> Artifact:
+def _from_module(model_format: TorchFormat, spec: ModelSpec, spare: float) -> Artifact:
     device = choose_device(spec.run)
     eager = cache(partial(_eager, model_format, spec, device))
     if device != "cpu":
@@ -103,9 +105,10 @@ def _from_module(model_format: TorchFormat, spec: ModelSpec) -> Artifact:
 
     def on_openvino() -> Artifact:
         artifact = _on_openvino(model_format, spec, eager)
-        if has_parts(artifact.conversion.graph):
-            return DetectorArtifact(artifact.conversion, partial(_module, model_format, spec))
-        return artifact
+        if not has_parts(artifact.conversion.graph):
+            return artifact
+        load = partial(_module, model_format, spec)
+        return DetectorArtifact(artifact.conversion, load, spare, is_only_model=spec.is_only_model)
 
     return _chosen(spec, "torch", on_openvino, lambda reason: _with_reason(eager(), reason))
 

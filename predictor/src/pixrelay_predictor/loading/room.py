@@ -63,6 +63,11 @@ class Room:
         """The bytes that should be freed before this load; 0 if it fits."""
         return max(0, self._shortfall(need) - self._spare())
 
+    @property
+    def reserved_bytes(self) -> int:
+        """For the loads and the full builds that are in progress."""
+        return sum(each.peak for each in self._loading.copy())
+
     def check(self, name: str, need: Footprint, *, freeing: int = 0) -> None:
         """Raises TooLargeError if it wouldn't fit even with `freeing` more bytes free."""
         freeing += self._spare()
@@ -72,6 +77,19 @@ class Room:
                     f"can't load {name}: it needs about {in_mib(size)} of memory, and "
                     f"{in_mib(max(0, free + freeing))} is left for models; {MORE_MEMORY}"
                 )
+
+    def give_way(self, name: str, need: Footprint) -> bool:
+        """Blocks, and drops a full build if that might avert a refusal. Returns whether it did.
+
+        `check` counts only on the least that one frees, and it may free three times as much.
+        """
+        graphs = filter(None, map(self._graphs.get, full := self._can_shrink()))
+        most = sum(memory.of_full_build(graph.need).kept - graph.need.kept for graph in graphs)
+        try:
+            self.check(name, need, freeing=most - sum(full.values()))
+        except TooLargeError:
+            return False
+        return self._shrink_idlest()
 
     def check_named(self, name: str, need: Footprint) -> None:
         """For a model of --model, which has no other to harm: only a hopeless one is refused."""
@@ -98,13 +116,14 @@ class Room:
 
     def describe(self, spec: ModelSpec, need: Footprint) -> ModelInfo:
         """Blocks. It converts the model if need be, and keeps nothing of it."""
-        with self._converting(spec, replace(need, kept=0)):
+        with self._converting(spec, need):
             return describe(spec)
 
     def load(self, spec: ModelSpec, need: Footprint, *, on_demand: bool = False) -> LoadedModel:
         """Blocks. `on_demand` says that a request is waiting, and that many models may follow."""
         with self._converting(spec, need):
-            source = opened(spec)
+            _, free = self._free(but=need)
+            source = opened(spec, spare=free - need.kept)
         # The conversion's size is now known, which tells more than that of the original.
         graph = _Graph(source, memory.estimate(spec) if need.converts else need, on_demand)
         is_elastic = source.artifact.has_lean_build
@@ -130,16 +149,20 @@ class Room:
     @contextmanager
     def _converting(self, spec: ModelSpec, need: Footprint) -> Iterator[None]:
         """Makes room by dropping full builds, and stops a child process that outgrows the limit."""
-        while self._shortfall(need, but=need) > 0 and (full := self._can_shrink()):
-            with self._switching:
-                if not self._switch(min(full, key=lambda each: each.last_used), is_lean=True):
-                    break
+        while self._shortfall(need, but=need) > 0 and self._shrink_idlest():
+            pass
         try:
             with children_limited_to(self._limit if spec.joins_other_models else None):
                 yield
         except TooLargeError as error:
             memory.remember_peak(spec, error.reached)
             raise
+
+    def _shrink_idlest(self) -> bool:
+        if not (full := self._can_shrink()):
+            return False
+        with self._switching:
+            return self._switch(min(full, key=lambda each: each.last_used), is_lean=True)
 
     def _starts_full(self, graph: _Graph, need: Footprint) -> bool:
         if graph.on_demand or len(self._full_builds()) >= _MOST_FULL_BUILDS:

@@ -7,7 +7,8 @@ import json
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -23,7 +24,7 @@ from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO, with_photo
 from pixrelay_predictor.analysis.precision import check_precision
 from pixrelay_predictor.artifact import Artifact, LoadedModel, batch_limit
 from pixrelay_predictor.engines import Engine
-from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.engines.timing import log_precision_gain
 from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
 from pixrelay_predictor.openvino.feature_maps import TO_LAST, channels_last
@@ -73,9 +74,17 @@ def has_parts(graph: ov.Model) -> bool:
     return bool(graph.has_rt_info(_PARTS))
 
 
-def holds_parts(entry: Path) -> bool:
-    """As `has_parts`, for a cache entry that has not been read."""
-    return _PARTS.encode() in (entry / GRAPH).read_bytes()
+def activations_in(entry: Path) -> int:
+    """The bytes for one photo, if a cache entry holds a detector's parts, and otherwise 0."""
+    with suppress(OSError, RuntimeError):  # the load replaces a damaged entry
+        if _PARTS.encode() in (entry / GRAPH).read_bytes():
+            return _activations(parts_in(core().read_model(entry / GRAPH)))
+    return 0
+
+
+def _activations(parts: Iterable[Part]) -> int:
+    (images,) = next(part.sample_shapes for part in parts if part.path == "backbone")
+    return math.prod(images) * _BYTES_A_VALUE
 
 
 def parts_in(graph: ov.Model) -> Iterator[Part]:
@@ -86,20 +95,25 @@ def parts_in(graph: ov.Model) -> Iterator[Part]:
 
 
 class DetectorArtifact(Artifact):
-    def __init__(self, conversion: Conversion, load: Callable[[], "TorchModel"]) -> None:
+    def __init__(
+        self,
+        conversion: Conversion,
+        load: Callable[[], "TorchModel"],
+        spare: float,
+        *,
+        is_only_model: bool,
+    ) -> None:
         """`load` gives a new module at each call, whose parts can then be replaced.
 
-        Raises NotConvertibleError if the container is too small.
+        Raises NotConvertibleError if one photo's activations need more than `spare` bytes.
         """
         self.facts, self._conversion, self._load = conversion.facts, conversion, load
         self._parts = [*parts_in(conversion.graph)]
-        if self._copies_that_fit(rows=1) < 1:
-            raise NotConvertibleError("it would need more memory there than the container has")
-
-    def _copies_that_fit(self, rows: int) -> int:
-        (images,) = next(part.sample_shapes for part in self._parts if part.path == "backbone")
-        room = (cgroups.memory_limit() or sys.maxsize) - _OTHER_BYTES
-        return room // (rows * math.prod(images) * _BYTES_A_VALUE)
+        spare = min(spare, (cgroups.memory_limit() or sys.maxsize) - _OTHER_BYTES)
+        if (photos := int(spare // _activations(self._parts))) < 1:
+            raise NotConvertibleError("it would need more memory there than is free")
+        # A detector never gives its copies up, so it leaves half for the next model or version.
+        self._photos_at_once = photos if is_only_model else photos // 2
 
     def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
         rows = batch_limit(info, self.facts.observed, run, "cpu")
@@ -107,10 +121,14 @@ class DetectorArtifact(Artifact):
 
     def compile(self, info: ModelInfo, run: RunOptions) -> LoadedModel:
         info = self.describe(info, run)
-        copies = max(1, self._copies_that_fit(info.max_batch_size or 1))
+        copies = max(1, self._photos_at_once // (info.max_batch_size or 1))
         engine, of_parts = self._engines(run.precision, copies)
         sample = with_photo(self._conversion.sample(), SAMPLE_PHOTO.read_bytes(), info.recipe)
-        if run.precision != "FP32" and not run.is_repeat:
+        if run.is_repeat:
+            # torchvision infers its maps' scales from the first photo, and keeps them. No check
+            # runs first on a reload, and a caller's thin photo would spoil every later answer.
+            engine.run(sample, alone=False)
+        elif run.precision != "FP32":
             in_fp32, _ = self._engines("FP32", 1)
             check_precision(info.name, run.precision, engine, in_fp32, sample)
             log_precision_gain(info.name, run.precision, engine, in_fp32, sample)

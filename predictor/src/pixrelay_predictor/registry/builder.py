@@ -119,7 +119,7 @@ class Builder:
             nullcontext() if need.converts else _turn_at(self._descriptions),
         ):
             job.check_wanted()
-            return await self._opener.describe(spec, need)
+            return await self._opener.describe(spec, briefly)
 
     async def _load(
         self, job: Job, spec: ModelSpec, need: Footprint, held: AsyncExitStack

@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Protocol
 
 from pixrelay.process.metrics import model_label
+from pixrelay.process.threads import in_daemon_thread
 from pixrelay_predictor.loading.memory import Footprint
 from pixrelay_predictor.loading.room import Room, TooLargeError
 from pixrelay_predictor.registry import metrics
@@ -101,7 +102,6 @@ class Space:
         """`tenant` gives a model by its name, or None if it is never evicted."""
         self._room, self._tenant, self._most_models = room, tenant, most_models or math.inf
         self._kept: dict[str, list[int]] = {}  # the bytes of each version, from load to close
-        self._peaks: list[int] = []  # of the loads in progress
         self._conversions: list[Footprint] = []  # in progress, or making room
         self._queue = asyncio.Lock()  # or the room that one load makes would go to the next
 
@@ -131,8 +131,6 @@ class Space:
             async with self._queue if queues else nullcontext():
                 await self._make_room(name, need, on_wait, stays=held is not None)
                 loading.enter_context(self._room.reserved(name, need))
-            self._peaks.append(need.peak)
-            loading.callback(self._peaks.remove, need.peak)
             if held is not None:
                 self._kept.setdefault(name, []).append(need.kept)
                 held.callback(self._leave, name, need.kept)
@@ -150,7 +148,12 @@ class Space:
             if not (is_full or self._room.lacking(need)):
                 return
             tenants = self._tenants_beside(name)
-            self._check(name, need, tenants)
+            try:
+                self._check(name, need, tenants)
+            except TooLargeError:
+                if await in_daemon_thread(self._room.give_way, name, need):
+                    continue
+                raise
             if is_full and not tenants:
                 raise TooLargeError(
                     f"can't load {name}: the models of --load-model fill --max-loaded-models"
@@ -159,7 +162,7 @@ class Space:
                 metrics.EVICTIONS.labels(model_label(victim)).inc()
                 await tenants[victim].evict()
                 continue
-            may_get_more = (tenants or self._peaks) and now - started < _WAIT_FOR_PEAK
+            may_get_more = (tenants or self._room.reserved_bytes) and now - started < _WAIT_FOR_PEAK
             if not (is_full or may_get_more) and self._fits_barely(name, need):
                 return
             await asyncio.sleep(_LOOK_EVERY)
@@ -174,7 +177,7 @@ class Space:
         }
 
     def _check(self, name: str, need: Footprint, evictable: Collection[str]) -> None:
-        freeing = sum(self._peaks) + sum(sum(self._kept[other]) for other in evictable)
+        freeing = self._room.reserved_bytes + sum(sum(self._kept[other]) for other in evictable)
         self._room.check(name, need, freeing=freeing)
 
     def _fits_barely(self, name: str, need: Footprint) -> bool:
