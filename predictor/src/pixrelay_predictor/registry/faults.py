@@ -2,14 +2,18 @@
 
 import logging
 import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import Self
 
-from pixrelay.errors import StartupError, redact
+from pixrelay.errors import StartupError, first_line, redact
+from pixrelay.process.metrics import model_label
+from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, UNLOADED, Index
 from pixrelay.stores import StoreError
 from pixrelay_predictor.loading.room import TooLargeError
 from pixrelay_predictor.registry import metrics
+from pixrelay_predictor.registry.policy import Build, Rest
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +30,14 @@ class Fault:
     since: float
 
     @classmethod
-    def after(cls, earlier: Self | None, error: StartupError) -> Self:
-        """A fault of the store or of memory is retried soon, and then less and less often."""
+    def after(cls, earlier: Self | None, error: Exception, model: str) -> Self:
+        """A fault of the store or of memory is counted, and retried soon and then less often."""
+        if isinstance(error, StoreError):
+            metrics.STORE_ERRORS.inc()
+        elif isinstance(error, TooLargeError):
+            metrics.REFUSALS.labels(model_label(model)).inc()
+        if not isinstance(error, StartupError):
+            error = StartupError(first_line(error))
         pause = _RETRY_BROKEN_AFTER
         if isinstance(error, StoreError | TooLargeError):
             pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else _FIRST_PAUSE
@@ -49,7 +59,19 @@ class Report:
     def __str__(self) -> str:
         return "; ".join(map(str, self.problems.values()))
 
-    def update(self, problems: dict[str, StartupError]) -> None:
+    def update(
+        self, faults: Mapping[Build, Fault], of_config: Fault | None, rest: Rest | None
+    ) -> None:
+        """Without a `rest`, the policy's last verdicts stand."""
+        problems = {build.version: fault.error for build, fault in faults.items()}
+        if rest:
+            problems |= {version: StartupError(why) for version, why in rest.held_back.items()}
+            if rest.refusal:
+                problems[WHOLE_MODEL] = StartupError(rest.refusal)
+        else:
+            problems = self.problems | problems
+        if of_config:
+            problems[WHOLE_MODEL] = of_config.error
         for version, error in problems.items():
             if str(self.problems.get(version)) != str(error):
                 log.error("%s: %s", f"{self._name}/{version}".rstrip("/"), error)
@@ -58,12 +80,20 @@ class Report:
 
     def close(self) -> None:
         """A model that has gone leaves no series behind."""
-        self.update({})
+        self.update({}, None, Rest())
         metrics.FAULTS.remove(self._name)
 
-    def public_reason(self, version: str) -> str:
-        error = self.problems.get(version) or self.problems.get(WHOLE_MODEL)
-        return public_reason(error) if error else ""
+    def index(
+        self, listed: Iterable[str], serving: Collection[str], loading: Collection[str]
+    ) -> Index:
+        entries = []
+        for version in sorted({*listed, *serving}, key=int) or [WHOLE_MODEL]:
+            state = READY if version in serving else LOADING if version in loading else UNAVAILABLE
+            error = self.problems.get(version) or self.problems.get(WHOLE_MODEL)
+            reason = public_reason(error) if error else UNLOADED if state == UNAVAILABLE else ""
+            entry = {"name": self._name, "version": version, "state": state, "reason": reason}
+            entries.append({key: text for key, text in entry.items() if text})
+        return entries
 
 
 def public_reason(error: StartupError) -> str:

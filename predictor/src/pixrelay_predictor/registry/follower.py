@@ -11,20 +11,17 @@ from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from pixrelay.errors import StartupError, first_line
-from pixrelay.model.info import ModelInfo
-from pixrelay.process.metrics import model_label
 from pixrelay.process.threads import in_daemon_thread
-from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, UNLOADED, Index
+from pixrelay.protocol.repository import Index
 from pixrelay.stores import Entry, StoreError
-from pixrelay_predictor.loading.room import TooLargeError
-from pixrelay_predictor.registry import metrics, policy
+from pixrelay_predictor.registry import policy
 from pixrelay_predictor.registry.builder import Built, Job, UnwantedError
-from pixrelay_predictor.registry.faults import WHOLE_MODEL, Fault, Report
-from pixrelay_predictor.registry.policy import Build, Plan, Rest, Traits, Wanted
+from pixrelay_predictor.registry.faults import Fault, Report
+from pixrelay_predictor.registry.policy import Build, Plan, Rest, Wanted
+from pixrelay_predictor.registry.records import Records
 from pixrelay_predictor.registry.space import Demand
 from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
-from pixrelay_predictor.registry.wanted import ConfigReader, Folder, Source
+from pixrelay_predictor.registry.wanted import ConfigReader, Folder
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +66,6 @@ class Follower:
         self._reading: asyncio.Task[None] | None = None
         self._wanted: Wanted | None = None
         self._config_fault: Fault | None = None
-        self._sources: dict[Build, Source] = {}
         # What has been done about it.
         self._plan: Plan | None = None
         self._served: Plan | None = None  # the last plan that was in memory
@@ -77,11 +73,7 @@ class Follower:
         self._jobs: dict[Build, Job] = {}
         self._open: dict[Build, LoadedVersion] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._infos: dict[Build, ModelInfo] = {}
-        self._traits: dict[Build, Traits | None] = {}
-        self._verified: set[Build] = set()  # these have been in memory
-        self._faults: dict[Build, Fault] = {}
-        self._failed: set[Build] = set()  # those with a fault that isn't due for another try
+        self._known = Records(name)
         self._serving: Versions | None = None
 
     @property
@@ -111,24 +103,22 @@ class Follower:
     @property
     def is_broken(self) -> bool:
         """Whether a request would be refused without another try."""
-        faults = [*self._faults.values(), *filter(None, [self._config_fault])]
+        faults = [*self._known.faults.values(), *filter(None, [self._config_fault])]
         return self.is_done and not self._plan and not any(fault.is_due for fault in faults)
 
     async def expected_versions(self) -> Collection[str]:
         """Those that a request could have, as far as is known without downloading a model."""
         await self.until(lambda: not self._reading)
-        known = policy.Loaded(self._plan, self._open, self._traits), policy.Faults(self._failed)
-        plan = self._wanted and policy.expected_plan(self._wanted, *known)
+        loaded, faults = self._loaded(self._open), policy.Faults(self._known.failed)
+        plan = self._wanted and policy.expected_plan(self._wanted, loaded, faults)
         return plan.builds if plan else ()
 
     def follow(self, folder: Folder, *, is_explicit: bool = False) -> None:
         """Acts on a listing, and retries the faults that are due."""
         if is_explicit:
             self._folder, self._config_fault = None, None
-            self._faults.clear()
-        due = {b for b in self._failed if b not in self._faults or self._faults[b].is_due}
-        self._failed -= due
-        fault = self._config_fault
+            self._known.faults.clear()
+        due, fault = self._known.allow_due_retries(), self._config_fault
         if self._reader.is_changing(folder):
             if not self._wanted:
                 self._folder, self._rest = None, Rest(is_waiting=True)
@@ -176,39 +166,27 @@ class Follower:
 
     def index(self, versions: Iterable[str]) -> Index:
         serving = self._serving.loaded if self._serving else {}
-        loading = {build.version for build in self._jobs}
-        entries = []
-        for version in sorted({*versions, *serving}, key=int) or [WHOLE_MODEL]:
-            state = READY if version in serving else LOADING if version in loading else UNAVAILABLE
-            reason = self.report.public_reason(version) or (
-                UNLOADED if state == UNAVAILABLE else ""
-            )
-            entry = {"name": self.name, "version": version, "state": state, "reason": reason}
-            entries.append({key: text for key, text in entry.items() if text})
-        return entries
+        return self.report.index(versions, serving, {build.version for build in self._jobs})
 
     async def _read(self, folder: Folder, is_explicit: bool) -> None:
         try:
             wanted, sources = await in_daemon_thread(self._reader.wanted, folder, is_explicit)
         except Exception as error:
-            self._config_fault = self._fault_after(self._config_fault, error)
+            self._config_fault = Fault.after(self._config_fault, error, self.name)
             if is_explicit:
                 self._wanted = None
         else:
             self._wanted, self._config_fault = wanted, None
-            self._sources |= sources
+            self._known.sources |= sources
             self._forget_all_but(sources)
         self._folder, self._reading = folder, None
         self._advance()
 
     def _forget_all_but(self, listed: Iterable[Build]) -> None:
         planned = (b for plan in (self._plan, self._served) if plan for b in plan.builds.values())
-        for build in self._sources.keys() - {*listed, *planned, *self._open}:
-            if job := self._jobs.pop(build, None):
-                job.dropped.set()
-            self._verified.discard(build)
-            for known in (self._sources, self._infos, self._traits, self._faults):
-                known.pop(build, None)
+        self._known.forget(gone := self._known.sources.keys() - {*listed, *planned, *self._open})
+        for build in gone & self._jobs.keys():
+            self._jobs.pop(build).dropped.set()
 
     def _advance(self) -> None:
         if self._wanted:
@@ -218,23 +196,27 @@ class Follower:
         self._publish()
         if self._is_on_demand and self.is_done and not self._open:
             self.is_awake = False
-        self._update_report(self._rest)
+        self.report.update(self._known.faults, self._config_fault, self._rest)
         self._notify()
+
+    def _loaded(self, ready: Collection[Build]) -> policy.Loaded:
+        return policy.Loaded(self._plan, ready, self._known.traits)
 
     def _take_steps(self, wanted: Wanted) -> Rest | None:
         slow = {build for build, job in self._jobs.items() if job.is_slow}
-        faults = policy.Faults(self._failed, slow)
+        faults = policy.Faults(self._known.failed, slow)
         # While the model sleeps, a build is ready once it has been described.
-        ready = {*self._open} if self.is_awake else self._infos.keys() - self._failed
+        ready = {*self._open} if self.is_awake else self._known.infos.keys() - self._known.failed
         while True:
-            step = policy.next_step(wanted, policy.Loaded(self._plan, ready, self._traits), faults)
+            step = policy.next_step(wanted, self._loaded(ready), faults)
             match step:
                 case policy.Load(build) | policy.Examine(build):
                     if build not in self._jobs:
                         self._start(build, is_examination=isinstance(step, policy.Examine))
                     return None
                 case policy.Serve(plan):
-                    self._serve(plan, wanted)
+                    self._adopt(plan)
+                    self._log_shares(plan, wanted)
                 case policy.Unload(build):
                     ready.remove(build)
                     if loaded := self._open.pop(build, None):
@@ -242,17 +224,16 @@ class Follower:
                 case Rest():
                     return step
 
-    def _serve(self, plan: Plan, wanted: Wanted) -> None:
-        self._plan, self.description = plan, self._described(plan)
+    def _adopt(self, plan: Plan | None) -> None:
+        self._plan, self.description = plan, self._known.described(plan) if plan else None
+
+    def _log_shares(self, plan: Plan, wanted: Wanted) -> None:
         log.info("%s: %s", self.name, self.description)
         for version, share in wanted.traffic.items():
             if share and version not in plan.traffic:
                 why = "an embedder's traffic is never split, so " if version in plan.builds else ""
                 main = plan.main.version
                 log.warning("%s/%s: %sits share goes to version %s", self.name, version, why, main)
-
-    def _described(self, plan: Plan) -> Description:
-        return Description({v: self._infos[b] for v, b in plan.builds.items()}, {**plan.traffic})
 
     def _publish(self) -> None:
         builds, serving = self._plan.builds if self._plan else {}, None
@@ -265,29 +246,17 @@ class Follower:
             if serving and len(serving.loaded) > (len(before.loaded) if before else 0):
                 self._host.tidy(self.name)
 
-    def _update_report(self, rest: Rest | None) -> None:
-        problems = {build.version: fault.error for build, fault in self._faults.items()}
-        if rest:
-            problems |= {version: StartupError(why) for version, why in rest.held_back.items()}
-            if rest.refusal:
-                problems[WHOLE_MODEL] = StartupError(rest.refusal)
-        else:  # the last verdicts stand until there are new ones
-            problems = self.report.problems | problems
-        if self._config_fault:
-            problems[WHOLE_MODEL] = self._config_fault.error
-        self.report.update(problems)
-
     def _notify(self) -> None:
         self._changed.set()
         self._changed.clear()
 
     def _start(self, build: Build, *, is_examination: bool) -> None:
         self._jobs[build] = job = Job(
-            self._sources[build],
+            self._known.sources[build],
             compiles=self.is_awake and not is_examination,
             is_examination=is_examination,
-            is_converted=build in self._infos,
-            is_reload=build in self._verified,
+            is_converted=build in self._known.infos,
+            is_reload=build in self._known.verified,
             patience=self._host.patience,
             is_awaited=self._is_awaited,
         )
@@ -324,10 +293,11 @@ class Follower:
         elif isinstance(outcome, UnwantedError):
             if not self._is_awaited():
                 self._sleep()
-                self._update_report(Rest())  # the last verdicts may be of files that are gone
+                # The last verdicts may be of files that are gone.
+                self.report.update(self._known.faults, self._config_fault, Rest())
                 return
         elif job.is_examination:
-            self._note_unexamined(build, outcome)
+            self._known.note_unexamined(build, outcome)
         else:
             self._note_failure(build, outcome)
         self._advance()
@@ -335,14 +305,8 @@ class Follower:
     def _give_up_examining(self, build: Build, job: Job) -> None:
         if self._jobs.get(build) is job:
             self._jobs.pop(build).dropped.set()
-            self._note_unexamined(build, "it takes too long")
+            self._known.note_unexamined(build, "it takes too long")
             self._advance()
-
-    def _note_unexamined(self, build: Build, why: object) -> None:
-        log.warning(
-            "%s/%s can't be compared with later versions: %s", self.name, build.version, why
-        )
-        self._traits[build] = None
 
     def _note_slow(self, job: Job) -> None:
         if self._wanted and not self._wanted.is_explicit:
@@ -350,34 +314,22 @@ class Follower:
             self._advance()
 
     def _note_built(self, build: Build, built: Built) -> None:
-        self._faults.pop(build, None)
-        self._infos[build], self._traits[build] = built.info, built.traits
-        if self._plan and build in self._plan.builds.values():
-            self.description = self._described(self._plan)
-        if built.loaded:
-            self._verified.add(build)
-            if self.is_awake:
-                self._open[build] = built.loaded
-            else:
-                self._retire(built.loaded)
+        self._known.note_built(build, built)
+        if self._is_planned(build):
+            self._adopt(self._plan)  # with what the load has shown
+        if built.loaded and self.is_awake:
+            self._open[build] = built.loaded
+        elif built.loaded:
+            self._retire(built.loaded)
 
     def _note_failure(self, build: Build, error: Exception) -> None:
-        self._faults[build] = fault = self._fault_after(self._faults.get(build), error)
-        self._failed.add(build)
-        is_planned = self._plan and build in self._plan.builds.values()
-        if is_planned and build not in self._verified and not isinstance(fault.error, StoreError):
-            # It could be described but not loaded, so go back to the last plan that served.
-            self._plan = self._served
-            self.description = self._described(self._plan) if self._plan else None
+        self._known.note_failure(build, error)
+        is_broken = build not in self._known.verified and not isinstance(error, StoreError)
+        if is_broken and self._is_planned(build):  # it could be described, but not loaded
+            self._adopt(self._served)
 
-    def _fault_after(self, earlier: Fault | None, error: Exception) -> Fault:
-        if isinstance(error, StoreError):
-            metrics.STORE_ERRORS.inc()
-        elif isinstance(error, TooLargeError):
-            metrics.REFUSALS.labels(model_label(self.name)).inc()
-        if not isinstance(error, StartupError):
-            error = StartupError(first_line(error))
-        return Fault.after(earlier, error)
+    def _is_planned(self, build: Build) -> bool:
+        return self._plan is not None and build in self._plan.builds.values()
 
     def _sleep(self) -> None:
         self.is_awake, self._rest, self.demand.since_load = False, None, 0
