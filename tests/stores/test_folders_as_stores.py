@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from pixrelay.stores import Entry
 from pixrelay.stores.folder import Folder
+from pixrelay_predictor.storage.layout import group_by_model
 from tests.repository.support import add_version, write_onnx
 from tests.support.services import run
 
@@ -39,11 +41,16 @@ def test_links_that_lead_back_are_skipped_and_others_followed(models):
 
 def test_an_unreadable_folder_is_one_fault(models):
     (models / "a/1").chmod(0)
+    (models / "b/config.yaml").symlink_to("../a/1/model.pt")  # it must not look deleted
     # Root reads everything, unless it gives up its capabilities.
     plain = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.geteuid() == 0 else ()
     found = subprocess.check_output([*plain, sys.executable, "-c", LIST, models], text=True)
     (models / "a/1").chmod(0o700)
-    assert found.strip() == str([("a/1/", "Permission denied"), ("b/1/model.pt", "")])
+    denied = "Permission denied"
+    expected = [("a/1/", denied), ("b/1/model.pt", ""), ("b/config.yaml/", denied)]
+    assert found.strip() == str(expected)
+    listings, _ = group_by_model(Entry(path, 0, "", fault) for path, fault in expected)
+    assert [listing.fault for listing in listings.values()] == ["", f"config.yaml: {denied}"]
 
 
 def test_a_file_is_created_once(tmp_path):

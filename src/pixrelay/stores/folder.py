@@ -1,5 +1,6 @@
 """A folder on this machine, as a store."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pixrelay.settings import MIB
 from pixrelay.stores import Entry, NoSuchFileError, Place, StoreError, is_hidden
 
 _Identity = tuple[int, int]
+_LEADS_NOWHERE = errno.ENOENT, errno.ELOOP, errno.ENOTDIR  # it is being deleted, or is a bad link
 
 
 class Folder(Place):
@@ -63,11 +65,11 @@ class Folder(Place):
                         yield _entry(path, found.stat())
                     elif os.path.isdir(found) and (own := _identity(found.stat())) not in above:  # noqa: PTH112
                         yield from self._walk(f"{path}/", above | {own})
-                    elif not found.is_symlink():
-                        found.stat()  # It raises in a folder that may be listed but not entered.
-                except FileNotFoundError:  # it is being deleted
-                    continue
+                    else:  # It may lie where we can't look, as behind a link to a failed mount.
+                        found.stat()
                 except OSError as error:
+                    if error.errno in _LEADS_NOWHERE:
+                        continue
                     if is_file:
                         raise
                     yield Entry(f"{path}/", 0, "", fault=error.strerror or str(error))

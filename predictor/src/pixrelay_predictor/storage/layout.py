@@ -44,6 +44,9 @@ def group_by_model(entries: Iterable[Entry]) -> tuple[dict[str, Listing], set[st
                 warnings.add(f"{name}/ is ignored: a name has letters, digits, '_', '.' and '-'")
             case [name, ""]:
                 models.setdefault(name, Listing()).fault = entry.fault
+            case [name, file, ""] if entry.fault and file in (CONFIG, TRITON_CONFIG):
+                # It must not count as deleted, or the newest version would get all the traffic.
+                models.setdefault(name, Listing()).fault = f"{file}: {entry.fault}"
             case [name, _]:
                 models.setdefault(name, Listing()).shared.append(entry)
             case [name, version, _, *_] if VERSION.fullmatch(version):
