@@ -21,6 +21,8 @@ def job_for(release):
     text = text.replace("//pixrelay-transformer", f"//{release.resource('transformer')}")
     job = yaml.safe_load(text)
     job["spec"]["template"]["spec"]["containers"][0]["image"] = "pixrelay-transformer:e2e"
+    # Otherwise each failure doubles the wait of every shard, to over five minutes after six.
+    job["spec"].setdefault("backoffLimitPerIndex", job["spec"].get("backoffLimit"))
     return json.dumps(job)
 
 
@@ -29,7 +31,7 @@ def test_a_job_whose_pods_are_killed_gives_a_row_each(release, namespace, seawee
     def running_pods():
         selector = "batch.kubernetes.io/job-name=pixrelay-bulk"
         pods = namespace.core.list_namespaced_pod(namespace.name, label_selector=selector).items
-        return [pod.metadata.name for pod in pods if pod.status.phase == "Running"]
+        return {pod.metadata.name for pod in pods if pod.status.phase == "Running"} - killed
 
     def answered():
         return sum(release.served(pod, status="200") for pod in release.pods("transformer"))
@@ -41,8 +43,8 @@ def test_a_job_whose_pods_are_killed_gives_a_row_each(release, namespace, seawee
     namespace.kubectl("apply", "--filename=-", input=job_for(release))
     killed = set()
     for _ in range(2):
-        wait_for("three new pods", lambda: len(set(running_pods()) - killed) == 3)
-        enough = answered() + 150
+        wait_for("three new pods", lambda: len(running_pods()) == 3)
+        enough = answered() + 100
         wait_for("some answers", lambda enough=enough: answered() >= enough)
         killed.update(pods := running_pods())
         namespace.kubectl("delete", "pods", *pods, "--grace-period=0", "--force")

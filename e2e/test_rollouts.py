@@ -63,7 +63,9 @@ def test_bad_uploads_and_a_rollback_fail_no_request(release, namespace, seaweed,
     put("colour/1/model.onnx", colour_model(1000))
     predictor = {"modelRepository": "s3://models/repo", "modelControl": "poll", "replicas": 2}
     predictor |= {"storageSecretName": "storage"}
-    predictor["resources"] = {"requests": {"memory": "256Mi"}, "limits": {"memory": "700Mi"}}
+    # With the chart's CPU request, a node of two CPUs has no room for the rollout's third pod.
+    requests = {"cpu": "100m", "memory": "256Mi"}
+    predictor["resources"] = {"requests": requests, "limits": {"memory": "700Mi"}}
     release.install(values={"predictor": predictor})
     old_pods = restarts()
     with load(release, "colour") as replies:
@@ -81,9 +83,10 @@ def test_bad_uploads_and_a_rollback_fail_no_request(release, namespace, seaweed,
         for pod in old_pods:
             wait_for(
                 "the large version to be refused",
-                lambda pod=pod: release.metric(pod, "pixrelay_repository_faults", model="colour"),
+                lambda pod=pod: release.metric(pod, "pixrelay_model_refusals_total"),
             )
-            assert "--memory-limit" in namespace.kubectl("logs", pod)
+            assert release.metric(pod, "pixrelay_repository_faults", model="colour")
+            assert "is left for models; raise --memory-limit" in namespace.kubectl("logs", pod)
         assert "3" not in {reply.version for reply in replies}
         put("colour/config.yaml", CONFIG + b"traffic: {1: 100}")
 
@@ -92,7 +95,7 @@ def test_bad_uploads_and_a_rollback_fail_no_request(release, namespace, seaweed,
         wait_for("the new pod to exit", lambda: any(restarts().values()))
         [new_pod] = restarts().keys() - old_pods.keys()
         [status] = release.pods("predictor")[new_pod].status.container_statuses
-        assert "other" in status.last_state.terminated.message
+        assert "can't serve other" in status.last_state.terminated.message
         assert not status.ready
         assert old_pods.items() <= restarts().items()
         assert release.deployment("predictor").status.ready_replicas == 2
