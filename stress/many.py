@@ -65,7 +65,8 @@ def _small(resnet):
 
 def _predictor(repository, *flags, **options):
     flags = "--model-repository", repository, "--model-control", "lazy", *flags
-    return running("predictor", *flags, **options)
+    # The copies take gigabytes, which would push the user's own conversions out of their cache.
+    return running("predictor", *flags, "--cache-dir", repository.parent / "cache", **options)
 
 
 async def _ask(post, number):
