@@ -82,6 +82,14 @@ def test_a_layer_keeps_its_outputs_on_other_inputs(kind):
     assert 1e-4 < relative_error(KINDS[kind], np.linspace(0.5, 2, CHANNELS)) < 0.03
 
 
+def test_a_shortcut_does_not_read_channels_that_were_scaled_for_a_convolution():
+    def block(x):
+        x = ops.maximum(x, np.float32(-1e-4))  # as after SiLU, it is all but unsigned
+        return ops.multiply(convolved(x, 1), np.float32(0.01)) + x
+
+    assert relative_error(block, np.geomspace(1, 30, CHANNELS)) < 0.03
+
+
 def test_one_wide_channel_does_not_coarsen_the_others():
     scales = np.ones(CHANNELS)
     scales[0] = 100

@@ -33,6 +33,11 @@ class _Grid:
     zeros: Array
     lowest: int  # of the 256 levels: 0 or -128
 
+    @property
+    def only_rounds(self) -> bool:
+        """It neither scales nor shifts a channel, so an operation without weights can read it."""
+        return self.lowest == 0 and not (self.zeros.any() or np.ptp(self.steps))
+
 
 @dataclass(frozen=True)
 class _Rounded:
@@ -55,7 +60,7 @@ class Unit:
 
 def rounded(node: ov.Node, layers: Sequence[Layer], seen: Statistics, top: int) -> Unit:
     """`node` is the first layer's. `top` is the largest level that a weight may have."""
-    strengths = (0,) if _shortcuts(node, not seen.reach[0].any()) else _STRENGTHS
+    strengths = (0,) if _shortcuts(node) and not seen.reach[0].any() else _STRENGTHS
     choices, pads = [*product(strengths, _HEADROOMS)], any(layer.pads for layer in layers)
     grids = [_grid(_limits(seen.reach, *each), pads=pads) for each in choices]
     clipped = [_clipping(seen, _limits(seen.second_reach, *each)) for each in choices]
@@ -134,12 +139,12 @@ def _rounded_kernels(exact: Array) -> Array:
     return levels
 
 
-def _shortcuts(node: ov.Node, is_unsigned: bool) -> list[ov.Input]:
+def _shortcuts(node: ov.Node) -> list[ov.Input]:
     """The residual sums that share a convolution's input, and had better read it in INT8 too.
 
     The wide tensors between a ResNet's blocks then never exist as floats.
     """
-    if node.get_type_name() == "MatMul" or not is_unsigned:
+    if node.get_type_name() == "MatMul":
         return []
     ports = node.input_value(0).get_target_inputs()
     return [port for port in ports if port.get_node().get_type_name() == "Add"]
@@ -152,7 +157,7 @@ def with_int8(original: ov.Model, units: Iterable[Unit]) -> ov.Model:
         layers = [nodes[layer.name] for layer in unit.layers]
         grid, value = unit.grid, layers[0].input_value(0)
         ports = [node.input(0) for node in layers]
-        ports += _shortcuts(layers[0], grid.lowest == 0 and not grid.zeros.any())
+        ports += _shortcuts(layers[0]) if grid.only_rounds else []
         pool = value.get_node()
         if pool.get_type_name() == "MaxPool" and not unit.is_dense and _only(ports, value):
             ports = [pool.input(0)]  # the same result, from a quarter of the bytes
