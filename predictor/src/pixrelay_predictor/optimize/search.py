@@ -7,7 +7,7 @@ is then judged on the other half.
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -25,11 +25,12 @@ log = logging.getLogger(__name__)
 
 # The best of several builds is often a lucky one, so it must pass by this many standard errors.
 _MARGIN = 1.645
+_LUCK = 2  # standard errors by which a build may still improve on the photos that are left
 _LEAST_GAIN = 1.03  # for which a coarser precision is worth it
 # The photos after which a build may be dropped as slow, dropped as wrong, or accepted.
 _TO_TIME, _TO_FAIL, _TO_PASS = 16, 24, 100
 _SECONDS_TO_TIME = 1  # a quick model needs more photos for that
-_PASSES, _SLOWER, _FAILS = "passes", "no faster", "agrees too little"
+_PASSES, _SLOWER, _FAILS, _CLOSE = "passes", "no faster", "agrees too little", "too close to call"
 
 
 class Build(NamedTuple):
@@ -62,8 +63,8 @@ class Search:
             step = f"Judging {self._name(build)} on the held-out photos"
             try:
                 *_, score = self._judge.scores(conversion, self._judge.held_out, step)
-            except ModelError as error:
-                result.verdict = f"fails on a held-out photo: {error}"
+            except (ModelError, RuntimeError) as error:
+                result.verdict = f"fails on a held-out photo: {gist(error)}"
                 continue
             self._check_evidence(score.agreement)
             if not score.agreement.value < self._least:
@@ -82,25 +83,25 @@ class Search:
 
     def _fastest(self) -> Build | None:
         """Of those that pass on the photos for choosing."""
-        best, to_beat = None, 0 if self._only_int8 else _LEAST_GAIN
-        floor = to_beat
-        precisions: list[Precision] = ["BF16", "FP32"] if has_bf16() else ["FP32"]
-        for precision in precisions:
-            for build in self._builds(precision):
+        floor = 0 if self._only_int8 else _LEAST_GAIN
+        best, to_beat = None, floor
+        for series in self._series():
+            for build in series:
                 result = self._result(build, to_beat)
                 if result.verdict == _PASSES and result.speed_up > to_beat:
-                    # FP32 wins a tie with BF16, as it is more exact and runs anywhere.
                     best, to_beat = build, max(floor, result.speed_up / _LEAST_GAIN)
-                # The next builds have less in INT8, so they are slower still.
-                if build == best or (build.units and 0 < result.speed_up <= to_beat):
                     break
-        # Where INT8 is slow, this may beat all of it.
-        if has_bf16() and not self._only_int8:
-            to_beat = self._results[best].speed_up / _LEAST_GAIN if best else floor
-            result = self._result(build := Build((), "BF16"), max(floor, to_beat))
-            if result.verdict == _PASSES and result.speed_up > max(floor, to_beat):
-                best = build
+                if 0 < result.speed_up <= to_beat:
+                    break
         return best
+
+    def _series(self) -> Iterator[Iterable[Build]]:
+        """Each runs from its fastest build down. A later one wins a tie, as it rounds less."""
+        if has_bf16():
+            yield self._builds("BF16")
+        yield self._builds("FP32")
+        if has_bf16() and not self._only_int8:  # where INT8 is slow, this may beat all of it
+            yield [Build((), "BF16")]
 
     def _builds(self, precision: Precision) -> Iterator[Build]:
         """The sensitive layers are looked for only if they turn out to matter."""
@@ -120,32 +121,37 @@ class Search:
         return known
 
     def _tried(self, build: Build, to_beat: float) -> Result:
-        conversion, photos = self._layers.build(*build), self._judge.for_choosing
+        photos, step = self._judge.for_choosing, f"Trying {self._name(build)}"
         try:
-            for score in self._judge.scores(conversion, photos, f"Trying {self._name(build)}"):
+            for score in self._judge.scores(self._layers.build(*build), photos, step):
                 figure = score.agreement
                 is_timed = score.photos >= max(_TO_TIME, _SECONDS_TO_TIME / score.seconds)
                 if is_timed and score.speed_up <= to_beat:
                     return Result(_SLOWER, score)
-                if score.photos >= _TO_FAIL and figure.value + figure.error < self._least:
-                    return Result(_FAILS, score)
+                may_fail = score.photos >= min(_TO_FAIL, len(photos))
+                if may_fail and self._falls_short(build, figure, score.photos / len(photos)):
+                    return Result(_FAILS if figure.value < self._least else _CLOSE, score)
                 if score.photos >= _TO_PASS and figure.low >= self._least:
                     break
         except (ModelError, RuntimeError) as error:
             log.debug("%s failed", self._name(build), exc_info=True)
             return Result(f"fails: {gist(error)}")
         self._check_evidence(figure)
-        if figure.value < self._least:
-            return Result(_FAILS, score)
-        if figure.value - _MARGIN * figure.error < self._least and not self._is_last_resort(build):
-            return Result("too close to call", score)
         return Result(_PASSES if score.speed_up > to_beat else _SLOWER, score)
+
+    def _falls_short(self, build: Build, figure: Figure, done: float) -> bool:
+        """Whether it would miss its margin even with luck, after that share of the photos."""
+        margin = 0 if self._is_last_resort(build) else _MARGIN
+        errors = _LUCK * math.sqrt(1 - done) - margin * math.sqrt(done)
+        return figure.value + errors * figure.error < self._least
 
     def _is_last_resort(self, build: Build) -> bool:
         """The user asked for INT8, and no build with it is safer. The held-out photos decide."""
         if not (self._only_int8 and build.precision == "FP32"):
             return False
-        return build.units == [self._layers.all, *self._safer][-1]
+        if build.units == self._layers.all:
+            return len(build.units) == 1
+        return build.units == self._safer[-1]
 
     def _check_evidence(self, agreement: Figure) -> None:
         if self._least and math.isnan(agreement.value):

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from pixrelay.errors import StartupError
 from pixrelay.tensors import Array, Tensors
-from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
+from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, gist
 from pixrelay_predictor.openvino.conversion import Conversion
 from pixrelay_predictor.openvino.int8 import Unit, rounded, with_int8
 from pixrelay_predictor.openvino.layers import (
@@ -25,7 +26,8 @@ Units = tuple[Unit, ...]
 
 _NEGLIGIBLE_WORK = 0.001  # of the whole; such layers, often a model's heads, could only do harm
 _FIRST_CUTS = (0.5, 0.8, 0.95)  # shares of the work, from the least noisy layers on
-_SPLITS = 5
+_MOST_PROBES = 14  # builds that are compiled to find the sensitive layers
+_NOTICEABLE_WORK = 0.02  # of the whole; less than this in INT8 gains no measurable time
 _LEAST_PROGRESS = 0.7  # a build is worth trying with this share of the last one's error, or less
 
 
@@ -34,7 +36,12 @@ class Layers:
         self._judge, self._graph = judge, with_plain_weights(judge.fp32.graph)
         # From the end, so that a build meets them last and can't shine on them alone.
         self.photos = judge.for_choosing[-_affordable(judge, seconds=15, fewest=32, most=100) :]
-        units = self._calibrated()
+        try:
+            units = self._calibrated()
+        except RuntimeError as error:
+            raise StartupError(
+                f"OpenVINO can't calibrate it ({gist(error)}); leave --calibration out"
+            ) from None
         self._work = _work(units)
         self.all = tuple(unit for unit in units if unit.work >= _NEGLIGIBLE_WORK * self._work)
 
@@ -53,13 +60,19 @@ class Layers:
         """Ever smaller ones. Each leaves out what does the most harm for the work that it saves."""
         harms = self._harms()
         parts = sorted(harms, key=lambda part: harms[part] / _work(part))
-        selections, last_harm = [], sum(harms.values())
+        selections: list[Units] = []
+        last_harm = sum(harms.values())
         for count in range(len(parts) - 1, 0, -1):
             harm = sum(harms[part] for part in parts[:count])
             if harm <= _LEAST_PROGRESS * last_harm or count == 1:
                 selections.append(sum(parts[:count], ()))
                 last_harm = harm
-        return selections
+        # Of selections that are about as fast, only the safest is worth a trial.
+        distinct = selections[-1:]
+        for units in reversed(selections):
+            if self.share(units) >= self.share(distinct[0]) + _NOTICEABLE_WORK:
+                distinct.insert(0, units)
+        return distinct
 
     def _calibrated(self) -> Units:
         if not (groups := layers_by_input(self._graph)):
@@ -81,28 +94,43 @@ class Layers:
     def _harms(self) -> dict[Units, float]:
         """The error in the outputs with one part of the layers in INT8, for each of a dozen.
 
-        A build for each layer would take too long. So layers whose predicted noise is alike are
-        tried together, and the most harmful parts are then split by their place in the graph.
+        A build for each layer would take too long. So layers that are alike are tried together,
+        and the most harmful parts are then split by their place in the graph.
         """
+        if len(parts := _alike(self.all)) < 2:
+            return {}
         photos = self._judge.for_choosing[: _affordable(self._judge, seconds=3, fewest=4, most=16)]
         expected = self._judge.outputs(photos)
 
         def harm(part: Units) -> float:
-            return _error(self._judge.outputs(photos, self.build(part, "FP32").engine()), expected)
+            try:
+                got = self._judge.outputs(photos, self.build(part, "FP32").engine())
+            except RuntimeError:  # one of these layers can't run in INT8
+                return len(expected[0])  # the largest error that there is
+            return _error(got, expected)
 
-        parts = _cut(sorted(self.all, key=lambda unit: unit.noise / unit.work), _FIRST_CUTS)
-        if len(parts) < 2:
-            return {}
         harms = {part: harm(part) for part in tracked(parts, "Looking for sensitive layers")}
-        for _ in tracked(range(_SPLITS), "Narrowing them down"):
-            if worst := max(
-                (part for part in harms if len(part) > 1), key=harms.__getitem__, default=()
-            ):
+        for _ in tracked(range((_MOST_PROBES - len(parts)) // 2), "Narrowing them down"):
+            large = [
+                part for part in harms if len(part) > 1 and self.share(part) > _NOTICEABLE_WORK
+            ]
+            if worst := max(large, key=harms.__getitem__, default=()):
                 del harms[worst]
-                harms |= {
-                    half: harm(half) for half in _cut(sorted(worst, key=self.all.index), [0.5])
-                }
+                halves = _cut(sorted(worst, key=self.all.index), [0.5])
+                harms |= {half: harm(half) for half in halves}
         return harms
+
+
+def _alike(units: Units) -> list[Units]:
+    """Parts whose layers lie in one section of the graph, and have about the same predicted noise.
+
+    The sections meet at the last convolution. Noise is magnified quite differently in convolutions
+    and in the attention that may follow them, which no prediction for a single layer can show.
+    """
+    last = max((index for index, unit in enumerate(units) if not unit.is_dense), default=0)
+    smaller, larger = sorted((units[:last], units[last:]), key=_work)
+    parts = _cut(sorted(larger, key=lambda unit: unit.noise / unit.work), _FIRST_CUTS)
+    return [*parts, smaller] if smaller else parts
 
 
 def _affordable(judge: Judge, *, seconds: float, fewest: int, most: int) -> int:
