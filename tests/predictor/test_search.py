@@ -30,7 +30,9 @@ from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.openvino import folder
 from pixrelay_predictor.openvino.conversion import Conversion
 from pixrelay_predictor.openvino.tuning import has_bf16, has_vnni
+from pixrelay_predictor.optimize.judge import Judge
 from pixrelay_predictor.optimize.photos import Album
+from pixrelay_predictor.optimize.sensitivity import Layers
 
 RECIPE = Recipe(size=8, mode="squash", mean=0, std=1)
 MIXES = np.random.default_rng(0).uniform(0.5, 1, (16, 3)).astype(np.float32) + np.eye(16, 3, 0, "f")
@@ -75,6 +77,11 @@ def answer(path, image=IMAGE):
     return load(path).engine.run({"x": image}, alone=False)["y"]
 
 
+def judge_of(model, photos):
+    loaded = load(model)
+    return Judge(loaded.artifact.conversion, loaded.info, Album(str(photos)))
+
+
 def retuned(path, **tuning):
     manifest = json.loads((file := path / folder.MANIFEST).read_text())
     file.write_text(json.dumps(manifest | {"tuning": manifest["tuning"] | tuning}))
@@ -96,12 +103,40 @@ def test_without_int8_it_writes_a_build_that_passes(tmp_path):
 
 def test_a_build_that_passes_only_on_the_photos_that_chose_it_is_not_written(tmp_path):
     model, photos = write_model(tmp_path / "m"), write_photos(tmp_path / "photos")
-    for photo in Album(str(photos)).photos(RECIPE)[:20]:  # INT8 will be calibrated for the dark
+    for photo in [*Album(str(photos)).photos(RECIPE)][:20]:  # INT8 will be calibrated for the dark
         file = photos / photo.entry.path
         Image.open(file).point(lambda level: level // 8).save(file)
     with pytest.raises(StartupError, match="agrees too little"):
         optimized(model, tmp_path / "out", "--int8", "--calibration", photos)
     assert not (tmp_path / "out").exists()
+
+
+def test_convolutions_are_offered_without_the_touchy_dense_layers_after_them(tmp_path):
+    def convolutions_then_dense(x):
+        x, random = mixed(x), np.random.default_rng(0)
+        for _ in range(8):
+            x = mixed(ops.relu(x), (np.eye(16) + random.normal(0, 0.05, (16, 16))).astype("f"))
+        x = ops.transpose(ops.reshape(x, [1, 16, 64], False), [0, 2, 1])
+        for _ in range(4):  # each magnifies its own rounding, and none that it is given
+            gains = random.uniform(1, 2, 16).astype("f")
+            x = x + (ops.matmul(x, np.diag(gains), False, False) - x * gains) * (100 * gains)
+        return ops.reduce_mean(x, [1])
+
+    model = write_model(tmp_path / "m", convolutions_then_dense)
+    selections = Layers(judge_of(model, write_photos(tmp_path / "photos", 8))).safer_selections()
+    assert max(len(units) for units in selections if not any(u.is_dense for u in units)) >= 8
+
+
+def test_neither_the_photos_nor_their_answers_stay_in_memory(tmp_path):
+    model = write_model(tmp_path / "m", mixed, Recipe(size=64, mode="squash"))
+    photos = write_photos(tmp_path / "photos", 64)
+    tracemalloc.start()
+    judge = judge_of(model, photos)
+    *_, score = judge.scores(judge.fp32, judge.held_out, "Trying")
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (score.photos, score.agreement.value) == (32, 1)
+    assert kept < 8 * 16 * 64 * 64 * 4  # the outputs of eight photos
 
 
 def test_a_video_among_the_photos_is_not_read(tmp_path):
@@ -111,7 +146,7 @@ def test_a_video_among_the_photos_is_not_read(tmp_path):
             file.write(b"\0\0\0\x18ftypmp42")
             file.truncate(size)
     tracemalloc.start()
-    found = Album(str(photos)).photos(RECIPE)
+    found = [*Album(str(photos)).photos(RECIPE)]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (len(found), peak < 32 << 20) == (4, True)
@@ -122,6 +157,25 @@ def test_what_a_killed_run_left_is_cleared_away(tmp_path):
     (draft / "model.bin").write_text("half")
     optimized(write_model(tmp_path / "m"), tmp_path / "out")
     assert {file.name for file in (tmp_path / "out").iterdir()} == {*folder.FILES}
+
+
+def test_a_users_folder_with_a_drafts_name_is_kept(tmp_path):
+    model = write_model(tmp_path / "m")
+    for output in (tmp_path / "out", model):
+        (output / ".partial-results").mkdir(parents=True)
+        (output / ".partial-results/notes.txt").write_text("precious")
+    with pytest.raises(StartupError, match="did not write it"):
+        optimized(model, tmp_path / "out")
+    optimized(model, model)
+    assert (model / ".partial-results/notes.txt").read_text() == "precious"
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_model_is_read(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StartupError, match="file is no writable folder"):
+        optimized(tmp_path / "missing", tmp_path / "file/out")
+    result = CliRunner().invoke(optimize, ["--output", "s3://models/m"])
+    assert (result.exit_code, "give a local folder" in result.output) == (2, True)
 
 
 def test_a_version_of_a_repository_is_optimized_with_its_config(tmp_path):
@@ -181,6 +235,7 @@ def on_avx2(root):
     with pytest.raises(StartupError, match=r"made for a processor with VNNI.*optimize"):
         load(root / "int8")
     np.testing.assert_array_equal(answer(root / "bf16"), answer(root / "m"))
+    assert "Wrote m in FP32" in optimized(root / "bf16", root / "again")
     optimized(root / "m", root / "portable", "--int8", "--calibration", root / "photos")
     np.testing.assert_allclose(answer(root / "portable"), answer(root / "m"), rtol=0.02)
 

@@ -18,7 +18,7 @@ from pixrelay.stores.places import is_url
 )
 @click.option(
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=click.Path(file_okay=False),
     required=True,
     help="Folder to write: new, empty, or written by this command before.",
 )
@@ -43,13 +43,15 @@ from pixrelay.stores.places import is_url
     "are held out. Too few photos to decide cost only a warning.",
 )
 def optimize(
-    output: Path, int8: bool, calibration: str | None, min_agreement: float, **values: Any
+    output: str, int8: bool, calibration: str | None, min_agreement: float, **values: Any
 ) -> None:
     """Write a model folder that starts at once and needs no torch, and find its fastest build."""
     if int8 and not calibration:
         raise click.UsageError("--int8 needs --calibration PHOTOS")
+    if is_url(output):
+        raise click.BadParameter("give a local folder, and upload it", param_hint="--output")
     if calibration is not None and not (is_url(calibration) or Path(calibration).is_dir()):
         raise click.BadParameter(f"{calibration!r} is no folder", param_hint="--calibration")
     settings = settings_from(ModelSettings, values)
     command = require("pixrelay_predictor.optimize")
-    command.optimize(settings, output, calibration, min_agreement, only_int8=int8)
+    command.optimize(settings, Path(output), calibration, min_agreement, only_int8=int8)

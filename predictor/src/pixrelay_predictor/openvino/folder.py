@@ -21,7 +21,7 @@ from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.openvino.artifact import Findings, OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import Conversion
 from pixrelay_predictor.openvino.text_tower import TEXT_FILES, OpenVinoTexts
-from pixrelay_predictor.openvino.tuning import Tuning
+from pixrelay_predictor.openvino.tuning import Tuning, has_bf16
 
 FORMAT_VERSIONS = (1, 2, 3)  # the last is the one that is written
 MANIFEST, GRAPH, WEIGHTS = FILES = "pixrelay.json", "model.xml", "model.bin"
@@ -66,10 +66,11 @@ def read(folder: Path) -> OpenVinoArtifact:
             if not findings.is_whole and zlib.crc32(content) != manifest["crc32"][name]:
                 raise ValueError(f"{name} does not match its checksum")
         conversion = _parse(manifest, xml, weights)
-        if texts := manifest.get("texts"):
-            conversion = replace(
-                conversion, texts=OpenVinoTexts.read(texts, folder, is_whole=findings.is_whole)
-            )
+        if entry := manifest.get("texts"):
+            texts = OpenVinoTexts.read(entry, folder, is_whole=findings.is_whole)
+            if texts.precision == "BF16" and not has_bf16():  # AVX-512 would emulate it, slowly
+                texts = replace(texts, precision="FP32")
+            conversion = replace(conversion, texts=texts)
         findings.is_whole = True
     except (OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise StartupError(f"{folder} is damaged: {first_line(error)}") from None

@@ -1,33 +1,28 @@
 """`pixrelay optimize`: converts a model once, into a folder that serves without torch."""
 
-import shutil
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from pixrelay.errors import StartupError, first_line
-from pixrelay.model.text_files import read_json
+from pixrelay.errors import StartupError
 from pixrelay.settings import ModelSettings
 from pixrelay_predictor.artifact import LoadedModel
 from pixrelay_predictor.loading import load
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.loading.version_specs import spec_of_version
-from pixrelay_predictor.openvino import folder
 from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.batch_shapes import best_rows
 from pixrelay_predictor.openvino.conversion import Conversion
 from pixrelay_predictor.openvino.detector import DetectorArtifact
-from pixrelay_predictor.openvino.tuning import processor
+from pixrelay_predictor.openvino.tuning import Tuning, has_bf16, processor
 from pixrelay_predictor.optimize.judge import Judge
+from pixrelay_predictor.optimize.output import check_output, write_output
 from pixrelay_predictor.optimize.photos import Album
 from pixrelay_predictor.optimize.progress import say
 from pixrelay_predictor.optimize.search import Search
 from pixrelay_predictor.optimize.sizes import smaller_sizes
 from pixrelay_predictor.spec import ModelSpec
 from pixrelay_predictor.storage.urls import with_downloads
-
-_DRAFT = ".partial-"
 
 
 def optimize(
@@ -39,7 +34,7 @@ def optimize(
     only_int8: bool = False,
 ) -> None:
     """With `calibration`, a folder or bucket of photos, it searches for the fastest build."""
-    _check_output(output)
+    check_output(output)
     album = Album(calibration) if calibration else None
     with ExitStack() as downloads:
         spec = _spec(with_downloads(settings, downloads))
@@ -56,18 +51,17 @@ def optimize(
         if album:
             judge = Judge(conversion, info, album)
             conversion = Search(judge, min_agreement, only_int8=only_int8).fastest_build()
-            if conversion.texts:
+            if conversion.texts and has_bf16():
                 texts, verdict = conversion.texts.fastest()
                 conversion = replace(conversion, texts=texts)
                 print(verdict)
+        elif not conversion.quantization:  # an INT8 folder stays tied to where it was made
+            precision = conversion.tuning.precision if has_bf16() else "FP32"
+            conversion = replace(conversion, tuning=Tuning(precision, processor=processor()))
         if conversion.fixed_rows == 1 and not conversion.tuning.rows:
             tuning = replace(conversion.tuning, rows=best_rows(conversion, sample))
             conversion = replace(conversion, tuning=tuning)
-        if not conversion.quantization:  # an older INT8 folder was measured somewhere else
-            conversion = replace(
-                conversion, tuning=replace(conversion.tuning, processor=processor())
-            )
-        _write(conversion, spec.name, output)
+        write_output(conversion, spec.name, output)
         parts = filter(None, (conversion.quantization, conversion.tuning.precision))
         print(f"Wrote {spec.name} in {' and '.join(parts)}. Serve it with:")
         print(f"  pixrelay serve --model {output}", flush=True)
@@ -115,29 +109,3 @@ def _risk_in(conversion: Conversion) -> str | None:
         if spec.dtype in ("INT64", "UINT64", "UINT32"):
             return f"{spec.name} is {spec.dtype}, and OpenVINO computes in signed 32-bit integers"
     return None
-
-
-def _check_output(output: Path) -> None:
-    try:
-        if not output.exists() or all(each.name.startswith(_DRAFT) for each in output.iterdir()):
-            return
-    except OSError as error:
-        raise StartupError(f"can't write to {output}: {first_line(error)}") from None
-    manifest = output / folder.MANIFEST
-    if not (manifest.is_file() and {"version", "crc32"} <= read_json(manifest).keys()):
-        raise StartupError(f"{output} is not empty, and pixrelay optimize did not write it")
-
-
-def _write(conversion: Conversion, name: str, output: Path) -> None:
-    # File by file: the folder may be a mount, and a server may have the old weights mapped.
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        for abandoned in output.glob(f"{_DRAFT}*"):  # by a run that was killed
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=output, prefix=_DRAFT) as draft:
-            folder.write(conversion, name, Path(draft))
-            # The manifest goes first, so that the next run knows the folder if this one is killed.
-            for file in sorted(Path(draft).iterdir(), key=lambda f: f.name != folder.MANIFEST):
-                file.replace(output / file.name)
-    except (OSError, RuntimeError) as error:
-        raise StartupError(f"can't write to {output}: {first_line(error)}") from None

@@ -5,9 +5,10 @@ on the machine sways it far less than it does the clock. FP32 runs each photo on
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -22,16 +23,18 @@ from pixrelay.protocol.request import Reply
 from pixrelay.tasks import task_of
 from pixrelay.tensors import DTYPES, Tensors, as_one_row, row_count, rows_between
 from pixrelay_predictor.engines import Engine
+from pixrelay_predictor.engines.openvino_engine import gist
 from pixrelay_predictor.openvino.conversion import Conversion
 from pixrelay_predictor.openvino.tuning import Tuning
 from pixrelay_predictor.optimize.photos import Album, Photo
-from pixrelay_predictor.optimize.progress import tracked
+from pixrelay_predictor.optimize.progress import say, tracked
+from pixrelay_predictor.optimize.spool import Spool
 
 Round = tuple[Photo, ...]
 
 _ROUND = 8  # photos that are run, timed and judged together
 # A slow model gets no more photos than FP32 can run in this CPU time, or else the fewest.
-_FP32_SECONDS, _FEWEST_PHOTOS = 400, 200
+_FP32_SECONDS, _FEWEST_PHOTOS, _MOST_PHOTOS = 400, 200, 800
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,21 @@ class Judge:
         self.fp32, self.info, self.album = replace(fp32, tuning=Tuning()), info, album
         self.recipe = info.recipe
         self._engine = self._warm(self.fp32)
-        self._expected: dict[Round, tuple[list[Any], float]] = {}
-        photos = album.photos(self.recipe)
-        self.seconds = self.expected(next(rounds(photos[: len(photos) // 2])))[1]
-        photos = photos[: max(_FEWEST_PHOTOS, int(_FP32_SECONDS / self.seconds))]
+        self._spool = Spool()  # a raw answer can be larger than its photo
+        self._expected: dict[Round, tuple[Callable[[], list[Any]], float]] = {}
+        say("Reading photos")
+        unread = album.photos(self.recipe)
+        photos = [*islice(unread, 2 * _ROUND)]
+        if len(photos) < 2:
+            raise StartupError(
+                "--calibration needs different photos to calibrate on and to hold out, and has "
+                f"{len(photos)}; a few hundred are best. {_skipped(album)}".strip()
+            )
+        _, self.seconds = self._in_fp32(tuple(photos[: len(photos) // 2]))
+        wanted = min(max(_FEWEST_PHOTOS, int(_FP32_SECONDS / self.seconds)), _MOST_PHOTOS)
+        photos += islice(unread, wanted - len(photos))
+        if album.skipped:
+            say(_skipped(album))
         self.for_choosing, self.held_out = photos[: len(photos) // 2], photos[len(photos) // 2 :]
 
     def scores(
@@ -64,14 +78,14 @@ class Judge:
     ) -> Iterator[Score]:
         """One after each round, for all the photos so far. `shown` replaces them for the build.
 
-        Raises ModelError if the build's outputs make no answer.
+        Raises ModelError if the build's outputs make no answer, and RuntimeError if it can't run.
         """
         engine, agreement = self._warm(build), task_of(self.info).agreement(self.info)
         count, speed_ups, seconds = 0, [], []
         for own, seen in tracked(
             [*zip(rounds(photos), rounds(shown or photos), strict=True)], step
         ):
-            expected, fp32_seconds = self.expected(own)
+            expected, fp32_seconds = self._in_fp32(own)
             answers, build_seconds = self._answers(engine, seen)
             for pair in zip(expected, answers, strict=True):
                 agreement.add(*pair)
@@ -80,21 +94,23 @@ class Judge:
             seconds.append(build_seconds)
             yield Score(agreement.figure(), count, median(speed_ups), median(seconds))
 
-    def expected(self, photos: Round) -> tuple[list[Any], float]:
-        """FP32's answers, and its CPU time for a photo."""
-        if photos not in self._expected:
-            try:
-                self._expected[photos] = self._answers(self._engine, photos)
-            except ModelError as error:
-                names = ", ".join(photo.entry.path for photo in photos)
-                raise StartupError(f"in FP32, {error}, for one of {names}") from None
-        return self._expected[photos]
-
     def outputs(self, photos: Sequence[Photo], engine: Engine | None = None) -> list[Tensors]:
         """FP32's, unless another engine is given."""
         return [
             out for each in rounds(photos) for out in self._timed(engine or self._engine, each)[0]
         ]
+
+    def _in_fp32(self, photos: Round) -> tuple[list[Any], float]:
+        """Its answers, and its CPU time for a photo."""
+        if photos not in self._expected:
+            try:
+                answers, seconds = self._answers(self._engine, photos)
+            except (ModelError, RuntimeError) as error:
+                names = ", ".join(photo.entry.path for photo in photos)
+                raise StartupError(f"in FP32, {gist(error)}, for one of {names}") from None
+            self._expected[photos] = self._spool.keep(answers), seconds
+        read, seconds = self._expected[photos]
+        return read(), seconds
 
     def _answers(self, engine: Engine, photos: Round) -> tuple[list[Any], float]:
         outputs, seconds = self._timed(engine, photos)
@@ -124,7 +140,7 @@ class Judge:
         return self.fp32.sample_shapes[0][0]
 
     def _inputs(self, photo: Photo) -> Tensors:
-        image, spec = normalise(photo.pixels, self.recipe), self.fp32.inputs[0]
+        image, spec = normalise(photo.pixels(), self.recipe), self.fp32.inputs[0]
         if self._copies:
             image = np.stack([image] * self._copies)
         return {spec.name: image.astype(DTYPES[spec.dtype], copy=False)}
@@ -140,6 +156,11 @@ class Judge:
 
 def rounds(photos: Sequence[Photo]) -> Iterator[Round]:
     return (tuple(photos[start : start + _ROUND]) for start in range(0, len(photos), _ROUND))
+
+
+def _skipped(album: Album) -> str:
+    files = album.skipped
+    return f"Skipped {len(files)} files, such as {files[0]}" if files else ""
 
 
 def _on_every_core(engine: Engine, inputs: Sequence[Tensors]) -> list[Tensors]:

@@ -2,11 +2,8 @@
 
 import hashlib
 import random
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from pixrelay.errors import BadInputError, PixrelayError, StartupError, redact
 from pixrelay.imaging.geometry import Placement
@@ -14,18 +11,16 @@ from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.settings import ServerSettings
-from pixrelay.stores import Entry, StoreError
+from pixrelay.stores import Entry, StoreError, StoreUnavailableError, retried
 from pixrelay.stores.places import open_store
 from pixrelay.tensors import Array
-from pixrelay_predictor.optimize.progress import say, tracked
-
-_MOST_PHOTOS = 800
+from pixrelay_predictor.optimize.spool import Spool
 
 
 @dataclass(frozen=True, eq=False)
 class Photo:
     entry: Entry
-    pixels: Array
+    pixels: Callable[[], Array]
     placement: Placement
 
 
@@ -36,45 +31,36 @@ class Album:
         if not self._entries:
             raise StartupError(f"--calibration {redact(place)} holds no photos")
         random.Random(0).shuffle(self._entries)  # such folders are often sorted by class
+        self._spool = Spool()
+        self.skipped: list[str] = []  # each file so far that was no photo, and why
 
-    def photos(self, recipe: Recipe) -> list[Photo]:
+    def photos(self, recipe: Recipe) -> Iterator[Photo]:
         """Those that decode, each once: a copy of a calibration photo must not be held out."""
-        found: dict[bytes, tuple[Entry, int, tuple[int, ...], Placement]] = {}
-        problems = []
-        with tempfile.TemporaryFile() as file:
-            for entry in tracked(self._entries, "Reading photos"):
-                try:
-                    pixels, placement = self._prepared(entry, recipe)
-                except (PixrelayError, StoreError) as error:
-                    problems.append(f"{entry.path}: {error}")
-                    continue
-                if (key := hashlib.sha256(pixels.data).digest()) not in found:
-                    found[key] = entry, file.tell(), pixels.shape, placement
-                    file.write(pixels.data)
-                if len(found) == _MOST_PHOTOS:
-                    break
-            if problems:
-                say(f"Skipped {len(problems)} files, such as {problems[0]}")
-            if len(found) < 2:
-                raise StartupError(
-                    f"--calibration needs different photos to calibrate on and to hold out, and "
-                    f"has {len(found)}; a few hundred are best"
-                )
-            file.flush()
-            stored = np.memmap(file, np.uint8, "r")
-        return [
-            Photo(entry, np.ndarray(shape, np.uint8, stored, offset), placement)
-            for entry, offset, shape, placement in found.values()
-        ]
+        digests = set()
+        for entry in self._entries:
+            try:
+                pixels, placement = self._prepared(entry, recipe)
+            except StoreUnavailableError:
+                raise
+            except (PixrelayError, StoreError) as error:
+                self.skipped.append(f"{entry.path}: {error}")
+                continue
+            if (digest := hashlib.sha256(pixels.data).digest()) not in digests:
+                digests.add(digest)
+                yield Photo(entry, self._spool.keep(pixels), placement)
 
     def again(self, photos: Sequence[Photo], recipe: Recipe) -> list[Photo]:
         """A few of them, under another recipe."""
-        return [Photo(photo.entry, *self._prepared(photo.entry, recipe)) for photo in photos]
+        prepared = ((photo.entry, *self._prepared(photo.entry, recipe)) for photo in photos)
+        return [Photo(entry, self._spool.keep(pixels), place) for entry, pixels, place in prepared]
 
     def _prepared(self, entry: Entry, recipe: Recipe) -> Prepared:
+        return self._preprocessor.prepare(retried(lambda: self._read(entry)), recipe)
+
+    def _read(self, entry: Entry) -> bytes:
         if entry.size > ServerSettings.max_body_bytes:
             raise BadInputError("it is larger than a request may be")
         chunks = self._store.read(entry)
         if not media_type(start := next(chunks, b"")):
             raise BadInputError(f"it is no {FORMATS}")
-        return self._preprocessor.prepare(b"".join([start, *chunks]), recipe)
+        return b"".join([start, *chunks])
