@@ -21,8 +21,6 @@ def job_for(release):
     text = text.replace("//pixrelay-transformer", f"//{release.resource('transformer')}")
     job = yaml.safe_load(text)
     job["spec"]["template"]["spec"]["containers"][0]["image"] = "pixrelay-transformer:e2e"
-    # Otherwise each failure doubles the wait of every shard, to over five minutes after six.
-    job["spec"].setdefault("backoffLimitPerIndex", job["spec"].get("backoffLimit"))
     return json.dumps(job)
 
 

@@ -9,7 +9,7 @@ spec:
   completionMode: Indexed
   completions: 3 # as in --shard
   parallelism: 3
-  backoffLimit: 20
+  backoffLimitPerIndex: 20 # with backoffLimit, each failure would double the wait of every shard
   podReplacementPolicy: Failed # so that no two pods work on one shard
   template:
     spec:

@@ -1,4 +1,4 @@
-"""Downloads the public image suites of tests/README.md into a new folder: fetch_images.py FOLDER."""
+"""Downloads the public image suites of tests/README.md into the new folder that is named."""
 
 import json
 import shutil
