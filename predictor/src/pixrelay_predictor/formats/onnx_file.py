@@ -3,11 +3,13 @@
 import mmap
 import re
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pixrelay.errors import StartupError
 from pixrelay.model.facts import Facts
+from pixrelay.process.stamps import Stamp, stamp_of
 from pixrelay_predictor.formats.base import Files, Format
 from pixrelay_predictor.formats.sidecars import described_by_files, files_beside
 from pixrelay_predictor.formats.yolo import described_by_metadata
@@ -43,10 +45,16 @@ class OnnxFile(Format):
 def _external_data(onnx: Path) -> list[Path]:
     if not onnx.stat().st_size:
         raise StartupError(f"can't read {onnx}: it is empty")
+    names = _external_names(onnx, stamp_of(onnx))
+    return [path for name in names if (path := onnx.parent / name).is_file()]
+
+
+@lru_cache(1 << 14)  # The search holds the GIL for 0.3 s in 400 MB, and a load asks several times.
+def _external_names(onnx: Path, _: Stamp) -> tuple[str, ...]:
     with onnx.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         spans = [(found.end(), ord(found[1])) for found in _EXTERNAL_DATA.finditer(content)]
         names = {content[start : start + size].decode(errors="replace") for start, size in spans}
-    return [path for name in sorted(names) if (path := onnx.parent / name).is_file()]
+    return tuple(sorted(names))
 
 
 def _described(stated: Facts, graph: "OnnxGraph", spec: ModelSpec) -> Facts:

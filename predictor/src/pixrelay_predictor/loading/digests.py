@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from pixrelay.process.stamps import Stamp, stamp_of
 from pixrelay_predictor.formats.base import Format
 from pixrelay_predictor.spec import ModelSpec
 
@@ -24,12 +25,11 @@ def sha256_of(path: Path) -> str:
     if target.parent.name == "blobs" and len(target.name) == 64:
         return target.name  # the hub's cache names a large file after its content
     # Not the target's: a link through /proc/PID/root resolves to a path that we don't have.
-    status = path.stat()
-    return _hashed(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _hashed(path, stamp_of(path))
 
 
 @lru_cache(1 << 14)  # so that a model that is loaded again, among thousands, isn't read again
-def _hashed(path: Path, *_: int) -> str:
+def _hashed(path: Path, _: Stamp) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -16,6 +16,7 @@ from pixrelay.errors import StartupError, first_line
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.model.text_files import read_json
+from pixrelay.process.stamps import Stamp, stamp_of
 from pixrelay_predictor.analysis.probing import among_others, attempt, rows_vary
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core
 from pixrelay_predictor.openvino.artifact import Findings, OpenVinoArtifact
@@ -82,15 +83,13 @@ def read(folder: Path) -> OpenVinoArtifact:
     return OpenVinoArtifact(replace(conversion, facts=findings.facts), engine, findings)
 
 
-def _stamps(folder: Path) -> tuple[object, ...]:
-    """They change whenever a file does: a copy can keep a file's mtime, but not its ctime."""
+def _stamps(folder: Path) -> tuple[Stamp, ...]:
     names = (*FILES, *(name for name in TEXT_FILES if (folder / name).exists()))
-    files = ((folder / name).stat() for name in names)
-    return tuple((each.st_dev, each.st_ino, each.st_size, each.st_ctime_ns) for each in files)
+    return tuple(stamp_of(folder / name) for name in names)
 
 
 @lru_cache(1024)
-def _findings_for(stamps: tuple[object, ...]) -> Findings:
+def _findings_for(stamps: tuple[Stamp, ...]) -> Findings:
     return Findings()
 
 
