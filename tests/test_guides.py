@@ -78,7 +78,8 @@ def shows(output, expected):
 @pytest.fixture(scope="module")
 def after_the_tutorial(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tutorial")
-    (folder / "examples").symlink_to(ROOT / "examples")
+    for name in ("docs", "examples"):
+        (folder / name).symlink_to(ROOT / name)
     follow(TUTORIAL, folder)
     return folder
 
