@@ -7,6 +7,7 @@ channels, and the weights inversely, moves that difficulty into the weights, as 
 How much of it to move is chosen for each tensor, by the rounding noise that its statistics predict.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -87,7 +88,7 @@ def _clipping(seen: Statistics, limits: Array) -> Array:
     A peak is more than one value wide, and its loss doesn't average out as rounding does.
     """
     excess: Array = np.square((seen.reach - limits).clip(0)).sum(0)
-    return excess / seen.photos / max(1, float(seen.positions[0])) ** 0.5
+    return excess / (seen.photos * math.sqrt(max(1, seen.positions[0])))
 
 
 def _grid(limits: Array, *, pads: bool) -> _Grid:

@@ -106,7 +106,8 @@ def _layer(node: ov.Node) -> Layer | None:
 def statistics_graph(original: ov.Model, groups: Sequence[Sequence[Layer]]) -> ov.Model:
     """It has two outputs for each group, which `gathered` reads."""
     graph = original.clone()
-    nodes, outputs = nodes_of(graph), []
+    nodes = nodes_of(graph)
+    outputs: list[ov.Node] = []
     for layers in groups:
         value = nodes[layers[0].name].input_value(0)
         axes = list(range(value.get_partial_shape().rank.get_length()))

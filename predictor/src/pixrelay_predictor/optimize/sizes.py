@@ -27,7 +27,7 @@ def smaller_sizes(judge: Judge, build: Conversion, spec: ModelSpec) -> Iterator[
     own, photos = judge.recipe.size, judge.held_out[:_PHOTOS]
     if not task_of(judge.info).is_spatial or min(own) < 4 * _STRIDE:
         return
-    is_free = -1 in judge.recipe.sides_in(build.inputs[0].shape)
+    is_free = -1 in judge.recipe.sides_in(tuple(build.inputs[0].shape))
     yield (
         f"A smaller input, {'with this build' if is_free else 'in FP32'}, against FP32 at "
         f"{own[0]} x {own[1]} on {len(photos)} held-out photos. To write one, add its flag:"
