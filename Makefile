@@ -7,26 +7,35 @@ MANIFESTS := pyproject.toml transformer/pyproject.toml predictor/pyproject.toml
 SERVING := '.[bulk,coco,tracing]' ./transformer './predictor[torchserve,transformers]'
 LOCK := requirements-lock.txt
 TORCH_LOCK := requirements-torch.txt
+PIP_INSTALL := $(BIN)/pip install -c $(LOCK) --build-constraint $(LOCK)
 # A file's tests stay together, as they share its services. Each worker needs about 3 GB.
 PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-large test-quick lint format docs protos dist
+.PHONY: install install-serving run test test-large test-quick lint format docs protos dist
 
 install: $(VENV)/installed
+install-serving: $(VENV)/serving
+
+$(VENV)/installed: $(VENV)/serving
+	@echo "Installing the test and lint tools."
+	$(PIP_INSTALL) -e '.[dev]'
+	touch $@
 
 # A torch that the environment already has is kept, whichever build it is.
-$(VENV)/installed: $(MANIFESTS) $(LOCK) $(TORCH_LOCK)
+$(VENV)/serving: $(MANIFESTS) $(LOCK) $(TORCH_LOCK)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "$(VENV) was made by $$($(BIN)/python -V), and pixrelay needs 3.11 or later." \
 			"Delete $(VENV), then name a newer one: make install PYTHON=python3.12"; exit 1; }
 	$(BIN)/pip install --quiet --upgrade -c $(LOCK) pip
+	@echo "Step 1 of 2: installing PyTorch into $(VENV)."
 	$(BIN)/python -c 'import torch, torchvision' 2>/dev/null || \
 		$(BIN)/pip install --no-deps $(if $(TORCH_INDEX_URL),--index-url $(TORCH_INDEX_URL)) -r $(TORCH_LOCK)
-	$(BIN)/pip install -c $(LOCK) --build-constraint $(LOCK) $(addprefix -e ,$(SERVING) '.[dev]')
+	@echo "Step 2 of 2: installing pixrelay and its libraries. The first time, this takes some minutes."
+	$(PIP_INSTALL) $(addprefix -e ,$(SERVING))
 	touch $@
 
-run: install
+run: install-serving
 	$(BIN)/pixrelay serve $(ARGS)
 
 test: install
