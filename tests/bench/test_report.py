@@ -106,6 +106,7 @@ def test_saved_results_rewrite_only_the_marked_places(results, root):
 
 
 def test_duels_alone_replace_their_own_rows_and_draw_the_headline(root):
+    write_docs(Results(SETUP), root)  # Some goals depend on this machine's processor.
     before = (root / README).read_text().splitlines()
     resnet = duel("resnet50", pixrelay_int8=[60], tuned_int8=[50], litserve=[9], kserve_alone=[10])
     detr = duel("detr", pixrelay_optimized=[5], tuned_optimized=[5], litserve=[0.5])

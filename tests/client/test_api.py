@@ -262,7 +262,7 @@ def test_the_public_names_are_few_and_documented():
     assert set(pixrelay.__all__) <= set(dir(pixrelay))
     for kind in (Client, AsyncClient):
         public = {name for name in dir(kind) if not name.startswith("_")}
-        assert public == {"predict", "infer", "metadata", "close"}
+        assert public == {"predict", "embed_text", "infer", "metadata", "close"}
 
 
 def test_it_shares_a_process_with_kserve(tiny_fronts):

@@ -12,6 +12,8 @@ from tests.support.colours import write_colours
 from tests.support.requests import ok, png
 from tests.support.services import running, transformer_for
 
+READY = {"ready": True}
+
 
 def test_the_snippets_can_name_the_version_that_answered(page, live_repository):
     name = live_repository.add("classification", "traffic: {2: 100}")
@@ -43,7 +45,9 @@ def test_a_broken_model_is_named_and_the_others_work(page, live_repository):
     expect(page.locator("#result")).to_be_visible()
     page.get_by_role("link", name="API").click()
     expect(page.locator(".info")).to_contain_text("can't be served, and the log says why: a-broken")
-    expect(page.locator("[data-path='/v1/models/unused:predict']")).to_be_visible()
+    # Only the first few are described, and other tests may have added some.
+    [first, *_] = ok(live_repository.predictor.http.post("/v2/repository/index", json=READY))
+    expect(page.locator(f"[data-path='/v1/models/{first['name']}:predict']")).to_be_visible()
 
 
 def test_the_pages_load_none_of_a_thousand_lazy_models(page, tmp_path):
@@ -54,7 +58,7 @@ def test_the_pages_load_none_of_a_thousand_lazy_models(page, tmp_path):
     with running("predictor", *flags) as back, transformer_for(back, "grpc-v2") as front:
 
         def loaded():
-            index = ok(back.http.post("/v2/repository/index", json={"ready": True}))
+            index = ok(back.http.post("/v2/repository/index", json=READY))
             return [entry["name"] for entry in index]
 
         for service in (back, front):

@@ -26,7 +26,7 @@ from pixrelay_predictor.engines.torch_engine import autocast
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.pytorch.jit import restore_jit
-from pixrelay_predictor.registry.fixed import FixedRegistry
+from pixrelay_predictor.registry import create
 from tests.predictor.small_models import exported, here, new_call, traced
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
@@ -142,8 +142,8 @@ def test_a_dead_context_fails_liveness(monkeypatch, caplog):
     stream = SimpleNamespace(query=lambda: True)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: stream)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    registry = FixedRegistry(PredictorSettings(model=(here("tabular"),)))
-    registry._devices.add("cuda:0")
+    registry = create(PredictorSettings(model=(here("tabular"),)))
+    registry._opener.devices.add("cuda:0")
     assert registry.live()
     stream.query = assertion_failed
     assert [registry.live(), registry.live()] == [False, False]

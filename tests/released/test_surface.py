@@ -59,7 +59,7 @@ def test_flags_variables_defaults_and_python_names(released_tree, released):
 
 
 def leaves(value, path=""):
-    if path.endswith(".type") and isinstance(value, list):  # each that a schema admits must stay
+    if path.endswith((".type", ".enum")) and isinstance(value, list):  # each must still be admitted
         return {f"{path} = {each}" for each in value}
     if not isinstance(value, dict) or not value:
         return {f"{path} = {value}"}

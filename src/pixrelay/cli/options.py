@@ -42,7 +42,7 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
     switch: Any = {"is_flag": False, "flag_value": "true"} if about["type"] is bool else {}
     values: Any = {"type": about["type"], "default": setting.default}
     if about["is_single"]:
-        values = {"type": _WholeText(), "callback": _only_value}
+        values |= {"type": _WholeText(), "callback": _only_value}
     return click.option(
         setting.name,
         *flags_of(setting),
