@@ -1,4 +1,4 @@
-"""A model's two stages: opened and understood, and then compiled and ready to run."""
+"""A model's two stages: an `Artifact` is opened and analysed, and a `LoadedModel` can run."""
 
 import sys
 import threading
@@ -19,15 +19,15 @@ class Artifact(ABC):
     """An OpenVINO graph, a torch module or a TorchServe handler, with what is known of it."""
 
     facts: Facts
-    has_lean_build = False  # `compile` heeds `run.is_lean`, and may be called more than once
+    has_lean_build = False  # if so, `compile` honours `run.is_lean` and may be called again
 
     @abstractmethod
     def compile(self, info: ModelInfo, run: RunOptions) -> "LoadedModel":
-        """Its `info` gains the platform and the batch size. Outputs keep the model's own names."""
+        """Adds the platform and the batch size to `info`. Outputs keep the model's own names."""
 
     @property
     def texts(self) -> TextArtifact | None:
-        """A two-tower model's other half."""
+        """The text encoder, for a two-tower model such as CLIP."""
         return None
 
     def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
@@ -42,7 +42,7 @@ class LoadedModel:
     info: ModelInfo
     engine: Engine
     artifact: Artifact
-    sample: Tensors | None  # inputs to check it on; None if only its own code knows what it takes
+    sample: Tensors | None  # inputs for a check; None if only the model's code knows its inputs
     device: str = "cpu"
     lane_warm_up: Callable[[], Iterable[Tensors]] = tuple  # for each lane to run, in its own thread
     # Tuning goes on while the model serves, in the thread that this returns.
@@ -54,7 +54,7 @@ def batch_limit(info: ModelInfo, observed: Observed, run: RunOptions, device: st
     """The most rows that may share a batch, or 0 if the first dimension is no batch."""
     if not observed.batches or any(spec.shape[0] != -1 for spec in info.inputs):
         return 0
-    # On a CPU, large photos of their own sizes gain nothing from a batch, and wait for it.
+    # On a CPU, batching large photos of varying sizes adds latency and no throughput.
     if info.recipe and info.recipe.varies and device == "cpu":
         return 1
     return min(run.max_batch_size, observed.max_rows or sys.maxsize)

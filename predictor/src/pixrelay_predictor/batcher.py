@@ -1,7 +1,7 @@
 """Joins waiting requests into batches. It knows nothing of protocols.
 
-Lanes pull: a batch forms when a lane is free, so nothing waits on a timer. Rows are joined only
-with rows of the same dtypes and shapes, and each caller gets back its own.
+Lanes (worker threads) pull: a batch forms when a lane is free, so nothing waits on a timer. Rows
+are joined only with rows of the same dtypes and shapes, and each caller gets back its own.
 
 Each model has its own queue, and borrows as many lanes as its engine can use while rows wait.
 """
@@ -34,11 +34,11 @@ from pixrelay_predictor.lanes import Lanes
 
 log = logging.getLogger(__name__)
 
-# After lanes have overlapped, this many batches must run singly before one takes every core.
+# After concurrent batches, this many must run one at a time before a batch may take every core.
 _SERIAL_BATCHES = 2
-_OPEN: dict[str, set["Batcher"]] = {}  # by model, for the metric of rows that wait
+_OPEN: dict[str, set["Batcher"]] = {}  # by model, for the queue-length metric
 _SHARED_LANES = Lanes(max(16, 4 * cpu_count()))
-_CLOSE_WAIT = 1.0  # for a batch whose callers have gone
+_CLOSE_WAIT = 1.0  # seconds to wait for an in-flight batch whose callers have gone
 
 
 @dataclass(slots=True, eq=False)
@@ -76,7 +76,7 @@ class Batcher(Runner):
         self._lock = threading.Lock()  # guards everything below
         self._queue: deque[_Entry] = deque()
         self._queued_rows = 0
-        self._held_lanes = 0  # borrowed, or asked for
+        self._held_lanes = 0  # lanes that are borrowed, or that we are waiting for
         self._busy_lanes = 0
         self._running_rows = 0
         self._serial_batches = _SERIAL_BATCHES
@@ -159,7 +159,7 @@ class Batcher(Runner):
             self._held_lanes += 1
         try:
             self._lanes.submit(self._pull)
-        except RuntimeError:  # a lane that never started must not count, or none would be asked for
+        except RuntimeError:  # no thread started; if it stayed counted, we'd never ask again
             with self._lock:
                 self._held_lanes -= 1
                 if self._held_lanes or entry not in self._queue:  # another lane takes it
@@ -199,7 +199,7 @@ class Batcher(Runner):
                 self._busy_lanes += 1
                 self._running_rows += (rows := sum(entry.rows for entry in batch))
             outcomes = self._run(batch, alone)
-            with self._lock:  # before callers hear, or their next request would find us busy
+            with self._lock:  # before replying, or a caller's next request would find us busy
                 self._busy_lanes -= 1
                 self._running_rows -= rows
             with suppress(RuntimeError):  # the loop has closed
@@ -209,9 +209,10 @@ class Batcher(Runner):
                 return
 
     def _take(self) -> list[_Entry]:
-        """The oldest entry, and as many like it as make this lane's share of the rows in hand.
+        """Takes the oldest entry, and compatible ones up to this lane's fair share of the rows.
 
-        Running rows count too. Otherwise a lane would leave half of a group to a busy lane.
+        The share counts in-flight rows too. Otherwise a free lane would leave half of a group of
+        requests waiting for a busy lane.
         """
         shares = 1 if self._engine.lanes_take_turns else self._engine.lanes
         in_hand = self._queued_rows + self._running_rows
@@ -242,7 +243,7 @@ class Batcher(Runner):
         try:
             outcomes.update(zip(batch, self._infer(batch, alone), strict=True))
         except BaseException as error:  # even SystemExit: the lane must outlive the model's faults
-            if len(batch) > 1:  # one request may have spoilt it for all
+            if len(batch) > 1:  # retry one by one, so that only the bad request fails
                 for entry in batch:
                     outcomes |= self._run([entry], alone)
                 return outcomes
@@ -285,9 +286,10 @@ def _for_caller(error: BaseException, entry: _Entry, info: ModelInfo) -> errors.
 
 
 def _small_size(shape: tuple[int, ...], recipe: Recipe) -> str | None:
-    """Of a photo whose own size has a shorter side than the model was tried on at its load.
+    """The photo's size, if its shorter side is below that of the trials at load time.
 
-    No model states the least that its strides and kernels need, so only its failure shows that.
+    No model states the smallest input that its strides and kernels allow, so we find out only when
+    it fails.
     """
     if not recipe.varies or len(shape) < 3:
         return None

@@ -1,7 +1,8 @@
-"""The threads that run batches. The models of a process share them.
+"""Lanes are the worker threads that run batches. The models of a process share them.
 
-A lane starts only when all others are busy, so a thousand idle models cost no thread. There may be
-more lanes than cores: the kernel then shares the cores, and a quick model waits for no slow one.
+A "turn" is a job that a model gives to a lane. A lane starts only when all others are busy, so a
+thousand idle models cost no thread. There may be more lanes than cores: the kernel then shares the
+cores, and a quick model doesn't wait for a slow one.
 """
 
 import threading
@@ -21,7 +22,7 @@ class Lanes:
         self._lock = threading.Lock()
         self._count = 0
         self._idle: list[tuple[threading.Thread, _Inbox]] = []  # the last has the warmest caches
-        self.waiting: deque[Turn] = deque()  # while there are any, a turn should be short
+        self.waiting: deque[Turn] = deque()  # while any wait, running turns should end early
 
     def submit(self, turn: Turn) -> None:
         """`turn` must not raise."""
@@ -34,13 +35,13 @@ class Lanes:
                 self.waiting.append(turn)
 
     def start_all(self, turn: Turn) -> None:
-        """Of new lanes. Each runs `turn` before any other."""
+        """Starts every lane of a new pool. Each runs `turn` first."""
         with self._lock:
             for _ in range(self._most):
                 self._start(turn)
 
     def end_idle(self) -> None:
-        """Blocks until they have ended. Later turns start new ones."""
+        """Stops the idle lanes, and waits for them to exit. Later turns start new ones."""
         with self._lock:
             idle, self._idle = self._idle, []
             self._count -= len(idle)
@@ -49,7 +50,8 @@ class Lanes:
             thread.join()
 
     def _start(self, turn: Turn) -> None:
-        # As an argument of the thread, the turn would keep its model for as long as the lane lives.
+        # As an argument of the thread, the turn would keep its model in memory until the lane
+        # exits.
         inbox: _Inbox = SimpleQueue()
         inbox.put(turn)
         threading.Thread(None, self._work, f"{THREAD_PREFIX}lane", (inbox,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""What to load and how to run it. Nothing below `loading/specs.py` sees the settings."""
+"""What to load and how to run it. The loader works from a `ModelSpec`, not from the settings."""
 
 import math
 import os
@@ -55,7 +55,7 @@ class RunOptions:
     max_batch_size: int
     cache_dir: Path | None  # None: no conversion is kept or reused
     cache_limit: int = CACHE_BYTES
-    is_lean: bool = False  # one compiled copy and no thread of its own, for one model among many
+    is_lean: bool = False  # one compiled copy and no thread of its own; see loading/room.py
     is_repeat: bool = False  # this process has compiled and checked it before
 
 
@@ -68,14 +68,14 @@ class ModelSpec:
     weights: Weights | None = None  # in place of its own
     hook: Path | None = None  # from a config file
     trial_photo: Path | None = None  # in place of ours
-    is_only_model: bool = False  # of its process, for good
+    is_only_model: bool = False  # its process will never load another model
     # These come from a repository.
     version: str | None = None
     reshapes: tuple[Reshape, ...] = ()
     triton_inputs: tuple[str, ...] = ()  # the names in config.pbtxt
     # This process has loaded and checked it before, so no conversion or check is repeated.
     is_reload: bool = False
-    # The cache's entries that its model uses.
+    # Keeps the model's cache entries from being evicted until it is closed.
     held: Holder = field(default_factory=Holder, compare=False, repr=False)
 
     @property

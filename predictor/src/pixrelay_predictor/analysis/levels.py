@@ -1,7 +1,8 @@
-"""Which levels and colour order a model wants, judged by what flat images become on their way in.
+"""Infers the levels and channel order that a model expects, by feeding it single-colour images.
 
-A model that shows its levels starts without a stated recipe, so only the usual ways to normalise
-count. Any other scale or offset shows nothing.
+"Levels" are the range of the input's values, such as 0 to 1 or 0 to 255. We infer them from what
+reaches the first layer. A model whose levels are inferred starts without a stated recipe, so only
+the usual normalisations count as evidence, and any other scale or offset is ignored.
 """
 
 from collections.abc import Callable
@@ -15,19 +16,21 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import Facts
 from pixrelay.tensors import Array
 
-# What the first layer gets of an image of one colour. None if the model fails on it.
+# Gives the first layer's input for an image of one colour, or None if the model fails on it.
 Stem = Callable[[Array], Array | None]
 
 _DARK, _LIGHT = 0.25, 0.75
 _UP_TO_1: dict[str, Any] = {"mean": 0, "std": 1}
 _UP_TO_255: dict[str, Any] = {"scale": 1, **_UP_TO_1}
 _IMAGENET_RED, _, _IMAGENET_BLUE = Recipe().mean
-_SAME_MEAN = 0.02  # Caffe's, CLIP's and ImageNet's lie this close
-_MOST = 0.9  # of the values; those at a padded edge may differ
+_SAME_MEAN = 0.02  # the means of Caffe, CLIP and ImageNet differ by less
+_MOST = 0.9  # the share of values that must agree; those at a padded edge may differ
 
 
 @dataclass(frozen=True)
 class Shown:
+    """What the model's own preprocessing reveals about the recipe that it needs."""
+
     levels: dict[str, Any] = field(default_factory=dict)  # fields of the recipe
     colours: dict[str, Any] = field(default_factory=dict)
     problem: str = ""  # why the user must confirm them
@@ -45,7 +48,7 @@ def shown_by(stem: Stem, recipe: Recipe, *, takes_bytes: bool) -> Shown:
         return Shown()
 
     def gains_for(*colour: float) -> Array:
-        """0 for values that don't move, such as padding."""
+        """The slope of each value against the input. It is 0 for constants, such as padding."""
         light = arriving(*colour)
         moves = light - dark if light is not None and light.shape == dark.shape else 0 * dark
         return np.where(np.abs(moves) > 5e-6, moves / (_LIGHT - _DARK), 0)
@@ -71,7 +74,7 @@ def _levels(gains: Array, means: Array) -> dict[str, Any]:
     def scales_by(factor: float) -> Array:
         return (np.abs(gains / factor - 1) < 0.02) & (np.abs(means) < 0.01)
 
-    # Inception's own step has a gain below 1: it takes ImageNet's levels to other ones.
+    # Inception's transform_input has a gain below 1, as it expects normalised input.
     up_to_1 = (means > 0.1) & (means < 0.9) & (gains > 0.99) & (gains < 260)
     up_to_255 = (means > 10) & (means < 245) & (gains > 0.99 / 256) & (gains < 1.01)
     if (up_to_255 | scales_by(1 / 255)).mean() > _MOST:
@@ -80,7 +83,7 @@ def _levels(gains: Array, means: Array) -> dict[str, Any]:
 
 
 def _with_colours(levels: dict[str, Any], means: list[float], swaps: bool) -> Shown:
-    """`means` are those that it subtracts from the first and the last channel of its input."""
+    """`means` are what the model subtracts from the first and the last channel of its input."""
     if np.allclose(means, (_IMAGENET_RED, _IMAGENET_BLUE), rtol=0, atol=_SAME_MEAN):
         return Shown(levels)
     if np.allclose(means, (_IMAGENET_BLUE, _IMAGENET_RED), rtol=0, atol=_SAME_MEAN):
@@ -93,9 +96,9 @@ def _with_colours(levels: dict[str, Any], means: list[float], swaps: bool) -> Sh
 
 
 def after_batch_norm(shown: Shown, mean: Array, variance: Array) -> Shown:
-    """For a model whose first layer is a batch norm, with these statistics of its inputs.
+    """Adds what the statistics of a model's first layer suggest, if that is a batch norm.
 
-    They may be learned from any data, so they only hint at the levels.
+    They may have been learned from any data, so they only hint at the levels.
     """
     levels = _levels(1 / np.sqrt(variance + 1e-12), mean) if (variance != 1).any() else {}
     if shown.levels or not levels:
@@ -108,7 +111,7 @@ def after_batch_norm(shown: Shown, mean: Array, variance: Array) -> Shown:
 def with_shown(
     facts: Facts, recipe: Recipe, spec: TensorSpec, shown: Shown, geometry: dict[str, Any]
 ) -> Facts:
-    """With the default `recipe`, less the steps that the model does itself."""
+    """Gives the facts the default `recipe`, minus the steps that the model does itself."""
     if shown.problem:  # it still takes tensors
         facts = replace(facts, recipe_problem=shown.problem, inputs=facts.inputs or (spec,))
     if not (fields := shown.levels | shown.colours | geometry):

@@ -25,7 +25,7 @@ _READS_ONLY_A_SHAPE = {"Shape", "Size"}
 
 
 class OnnxGraph:
-    """A value is the name of a tensor. The file's functions are inlined."""
+    """A "value" is the name of a tensor, as in ONNX. The file's local functions are inlined."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -46,7 +46,7 @@ class OnnxGraph:
         self.producers = {value: node for node in self.nodes for value in node.output if value}
 
     def all_nodes(self) -> Iterator[NodeProto]:
-        """Also those in branches and loops, and in functions that could not be inlined."""
+        """Includes the nodes in branches, loops and functions that could not be inlined."""
         for body in (self.nodes, *(function.node for function in self._model.functions)):
             yield from _with_subgraphs(body)
 
@@ -56,7 +56,7 @@ class OnnxGraph:
         return next((each.version for each in ours), 0)
 
     def shape(self, value: str) -> tuple[int, ...] | None:
-        """-1 is a free size. None if even the rank is unknown."""
+        """-1 stands for a dynamic dimension. Returns None if even the rank is unknown."""
         if value in self._weights:
             return tuple(self._weights[value].dims)
         return shape_of(self._inferred[value]) if value in self._inferred else None
@@ -86,7 +86,7 @@ class OnnxGraph:
         return None
 
     def engine_for(self, *values: str) -> Engine:
-        """Takes the graph's first input, and computes only these values. Raises RuntimeError."""
+        """An engine that computes these values from the first input. Raises RuntimeError."""
         needed, nodes = set(values), []
         for node in reversed(self.nodes):
             if needed & {*node.output}:
@@ -110,7 +110,10 @@ class OnnxGraph:
         )
 
     def _read(self, tensor: TensorProto) -> Array:
-        """onnx's own reader refuses links. An engine has accepted the location before we ask."""
+        """Reads external data directly, as onnx's own reader refuses symlinks.
+
+        An engine has already loaded the file by now, and so has accepted the data's location.
+        """
         if not uses_external_data(tensor):
             return numpy_helper.to_array(tensor)
         place = ExternalDataInfo(tensor)
@@ -123,7 +126,7 @@ class OnnxGraph:
 
     @cached_property
     def _inferred(self) -> dict[str, ValueInfoProto]:
-        """Inference copies the model several times, so large weights become inputs for it."""
+        """Shape inference copies the model several times, so large weights are made inputs."""
         inputs, small = [*self.inputs], []
         for name, tensor in self._weights.items():
             if math.prod(tensor.dims) > _SMALL or uses_external_data(tensor):
@@ -146,7 +149,7 @@ class OnnxGraph:
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
-    """Those that the file states. Text is decoded."""
+    """The attributes that the file states, without defaults. Strings are decoded."""
     values = {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
     return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
 

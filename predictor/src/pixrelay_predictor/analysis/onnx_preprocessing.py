@@ -50,8 +50,8 @@ def with_graphs_preprocessing(facts: Facts, graph: OnnxGraph) -> Facts:
 
 
 def _first_layer(graph: OnnxGraph) -> tuple[NodeProto, str, bool] | None:
-    """With what it gets of the image, and whether that was resized on the way."""
-    is_resized = {graph.inputs[0].name: False}  # for each value made of pixels
+    """The first layer, its image input, and whether the image was resized before that."""
+    is_resized = {graph.inputs[0].name: False}  # for each value computed from the image
     for node in graph.nodes:
         sources = [value for value in sources_of(node) if value in is_resized]
         if sources and node.op_type in _LAYERS:

@@ -1,4 +1,4 @@
-"""Finds which outputs of an ONNX graph a softmax or a sigmoid makes, and which a layer."""
+"""Finds whether an ONNX output is squashed (by a softmax or sigmoid) or plain (from a layer)."""
 
 from pixrelay_predictor.analysis.onnx_graph import OnnxGraph
 
@@ -21,7 +21,7 @@ _KEEP_LOGITS = {
 
 
 def is_squashed_in(graph: OnnxGraph, output: str) -> bool:
-    """Whether nothing but the results of a softmax or a sigmoid make this output."""
+    """Whether this output is computed only from the results of a softmax or a sigmoid."""
     values = [output]
     for value in values:
         if (node := graph.producers.get(value)) is None or node.op_type in _LOGARITHMS:
@@ -45,7 +45,7 @@ def is_plain_in(graph: OnnxGraph, output: str) -> bool:
         sources = [each for each in dict.fromkeys(node.input) if graph.varies(each)]
         if node.op_type in _KEEP_LOGITS:
             values += [each for each in sources if each not in values]
-        # Over probabilities, a layer may be their weighted mean.
+        # A layer that reads probabilities may be their weighted mean, and so give no logits.
         elif node.op_type not in LAYERS or any(is_squashed_in(graph, each) for each in sources):
             return False
     return True

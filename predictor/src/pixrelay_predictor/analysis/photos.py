@@ -23,9 +23,9 @@ _WHOLE = Recipe(mode="fit", size=(768, 1024), enlarge=False)
 
 
 def trial_photos(own: Path | None = None) -> Iterator[bytes]:
-    """Three image files, made from the user's `trial_photo` or else from ours.
+    """Yields three image files, made from the user's `trial_photo` or else from ours.
 
-    They are the photo; a large, sharp and oblong mosaic of it; and the photo as a narrow portrait.
+    They are the photo itself, a large and wide mosaic of it, and a narrow portrait version.
     """
     path = own or SAMPLE_PHOTO
     try:
@@ -55,7 +55,7 @@ def can_show_photo(inputs: Tensors, recipe: Recipe) -> bool:
 
 
 def with_photo(inputs: Tensors, photo: bytes, recipe: Recipe | None) -> Tensors:
-    """The same inputs, with the photo in each row of the first. Its shape stays as it is."""
+    """The same inputs, with the photo in every row of the first input. No shape changes."""
     if not (recipe and can_show_photo(inputs, recipe)):
         return inputs
     name, images = next(iter(inputs.items()))

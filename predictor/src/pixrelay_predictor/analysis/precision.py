@@ -10,13 +10,13 @@ from pixrelay_predictor.engines import Engine
 
 log = logging.getLogger(__name__)
 
-_USUAL_ERROR = 0.1  # of an output's length; published models stay within a few hundredths
+_USUAL_ERROR = 0.1  # of an output's L2 norm; published models stay within a few hundredths
 
 
 def check_precision(
     name: str, precision: str, engine: Engine, in_fp32: Engine, inputs: Tensors
 ) -> None:
-    """An overflow is refused. How much rounding is acceptable is for the user to judge."""
+    """Refuses a model that overflows. Large rounding errors only get a warning."""
     got = engine.run(inputs, alone=True)
     for output, wanted in in_fp32.run(inputs, alone=True).items():
         if datatype_of(wanted) not in FLOATS or got[output].shape != wanted.shape:

@@ -1,4 +1,9 @@
-"""Learns what a model gives, and whether its rows are independent, by running it."""
+"""Runs a model to learn its outputs, and whether it is safe to batch.
+
+A "trial" is one run at load time, on noise or on a photo. Its inputs and outputs are kept, so that
+other engines can be compared with it. A "row" is one item of a batch, and a "free" size is a
+dynamic dimension, written as -1.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -48,10 +53,10 @@ def probe(
     example: Shapes = (),
     max_rows: int | None = None,
 ) -> tuple[Facts, list[Trial]]:
-    """The facts with what was observed. The first trial has one row, if the model allows it.
+    """Returns the facts with what was observed, and the trials. The first has one row, if it can.
 
-    A model made for `fixed_rows` serves any other number, if that size is really a batch. Its
-    inputs then get a free first size.
+    A model exported for `fixed_rows` can serve any number of rows, if that dimension proves to be a
+    batch dimension. It is then made free in the model's inputs.
     """
 
     def observe(engine: Engine, facts: Facts) -> tuple[Observed, list[Trial]]:
@@ -82,7 +87,7 @@ def _observe(
     trials += (singles := [attempt(engine, inputs) for inputs in others])
     batch_trials: list[Trial] = []
     if has_rows and (rows := min(3, max_rows or 3)) > 1:
-        with suppress(StartupError):  # it takes one row only, and will tell callers who send more
+        with suppress(StartupError):  # it takes one row only; larger requests will get an error
             batches = joined(others[:rows]), among_others(noise.inputs, rows)
             batch_trials = [attempt(engine, inputs) for inputs in batches]
     keeps_rows = bool(batch_trials) and all(map(_has_a_row_each, batch_trials))
@@ -93,7 +98,7 @@ def _observe(
     rows_differ = any(rows_vary(trial.outputs) for trial in batch_trials)
     trials += batch_trials if is_independent or not splits else []
     observed = Observed(
-        # A size that stayed the same in a few trials may vary, unless the model is this plain.
+        # Only for a simple model do a few trials show that an output's size never varies.
         outputs=_output_specs(trials, certain=is_independent and not has_free_sizes),
         batches=splits,
         max_rows=max_rows if is_independent and rows_differ else 1,
@@ -106,7 +111,7 @@ def _observe(
 def _first_trials(
     engine: Engine, model: Facts, candidates: Iterable[Shapes], count: int
 ) -> list[Trial]:
-    """On noise, of the first shapes that it takes. A second shows which output sizes follow."""
+    """Runs noise in the first `count` shapes that work. Two show which output sizes vary."""
     trials: list[Trial] = []
     refusals: list[StartupError] = []
     for shapes in candidates:
@@ -134,7 +139,7 @@ def shapes_in(inputs: Tensors) -> Shapes:
 
 
 def check_contract(info: ModelInfo, trials: Sequence[Trial]) -> dict[str, str]:
-    """The trials' outputs must fit it. Returns the model's own name for each that is served."""
+    """Checks the trials' outputs against the contract. Maps each served name to the model's."""
     own = list(trials[0].outputs)
     if not {*(names := own_output_names(info.outputs, own)).values()} <= {*own}:
         raise StartupError(f"the contract lists the outputs {[*names]}, but the model gives {own}")
@@ -169,7 +174,7 @@ def _cause(error: Exception) -> str:
 
 
 def sample(specs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> Tensors:
-    """Values that nearly any model accepts: no negative reals but in images, no large indices."""
+    """Random inputs that nearly any model accepts: small indices, and negatives only in images."""
     random = np.random.default_rng(seed)
 
     def values(dtype: str, shape: tuple[int, ...]) -> Array:
@@ -186,7 +191,7 @@ def sample(specs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> Tensor
 
 
 def among_others(row: Tensors, rows: int) -> Tensors:
-    """A batch whose second row is `row`. The others differ in brightness and contrast too."""
+    """A batch with `row` as its second row, among noise of varied brightness and contrast."""
     specs = [TensorSpec(datatype_of(array), (), name=name) for name, array in row.items()]
     batch = sample(specs, tuple((rows, *array.shape[1:]) for array in row.values()), seed=rows + 1)
     for spec in specs:
@@ -250,7 +255,7 @@ def _candidates(model: Facts, has_rows: bool, example: Shapes) -> Iterator[Shape
     if model.recipe:
         hints.append(((1, *model.recipe.sample_shape)[-len(model.inputs[0].shape) :],))
     hinted = [filled(_FREE_SIZES[0], hint) for hint in hints]
-    # With a lone free size, the first dimension may be a length and no batch.
+    # If a model has only one free size, its first dimension may be a length, not a batch.
     lengths = [
         tuple(tuple(size if s == -1 else s for s in spec.shape) for spec in model.inputs)
         for size in (_FREE_SIZES if has_rows and not model.recipe else ())
@@ -261,7 +266,7 @@ def _candidates(model: Facts, has_rows: bool, example: Shapes) -> Iterator[Shape
 
 
 def rows_vary(outputs: Tensors) -> bool:
-    """Whether each row of a batch got its own answer. If not, the trial proves nothing.
+    """Whether each row of a batch got a different answer. If not, the trial proves nothing.
 
     A detector finds nothing in noise, so an export that fills only its first row looks right.
     """

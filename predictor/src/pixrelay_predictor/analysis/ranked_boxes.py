@@ -41,7 +41,7 @@ def _best(found: Candidates) -> Candidates:
 
 
 def _are_among(one: Candidates, other: Candidates, pixels: float) -> bool:
-    """Whether both have the same scores, and the other has each box that clearly made the cut."""
+    """Whether the scores match, and `other` has each box of `one` that is clear of the cut-off."""
     rounding = _ROUNDING * one.scores.max(initial=0)
     if not np.allclose(one.scores, other.scores, rtol=0, atol=rounding):
         return False

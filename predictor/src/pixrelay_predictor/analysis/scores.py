@@ -18,11 +18,11 @@ from pixrelay_predictor.analysis.probing import Trial, attempt
 from pixrelay_predictor.engines import Engine
 
 _SQUASHES = {"Softmax", "Sigmoid", "Exp", "HardSigmoid", "HSigmoid"}
-_FACTORS = (0, -1, 1000, -1000)  # logits that happen to lie near 0 leave that range
+_FACTORS = (0, -1, 1000, -1000)  # scaling the input pushes small logits outside 0 to 1
 _CONFIDENT_LOGIT = 4  # a classifier is seldom this sure that its class is in every image
 
 
-Finding = tuple[Scores | None, str]  # with its evidence. None: two readings fit
+Finding = tuple[Scores | None, str]  # the kind of scores, or None if ambiguous, and the reason
 
 
 def with_observed_scores(
@@ -32,10 +32,11 @@ def with_observed_scores(
     squashed: Collection[str],
     plain: Collection[str] = (),
 ) -> Facts:
-    """`squashed` names the outputs that a softmax or a sigmoid makes, and `plain` those of a layer.
+    """Adds what kind of scores each output holds, judging by the graph and by further runs.
 
-    Values from 0 to 1 prove nothing alone: a network that normalises its features has small logits
-    for any input.
+    `squashed` names the outputs of a softmax or a sigmoid, and `plain` those that come straight
+    from a layer. Values from 0 to 1 prove nothing alone: a network that normalises its features has
+    small logits for any input.
     """
 
     @cache
@@ -106,7 +107,7 @@ def _scaled(inputs: Tensors, factor: int) -> Tensors:
 
 
 def is_squashed_in(graph: ov.Model, output: int) -> bool:
-    """Whether nothing but the results of a softmax or a sigmoid make this output."""
+    """Whether this output is computed only from the results of a softmax or a sigmoid."""
     nodes: list[Any] = [graph.get_results()[output]]
     seen = set()
     for node in nodes:

@@ -23,7 +23,7 @@ TRIAL_TEXTS = (
 
 
 def trial_rows(tokenize: Tokenize, max_tokens: int) -> Array:
-    """Of two short texts with different lengths, and of one with the most tokens."""
+    """Token ids for three texts: two short ones of different lengths, and one of `max_tokens`."""
     rows = np.full((3, max_tokens), NO_TOKEN, np.int32)
     for row, text in zip(rows, (*TRIAL_TEXTS[:2], TRIAL_TEXTS[2] * max_tokens), strict=True):
         *ids, end = tokenize(text)

@@ -1,4 +1,4 @@
-"""What a module's operations show, and its outputs don't."""
+"""Watches a module's operations, to learn what its outputs alone don't show."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _KEEPS_LOGITS = re.compile(
 
 
 class Inspection(NamedTuple):
-    squashed_outputs: set[str]  # nothing but the results of a softmax or a sigmoid are in them
+    squashed_outputs: set[str]  # computed only from the results of a softmax or a sigmoid
     plain_outputs: set[str]  # they come from a layer, with no activation or limit after it
     layers_in_training: list[str]  # in a saved graph, `eval()` can't reach them
     calls_nms: bool
@@ -31,10 +31,10 @@ def inspect(module: torch.nn.Module, inputs: Sequence[Any]) -> Inspection:
         names.add(name := operation.name.strip("_"))
         layers.add(_training_layer(operation))
         reals = [t for t in operation.inputs if t.is_floating_point() or t.is_quantized]
-        # A gate or attention mixes in other values.
+        # Every input must be squashed: a gate or attention multiplies one by other values.
         marked = [t in squashed for t in reals if t.ndim or t in squashed]
         passes_on = bool(marked) and all(marked) and name not in _LOGARITHMS
-        if LAYER.search(name):  # over probabilities, it may be their weighted mean
+        if LAYER.search(name):  # a layer that reads probabilities may be their weighted mean
             is_shaped = any(marked)
         else:
             keeps = _KEEPS_LOGITS.search(name) and not any(t in shaped for t in operation.inputs)

@@ -1,4 +1,4 @@
-"""Whether an architecture's labels still fit it, once it has weights of the user's."""
+"""Checks whether an architecture's default labels still apply with the user's weights."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ _LIKELIEST = 3
 def with_proved_labels(facts: Facts, classifier: torch.nn.Module) -> Facts:
     """Keeps the labels only if they name what the classifier sees in the sample photo.
 
-    That their number fits is no evidence, as a head is often trained anew at its old size.
+    A matching number of classes is no evidence, as a head is often retrained at its old size.
     """
     if not (facts.labels and facts.recipe):
         return facts

@@ -1,4 +1,4 @@
-"""Runs a module, and reports each operation. Programs and TorchScript are seen like any other."""
+"""Runs a module and reports each ATen operation, also in exported programs and TorchScript."""
 
 import logging
 import re
@@ -35,7 +35,7 @@ class TensorSet:
         self._addresses: set[int] = set()
 
     def set(self, tensors: Sequence[torch.Tensor], marked: bool) -> None:
-        """Call it for every new tensor, as one may have the address of another that has gone."""
+        """Call this for every new tensor, as it may reuse the address of one that was freed."""
         update = self._addresses.update if marked else self._addresses.difference_update
         update(map(_address, tensors))
 
@@ -50,7 +50,7 @@ def _address(tensor: torch.Tensor) -> int:
 def watch(
     module: torch.nn.Module, inputs: Sequence[Any], notice: Callable[[Operation], None]
 ) -> dict[str, Any]:
-    """The outputs, or none if the run did not end. That is no fault: the inputs may be odd ones."""
+    """Returns the outputs, or {} if the run raised, which is expected with unusual inputs."""
     try:
         with torch.no_grad(), _Watcher(notice):
             return named_outputs(module(*inputs))

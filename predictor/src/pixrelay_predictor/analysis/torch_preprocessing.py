@@ -18,7 +18,7 @@ Size = tuple[int, int]
 _LAYER = re.compile(rf"{LAYER.pattern}|_norm")
 _RESIZE = re.compile(r"upsample|adaptive_avg_pool")
 _TEMPLATE = re.compile(r"^new_|_like$|_as$")  # these take a shape or a type, and no pixels
-_PHOTOS = ((330, 440), (700, 525))  # no model's own size, and no side alike if rounded to 64s
+_PHOTOS = ((330, 440), (700, 525))  # no model's size, and distinct if rounded to multiples of 64
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Trace:
     by_factor: bool = False
     arrives: torch.Tensor | None = None
     statistics: list[Array] = field(default_factory=list)  # of that layer, if it is a batch norm
-    # Of the whole run, if it resizes:
+    # These two describe the whole run, and matter only if the model resizes.
     sizes_made: set[Size] = field(default_factory=set)  # each from the image itself
     uses_unresized: bool = False
 
@@ -40,11 +40,11 @@ class _Trace:
 def with_own_preprocessing(
     facts: Facts, recipe: Recipe, spec: TensorSpec, module: torch.nn.Module, example: torch.Tensor
 ) -> Facts:
-    """With the default `recipe`, less the steps that the model does itself."""
+    """Gives the facts the default `recipe`, minus the steps that the model does itself."""
     shown = _shown(module, example, recipe)
     free = not facts.inputs or -1 in spec.shape[-3:]
     if any(type(part).__name__ == "GeneralizedRCNNTransform" for part in module.modules()):
-        geometry = None  # whatever its size, its boxes are in the pixels of the image that it gets
+        geometry = None  # it takes any size, and gives its boxes in the pixels of its input
     else:
         geometry = _geometry(module, example, recipe, free)
     if geometry and "resize" in geometry and recipe.mode != "crop":
@@ -74,7 +74,10 @@ def _shown(module: torch.nn.Module, example: torch.Tensor, recipe: Recipe) -> Sh
 def _geometry(
     module: torch.nn.Module, example: torch.Tensor, recipe: Recipe, free: bool
 ) -> dict[str, Any] | None:
-    """Fields with which the model sees what it would cut from the whole photo. None: no such."""
+    """For a model that resizes, the recipe fields that show it what the whole photo would.
+
+    Returns {} if the default recipe will do, and None if no recipe of one size will.
+    """
 
     def trace_of(size: Size) -> _Trace:
         shape = recipe.updated({"size": size}).shape
@@ -89,9 +92,9 @@ def _geometry(
         return {}
     if first.uses_unresized:
         return {}  # the resized copy feeds only a branch
-    # A program of one size can't be tried on two photos, but its operation names the factor.
+    # A fixed-size program can't be tried at two sizes, but its resize operation names any factor.
     if not set(first.resized_to) & set(last.resized_to) or (first.by_factor and len(traces) == 1):
-        return {}  # by a factor, which is part of the network
+        return {}  # it resizes by a factor, which is part of the network and not preprocessing
     if first.resized_from != sizes[0] or first.arrives.shape != last.arrives.shape:
         return None
     if len(traces) > 1 and len(first.sizes_made) > 1:
@@ -99,7 +102,7 @@ def _geometry(
     kind = next((name for name in ("bicubic", "nearest") if name in first.resize), "bilinear")
     size = first.resized_to if len(traces) > 1 else recipe.size
     crops = first.arrives.numel() < first.resized_values
-    if first.resized_to != last.resized_to:  # it keeps the shape, and then crops or pads
+    if first.resized_to != last.resized_to:  # it keeps the aspect ratio, then crops or pads
         if min(first.resized_to) != min(last.resized_to) or not crops:
             return None
         return {"size": min(size), "resize": min(size), "interpolation": kind}

@@ -6,9 +6,9 @@ from pixrelay.tensors import Tensors
 
 
 class Engine(ABC):
-    lanes: int  # how many batches may run at once; each calls `run` in a thread, which may be any
-    # They share one GPU, so dividing a queue between them gains nothing. They also keep a stream
-    # and plans in each thread, so the model gets threads of its own.
+    lanes: int  # how many batches may run at once; any thread may call `run`
+    # True if the lanes share one GPU, so that splitting the queue between them gains nothing. Such
+    # a model gets dedicated threads, because each thread keeps a CUDA stream and cuDNN plans.
     lanes_take_turns = False
 
     @abstractmethod

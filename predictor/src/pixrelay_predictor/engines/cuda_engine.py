@@ -47,7 +47,7 @@ class CudaEngine(Engine):
             return {name: np.array(to_array(value)) for name, value in staged.items()}
 
     def close(self) -> None:
-        """torch keeps a freed block for the stream that used it, and the next model has others."""
+        """Empties torch's cache, whose blocks are tied to streams that no other model uses."""
         self.module = torch.nn.Module()
         gc.collect()  # a module's parts may refer to each other
         with suppress(RuntimeError):  # the context has failed, which liveness reports
@@ -64,7 +64,7 @@ class CudaEngine(Engine):
 
 
 def forbid_tf32() -> None:
-    """It rounds FP32 to ten bits. torch has an old and a new set of flags, which must agree."""
+    """TF32 rounds FP32 to ten bits. torch has an old and a new set of flags, which must agree."""
     backends: Any = torch.backends
     backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
     for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):

@@ -61,7 +61,7 @@ def choose_device(
 def gpu_fault(device: str) -> str | None:
     """After some errors, such as a failed assertion in a kernel, every CUDA call fails for good."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    # ONNX Runtime has no such query, and may have the GPU to itself.
+    # Only torch can be asked. ONNX Runtime has no such query, and may be the GPU's only user.
     if device != "cpu" and cuda and cuda.is_initialized():
         try:
             cuda.default_stream(device).query()  # it does not wait

@@ -1,4 +1,7 @@
-"""An engine that changes between a model's lean build and its full one, while it serves."""
+"""An engine that switches between a model's lean and full builds while it serves.
+
+`loading/room.py` explains the two builds, and decides when to switch.
+"""
 
 from collections.abc import Callable
 from time import monotonic
@@ -7,8 +10,8 @@ from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import Adapter
 
-_BUSY_SECONDS = 1.0  # of running, after which a full build is worth its compilation
-_LEAST_RUN = 0.001  # what a run counts for at least, as a light model's cost lies round it
+_BUSY_SECONDS = 1.0  # of total run time, after which a full build is worth compiling
+_LEAST_RUN = 0.001  # seconds that a run counts for at least, as overhead dominates a tiny model
 
 
 class Elastic(Adapter):
@@ -20,7 +23,7 @@ class Elastic(Adapter):
         when_busy: Callable[["Elastic"], None],
         when_closed: Callable[["Elastic"], None],
     ) -> None:
-        """`when_busy` is called in a lane, each time that the lean build has worked for a while."""
+        """A lane calls `when_busy` each time that the lean build has run for `_BUSY_SECONDS`."""
         super().__init__(engine)
         self.is_lean = is_lean
         self.last_used = monotonic()
@@ -38,7 +41,7 @@ class Elastic(Adapter):
         return outputs
 
     def switch_to(self, engine: Engine, *, is_lean: bool) -> None:
-        """Batches that have begun end on the old one, which is freed after the last of them."""
+        """In-flight batches finish on the old engine, which is freed after the last of them."""
         self.engine, self.lanes, self.is_lean = engine, engine.lanes, is_lean
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from pixrelay.tensors import Array, Tensors, encoded
 from pixrelay_predictor.engines import Engine
 
 CUDA = "CUDAExecutionProvider"
-_FATAL = 4  # any lesser failure is raised, so logging it would say it twice
+_FATAL = 4  # log only fatal errors, as the others are raised and would be reported twice
 # The status, a C++ source location with its function, and an assertion.
 _PREAMBLES = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
@@ -29,7 +29,7 @@ class OnnxRuntimeError(RuntimeError):
 
 
 class OnnxRuntimeEngine(Engine):
-    """The lanes share a session in which each runs in its own thread. A lone batch has another."""
+    """Concurrent batches share a single-threaded session. A lone batch uses a second one."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class OnnxRuntimeEngine(Engine):
     ) -> None:
         """`model` is a path, or the content of a file. Without `outputs`, it gives them all.
 
-        A lean engine has only the lanes' session, which takes half the memory and no threads.
+        A lean engine has only the single-threaded session, so it needs half the memory and no pool.
         """
         self.lanes = cpu_count() if device == "cpu" else 1
         self._model = model
@@ -55,7 +55,7 @@ class OnnxRuntimeEngine(Engine):
         return self._wide if self._has_one_session else _session(self._model, threads=1)
 
     def prepare_lanes(self) -> None:
-        """Trials run alone, so only a model that will serve needs the second session."""
+        """Creates the single-threaded session, which serving needs and trials don't."""
         _ = self._narrow
 
     def run(self, inputs: Tensors, *, alone: bool) -> Tensors:
@@ -70,7 +70,7 @@ class OnnxRuntimeEngine(Engine):
 
 
 def _readable(array: Array) -> Array:
-    """ONNX Runtime would take the repr of bytes for their text."""
+    """Decodes strings, since ONNX Runtime would read the repr of a bytes object as its text."""
     if array.dtype != object:
         return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
     try:
@@ -102,6 +102,6 @@ def _session(model: str | bytes, *, threads: int, device: str = "cpu") -> ort.In
         session = ort.InferenceSession(model, options, providers, enable_fallback=False)
     except Exception as error:
         raise OnnxRuntimeError(error) from None
-    if device != "cpu" and CUDA not in session.get_providers():  # it goes on without one that fails
+    if device != "cpu" and CUDA not in session.get_providers():  # it falls back to the CPU
         raise OnnxRuntimeError("its CUDA provider does not start")
     return session

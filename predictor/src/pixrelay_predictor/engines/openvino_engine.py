@@ -1,7 +1,8 @@
 """Runs an OpenVINO graph on the CPU, without torch.
 
-The graph is first compiled with a single-threaded stream for each lane, which gives the most rows
-a second. What `tune` adds is compiled in the background, while the model already serves.
+The graph is first compiled with a single-threaded stream for each lane, for the best throughput.
+`tune` then compiles further copies in the background, while the model already serves: one that
+gives a lone request every core, or one for each lane if the graph is "light" (very quick to run).
 
 A lean engine is one copy with no stream, for which OpenVINO starts no thread. It is never tuned.
 """
@@ -31,7 +32,7 @@ _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
 # For a run shorter than this, waking another thread costs more than it saves.
 _LIGHT_SECONDS = 0.002
 _INSTANT_SECONDS = 0.0003
-# A graph of free sizes makes kernels for each new size, and would keep 5,000 of each kind.
+# With dynamic shapes, OpenVINO makes kernels for each new size, and would keep 5,000 of each kind.
 _CACHED_KERNELS = 100
 _PREAMBLES = ("Exception from", "Check '", "Loading input model")
 
@@ -42,7 +43,7 @@ def core() -> ov.Core:
 
 
 def gist(error: Exception) -> str:
-    """OpenVINO's errors open with lines of C++ source locations."""
+    """The line of an OpenVINO error that gives the cause, without the C++ source locations."""
     lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
     telling = [line for line in lines if "No conversion rule" in line]
     telling += [line for line in lines if not (line.startswith(_PREAMBLES) or line.endswith(":"))]
@@ -50,7 +51,7 @@ def gist(error: Exception) -> str:
 
 
 def _shareable(array: Array) -> Array:
-    """OpenVINO only reads its inputs, but copies any that is marked read-only, as a body is."""
+    """Marks a request's read-only buffer writable, or OpenVINO would copy it just to read it."""
     if not (array.flags.c_contiguous and array.flags.aligned):
         return array.copy()
     interface = array.__array_interface__
@@ -59,7 +60,7 @@ def _shareable(array: Array) -> Array:
 
 
 class _Requests:
-    """One request for each of `compiled`, lent to one thread at a time."""
+    """A pool with one infer request for each of `compiled`. A thread borrows one for each run."""
 
     def __init__(self, compiled: Sequence[ov.CompiledModel], outputs: Sequence[str]) -> None:
         self.has_run = False
@@ -92,8 +93,10 @@ class OpenVinoEngine(Engine):
         is_lean: bool = False,
         most_copies: int | None = None,
     ) -> None:
-        """Each lane keeps a batch's activations, and so does the copy for lone requests. Where
-        those are large, `most_copies` bounds them: fewer lanes then share all the cores.
+        """`most_copies` limits the sets of activations in memory, for a graph where they are large.
+
+        Each lane keeps one set, and so does the copy for lone requests. With fewer lanes than
+        cores, the lanes share all the cores.
         """
         self._weights = weights  # the graph points into this mapping, so it must stay open
         self.lanes = 1 if is_lean else max(1, min(cpu_count(), (most_copies or sys.maxsize) - 1))
@@ -114,15 +117,16 @@ class OpenVinoEngine(Engine):
         return self._instant
 
     def serve_only_lone_requests(self) -> None:
-        """Frees the streams for the others."""
+        """Frees the multi-stream copy, once another engine handles concurrent requests."""
         self._shared = self._alone
 
     def tune(
         self, sample: Tensors, then: Callable[[], None] | None = None
     ) -> threading.Thread | None:
-        """`then` is further tuning, for a graph that is not light."""
+        """Starts tuning in a thread, which ends by calling `then` unless the graph is light."""
         if self._is_lean:
-            # A graph of free shapes repacks its weights in its first run. They must be counted now.
+            # A dynamic graph repacks its weights on its first run. Run it now, so that the RSS that
+            # is measured after the load includes them.
             if self._graph.is_dynamic() and not self._shared.has_run:
                 self._shared.run(sample)
             self._give_memory_back()
@@ -152,11 +156,11 @@ class OpenVinoEngine(Engine):
         malloc.trim()
 
     def _specialize(self, sample: Tensors, light: bool) -> None:
-        # A graph with one stream or none runs in its caller's thread, and with more in theirs.
+        # With one stream or none, OpenVINO runs in the caller's thread, which saves a hand-over.
         if light:
             copies = [self._compile(streams=0, threads=1) for _ in range(self.lanes)]
             requests = _Requests(copies, self._outputs)
-            for _ in copies:  # they take turns
+            for _ in copies:  # the pool rotates, so this warms up every copy
                 requests.run(sample)
             self._shared = self._alone = requests
         else:

@@ -1,4 +1,4 @@
-"""Compares two engines on this processor, which no list of its instructions can do."""
+"""Times two engines against each other, since CPU feature flags don't predict which is faster."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ _CLEARLY_SLOWER = 0.9
 
 
 def speed_up(engine: Engine, over: Engine, batches: Sequence[Tensors]) -> float:
-    """They take turns and each batch's best time counts, as other work competes for the cores."""
+    """Alternates the two engines and takes each batch's best time, to filter out other load."""
     best = {each: [math.inf] * len(batches) for each in (engine, over)}
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     for done in range(_MOST_ROUNDS):
@@ -26,7 +26,7 @@ def speed_up(engine: Engine, over: Engine, batches: Sequence[Tensors]) -> float:
                 each.run(batch, alone=False)
                 times[index] = min(times[index], time.perf_counter() - started)
         ratio = sum(best[over]) / sum(best[engine])
-        # A first round also pays for meeting each shape.
+        # Never stop after the first round, which includes the warm-up for each shape.
         if done and (ratio < _CLEARLY_SLOWER or time.perf_counter() > deadline):
             break
     return ratio
@@ -35,7 +35,7 @@ def speed_up(engine: Engine, over: Engine, batches: Sequence[Tensors]) -> float:
 def log_precision_gain(
     name: str, precision: str, engine: Engine, in_fp32: Engine, inputs: Tensors
 ) -> None:
-    """Processors that list the same instructions gain 40% or lose half."""
+    """Measured, as lower precision is 40% faster on some CPUs and half as fast on similar ones."""
     if (gain := speed_up(engine, in_fp32, [inputs])) > 1:
         log.info("%s: %s runs at %.2fx the speed of FP32 here", name, precision, gain)
     else:

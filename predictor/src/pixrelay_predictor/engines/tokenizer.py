@@ -1,4 +1,4 @@
-"""A transformers tokenizer, run without transformers. Each is proved against its original."""
+"""Runs a transformers tokenizer without transformers. Each is checked against its original."""
 
 import hashlib
 import re
@@ -11,14 +11,14 @@ import numpy as np
 from pixrelay.serving.texts import NO_TOKEN, Tokenize
 from pixrelay.tensors import Array, Tensors
 
-VOCABULARY_COPIES = 12  # the memory that a tokenizer takes, in sizes of its file
+VOCABULARY_COPIES = 12  # a tokenizer's memory, as a multiple of its file's size
 _SPACE = "▁"  # as SentencePiece writes it
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiglipRules:
-    """What SigLIP's tokenizer does round its SentencePiece model."""
+    """The steps that SigLIP's tokenizer adds before and after its SentencePiece model."""
 
     lower_case: bool
     special_tokens: Mapping[str, int]
@@ -50,7 +50,7 @@ class Tokenization:
         return lambda text: pipeline.encode(text).ids
 
     def inputs(self, rows: Array) -> Tensors:
-        """For rows of ids that end in NO_TOKEN."""
+        """The tower's inputs, from rows of token ids that are padded with NO_TOKEN."""
         counts = (rows != NO_TOKEN).sum(1)
         rows = rows[:, : self.fixed_length or counts.max()].astype(np.int64)
         if self.pads_left:
@@ -61,7 +61,7 @@ class Tokenization:
 
 
 class _Siglip:
-    """Its tokenizer.json is no substitute, as that keeps some of the punctuation."""
+    """SigLIP's slow tokenizer. Its tokenizer.json differs: that keeps some of the punctuation."""
 
     def __init__(self, vocabulary: bytes, rules: SiglipRules) -> None:
         from sentencepiece import SentencePieceProcessor

@@ -36,7 +36,7 @@ class TorchEngine(Engine):
 def autocast(device: str, precision: str) -> AbstractContextManager[Any]:
     if precision == "FP32":
         return nullcontext()
-    # torch 2.9 and 2.10 share the cache between threads, and so between unsynchronised streams.
+    # torch 2.9 and 2.10 share the autocast cache between threads, and so between CUDA streams.
     return torch.autocast(device, _AUTOCAST[precision], cache_enabled=device == "cpu")
 
 

@@ -1,4 +1,7 @@
-"""One engine for a model's photos and its texts, so that they share its lanes and its queue."""
+"""Serves a two-tower model such as CLIP, whose "towers" are an image and a text encoder.
+
+Both are behind one engine, so that they share the model's lanes and its queue.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -18,14 +21,14 @@ class TextArtifact(ABC):
 
     @abstractmethod
     def memory(self, run: RunOptions) -> int:
-        """The bytes that `open` takes, and keeps."""
+        """The bytes of memory that the tower needs once it is open."""
 
     @abstractmethod
     def open(self, run: RunOptions) -> tuple[Tokenize, Engine]: ...
 
 
 class TextSide(DormantTower):
-    """It is compiled by the first text, and outlasts any new build of the photos' engine."""
+    """A text tower that is compiled on first use, and kept when the image engine is rebuilt."""
 
     def __init__(self, artifact: TextArtifact, run: RunOptions) -> None:
         self.memory = artifact.memory(run)
@@ -49,7 +52,7 @@ class TextSide(DormantTower):
 
 class TwoTowers(Adapter):
     def __init__(self, photos: Engine, texts: TextSide, output: str) -> None:
-        """Texts' vectors go by the name of the photos', which is `output`."""
+        """Text vectors are returned under the same name as image vectors, `output`."""
         super().__init__(photos)
         self._texts, self._output = texts, output
 

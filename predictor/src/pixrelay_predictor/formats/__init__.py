@@ -47,7 +47,7 @@ def format_of(location: str) -> Format:
 
 
 def likely_formats(path: Path) -> list[Format]:
-    """Of something in a folder, by its suffix or its marker alone."""
+    """The formats that a file or folder may have, judged only by its suffix or marker file."""
     if path.is_dir():
         return [each for each in FORMATS if os.access(path, os.X_OK) and each.recognises(str(path))]
     return [each for each in FORMATS if path.suffix.lower() in each.suffixes]

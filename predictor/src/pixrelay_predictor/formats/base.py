@@ -1,4 +1,4 @@
-"""What a format has. Only its `open` or `load_module` may import a framework."""
+"""The base classes of model formats. Only `open` and `load_module` may import a framework."""
 
 import zipfile
 from abc import ABC, abstractmethod
@@ -11,19 +11,19 @@ from pixrelay_predictor.spec import ModelSpec
 
 
 class Files(NamedTuple):
-    """Those that decide what a model computes. All of them go into the cache's key."""
+    """The files that decide what a model computes. All of them go into the cache's key."""
 
     weights: list[Path]  # these alone make the digest
     others: tuple[Path, ...] = ()
 
 
 class Format:
-    """Each but ONNX extends `TorchFormat` or `ReadyFormat`. A location is what --model gives."""
+    """All but ONNX extend `TorchFormat` or `ReadyFormat`. A location is a --model value."""
 
     example: ClassVar[str]  # of a location, for messages
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its files, which also finds one in a folder
-    marker: ClassVar[str | None] = None  # the file that shows a folder to be one
-    is_export: ClassVar[bool] = False  # it often lies beside its original, which is then preferred
+    marker: ClassVar[str | None] = None  # a file whose presence identifies a folder of this format
+    is_export: ClassVar[bool] = False  # if its original is in the same folder, that is preferred
     takes_weights: ClassVar[bool] = False  # --weights may replace its own
     is_handler: ClassVar[bool] = False  # its code reads requests, so no config or hook applies
 
@@ -37,29 +37,29 @@ class Format:
         return Path(location).stem
 
     def files(self, spec: ModelSpec) -> Files:
-        """They are downloaded if need be."""
+        """The model's files, which are downloaded if need be."""
         return Files([Path(spec.location)])
 
 
 class TorchFormat(Format, ABC):
-    """It holds a torch module. The loader analyses, converts and caches that."""
+    """A format that holds a torch module, which the loader analyses, converts and caches."""
 
     is_cached: ClassVar[bool] = True  # its files alone decide what it computes
 
     @abstractmethod
     def load_module(self, spec: ModelSpec, device: str) -> TorchModel:
-        """A saved graph names devices, so it is loaded onto `device`. Any other is moved later."""
+        """A saved graph has devices built in, so it is loaded onto `device`. Others move later."""
 
 
 class ReadyFormat(Format, ABC):
-    """It is served as it is."""
+    """A format that is served as it is, with no conversion."""
 
     @abstractmethod
     def open(self, spec: ModelSpec) -> Artifact: ...
 
 
 def zip_members(location: str) -> set[str]:
-    """Their names, without folders. The suffix .pt is used for every kind of torch's files."""
+    """The base names in a zip file. They tell torch's formats apart, which all may end in .pt."""
     if not (Path(location).is_file() and zipfile.is_zipfile(location)):
         return set()
     with zipfile.ZipFile(location) as archive:

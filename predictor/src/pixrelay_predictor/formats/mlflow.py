@@ -20,7 +20,7 @@ class Mlflow(TorchFormat):
     marker = _MANIFEST
 
     def recognises(self, location: str) -> bool:
-        """A folder of the ONNX flavour stands for its file, as any folder with one does."""
+        """A folder of the ONNX flavour is treated like any other folder with an ONNX file."""
         return super().recognises(location) and "onnx" not in _flavours(Path(location))
 
     def default_name(self, location: str) -> str:

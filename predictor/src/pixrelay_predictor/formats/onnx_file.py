@@ -1,4 +1,4 @@
-"""An ONNX file. Serving a cached verdict on OpenVINO imports neither onnx nor ONNX Runtime."""
+"""An ONNX file. With a cached verdict, serving on OpenVINO imports no ONNX library."""
 
 import mmap
 import re
@@ -19,7 +19,7 @@ from pixrelay_predictor.spec import ModelSpec
 if TYPE_CHECKING:
     from pixrelay_predictor.analysis.onnx_graph import OnnxGraph
 
-# The key `location`, then a length, then the name of a file of weights.
+# Matches protobuf's encoding of the key `location`, and the length of the file name that follows.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
 _RECIPE_KEYS = ("Image.BitmapPixelFormat", "Image.NominalPixelRange", "imgsz")  # the last is YOLO's
 
@@ -34,7 +34,7 @@ class OnnxFile(Format):
         return Files([path, *_external_data(path)], files_beside(path))
 
     def examine(self, spec: ModelSpec, *, on_onnxruntime: bool = True) -> Verdict:
-        """It may crash the process that calls it."""
+        """Runs the file on each engine. That may crash, so call it in a child process."""
         from pixrelay_predictor.analysis.onnx_graph import OnnxGraph
         from pixrelay_predictor.onnx.examination import examine
 
@@ -49,7 +49,7 @@ def _external_data(onnx: Path) -> list[Path]:
     return [path for name in names if (path := onnx.parent / name).is_file()]
 
 
-@lru_cache(1 << 14)  # The search holds the GIL for 0.3 s in 400 MB, and a load asks several times.
+@lru_cache(1 << 14)  # scanning 400 MB holds the GIL for 0.3 s, and a load asks several times
 def _external_names(onnx: Path, _: Stamp) -> tuple[str, ...]:
     with onnx.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         spans = [(found.end(), ord(found[1])) for found in _EXTERNAL_DATA.finditer(content)]
@@ -58,7 +58,7 @@ def _external_names(onnx: Path, _: Stamp) -> tuple[str, ...]:
 
 
 def _described(stated: Facts, graph: "OnnxGraph", spec: ModelSpec) -> Facts:
-    """By its metadata, or else by the files beside it, or else by what its graph shows."""
+    """Adds what the file's metadata says, or else the files beside it, or else its graph."""
     from pixrelay_predictor.analysis.onnx_preprocessing import with_graphs_preprocessing
 
     shown = with_graphs_preprocessing(stated, graph)

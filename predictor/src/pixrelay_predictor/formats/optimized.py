@@ -41,7 +41,7 @@ class Optimized(ReadyFormat):
             )
         said = dict.fromkeys(("recipe", "task", "scores", "labels"), "the optimized folder")
         facts = artifact.facts.noting(engine=self.example, **said)
-        # It could be made with a task and no recipe only because its inputs were stated.
+        # A folder with a task but no recipe can only have been made with stated inputs.
         artifact.facts = replace(
             facts, has_stated_inputs=facts.has_stated_inputs or facts.task != "raw"
         )

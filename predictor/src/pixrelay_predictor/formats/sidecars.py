@@ -1,4 +1,4 @@
-"""Follows the files that lie beside an export and say how it is used, as Optimum writes them."""
+"""Reads an export's sidecars: the config files beside it, such as those that Optimum writes."""
 
 import os
 from collections.abc import Collection
@@ -27,7 +27,7 @@ _FEATURES = {"last_hidden_state", "pooler_output", "image_embeds", "sentence_emb
 
 
 def files_beside(path: Path) -> tuple[Path, ...]:
-    """Those that exist, the nearest first."""
+    """The sidecars that exist, the nearest first."""
     places = sidecars_of(Path(os.path.normpath(path)))  # for a link, its own folder counts
     return tuple(place for place in places if place.is_file())
 
@@ -35,10 +35,10 @@ def files_beside(path: Path) -> tuple[Path, ...]:
 def described_by_files(
     facts: Facts, spec: ModelSpec, outputs: Collection[str] = ()
 ) -> Facts | None:
-    """None if no file describes it.
+    """Adds what the sidecars say to `facts`. Returns None if none describes the model.
 
-    `facts` has a recipe if the model was seen to prepare photos itself. `outputs` are the names
-    that the export gives them, if it does.
+    `facts` already has a recipe if the model was seen to preprocess photos itself. `outputs` are
+    the export's output names, if it has any.
     """
     files = {file.name: file for file in reversed(files_beside(Path(spec.location)))}
     config = _config_in(files.get(CONFIG))
@@ -62,7 +62,7 @@ def described_by_files(
 
 
 def described_module(model: TorchModel, spec: ModelSpec, device: str) -> TorchModel:
-    """The same for a saved torch graph. A recipe in the file itself wins."""
+    """`described_by_files` for a saved torch graph. A recipe in the model's own file wins."""
     if model.facts.recipe or not files_beside(Path(spec.location)):
         return model
     facts = described_by_files(_with_own_steps(model, device), spec)
@@ -84,7 +84,7 @@ def _with_own_steps(model: TorchModel, device: str) -> Facts:
 
 
 def _config_in(file: Path | None) -> dict[str, Any]:
-    """Empty unless it is timm's or transformers'. Trainers give their settings this name too."""
+    """Empty unless timm or transformers wrote it. Training scripts also write a config.json."""
     try:
         config = read_json(file) if file else {}
     except StartupError:  # neither library could read it
@@ -102,7 +102,7 @@ def _config_in(file: Path | None) -> dict[str, Any]:
 
 
 def _without_its_processor(facts: Facts, spec: ModelSpec) -> Facts | None:
-    """An export of transformers may come alone, as by https://. Most don't take ImageNet's."""
+    """Flags a transformers export with no sidecars, as most don't use ImageNet's normalisation."""
     if facts.recipe or [each.name for each in facts.inputs] != ["pixel_values"]:
         return None
     problem = (
@@ -132,7 +132,7 @@ def _with_recipe(facts: Facts, spec: ModelSpec, file: Path, config: dict[str, An
     if facts.inputs and not recipe_fits(recipe, facts.inputs[0]):
         made, taken = list(recipe.free_shape), facts.inputs[0]
         problem = f"the {file.name} beside it makes {made}, but the model takes {taken}"
-        recipe = recipe_for_new_inputs(recipe, facts.inputs) or recipe  # its levels still hold
+        recipe = recipe_for_new_inputs(recipe, facts.inputs) or recipe  # keep its normalisation
     facts = replace(facts, recipe_problem=facts.recipe_problem or problem, has_unknown_levels=False)
     return facts.decided(f"the {file.name} beside it", recipe=recipe)
 
@@ -148,7 +148,7 @@ def _recipe_in(file: Path, config: dict[str, Any]) -> tuple[Recipe, str]:
 def _with_head(
     facts: Facts, spec: ModelSpec, config: dict[str, Any], processor: Path | None
 ) -> Facts:
-    """With the labels, the scores and the task of the model that the config describes."""
+    """Adds the labels, the scores and the task of the model that the config describes."""
     origin, kind = f"the {CONFIG} beside it", str(config.get("architectures"))
     if "architecture" in config:
         # timm's exports don't name their outputs, so only the user can say that it has no head.
@@ -179,7 +179,7 @@ def _with_head(
 
 
 def _box_layout(processor: Path, classes: int) -> BoxLayout | None:
-    """The proof reads only the shapes of a model's outputs, so it needs no model."""
+    """`box_layout_of` reads only the shapes of a model's outputs, so a stand-in will do."""
     try:
         import torch
         from transformers.utils.generic import ModelOutput

@@ -67,7 +67,7 @@ def _with_yolos_metadata(
 
 
 def _output_shapes(module: Any, shape: tuple[int, ...], device: str) -> Shapes:
-    """Empty if it doesn't take that input."""
+    """Empty if the module fails on an input of that shape."""
     import torch
 
     from pixrelay_predictor.engines.torch_engine import named_outputs
@@ -90,7 +90,7 @@ def _named_inputs(module: Any, spec: ModelSpec) -> tuple[TensorSpec, ...]:
 
 
 def _point_at(device: str, module: Any) -> None:
-    """Tracing writes down the device of every tensor that `forward` makes."""
+    """Rewrites the device constants that tracing recorded for tensors that `forward` creates."""
     for part in module.modules():
         for method in part._c._method_names():
             for constant in part._c._get_method(method).graph.findAllNodes("prim::Constant"):

@@ -1,4 +1,4 @@
-"""What exports of Ultralytics and of YOLOv5 say of themselves. No framework is imported."""
+"""Reads the metadata in exports of Ultralytics and of YOLOv5. No framework is imported."""
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from pixrelay.tasks.box_layouts import LAYOUTS, LETTERBOX
 Metadata = Mapping[str, Any]
 
 _ORIGIN = "its metadata"
-# What the exports for the tasks that have no answer here give.
+# What the export gives, for each YOLO task whose outputs we can't decode.
 _UNREAD = {
     "segment": "instance masks, as boxes and prototypes that are no classes",
     "pose": "keypoints",
@@ -58,7 +58,7 @@ def described_by_metadata(
 
 
 def input_shape(metadata: Metadata) -> tuple[int, ...] | None:
-    """Of the batch that it was exported for, with -1 for an unstated side. None if not theirs."""
+    """The exported input's shape, with -1 for an unstated side. None if this is no YOLO export."""
     if not {"names", "stride"} <= metadata.keys():
         return None
     with _reading():
@@ -91,7 +91,7 @@ def _layout(metadata: Metadata, shape: Sequence[int], classes: int) -> BoxLayout
         return "yolov10"
     if "end2end" in metadata:
         return "yolov8"
-    # Its detectors have just these two forms, and no grid is as small as six cells.
+    # Ultralytics' detectors have only these two output shapes, and no grid has just six cells.
     match shape:
         case [_, _, 6]:
             return "yolov10"
@@ -101,7 +101,7 @@ def _layout(metadata: Metadata, shape: Sequence[int], classes: int) -> BoxLayout
 
 
 def _recipe(facts: Facts, shape: Sequence[int], fields: Mapping[str, Any]) -> Recipe | None:
-    """A size that the input fixes wins over the metadata's, and that over the usual one."""
+    """The size comes from the input's fixed shape, or else the metadata, or else `fields`."""
     if not (recipe := default_recipe(facts)):
         return None
     sides = zip(facts.inputs[0].shape[-2:], shape[-2:], (fields["size"],) * 2, strict=True)
@@ -110,7 +110,7 @@ def _recipe(facts: Facts, shape: Sequence[int], fields: Mapping[str, Any]) -> Re
 
 
 def _classifiers_recipe(facts: Facts, shape: Sequence[int], *, is_yolov5: bool) -> Recipe | None:
-    """Both cut out the largest square, with no margin. Only YOLOv5 has ImageNet's levels."""
+    """Both libraries crop the largest square. Only YOLOv5 normalises as for ImageNet."""
     own = {"antialias": False} if is_yolov5 else {"mean": 0, "std": 1}
     if not (recipe := _recipe(facts, shape, {"size": 224, **own})):
         return None
@@ -119,7 +119,7 @@ def _classifiers_recipe(facts: Facts, shape: Sequence[int], *, is_yolov5: bool) 
 
 
 def _as_tensors(facts: Facts, task: str, overrides: Overrides) -> Facts:
-    """No task may read its outputs. A caller who sends a photo would not expect tensors."""
+    """For outputs that no task decodes. Photos are refused unless the user asks for --task raw."""
     problem = f"it is a YOLO export for the task {task}"
     problem += f", and gives {_UNREAD[task]}" if task in _UNREAD else ""
     problem += ". No --task reads that: give --task raw, and decode its tensors in a hook"
@@ -139,5 +139,5 @@ def _reading() -> Iterator[None]:
 
 
 def _value(stored: Any) -> Any:
-    """ONNX holds each as Python's text for it."""
+    """ONNX metadata holds each value as a Python literal in a string."""
     return ast.literal_eval(stored) if isinstance(stored, str) else stored

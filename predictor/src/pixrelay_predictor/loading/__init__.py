@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def load(spec: ModelSpec) -> LoadedModel:
-    """Blocks until the model is warm. Any failure is a StartupError, here and below."""
+    """Blocks until the model is warm. This module raises StartupError for any failure."""
     model, _ = opened(spec).built(is_lean=spec.run.is_lean)
     return model
 
@@ -58,7 +58,7 @@ class Opened:
     texts: TextSide | None = None  # every build shares it
 
     def built(self, *, is_lean: bool) -> tuple[LoadedModel, "Opened"]:
-        """The model, and what another build of it can be made from."""
+        """Compiles the model. Also returns the `Opened` to use for any later build of it."""
         spec = self.spec
         run = replace(spec.run, is_lean=is_lean, is_repeat=spec.is_reload or self.was_built)
         with explained(spec):
@@ -81,13 +81,13 @@ class Opened:
         return replace(info, digest=self.digest, versions=versions)
 
     def _check_files(self) -> None:
-        """Weights are mapped from their file, so a later build would get whatever it holds then."""
+        """Weights are memory-mapped, so a rebuild would pick up any change to their file."""
         if self.was_built and digest_of(format_of(self.spec.location), self.spec) != self.digest:
             raise StartupError("its files have changed since it was loaded")
 
 
 def _renames_outputs(model: LoadedModel) -> bool:
-    """`verified` sees to that, so even a reload needs it."""
+    """`verified` applies the renaming, so such a model needs it even on a reload."""
     own = model.artifact.facts.observed.outputs
     return [spec.name for spec in model.info.outputs or own] != [spec.name for spec in own]
 

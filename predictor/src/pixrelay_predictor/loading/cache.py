@@ -1,4 +1,7 @@
-"""Conversions and verdicts, kept between starts. A damaged or read-only cache only costs time."""
+"""Caches OpenVINO conversions and ONNX verdicts on disk, so that later starts skip that work.
+
+A damaged or read-only cache only costs time.
+"""
 
 import hashlib
 import logging
@@ -30,19 +33,19 @@ _THIS_PROCESS = os.urandom(16).hex()
 
 
 def conversion_entry(model_format: TorchFormat, spec: ModelSpec) -> Path | None:
-    """Where its conversion is kept, if anywhere. The entry stays until `spec.held` is closed."""
+    """The cache entry for a conversion, if any. It isn't evicted until `spec.held` is closed."""
     if not (spec.run.cache_dir and (model_format.is_cached or spec.joins_other_models)):
         return None
     made_from = [_key_for(model_format, spec)]
     if not model_format.is_cached:
-        # Its code may read anything. A version's location names all of that version's files, and
-        # the installed packages stay the same for as long as this process lives.
+        # A Python model may read anything, so its entry is valid only for this copy of the
+        # version's files, and for this process, during which the installed packages don't change.
         made_from += spec.location, _THIS_PROCESS
     return _held(_cache(spec).entry("conversion", made_from), spec)
 
 
 def verdict_entry(model_format: Format, spec: ModelSpec) -> Path | None:
-    """The same, for the verdict on an ONNX file."""
+    """Like `conversion_entry`, for the verdict on an ONNX file."""
     if not spec.run.cache_dir:
         return None
     # Each precision has kernels of its own, which may crash where the others don't.
@@ -61,7 +64,7 @@ def _cache(spec: ModelSpec) -> Cache:
 
 
 def _key_for(model_format: Format, spec: ModelSpec) -> str:
-    """A hash of everything that decides the conversion, and of no path."""
+    """A hash of everything that affects the conversion. Moving the files doesn't change it."""
     files = model_format.files(spec)
     parts = [*map(sha256_of, (*files.weights, *files.others))] or [spec.location]
     parts += (path.name for path in files.others)
@@ -90,11 +93,11 @@ def fetch(entry: Path) -> OpenVinoArtifact | None:
 
 
 def _is_current(made_with: dict[str, str], libraries: Iterable[str]) -> bool:
-    """These versions are no part of the key, so that an entry also serves where torch is absent."""
+    """These versions aren't in the key, so that an entry also works where torch is absent."""
     return _installed(tuple(libraries)).items() <= made_with.items()
 
 
-_installed = cache(installed)  # A model that is loaded on demand would wait for it each time.
+_installed = cache(installed)  # slow enough to delay every load on demand
 
 
 def keep(conversion: Conversion, spec: ModelSpec, entry: Path) -> None:
@@ -137,6 +140,6 @@ def _source_folders() -> list[str]:
 
 @cache
 def _code_digest(*folders: str) -> str:
-    """Of our own source, which changes in a clone without a change of version."""
+    """Hashes our own source, which can change in a checkout while the version stays the same."""
     files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -16,7 +16,7 @@ def digest_of(model_format: Format, spec: ModelSpec) -> str:
 
 
 def digest_of_files(files: Sequence[Path]) -> str:
-    """Of one file, what `sha256sum` prints."""
+    """For a single file, this is the hash that `sha256sum` prints."""
     return _joined([*map(sha256_of, files)])
 
 
@@ -24,11 +24,11 @@ def sha256_of(path: Path) -> str:
     target = path.resolve()
     if target.parent.name == "blobs" and len(target.name) == 64:
         return target.name  # the hub's cache names a large file after its content
-    # Not the target's: a link through /proc/PID/root resolves to a path that we don't have.
+    # Open `path`, not `target`: a link through /proc/PID/root resolves to a path that we can't see.
     return _hashed(path, stamp_of(path))
 
 
-@lru_cache(1 << 14)  # so that a model that is loaded again, among thousands, isn't read again
+@lru_cache(1 << 14)  # so that a reload doesn't hash the files again, even among thousands of models
 def _hashed(path: Path, _: Stamp) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

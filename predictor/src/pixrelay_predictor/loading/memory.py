@@ -1,7 +1,7 @@
 """Estimates the memory that a model will need, from the sizes of its files and before its load.
 
-The figures are for a lean build, which has one compiled copy. They leave out mapped files, which
-the kernel can take back.
+The figures are for a lean build (see `room.py`), which has one compiled copy. They leave out
+memory-mapped files, whose pages the kernel can reclaim.
 """
 
 import sys
@@ -30,10 +30,10 @@ class Footprint:
 
     kept: int  # while it serves
     peak: int  # while it loads, with the child process that converts it
-    # A file's size is only a hint of what converting it takes. So a load is refused only if this
-    # much doesn't fit, and a child that then takes too much is stopped.
+    # A lower bound on `peak`, which is only a guess from file sizes. A load is refused only if this
+    # much doesn't fit. If the child process then takes too much, it is stopped.
     least_peak: int
-    converts: bool = False  # even describing it takes that peak
+    converts: bool = False  # it must be converted or opened, so even its metadata takes `peak`
     copy: int = 0  # the part of `kept` that each further compiled copy would add
 
 
@@ -48,15 +48,16 @@ def estimate(spec: ModelSpec) -> Footprint:
 
 
 def remember_peak(spec: ModelSpec, reached: int) -> None:
-    """Of a conversion that was stopped, so that it isn't tried again with no more room."""
+    """Records the RSS at which a conversion was stopped, so that a retry waits for more room."""
     _stopped_at[_identity(spec)] = reached
 
 
 def of_full_build(lean: Footprint, measured: int = 0) -> Footprint:
-    """A second copy; Winograd's weights and a copy for batches, which are bounded; each lane's.
+    """Estimates a full build's footprint from that of the lean build.
 
-    What the lean build was `measured` to take beyond its estimate is for the activations of a
-    large input, which each lane would have again.
+    It adds a second compiled copy, a bounded amount for Winograd's weights and the copy for
+    batches, and each lane's activations. If the lean build `measured` more than its estimate, the
+    excess is taken to be the activations of a large input, which every lane needs too.
     """
     for_a_lane = min(lean.copy // 8, 32 * MIB) + max(0, measured - lean.kept)
     bounded = min(2 * lean.copy, 128 * MIB)
@@ -88,7 +89,7 @@ def _from_files(spec: ModelSpec) -> Footprint:
     if not isinstance(model_format, TorchFormat):
         return _compiled(weights)
     if (entry := conversion_entry(model_format, spec)) and entry.exists():
-        # A detector keeps its torch module too. Without room for the activations, that serves.
+        # A detector also keeps its torch module, which serves alone if the activations don't fit.
         activations = activations_in(entry)
         need = _compiled(_size(entry.iterdir()), _torch() + weights if activations else 0)
         return replace(need, peak=need.peak + activations)
@@ -102,7 +103,7 @@ def _compiled(weights: int, beside: int = 0) -> Footprint:
 
 
 def _after_child(need: Footprint, *, likely: int, least: int) -> Footprint:
-    """The child has ended before the compilation begins."""
+    """The child exits before compilation begins, so their peaks don't add up."""
     return replace(need, peak=likely, least_peak=max(least, need.kept), converts=True)
 
 
@@ -111,6 +112,6 @@ def _torch() -> int:
 
 
 def _size(files: Iterable[Path]) -> int:
-    """Without a converted text tower, whose memory the first text claims."""
-    # The load says better than we could that a file is missing.
+    """Leaves out the text tower, whose memory is claimed when the first text arrives."""
+    # Skip missing files, since the load itself gives a better error for them.
     return sum(f.stat().st_size for f in files if f.name not in TEXT_FILES and f.exists())

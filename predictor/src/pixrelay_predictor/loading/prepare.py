@@ -1,7 +1,7 @@
-"""Opens a model, and gives it to OpenVINO wherever that answers as its reference does.
+"""Opens a model, and runs it on OpenVINO if that gives the same answers as the reference.
 
-The reference is torch for a module, and ONNX Runtime for an ONNX file. It serves whatever OpenVINO
-can't, and is imported only then, or to prove a conversion that is not in the cache.
+The reference is torch for a module, and ONNX Runtime for an ONNX file. It is imported only to check
+a conversion that is not in the cache, or to serve a model that OpenVINO can't.
 """
 
 import logging
@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_objections: dict[Path, str] = {}  # by cache entry, so that a reload doesn't try to convert again
+# Why each cache entry's conversion failed, so that a reload doesn't try again.
+_objections: dict[Path, str] = {}
 
 
 def prepare(model_format: Format, spec: ModelSpec, spare: float = math.inf) -> Artifact:
@@ -58,7 +59,7 @@ def _chosen(
     on_openvino: Callable[[], Artifact],
     on_reference: Callable[[str], Artifact],
 ) -> Artifact:
-    """`reference` is as --engine names it. `on_reference` takes the reason, for the log."""
+    """Tries OpenVINO, then the engine named `reference`. `on_reference` gets the reason to log."""
     if spec.run.engine == reference:
         return on_reference("--engine")
     try:
@@ -153,7 +154,7 @@ def _module(model_format: TorchFormat, spec: ModelSpec) -> TorchModel:
 def _eager(model_format: TorchFormat, spec: ModelSpec, device: str) -> "Eager":
     from pixrelay_predictor.pytorch.eager import analysed
 
-    with LOADING_CODE:  # torch's seeds, threads and patches are the whole process's
+    with LOADING_CODE:  # torch's seeds, thread counts and patches are process-wide
         return analysed(model_format.load_module, spec, device)
 
 
@@ -169,5 +170,5 @@ def _converted(eager: "Eager", spec: ModelSpec) -> OpenVinoArtifact:
 
 
 def _with_reason(eager: "Eager", reason: str) -> "Eager":
-    """With the reason for its engine, for the log."""
+    """Notes why its engine was chosen, for the log."""
     return replace(eager, facts=eager.facts.noting(engine=reason))

@@ -37,7 +37,7 @@ def reshaped(model: LoadedModel, reshapes: Sequence[Reshape]) -> LoadedModel:
 
 
 def _kept(info: ModelInfo, reshapes: Sequence[Reshape]) -> list[Reshape]:
-    """A config.yaml that gives a tensor another name or shape has the last word."""
+    """Drops the reshapes of any tensor that config.yaml gives another name or shape."""
     specs = {True: info.inputs, False: info.outputs}
     return [
         r for r in reshapes if (r.name, r.own) in [(s.name, s.shape) for s in specs[r.is_input]]

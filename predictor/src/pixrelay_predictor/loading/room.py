@@ -1,11 +1,12 @@
-"""Shares out the part of the memory limit that is left for models.
+"""Divides the room, which is the part of the memory limit that is left for models.
 
-What is in use is measured, not added up from estimates, so one poor estimate doesn't spoil the
-next decision.
+Memory in use is measured as RSS, not added up from estimates, so one poor estimate doesn't spoil
+the next decision.
 
-A graph has two builds. The lean one is one compiled copy with no thread of its own, and runs one
-batch at a time on one core. The full one uses every core, for up to four times the memory. A few
-models get the full build while there is room, and give it up before another model is refused.
+A graph can be compiled in two ways, called builds. The lean build is one compiled copy with no
+thread of its own, and runs one batch at a time on one core. The full build uses every core, and up
+to four times the memory. A few models get the full build while there is room, and fall back to the
+lean one before another model is refused.
 """
 
 import logging
@@ -44,7 +45,7 @@ _IDLE_SECONDS = 60  # after which a model gives its full build up to a busy one
 
 
 class _Graph(NamedTuple):
-    """A model that has both builds."""
+    """A model that can be built either lean or full."""
 
     source: Opened
     need: Footprint
@@ -79,9 +80,9 @@ class Room:
                 )
 
     def give_way(self, name: str, need: Footprint) -> bool:
-        """Blocks, and drops a full build if that might avert a refusal. Returns whether it did.
+        """Drops one full build if that might let this load fit. Blocks, and returns whether it did.
 
-        `check` counts only on the least that one frees, and it may free three times as much.
+        `check` assumes the least that dropping a build frees, but it may free three times as much.
         """
         graphs = filter(None, map(self._graphs.get, full := self._can_shrink()))
         most = sum(memory.of_full_build(graph.need).kept - graph.need.kept for graph in graphs)
@@ -92,10 +93,10 @@ class Room:
         return self._shrink_idlest()
 
     def check_named(self, name: str, need: Footprint) -> None:
-        """For a model of --model, which has no other to harm: only a hopeless one is refused."""
+        """For a --model at start-up. Nothing serves yet, so only a hopeless load is refused."""
         used = account.rss_of_all() - self._spare()
         free = self._limit - used
-        # --memory-limit may be passed for a moment, while nothing is served yet.
+        # The peak may briefly exceed --memory-limit, as long as it stays under the cgroup's limit.
         before_a_kill = (cgroups.memory_limit() or math.inf) - used
         for size, left in ((need.kept, free), (need.least_peak, before_a_kill)):
             if size > left:
@@ -124,7 +125,7 @@ class Room:
         with self._converting(spec, need):
             _, free = self._free(but=need)
             source = opened(spec, spare=free - need.kept)
-        # The conversion's size is now known, which tells more than that of the original.
+        # Estimate again: the converted files give a better figure than the original ones did.
         graph = _Graph(source, memory.estimate(spec) if need.converts else need, on_demand)
         is_elastic = source.artifact.has_lean_build
         is_lean = is_elastic and not self._starts_full(graph, need)
@@ -175,7 +176,7 @@ class Room:
         if not (graph := self._graphs.get(engine)):
             return
         need = memory.of_full_build(graph.need, graph.measured)
-        # Where models come and go, the next load would otherwise take the room straight back.
+        # With loads on demand, leave spare room, or the next load would undo this build at once.
         to_leave = need.kept if graph.on_demand else 0
         if self._shortfall(need) + to_leave <= 0 and self._switching.acquire(blocking=False):
             # No daemon: a process that exits in the middle of a compilation crashes.
@@ -217,7 +218,10 @@ class Room:
         return [engine for engine in self._graphs.copy() if not engine.is_lean]
 
     def _can_shrink(self) -> dict[Elastic, int]:
-        """With the least that each would free. Its lean build must first fit beside the full."""
+        """The full builds that can go lean, and the least bytes that each would free.
+
+        The lean build is compiled before the full one is freed, so both must fit for a moment.
+        """
         full = {e: graph.need for e, graph in self._graphs.copy().items() if not e.is_lean}
         if not full or cpu_count() == 1:  # on one core, a full build is one copy too
             return {}
@@ -240,12 +244,12 @@ class Room:
         return account.memory_limit(self._settings)
 
     def _shortfall(self, need: Footprint, but: Footprint | None = None) -> float:
-        """`but` is the caller's own reservation, if it has one."""
+        """The bytes that are missing, not counting `but`, the caller's own reservation."""
         for_good, for_a_while = self._free(but)
         return max(need.kept - for_good if need.kept else -math.inf, need.peak - for_a_while)
 
     def _free(self, but: Footprint | None = None) -> tuple[float, float]:
-        """For what a model keeps, and for the peak of a load."""
+        """The free bytes for what a model keeps, and for the temporary peak of a load."""
         if self._limit == math.inf:
             return math.inf, math.inf
         if but in (loading := self._loading.copy()):
@@ -257,7 +261,7 @@ class Room:
 
 
 def _tune(model: LoadedModel, then: Callable[[], None]) -> None:
-    """Tuning compiles more copies while the model serves, so they are counted when it has ended."""
+    """Starts tuning. That compiles more copies, so RSS is measured again before `then` runs."""
 
     def after(tuning: threading.Thread) -> None:
         tuning.join()

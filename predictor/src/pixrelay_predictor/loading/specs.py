@@ -43,7 +43,7 @@ def spec_for(
     *,
     is_only_model: bool = False,
 ) -> ModelSpec:
-    """`own_sections` lie with the model in a repository, and win over --config."""
+    """`own_sections` come from the model's files in a repository, and win over --config."""
     model_format, sections = format_of(location), [*sections_for(name, settings), *own_sections]
     if (weights := _weights(sections, settings)) and not model_format.takes_weights:
         given = "--weights" if settings.weights else "the config's weights"
@@ -66,7 +66,7 @@ def spec_for(
 
 
 def locations_in(text: str) -> dict[str | None, str]:
-    """One location. KServe's layout for TorchServe gives each of its archives, by name."""
+    """Maps None to the model's location, or each name to its archive in a TorchServe store."""
     file, _, function = text.rpartition(":")
     # Paths become absolute because an archive changes the working folder.
     if file and (path := Path(file).expanduser()).is_file():

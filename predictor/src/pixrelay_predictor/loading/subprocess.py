@@ -1,7 +1,7 @@
-"""Converts or examines a model in a process of its own.
+"""Converts or examines a model in a child process.
 
-That process takes its memory and any crash away with it, and keeps the work off our interpreter's
-lock. And while torch captures a module, it patches every module of its process.
+The child's memory is freed when it exits, a crash doesn't harm the server, and its work doesn't
+hold our GIL. Also, while torch captures a module, it patches every module in its process.
 """
 
 import math
@@ -52,7 +52,7 @@ class TooLargeError(StartupError):
 
 @contextmanager
 def children_limited_to(limit: float | None) -> Iterator[None]:
-    """The bytes for this command and its children together. None: the container's limit."""
+    """Limits the total RSS of the server and its children. None means the container's limit."""
     token = _limit.set(limit)
     try:
         yield
@@ -91,7 +91,7 @@ def _wait_for(pipe: Connection, child: "subprocess.Popen[bytes]") -> None:
     deadline = time.monotonic() + 60 * _MOST_MINUTES
     limit = _limit.get() or cgroups.memory_limit() or math.inf
     while not pipe.poll(1 if limit == math.inf else _MEASURE_EVERY):
-        if child.poll() is not None and not pipe.poll():  # a process that it forked holds the pipe
+        if child.poll() is not None and not pipe.poll():  # a grandchild keeps the pipe open
             raise EOFError
         if time.monotonic() > deadline:
             raise StartupError(f"converting it took over {_MOST_MINUTES} minutes")
@@ -100,7 +100,7 @@ def _wait_for(pipe: Connection, child: "subprocess.Popen[bytes]") -> None:
 
 
 def _check_memory(pid: int, limit: float) -> None:
-    """Kubernetes has the kernel kill every process of a container, so we must come first."""
+    """Stops the largest child before an OOM kill, which on Kubernetes ends the whole container."""
     sizes = {each: malloc.resident_of(each) for each in _children.copy()}
     is_over = rss_of_all() + sum(sizes.values()) > limit * _STOP_AT
     if is_over and sizes[pid] == max(sizes.values()):
@@ -120,7 +120,7 @@ def _ended_with(status: int) -> StartupError:
 
 
 def work_for(pipe: int) -> NoReturn:
-    """All that the child does."""
+    """The child's entry point."""
     parent = Connection(pipe)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is one of the expected results
     with suppress(OSError):  # if the kernel kills one process for memory, let it be this one

@@ -1,6 +1,6 @@
-"""Gets the verdict on an ONNX file, from the cache or from a child process.
+"""Gets the verdict on an ONNX file (see `onnx/verdict.py`), from the cache or a child process.
 
-A serving process gives a file only to an engine that a child has already run it on.
+An engine may crash on a file, so the server uses one only after a child has run the file on it.
 """
 
 import logging
@@ -42,7 +42,7 @@ def _examined(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
 
 
 def _checked(model_format: OnnxFile, spec: ModelSpec) -> Verdict:
-    """After a crash, a second try without OpenVINO shows which of the two caused it."""
+    """After a crash, tries again without OpenVINO, to learn which engine caused it."""
     try:
         return in_subprocess(partial(model_format.examine, spec))
     except CrashError as crash:

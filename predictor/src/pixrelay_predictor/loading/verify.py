@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def verified(model: LoadedModel, spec: ModelSpec) -> LoadedModel:
-    """Its outputs must fit the contract and the task, and they take the contract's names."""
+    """Checks the outputs against the contract and the task, and gives them the contract's names."""
     if model.sample is None:
         return model
     info = model.info
     _explain_batching(info.name, model.artifact.facts.observed)
-    # Only a layout that the user states rests on nothing else, so only it is worth a slower start.
+    # A box layout that the user states has had no other check, so it is tried on all three photos.
     photos = islice(trial_photos(spec.trial_photo), None if spec.overrides.box_layout else 1)
     trials = [attempt(model.engine, with_photo(model.sample, p, info.recipe)) for p in photos]
     names = check_contract(info, trials)

@@ -23,7 +23,7 @@ _AS_PERCENT = BeforeValidator(lambda share: str(share).removesuffix("%").strip()
 
 
 class _VersionKeys(FileKeys):
-    model: str | None = None  # a SPEC, from the version's folder
+    model: str | None = None  # as for --model, relative to the version's folder
 
 
 class _ModelKeys(_VersionKeys):
@@ -32,7 +32,7 @@ class _ModelKeys(_VersionKeys):
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Of all of a model's versions."""
+    """The settings that all of a model's versions share."""
 
     triton: TritonConfig
     keys: _VersionKeys
@@ -40,7 +40,7 @@ class ModelConfig:
 
     @property
     def load_settings(self) -> object:
-        """What a loaded version depends on, beside its files."""
+        """The settings whose change requires a reload. Traffic and the version policy don't."""
         return replace(self.triton, policy=VersionPolicy(), ignored=()), self.keys
 
 
@@ -53,7 +53,7 @@ def read_model_config(name: str, listing: Listing, pbtxt: str, yaml: str) -> Mod
         raise StartupError(f"{name}/{CONFIG}: traffic: no version has a share")
     traffic = {str(version): share for version, share in (keys.traffic or {}).items()}
     for file, text in ((CONFIG, yaml), (TRITON_CONFIG, pbtxt)):
-        # The file may have kept the traffic on an older version, until an upload of it failed.
+        # An empty file may be a failed upload of one that kept the traffic on an older version.
         is_empty = listing.shared_file(file) and not text.strip()
         if is_empty and len(listing.versions) > 1 and not traffic:
             raise StartupError(

@@ -1,1 +1,1 @@
-"""ONNX files. ONNX Runtime is their reference, as torch is for a module."""
+"""Examines ONNX files. ONNX Runtime is the reference that OpenVINO's answers must match."""

@@ -22,7 +22,7 @@ from pixrelay_predictor.onnx.verdict import LIBRARIES, Verdict
 from pixrelay_predictor.openvino.conversion import installed
 from pixrelay_predictor.spec import ModelSpec
 
-# Adds what the file's author says of it to facts that hold its inputs.
+# Adds what a file's metadata or sidecars say to facts that so far hold only its inputs.
 Describe = Callable[[Facts, OnnxGraph, ModelSpec], Facts]
 
 _SERVED_TYPES = {
@@ -77,7 +77,7 @@ def _has_own_tensors(overrides: Overrides) -> bool:
 
 
 def _with_task(stated: Facts, fills: tuple[Fill, ...], overrides: Overrides) -> Facts:
-    """A size is filled only for a detector. With no recipe or labels, it still takes tensors."""
+    """A model that takes the image's size is served as a detector, given a recipe or labels."""
     model = resolve_inputs(stated, overrides)
     is_for_photos = model.labels or (model.recipe and not model.has_unknown_levels)
     has_size = any(fill.kind != "mask" for fill in fills)
@@ -98,7 +98,7 @@ def _is_served_for_photos(verdict: Verdict, spec: ModelSpec) -> bool:
 def _with_further_inputs(
     graph: OnnxGraph, engine: Engine, inputs: tuple[TensorSpec, ...], spec: ModelSpec
 ) -> tuple[Verdict, list[Trial]]:
-    """A photo alone can't feed it, so it has a recipe only if the user states one."""
+    """For a model that needs more inputs than the photo. It has a recipe only if one is stated."""
     problem = f"it takes {' and '.join(each.name for each in inputs)}, and a photo gives only one"
     stated, overrides = Facts(inputs=inputs, recipe_problem=problem), spec.overrides
     verdict, trials = _probed(graph, engine, stated, (), spec)
@@ -132,20 +132,20 @@ def _probed(
     squashed = [name for name in trials[0].outputs if is_squashed_in(graph, name)]
     logits = [name for name in trials[0].outputs if is_plain_in(graph, name)]
     facts = with_observed_scores(facts, engine, trials[0], squashed, logits)
-    # A saved loop of NMS serves only as many rows as it was unrolled for, which no trial shows.
+    # An exported NMS loop is unrolled for a fixed batch size, which the trials can't detect.
     if any(node.op_type == "NonMaxSuppression" for node in graph.all_nodes()):
         facts = facts.observing(max_rows=1)
     return replace(verdict, facts=facts), trials
 
 
 def _fixed_rows(graph: OnnxGraph, inputs: tuple[TensorSpec, ...]) -> int | None:
-    """The size that every input and output has first, if it is fixed."""
+    """The fixed first dimension that all inputs and outputs share, if there is one."""
     outputs = [graph.shape(value.name) or () for value in graph.outputs]
     if not (all(len(spec.shape) > 1 for spec in inputs) and all(outputs)):
         return None
     rows = inputs[0].shape[0]
     firsts = {shape[0] for shape in outputs}
-    # Exporters leave a size free where they can't work it out. Then the trials show it.
+    # Exporters mark a size as dynamic when they can't infer it, so let the trials decide.
     if not any(node.op_type in _SIZED_BY_VALUES for node in graph.all_nodes()):
         firsts.discard(-1)
     return rows if rows > 0 and {rows} == firsts | {spec.shape[0] for spec in inputs} else None

@@ -1,4 +1,4 @@
-"""Probes a file on ONNX Runtime, and proves OpenVINO against that.
+"""Probes a file on ONNX Runtime, and checks that OpenVINO gives the same answers.
 
 Either may crash on a file, so this runs in a child process.
 """
@@ -79,7 +79,7 @@ def _openvino(graph: OnnxGraph) -> Engine:
 def _check_hidden_differences(
     graph: OnnxGraph, verdict: Verdict, info: ModelInfo, *, asked: bool
 ) -> None:
-    """Ways in which OpenVINO departs from ONNX Runtime that a sample may not show."""
+    """Refuses a file on which OpenVINO may differ from ONNX Runtime in ways that trials miss."""
     if fault := fault_in_openvino(graph) or (not info.box_layout and fault_at_ties(graph)):
         raise NotConvertibleError(fault)
     for spec in (*info.inputs, *verdict.facts.observed.outputs):
@@ -87,7 +87,7 @@ def _check_hidden_differences(
             raise NotConvertibleError(f"{spec.name} is {spec.dtype}, which it would not keep exact")
     if asked:
         return
-    # It narrows INT64 to 32 bits, and answers for an index out of range.
+    # OpenVINO narrows INT64 to 32 bits, and raises no error for an index that is out of range.
     exact = ("FP32", "FP16", "UINT8") if info.recipe else ("FP32", "FP16")
     for spec in info.inputs:
         if spec.dtype not in exact:

@@ -1,4 +1,4 @@
-"""Inputs that follow from the image, and that we therefore fill in ourselves."""
+"""Fills in a model's extra inputs that follow from the image: a pixel mask, or the image's size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _ROWS, _HEIGHT, _WIDTH = 0, 2, 3  # the image's axes
 
 @dataclass(frozen=True)
 class Fill:
-    """A mask is all ones. The other kinds are the size of the image's tensor, in that order."""
+    """A mask is all ones. The other kinds hold the image's size, in the order of their name."""
 
     spec: TensorSpec
     kind: Literal["mask", "width_height", "height_width"]
@@ -51,7 +51,7 @@ class Fill:
 
 
 class Filled(Adapter):
-    """Takes only the images."""
+    """Takes only the images, and fills in the other inputs."""
 
     def __init__(self, engine: Engine, fills: Sequence[Fill]) -> None:
         super().__init__(engine)
@@ -64,7 +64,7 @@ class Filled(Adapter):
 
 
 def fill_graph(graph: ov.Model, fills: Sequence[Fill]) -> None:
-    """Does the same inside the graph, so that an optimized folder holds it."""
+    """Builds the fills into the graph itself, so that an optimized folder includes them."""
     images, *others = graph.get_parameters()
     for fill, parameter in zip(fills, others, strict=True):
         parameter.output(0).replace(fill.node_for(images.output(0)).output(0))
@@ -93,7 +93,10 @@ def fills_for(inputs: Sequence[TensorSpec], engine: Engine) -> tuple[Fill, ...]:
 
 
 def _in_its_order(fill: Fill, image: TensorSpec, fills: Sequence[Fill], engine: Engine) -> Fill:
-    """RT-DETR has the width first and transformers the height, so the boxes must show which."""
+    """Finds whether width or height comes first, by doubling one and seeing how the boxes move.
+
+    RT-DETR puts the width first, and transformers the height.
+    """
     if fill.kind == "mask":
         return fill
     free = zip(image.shape, (1, 3, _SIDE, _SIDE), strict=True)

@@ -12,7 +12,7 @@ _ROUNDING = 1e-3  # cuDNN chooses among ways to convolve, which round differentl
 
 
 def check_on_gpu(verdict: Verdict, spec: ModelSpec, device: str) -> None:
-    """It may crash the process that calls it."""
+    """Compares the GPU's answers with the CPU's. That may crash, so call it in a child process."""
     on_gpu = verdict.adapted(OnnxRuntimeEngine(spec.location, device=device))
     on_cpu = verdict.adapted(OnnxRuntimeEngine(spec.location))
     info = resolve(spec.name, verdict.facts, spec.overrides)

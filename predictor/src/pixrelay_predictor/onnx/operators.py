@@ -101,7 +101,7 @@ _IN_OPENVINO = (
     _Difference("DFT", "gives other values along some axes"),
     _Difference("LSTM", "ignores peepholes", lambda node: node.input(7)),
 )
-# Rounding decides such ties among a detector's boxes anyway.
+# OpenVINO breaks these ties differently. Detectors may use them, as rounding decides ties anyway.
 _AT_TIES = (
     _Difference("TopK", "puts equal values in another order"),
     _Difference("NonMaxSuppression", "drops a box whose overlap equals the threshold"),
@@ -135,7 +135,7 @@ def fault_in_openvino(graph: OnnxGraph) -> str | None:
 
 
 def fault_at_ties(graph: OnnxGraph) -> str | None:
-    """Also OpenVINO's."""
+    """How OpenVINO would break ties differently in this graph, if it would."""
     return _first_of(_AT_TIES, graph)
 
 

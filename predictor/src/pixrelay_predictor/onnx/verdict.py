@@ -1,4 +1,4 @@
-"""What the examination of a file found, and how it is then served. It is small, and is cached."""
+"""A verdict records what examining an ONNX file found, and how to serve it. It is cached."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ from pixrelay_predictor.openvino.artifact import OpenVinoArtifact
 from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
 from pixrelay_predictor.spec import RunOptions
 
-# A verdict depends on their versions, and on whether the last two are there to read its sidecars.
+# A verdict depends on these libraries' versions. The last two, if installed, read the sidecars.
 LIBRARIES = ("pixrelay", "openvino", "onnxruntime", "onnx", "timm", "transformers")
 
 
@@ -41,11 +41,11 @@ class Verdict:
     facts: Facts
     inputs: tuple[TensorSpec, ...]  # what it was tried on
     sample_shapes: Shapes
-    fixed_rows: int | None  # the file's batch size, if it serves any other
+    fixed_rows: int | None  # the file's fixed batch size, if it can be adapted to any other
     fills: tuple[Fill, ...]
     made_with: dict[str, str]
-    build: Build | None = None  # the one that was proved
-    objection: str = ""  # why none was
+    build: Build | None = None  # the OpenVINO build that agreed with the reference
+    objection: str = ""  # why there is no such build
 
     def on_openvino(self, file: str) -> OpenVinoArtifact:
         """Raises NotConvertibleError."""
@@ -72,7 +72,7 @@ class Verdict:
         return replace(served, rewrites=build.rewrites)
 
     def adapted(self, engine: Engine) -> Engine:
-        """From an engine for the file as it is, one for `inputs`."""
+        """Wraps an engine that runs the file as it is, so that it takes `inputs`."""
         engine = Filled(engine, self.fills) if self.fills else engine
         return FixedRows(engine, self.fixed_rows) if self.fixed_rows else engine
 

@@ -27,7 +27,7 @@ class Findings:
     """What this process has found out about a folder's files, so that a reload repeats nothing."""
 
     is_whole: bool = False  # they match their checksums
-    facts: Facts | None = None  # of a folder from before 0.3.0, with those that it lacks
+    facts: Facts | None = None  # with the facts that a folder from before 0.3.0 lacks
     rewrites: dict[tuple[str, ...], tuple[str, ...] | None] = field(default_factory=dict)
     gains_from_batches: dict[str, bool] = field(default_factory=dict)  # by precision
 

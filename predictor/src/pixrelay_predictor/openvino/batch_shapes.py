@@ -1,8 +1,8 @@
 """Decides whether a graph runs row by row or in batches.
 
-That also depends on the processor: the faster it multiplies, the more it waits for the weights.
-So a graph that starts row by row is then timed in batches: by `optimize` for a folder, which
-records the result, and after start-up for any other model.
+That depends on the processor too: the faster it multiplies, the more time goes to fetching weights,
+which a batch shares. So a graph that starts row by row is also timed in batches. `optimize` does
+that for its folder and records the result. Any other model is timed after start-up.
 """
 
 import logging
@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 _MOST_ROWS = 4  # more gain nothing, and each shape takes memory in every lane
 _LEAST_GAIN = 1.02
 _ROUNDS = 7
-_QUICKEST_ROW_SECONDS = 0.002  # a quicker graph runs in its caller's thread, which gains more
+_QUICKEST_ROW_SECONDS = 0.002  # a quicker graph gains more by running in its caller's thread
 # These bound what the trial costs, in memory and in time.
 _MOST_WEIGHT_BYTES = 64 << 20
 _SLOWEST_ROW_SECONDS = 0.05
 _LARGE_ROW = 3 * 96 * 96  # elements: enough work in one row to keep a core's vector units full
-_CACHED_WEIGHTS = 4_000_000  # elements that a processor's last cache holds from row to row
+_CACHED_WEIGHTS = 4_000_000  # elements that stay in the last-level cache between rows
 
 
 def has_large_rows(specs: tuple[TensorSpec, ...]) -> bool:
@@ -42,9 +42,9 @@ def has_large_rows(specs: tuple[TensorSpec, ...]) -> bool:
 
 
 def gains_from_batches(graph: ov.Model) -> bool:
-    """A batch shares the cost of fetching the weights that are used once for each row.
+    """Whether the graph has large dense layers, whose weights a batch would fetch only once.
 
-    Otherwise large rows are as fast one by one, in less memory, and never meet a new shape.
+    Otherwise large rows are just as fast one by one, which takes less memory and only one shape.
     """
     weights = (
         node.input(1).get_partial_shape()
@@ -55,7 +55,7 @@ def gains_from_batches(graph: ov.Model) -> bool:
 
 
 class InBatches(Adapter):
-    """Meets no shape but those that it was checked on."""
+    """Splits its input into batches of at most `rows`, so that only checked shapes are run."""
 
     def __init__(self, engine: Engine, rows: int) -> None:
         super().__init__(engine)
@@ -100,7 +100,7 @@ def timed_batches(
 
 
 def best_rows(conversion: Conversion, row: Tensors) -> int:
-    """For a graph of one row. It goes by CPU time, so the process must be otherwise idle."""
+    """The best batch size for a one-row graph. It measures CPU time, so nothing else may run."""
     if _is_large(conversion) or conversion.facts.observed.max_rows == 1:
         return 1
     precision = conversion.tuning.precision
@@ -149,7 +149,8 @@ def checked_batches(
             got = engine.run(batch, alone=False)
             if difference(got, row_by_row.run(batch, alone=False), rounding):
                 return None
-            # Coarse rounding could hide a leak between rows, but with one shape it is the same.
+            # The loose tolerance could hide a leak between rows. Runs of one shape round alike, so
+            # check strictly that the first row doesn't depend on the others.
             alike = {name: array[:1].repeat(len(array), 0) for name, array in batch.items()}
             among_alike = engine.run(alike, alone=False)
             if difference(rows_between(got, 0, 1), rows_between(among_alike, 0, 1)):

@@ -24,16 +24,16 @@ _HARMLESS = {"fspath", "getpid", "write", "flush", "perf_counter"}  # printing a
 
 
 class _ValueReads(TorchFunctionMode):
-    """A graph would freeze whatever Python does with a value, or skip it while being recorded."""
+    """Notices Python code that reads tensor values, whose result a graph would freeze or skip."""
 
     noticed = False
-    selects = False  # so that a size depends on values, and Python may read that
+    selects = False  # a size depends on tensor values, and Python may read that size
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        self.noticed |= name in _READS  # the model could catch an error
+        self.noticed |= name in _READS  # don't raise, as the model could catch that
         self.selects |= name in _SELECTS or (name, len(args)) == ("where", 1)
         if name == "__getitem__":
             indexes = args[1] if isinstance(args[1], tuple) else args[1:]
@@ -91,7 +91,7 @@ def _export(
 
 
 def outside_calls(module: torch.nn.Module, example: Tensors) -> list[str]:
-    """The module's uses of the clock, files, sockets or chance. A graph would drop all that."""
+    """The module's calls to the clock, files, sockets or `random`, which a graph would drop."""
     calls: list[str] = []
 
     def notice(_: object, event: str, function: Any) -> None:

@@ -1,7 +1,7 @@
-"""Spares a vision transformer the work on tokens that its answer never reads.
+"""Skips a vision transformer's work on tokens that its output never reads.
 
-Most answer from the first token of their last layer. After that layer's attention no token affects
-another, so the others can be dropped there, and not at the end.
+Most use only the first (class) token of their last layer. After that layer's attention, no token
+affects another, so the others can be dropped there instead of at the end.
 """
 
 import openvino as ov
@@ -42,7 +42,7 @@ def _picks_first_token(node: ov.Node) -> bool:
 
 
 def _keeps_tokens_apart(node: ov.Node) -> bool:
-    """Of a node that gives [rows, tokens, features]."""
+    """Whether a node treats each token on its own, and gives [rows, tokens, features]."""
     match node.get_type_name():
         case "MatMul":
             apart = _rank(node.input_value(1)) == 2 and not node.get_attributes()["transpose_a"]

@@ -1,4 +1,4 @@
-"""An OpenVINO graph with all that serving it needs. Nothing here imports torch."""
+"""A conversion is an OpenVINO graph, with all that serving it needs. Nothing here imports torch."""
 
 import mmap
 from collections.abc import Collection, Iterable
@@ -37,10 +37,10 @@ class Conversion:
     quantization: str | None = None
     made_with: dict[str, str] = field(default_factory=dict)
     weights: mmap.mmap | None = None  # what `graph` points into, when it was read from a folder
-    # Those that it serves with, once that has been proved. None: nothing is proved yet.
+    # The graph rewrites that passed the check against the reference. None: not yet checked.
     rewrites: tuple[str, ...] | None = None
     tuning: Tuning = field(default_factory=Tuning)
-    texts: OpenVinoTexts | None = None  # a two-tower model's other half
+    texts: OpenVinoTexts | None = None  # the text encoder of a two-tower model
 
     def engine(self, precision: str = "FP32", *, is_lean: bool = False) -> OpenVinoEngine:
         graph = self.graph
@@ -57,17 +57,17 @@ class Conversion:
     def _allowed(self, rewrites: Iterable[str], precision: str) -> list[str]:
         # In fewer bits, Winograd's transforms would magnify the rounding too much.
         exact = precision == "FP32" and not self.quantization
-        # In a map, such as a segmentation, one wild pixel would spoil more of its neighbours.
+        # In an output map, such as a segmentation, one extreme value would spoil its whole tile.
         has_maps = any(len(spec.shape) > 2 for spec in self.facts.observed.outputs)
         allowed = _REWRITES.keys() - (set() if exact and not has_maps else {"winograd"})
         return [name for name in rewrites if name in allowed]
 
     def inspected(self, engine: OpenVinoEngine) -> "Conversion":
-        """With what its operations show, for a graph that has no torch module to ask."""
+        """Adds the facts that its operations show, for a graph that has no torch module."""
         names, graph = self.output_names, self.graph
         squashed = [name for index, name in enumerate(names) if is_squashed_in(graph, index)]
         facts = with_observed_scores(self.facts, engine, attempt(engine, self.sample()), squashed)
-        # A saved loop of NMS serves only as many rows as it was unrolled for, which no trial shows.
+        # An exported NMS loop is unrolled for a fixed batch size, which the trials can't detect.
         is_unrolled = any(op.get_type_name() == "NonMaxSuppression" for op in graph.get_ops())
         return replace(self, facts=facts.observing(max_rows=1) if is_unrolled else facts)
 
@@ -97,7 +97,7 @@ class Conversion:
         return [spec.name for spec in self.facts.observed.outputs]
 
     def with_only_outputs(self, names: Collection[str]) -> "Conversion":
-        """Without the work for its other outputs. It stays whole if it lacks one of these."""
+        """Prunes the graph to these outputs. It is left unchanged if it lacks one of them."""
         if not set(names) < set(self.output_names):
             return self
         graph = self.graph.clone()

@@ -63,8 +63,8 @@ def _check_types(eager: Eager, info: ModelInfo) -> None:
 
 
 def _check_hidden_differences(eager: Eager, info: ModelInfo) -> None:
-    """Ways in which OpenVINO may depart from torch that no sample would show."""
-    # It narrows INT64 to 32 bits, and answers for an index out of range where torch refuses.
+    """Refuses a model on which OpenVINO may differ from torch in ways that trials miss."""
+    # OpenVINO narrows INT64 to 32 bits, and accepts an out-of-range index where torch raises.
     exact = ("FP32", "UINT8") if info.recipe else ("FP32",)
     for spec in info.inputs:
         if spec.dtype not in exact:
@@ -74,14 +74,15 @@ def _check_hidden_differences(eager: Eager, info: ModelInfo) -> None:
 
 
 def _graph(eager: Eager, info: ModelInfo) -> tuple[ov.Model, Tensors]:
-    """With the inputs that it was captured on."""
+    """Returns the graph, and the inputs that it was captured on."""
     module, specs, batches = eager.model.module, info.inputs, eager.facts.observed.batches
     example, recipe = eager.example(), info.recipe
     # A detector may find nothing in any sample, and a graph of that would never find anything.
     detects = bool(info.box_layout)
     if not eager.model.branches_are_shortcuts and reads_values(module, example, or_selects=detects):
         raise NotConvertibleError("its Python code reads tensor values")
-    # torch.export narrows a free length to those like the example's. A trace would freeze a read.
+    # torch.export restricts a dynamic size to values like the example's, so we trace instead. But a
+    # trace would freeze any branch on tensor values, so models with those are still exported.
     has_lengths = any(-1 in spec.shape[batches:] for spec in specs)
     trace = has_lengths and not eager.model.branches_are_shortcuts
     if batches and recipe and recipe.varies:  # such photos go one at a time
@@ -93,5 +94,5 @@ def _graph(eager: Eager, info: ModelInfo) -> tuple[ov.Model, Tensors]:
         graph = capture(module, example, fixed, trace=False)
         if eager.model.fixed_rows or not gains_from_batches(graph):
             return graph, example
-    example = eager.trials[-1].inputs  # several rows: torch.export takes 1 for fixed
+    example = eager.trials[-1].inputs  # several rows, as torch.export treats a size of 1 as fixed
     return capture(module, example, [spec.shape for spec in specs], trace=trace), example

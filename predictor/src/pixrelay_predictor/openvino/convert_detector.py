@@ -30,7 +30,7 @@ _ROUNDING = 1e-3  # of a map's largest value; Winograd's form rounds more, in la
 
 
 def graph_of_parts(eager: Eager) -> ov.Model:
-    """It is not checked here. Raises NotConvertibleError."""
+    """Captures the parts as one graph, for `prove_parts` to check. Raises NotConvertibleError."""
     detector = detector_in(eager.model.module)
     if has_script(detector):
         raise NotConvertibleError("it is TorchScript, whose backbone can't be replaced")
@@ -58,9 +58,9 @@ def graph_of_parts(eager: Eager) -> ov.Model:
 
 
 def prove_parts(eager: Eager, conversion: Conversion, info: ModelInfo, photo: Path | None) -> None:
-    """Each must give what torch's own gives, as the detector runs. Raises NotConvertibleError.
+    """Compares each part with torch's while the detector runs. Raises NotConvertibleError.
 
-    Boxes would prove less: a detector may find none, and rounding decides between equal ones.
+    Comparing final boxes would prove less: there may be none, and rounding decides their ties.
     """
     detector = detector_in(eager.model.module)
     replacements = faster_pooling(detector) | {
@@ -86,7 +86,7 @@ def prove_parts(eager: Eager, conversion: Conversion, info: ModelInfo, photo: Pa
 
 
 def _photos(eager: Eager, info: ModelInfo, photo: Path | None) -> Iterator[Tensors]:
-    """Each in its own shape, or else as a batch, since the graphs were captured on one row."""
+    """The trial photos, in their own shapes or as a batch, to go beyond the captured example."""
     noise, recipe = eager.example(), info.recipe
     if recipe and recipe.varies:
         yield from (

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def with_text_tower(
     photos: OpenVinoArtifact, texts: TorchTexts | None, name: str
 ) -> OpenVinoArtifact:
-    """A tower that doesn't convert is left out, so that photos don't lose OpenVINO by it."""
+    """Adds the text tower, or leaves it out if it doesn't convert, so photos keep OpenVINO."""
     if not (texts and (tower := photos.facts.text_tower)):
         return photos
     try:

@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from pixrelay_predictor.pytorch import TorchModel
 
 _PARTS = "detector_parts"  # the key in the graph's runtime information
-# OpenVINO keeps the activations of each copy of a graph. Faster R-CNN's take about this many bytes
-# for each value of a sample image, once it has met the most oblong photo.
+# OpenVINO keeps activations for each copy of a graph. At the most extreme aspect ratio, Faster
+# R-CNN's take about this many bytes for each element of the sample image.
 _BYTES_A_VALUE = 480
 _OTHER_BYTES = 1 << 30  # torch, the weights and the requests
 
@@ -112,7 +112,7 @@ class DetectorArtifact(Artifact):
         spare = min(spare, (cgroups.memory_limit() or sys.maxsize) - _OTHER_BYTES)
         if (photos := int(spare // _activations(self._parts))) < 1:
             raise NotConvertibleError("it would need more memory there than is free")
-        # A detector never gives its copies up, so it leaves half for the next model or version.
+        # A detector can't shrink later, so it leaves half for the next model or version.
         self._photos_at_once = photos if is_only_model else photos // 2
 
     def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
@@ -125,8 +125,9 @@ class DetectorArtifact(Artifact):
         engine, of_parts = self._engines(run.precision, copies)
         sample = with_photo(self._conversion.sample(), SAMPLE_PHOTO.read_bytes(), info.recipe)
         if run.is_repeat:
-            # torchvision infers its maps' scales from the first photo, and keeps them. No check
-            # runs first on a reload, and a caller's thin photo would spoil every later answer.
+            # torchvision infers its feature maps' scales from the first photo, and keeps them. A
+            # reload skips the usual check, so warm up here: a thin first photo would spoil every
+            # later answer.
             engine.run(sample, alone=False)
         elif run.precision != "FP32":
             in_fp32, _ = self._engines("FP32", 1)
@@ -145,7 +146,7 @@ class DetectorArtifact(Artifact):
         return LoadedModel(info, engine, self, sample, start_tuning=start_tuning)
 
     def _engines(self, precision: str, most_copies: int) -> tuple[Engine, list[OpenVinoEngine]]:
-        """The detector's, and those of its parts. Boxes are always computed in FP32."""
+        """The detector's engine, and those of its parts. Boxes are always computed in FP32."""
         from pixrelay_predictor.engines.torch_engine import TorchEngine
         from pixrelay_predictor.pytorch.detector_parts import (
             OnEngine,

@@ -19,7 +19,8 @@ from pixrelay_predictor.openvino.winograd import FORMS, plain_kernels
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # where the channels go
 
 _FORM = FORMS[0]
-# With fewer channels, the transforms cost what they save; with fewer tiles, the larger weights do.
+# Below these, Winograd gains nothing: with fewer channels the transforms cost too much, and with
+# fewer tiles, fetching the larger weights does.
 _FEWEST_CHANNELS, _FEWEST_TILES = 128, 100
 _OUTSIDE = 1 << 29  # Gather gives zeros for an index past the end, which is the padding
 
@@ -69,7 +70,7 @@ def channels_last(
 
 
 def _gaining(original: ov.Model, shapes: Sequence[Sequence[int]]) -> set[int]:
-    """The places of the convolutions that would gain, among a clone's ordered operations."""
+    """The indexes, in a clone's ordered operations, of convolutions that gain from Winograd."""
     sized = original.clone()
     nodes = sized.get_ordered_ops()
     sized.reshape({index: [*shape] for index, shape in enumerate(shapes)})

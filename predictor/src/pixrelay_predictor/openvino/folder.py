@@ -126,6 +126,6 @@ def _migrated(conversion: Conversion, engine: OpenVinoEngine) -> Facts:
 
 
 def _mapped(path: Path) -> mmap.mmap | None:
-    """None for an empty file. Copy-on-write only because OpenVINO shares no read-only array."""
+    """None for an empty file. It is copy-on-write, as OpenVINO can't share a read-only array."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if path.stat().st_size else None

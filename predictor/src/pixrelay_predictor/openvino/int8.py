@@ -19,7 +19,7 @@ import openvino.opset13 as ops
 from pixrelay.tensors import Array
 from pixrelay_predictor.openvino.layers import Layer, Statistics, nodes_of
 
-_STRENGTHS = (0, 0.25, 0.5, 0.75)  # at 1, a channel would have no room for a larger value
+_STRENGTHS = (0, 0.25, 0.5, 0.75)  # how much to smooth; at 1, no channel would have headroom
 _HEADROOMS = (1, 1.4, 2)  # times the range that the calibration photos reached
 _FINE_LEVELS = 2**22 + 1
 _FETCH = 32  # fetching a weight from memory takes about as long as this many uses of it
@@ -28,7 +28,7 @@ _TINY = np.float32(1e-12)
 
 @dataclass(frozen=True)
 class _Grid:
-    """A channel's value is its step times the difference between its level and its zero."""
+    """A tensor's quantization parameters. For each channel, value = step * (level - zero)."""
 
     steps: Array
     zeros: Array
@@ -36,7 +36,7 @@ class _Grid:
 
     @property
     def only_rounds(self) -> bool:
-        """It neither scales nor shifts a channel, so an operation without weights can read it."""
+        """Whether all channels share one step and no offset, so that any operation can read it."""
         return self.lowest == 0 and not (self.zeros.any() or np.ptp(self.steps))
 
 
@@ -45,12 +45,12 @@ class _Rounded:
     name: str
     levels: Array  # shaped as `Layer.weights`
     steps: Array  # for each output
-    bias: Array  # undoes the grid's zeros, and the mean error of the rounded weights
+    bias: Array  # corrects for the zero points, and for the mean error of the rounded weights
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """The layers that read one tensor, in INT8."""
+    """The layers that read one tensor, quantized. They go into INT8 together or not at all."""
 
     layers: tuple[_Rounded, ...]
     grid: _Grid
@@ -60,7 +60,7 @@ class Unit:
 
 
 def rounded(node: ov.Node, layers: Sequence[Layer], seen: Statistics, top: int) -> Unit:
-    """`node` is the first layer's. `top` is the largest level that a weight may have."""
+    """Quantizes the layers. `node` is the first of them, and `top` the largest weight level."""
     strengths = (0,) if _shortcuts(node) and not seen.reach[0].any() else _STRENGTHS
     choices, pads = [*product(strengths, _HEADROOMS)], any(layer.pads for layer in layers)
     grids = [_grid(_limits(seen.reach, *each), pads=pads) for each in choices]
@@ -73,7 +73,7 @@ def rounded(node: ov.Node, layers: Sequence[Layer], seen: Statistics, top: int) 
 
 
 def _limits(reach: Array, strength: float, headroom: float) -> Array:
-    # A channel that was quiet on the calibration photos may be as loud as most on another.
+    # A channel that was small in calibration may be larger later, so use at least the median.
     reach = np.maximum(reach, np.median(reach, 1, keepdims=True))
     widest = reach.max(1, keepdims=True)
     limits: Array = (
@@ -83,9 +83,9 @@ def _limits(reach: Array, strength: float, headroom: float) -> Array:
 
 
 def _clipping(seen: Statistics, limits: Array) -> Array:
-    """The power that each channel loses on a photo that played no part in setting `limits`.
+    """Estimates each channel's clipping error on a photo that played no part in setting `limits`.
 
-    A peak is more than one value wide, and its loss doesn't average out as rounding does.
+    It is weighted up, as a peak spans several values, and its error doesn't average out.
     """
     excess: Array = np.square((seen.reach - limits).clip(0)).sum(0)
     return excess / (seen.photos * math.sqrt(max(1, seen.positions[0])))
@@ -131,7 +131,7 @@ def _rounded(layer: Layer, grid: _Grid, seen: Statistics, top: int) -> _Rounded:
 
 
 def _rounded_kernels(exact: Array) -> Array:
-    """Each kernel's sum is rounded too. Neighbouring pixels are alike, so that sum matters most."""
+    """Keeps each kernel's sum close too, which matters most as neighbouring pixels are alike."""
     levels: Array = np.rint(exact)
     if exact.shape[3] > 1:
         missing = np.rint((errors := exact - levels).sum(3, keepdims=True))
@@ -141,7 +141,7 @@ def _rounded_kernels(exact: Array) -> Array:
 
 
 def _shortcuts(node: ov.Node) -> list[ov.Input]:
-    """The residual sums that share a convolution's input, and had better read it in INT8 too.
+    """The residual additions that share a convolution's input, and should read it in INT8 too.
 
     The wide tensors between a ResNet's blocks then never exist as floats.
     """
@@ -183,7 +183,7 @@ def _only(ports: Sequence[ov.Input], value: ov.Output) -> bool:
 
 
 def _on_grid(value: ov.Output, grid: _Grid, shape: Sequence[int]) -> ov.Output:
-    """Gives each level times the widest step. OpenVINO fuses all this into what comes before."""
+    """Quantizes `value` in units of the largest step. OpenVINO fuses this into the layer before."""
     step = grid.steps.max()
     if (grid.steps != step).any():
         value = ops.multiply(value, (step / grid.steps).reshape(shape))
@@ -215,16 +215,16 @@ def _replace_weights(
 
 
 def _bound(layer: _Rounded) -> float:
-    """Of its outputs."""
+    """An upper bound on the magnitude of the layer's outputs."""
     sums = np.abs(layer.levels).sum((2, 3), keepdims=True)
     return float(255 * (sums * layer.steps).max() + np.abs(layer.bias).max())
 
 
 def _fuse_with_sum(value: ov.Output, bound: float) -> None:
-    """If a convolution's `value`, which can't exceed `bound`, is added to a shortcut in INT8.
+    """Lets OpenVINO fuse a convolution's output, `value`, with its addition to an INT8 shortcut.
 
-    OpenVINO does the two in one pass only if a FakeQuantize lies between them, so this adds one
-    that is too fine to change anything. That gains about 4% on ResNet-50.
+    It does so only if a FakeQuantize lies between them, so this adds one that covers `bound` and is
+    too fine to change anything. That gains about 4% on ResNet-50.
     """
     ports = [*value.get_target_inputs()]
     if len(ports) != 1 or (add := ports[0].get_node()).get_type_name() != "Add":

@@ -25,10 +25,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of each channel of a tensor, over the calibration photos."""
+    """Statistics for each channel of a tensor, over the calibration photos."""
 
-    # How far it reached below 0 and above 0, as [2, channels], and how far without the photo that
-    # reached furthest. The difference shows what new photos will do.
+    # The largest magnitudes below and above 0, as [2, channels], and the same without the most
+    # extreme photo. Their difference predicts how far new photos will exceed the range.
     reach: Array
     second_reach: Array
     photos: int
@@ -39,7 +39,7 @@ class Statistics:
 
 
 def with_plain_weights(original: ov.Model) -> ov.Model:
-    """A copy whose weights are constants, and whose operations have names of their own."""
+    """A copy whose weights are folded into constants, and whose operations have unique names."""
     graph, passes = original.clone(), Manager()
     passes.register_pass(ConstantFolding())
     passes.run_passes(graph)
@@ -70,7 +70,7 @@ def nodes_of(graph: ov.Model) -> dict[str, ov.Node]:
 
 
 def layers_by_input(graph: ov.Model) -> list[list[Layer]]:
-    """In the graph's order. Layers that read one tensor share its rounding, so they go together."""
+    """Groups the layers, in graph order, by their input tensor, whose quantization they share."""
     found = defaultdict(list)
     for node in graph.get_ordered_ops():
         if layer := _layer(node):

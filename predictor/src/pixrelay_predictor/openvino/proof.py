@@ -1,4 +1,7 @@
-"""Proves that the graph that will serve, after every rewrite, answers as its reference does."""
+"""Checks that the graph that will serve, with its rewrites, answers as its reference does.
+
+The reference is torch or ONNX Runtime. "Proved" means that the two agreed on every trial.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -27,8 +30,8 @@ from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleErr
 
 log = logging.getLogger(__name__)
 
-COARSE_ROUNDING = 0.02  # in few bits, another order of sums tips values over to the next step
-_DETR_ROUNDING = 1e-3  # its decoder magnifies FP32's rounding to a tenth of this
+COARSE_ROUNDING = 0.02  # in low precision, another order of summing can shift a value by a step
+_DETR_ROUNDING = 1e-3  # its decoder magnifies FP32's rounding errors to about 1e-4
 _OBLONG_SIZES = ((288, 384), (352, 256))
 _MANY_ROWS = 8
 
@@ -41,7 +44,7 @@ def served_part(conversion: Conversion, info: ModelInfo) -> Conversion:
 def proved(
     conversion: Conversion, info: ModelInfo, trials: Sequence[Trial], reference: str, *, asked: bool
 ) -> tuple[Conversion, OpenVinoEngine]:
-    """The part that is served, with its rewrites, and its engine in FP32.
+    """Returns the graph for the served outputs, with the rewrites that pass, and its FP32 engine.
 
     `trials` were run on the engine that `reference` names. `asked` says that the user chose
     OpenVINO. Raises NotConvertibleError.
@@ -68,7 +71,7 @@ def proved(
 def with_proved_rewrites(
     served: Conversion, info: ModelInfo, plain: OpenVinoEngine | None
 ) -> tuple[Conversion, OpenVinoEngine | None]:
-    """For a folder that is older, or that is to serve fewer outputs than it was made with.
+    """Checks the rewrites for an older folder, or one that serves only some of its outputs.
 
     Its graph was compared with the original when it was written, and is now the reference.
     """
@@ -82,12 +85,12 @@ def with_proved_rewrites(
 def further_trials(
     reference: Engine, info: ModelInfo, conversion: Conversion, first: Trial, photo: Path | None
 ) -> Iterator[Trial]:
-    """Those that a conversion needs beyond the analysis' own: more rows, and other sizes."""
+    """The extra trials that a conversion needs: a larger batch, and other image sizes."""
     observed = conversion.facts.observed
     takes_any_rows = observed.batches and not conversion.fixed_rows
     if takes_any_rows and (observed.max_rows or _MANY_ROWS) >= _MANY_ROWS:
         yield attempt(reference, among_others(first.inputs, _MANY_ROWS))
-    # Code that resizes its input chooses by the photo's shape, and a graph may freeze that choice.
+    # Code that resizes its input may branch on the photo's shape, and a graph would freeze that.
     if info.recipe and -1 in (spec := info.inputs[0]).shape[-3:]:
         image, *others = conversion.sample_shapes
         for picture, sides in _other_sizes(info.recipe, [*trial_photos(photo)]):

@@ -34,13 +34,13 @@ _WORTHWHILE_GAIN = 1.1
 
 @dataclass
 class OpenVinoTexts(TextArtifact):
-    """Its files are only mapped, so they take no memory, and outlast their folder's removal."""
+    """Its files are memory-mapped, so they cost no memory until used, and survive deletion."""
 
     files: Mapping[str, mmap.mmap]
     checksums: Mapping[str, int]
     tokenization: Tokenization
     max_tokens: int
-    precision: str | None = None  # that `optimize` chose. None: the same as for photos
+    precision: str | None = None  # as `optimize` chose it. None: the same as for photos
 
     @classmethod
     def read(cls, entry: Mapping[str, Any], folder: Path, *, is_whole: bool = False) -> Self:
@@ -59,7 +59,7 @@ class OpenVinoTexts(TextArtifact):
     def of_graph(
         cls, graph: ov.Model, tokenization: Tokenization, vocabulary: bytes, max_tokens: int
     ) -> Self:
-        """It passes through a temporary folder, so that it no longer holds torch's weights."""
+        """Saves the graph and maps it back in, so that it no longer keeps torch's weights alive."""
         with TemporaryDirectory(prefix="pixrelay-") as name:
             try:
                 ov.save_model(graph, Path(name, GRAPH), compress_to_fp16=False)
@@ -105,7 +105,7 @@ class OpenVinoTexts(TextArtifact):
         return OpenVinoEngine(graph, [OUTPUT], precision, weights)
 
     def fastest(self) -> tuple[Self, str]:
-        """In BF16 if that is faster here and gives the same vectors; and that verdict in words."""
+        """Chooses BF16 if it is faster here and gives the same vectors, and says why in a line."""
         in_fp32, exact = replace(self, precision="FP32"), self.engine()
         if not (rounded := self.engine("BF16")).has_its_precision:
             return in_fp32, "Texts stay in FP32, as this processor has no BF16."
@@ -134,13 +134,13 @@ class OpenVinoTexts(TextArtifact):
 
 
 def _mapped(path: Path) -> mmap.mmap:
-    """Copy-on-write only because OpenVINO shares no read-only array."""
+    """The mapping is copy-on-write, as OpenVINO can't share a read-only array."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _checksum(file: mmap.mmap) -> int:
-    """Each part leaves the process's memory again once it is read."""
+    """Drops each chunk's pages after reading them, so that RSS doesn't grow."""
     checksum = 0
     for start in range(0, len(file), _CHUNK):
         checksum = zlib.crc32(memoryview(file)[start : start + _CHUNK], checksum)

@@ -20,8 +20,8 @@ Precision = Literal["FP32", "BF16"]
 @dataclass(frozen=True)
 class Tuning:
     precision: Precision = "FP32"  # of all that is not in INT8
-    rows: int | None = None  # the most in one run of a graph made for one. None: timed at start-up
-    needs_vnni: bool = False  # its INT8 weights use all their bits
+    rows: int | None = None  # the batch size for a one-row graph. None: it is timed at start-up
+    needs_vnni: bool = False  # its INT8 weights use all 8 bits, which overflows without VNNI
     processor: str = ""  # the one that it was measured on
 
     def precision_here(self, name: str) -> Precision:
@@ -46,7 +46,7 @@ def processor() -> str:
 
 
 def has_bf16() -> bool:
-    # OpenVINO lists it even where ONEDNN_MAX_CPU_ISA forbids it. No processor has it without VNNI.
+    # OpenVINO lists BF16 even if ONEDNN_MAX_CPU_ISA forbids it. Every CPU with BF16 also has VNNI.
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") and has_vnni()
 
 

@@ -18,9 +18,9 @@ import openvino.opset13 as ops
 from pixrelay.tensors import Array
 
 # Outside these bounds the direct form is about as fast, or faster, with AVX-512.
-_FEWEST_CHANNELS = {4: 64, 2: 128}  # by side; with fewer, the transforms cost what they save
-_FEWEST_TILES = 49  # with fewer, fetching the larger weights does
-_MOST_PIXELS_A_CHANNEL = 112  # with more, the tiles' trips to memory do
+_FEWEST_CHANNELS = {4: 64, 2: 128}  # by tile side; with fewer, the transforms cost too much
+_FEWEST_TILES = 49  # with fewer, fetching the larger weights cancels the gain
+_MOST_PIXELS_A_CHANNEL = 112  # with more, the tiles' memory traffic cancels the gain
 # These bound the memory that each compiled copy of a graph adds, in elements.
 _MOST_PIXEL_VALUES = 2 << 20
 _MOST_ADDED_WEIGHTS = 8 << 20
@@ -146,7 +146,7 @@ def _tiled(numbered: Array, side: int, margin: int) -> Array:
     return windows[:, ::side, ::side].transpose(3, 4, 0, 1, 2).ravel().astype(np.int32)
 
 
-# In three dimensions, OpenVINO sees that these transpositions match its layout, and moves nothing.
+# In three dimensions, OpenVINO sees that these transposes match its layout, and copies nothing.
 def _to_pixels(image: ov.Output) -> ov.Node:
     rows, channels, *_ = image.shape
     return _shaped(ops.transpose(_shaped(image, rows, channels, -1), (0, 2, 1)), -1, channels)

@@ -55,7 +55,7 @@ def optimize(
                 texts, verdict = conversion.texts.fastest()
                 conversion = replace(conversion, texts=texts)
                 print(verdict)
-        elif not conversion.quantization:  # an INT8 folder stays tied to where it was made
+        elif not conversion.quantization:  # an INT8 folder keeps its original tuning
             precision = conversion.tuning.precision if has_bf16() else "FP32"
             conversion = replace(conversion, tuning=Tuning(precision, processor=processor()))
         if conversion.fixed_rows == 1 and not conversion.tuning.rows:
@@ -84,7 +84,7 @@ def _spec(settings: ModelSettings) -> ModelSpec:
 
 
 def _with_settings(model: LoadedModel, spec: ModelSpec) -> Conversion:
-    """The folder states what was decided, so that serving it needs none of the settings."""
+    """Puts the resolved settings into the conversion, so that serving the folder needs no flags."""
     if isinstance(model.artifact, DetectorArtifact):
         raise StartupError(
             "a torchvision detector chooses its boxes in torch, so no folder can hold it; serve it "
@@ -93,7 +93,7 @@ def _with_settings(model: LoadedModel, spec: ModelSpec) -> Conversion:
     if not isinstance(artifact := model.artifact, OpenVinoArtifact):
         raise StartupError(f"{spec.location} holds no PyTorch module; optimize the original model")
     facts, info = artifact.facts, model.info
-    # Scores that nobody stated stay open, as they depend on the output that is served.
+    # Unless they were stated, leave the scores unset, as they depend on which output is served.
     scores = spec.overrides.values.get("scores", facts.scores)
     problem = "" if info.recipe else facts.recipe_problem
     facts = replace(facts, **info.traits(), task=info.task, recipe_problem=problem)

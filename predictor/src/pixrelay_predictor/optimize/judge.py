@@ -1,7 +1,7 @@
-"""Runs builds on the user's photos, and compares them with FP32 in speed and in their answers.
+"""Runs candidate builds on the user's photos, and compares their speed and answers with FP32.
 
-Speed is CPU time, with one photo on each core. That is how a loaded server runs, and other work
-on the machine sways it far less than it does the clock. FP32 runs each photo only once.
+Speed is CPU time, with one photo on each core. That is how a busy server runs, and other work on
+the machine affects it far less than wall-clock time. FP32 runs each photo only once.
 """
 
 import time
@@ -33,7 +33,7 @@ from pixrelay_predictor.optimize.spool import Spool
 Round = tuple[Photo, ...]
 
 _ROUND = 8  # photos that are run, timed and judged together
-# A slow model gets no more photos than FP32 can run in this CPU time, or else the fewest.
+# Use as many photos as FP32 runs in this much CPU time, within these two bounds.
 _FP32_SECONDS, _FEWEST_PHOTOS, _MOST_PHOTOS = 400, 200, 800
 
 
@@ -76,7 +76,7 @@ class Judge:
     def scores(
         self, build: Conversion, photos: Sequence[Photo], step: str, shown: Sequence[Photo] = ()
     ) -> Iterator[Score]:
-        """One after each round, for all the photos so far. `shown` replaces them for the build.
+        """Yields the running score after each round. `shown` replaces the build's photos.
 
         Raises ModelError if the build's outputs make no answer, and RuntimeError if it can't run.
         """
@@ -95,7 +95,7 @@ class Judge:
             yield Score(agreement.figure(), count, median(speed_ups), median(seconds))
 
     def outputs(self, photos: Sequence[Photo], engine: Engine | None = None) -> list[Tensors]:
-        """FP32's, unless another engine is given."""
+        """The raw outputs for each photo, from FP32 unless another engine is given."""
         return [
             out for each in rounds(photos) for out in self._timed(engine or self._engine, each)[0]
         ]
@@ -132,7 +132,7 @@ class Judge:
 
     @property
     def _copies(self) -> int | None:
-        """Of a photo, in the graph's input. None: that has no dimension for rows."""
+        """How many copies of a photo fill the graph's batch. None if it has no batch dimension."""
         if len(self.fp32.inputs[0].shape) != 4:
             return None
         if self.fp32.facts.observed.batches:
@@ -146,7 +146,7 @@ class Judge:
         return {spec.name: image.astype(DTYPES[spec.dtype], copy=False)}
 
     def _reply(self, outputs: Tensors, photo: Photo) -> Reply:
-        """Of the first of the photo's copies, as it would be served."""
+        """The reply that a server would give, from the first of the photo's copies."""
         names = own_output_names(self.info.outputs, [*outputs])
         served = {name: outputs[own] for name, own in names.items()}
         has_copies = self._copies and row_count(served) == self._copies

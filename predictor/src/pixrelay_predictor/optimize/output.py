@@ -15,7 +15,7 @@ _DRAFT = ".partial-"
 
 
 def check_output(output: Path) -> None:
-    """The search takes minutes, so whatever can be refused is refused before it."""
+    """Checks the output folder up front, since the search takes minutes."""
     try:
         nearest = next(each for each in (output, *output.absolute().parents) if each.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):

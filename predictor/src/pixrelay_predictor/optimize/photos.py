@@ -35,7 +35,7 @@ class Album:
         self.skipped: list[str] = []  # each file so far that was no photo, and why
 
     def photos(self, recipe: Recipe) -> Iterator[Photo]:
-        """Those that decode, each once: a copy of a calibration photo must not be held out."""
+        """The photos that decode, without duplicates, which would leak into the held-out set."""
         digests = set()
         for entry in self._entries:
             try:
@@ -50,7 +50,7 @@ class Album:
                 yield Photo(entry, self._spool.keep(pixels), placement)
 
     def again(self, photos: Sequence[Photo], recipe: Recipe) -> list[Photo]:
-        """A few of them, under another recipe."""
+        """The same photos, preprocessed with another recipe."""
         prepared = ((photo.entry, *self._prepared(photo.entry, recipe)) for photo in photos)
         return [Photo(entry, self._spool.keep(pixels), place) for entry, pixels, place in prepared]
 

@@ -23,13 +23,13 @@ from pixrelay_predictor.optimize.sensitivity import Layers, Units
 
 log = logging.getLogger(__name__)
 
-# The best of several builds is often a lucky one, so it must pass by this many standard errors.
+# The best of several builds is often just lucky, so it must pass by this many standard errors.
 _MARGIN = 1.645
 _LUCK = 2  # standard errors by which a build may still improve on the photos that are left
-_LEAST_GAIN = 1.03  # for which a coarser precision is worth it
-# The photos after which a build may be dropped as slow, dropped as wrong, or accepted.
+_LEAST_GAIN = 1.03  # the speed-up that makes a lower precision worthwhile
+# How many photos a build must run before it is dropped as slow, dropped as wrong, or accepted.
 _TO_TIME, _TO_FAIL, _TO_PASS = 16, 24, 100
-_SECONDS_TO_TIME = 1  # a quick model needs more photos for that
+_SECONDS_TO_TIME = 1  # the least CPU time for a timing, so a quick model runs more photos
 _PASSES, _SLOWER, _FAILS, _CLOSE = "passes", "no faster", "agrees too little", "too close to call"
 
 
@@ -82,7 +82,7 @@ class Search:
         return self._layers.build((), "FP32")
 
     def _fastest(self) -> Build | None:
-        """Of those that pass on the photos for choosing."""
+        """The fastest build that passes on the first half of the photos."""
         floor = 0 if self._only_int8 else _LEAST_GAIN
         best, to_beat = None, floor
         for series in self._series():
@@ -96,7 +96,7 @@ class Search:
         return best
 
     def _series(self) -> Iterator[Iterable[Build]]:
-        """Each runs from its fastest build down. A later one wins a tie, as it rounds less."""
+        """Each series starts with its fastest build. A later series rounds less, so wins ties."""
         if has_bf16():
             yield self._builds("BF16")
         yield self._builds("FP32")
@@ -104,7 +104,7 @@ class Search:
             yield [Build((), "BF16")]
 
     def _builds(self, precision: Precision) -> Iterator[Build]:
-        """The sensitive layers are looked for only if they turn out to matter."""
+        """Lazy, so that the search for sensitive layers runs only if the all-INT8 build fails."""
         if self._layers.all:
             yield Build(self._layers.all, precision)
             yield from (Build(units, precision) for units in self._safer)
@@ -140,13 +140,13 @@ class Search:
         return Result(_PASSES if score.speed_up > to_beat else _SLOWER, score)
 
     def _falls_short(self, build: Build, figure: Figure, done: float) -> bool:
-        """Whether it would miss its margin even with luck, after that share of the photos."""
+        """Whether it would miss its margin even with luck. `done` is the share of photos run."""
         margin = 0 if self._is_last_resort(build) else _MARGIN
         errors = _LUCK * math.sqrt(1 - done) - margin * math.sqrt(done)
         return figure.value + errors * figure.error < self._least
 
     def _is_last_resort(self, build: Build) -> bool:
-        """The user asked for INT8, and no build with it is safer. The held-out photos decide."""
+        """Whether this is the safest INT8 build under --int8, which then needs no safety margin."""
         if not (self._only_int8 and build.precision == "FP32"):
             return False
         if build.units == self._layers.all:

@@ -24,17 +24,17 @@ from pixrelay_predictor.optimize.progress import tracked
 
 Units = tuple[Unit, ...]
 
-_NEGLIGIBLE_WORK = 0.001  # of the whole; such layers, often a model's heads, could only do harm
-_FIRST_CUTS = (0.5, 0.8, 0.95)  # shares of the work, from the least noisy layers on
+_NEGLIGIBLE_WORK = 0.001  # of the total; quantizing such layers, often heads, gains nothing
+_FIRST_CUTS = (0.5, 0.8, 0.95)  # cumulative shares of the work, least noisy layers first
 _MOST_PROBES = 14  # builds that are compiled to find the sensitive layers
 _NOTICEABLE_WORK = 0.02  # of the whole; less than this in INT8 gains no measurable time
-_LEAST_PROGRESS = 0.7  # a build is worth trying with this share of the last one's error, or less
+_LEAST_PROGRESS = 0.7  # a selection is tried only if it cuts the last one's error to this share
 
 
 class Layers:
     def __init__(self, judge: Judge) -> None:
         self._judge, self._graph = judge, with_plain_weights(judge.fp32.graph)
-        # From the end, so that a build meets them last and can't shine on them alone.
+        # Calibrate on the last photos, so that no build is accepted early on its calibration data.
         self.photos = judge.for_choosing[-_affordable(judge, seconds=15, fewest=32, most=100) :]
         try:
             units = self._calibrated()
@@ -46,7 +46,7 @@ class Layers:
         self.all = tuple(unit for unit in units if unit.work >= _NEGLIGIBLE_WORK * self._work)
 
     def share(self, units: Units) -> float:
-        """Of the work of all the layers that have weights."""
+        """These units' share of the work of all the layers that have weights."""
         return _work(units) / self._work if units else 0
 
     def build(self, units: Units, precision: Precision) -> Conversion:
@@ -57,7 +57,7 @@ class Layers:
         return replace(fp32, graph=with_int8(self._graph, units), quantization="INT8")
 
     def safer_selections(self) -> list[Units]:
-        """Ever smaller ones. Each leaves out what does the most harm for the work that it saves."""
+        """Ever smaller sets of INT8 layers, dropping first those with most error for their work."""
         harms = self._harms()
         parts = sorted(harms, key=lambda part: harms[part] / _work(part))
         selections: list[Units] = []
@@ -92,10 +92,10 @@ class Layers:
         )
 
     def _harms(self) -> dict[Units, float]:
-        """The error in the outputs with one part of the layers in INT8, for each of a dozen.
+        """The output error with each group of layers in INT8 by itself, for about a dozen groups.
 
-        A build for each layer would take too long. So layers that are alike are tried together,
-        and the most harmful parts are then split by their place in the graph.
+        A build for each layer would take too long. So similar layers are tried together, and the
+        most harmful groups are then split by their position in the graph.
         """
         if len(parts := _alike(self.all)) < 2:
             return {}
@@ -122,7 +122,7 @@ class Layers:
 
 
 def _alike(units: Units) -> list[Units]:
-    """Parts whose layers lie in one section of the graph, and have about the same predicted noise.
+    """Groups layers that lie in one section of the graph, and have similar predicted noise.
 
     The sections meet at the last convolution. Noise is magnified quite differently in convolutions
     and in the attention that may follow them, which no prediction for a single layer can show.
@@ -143,7 +143,7 @@ def _work(units: Sequence[Unit]) -> float:
 
 
 def _cut(units: Sequence[Unit], shares: Sequence[float]) -> list[Units]:
-    """Into runs of neighbours, at those shares of their work."""
+    """Splits the units into consecutive groups, at those cumulative shares of their work."""
     works = np.array([unit.work for unit in units])
     numbers = np.searchsorted(shares, (works.cumsum() - works / 2) / works.sum())
     return [
@@ -153,12 +153,12 @@ def _cut(units: Sequence[Unit], shares: Sequence[float]) -> list[Units]:
 
 
 def _error(got: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
-    """Each output counts alike. Unlike an agreement, this shows small harms on a few photos."""
+    """A relative error that weighs all outputs alike. On few photos, it is finer than agreement."""
     errors = [
         sum(_relative_error(one[name], wanted) for name, wanted in other.items())
         for one, other in zip(got, expected, strict=True)
     ]
-    return float(np.sqrt(errors).mean() ** 2)  # the roots keep one touchy photo from deciding
+    return float(np.sqrt(errors).mean() ** 2)  # the roots keep one outlier from dominating
 
 
 def _relative_error(got: Array, wanted: Array) -> float:

@@ -53,7 +53,7 @@ def _converted_at(size: list[int], spec: ModelSpec) -> Conversion:
 
 
 def _flag(size: list[int], spec: ModelSpec) -> str:
-    """With the fields that the user's own --recipe gave."""
+    """The --recipe flag for this size, including the fields of the user's own --recipe."""
     given = [edit.recipe for edit in spec.overrides.edits if edit.source == "--recipe"]
     fields = (given[0] or {}) if given else {}
     text = yaml.safe_dump(fields | {"size": size}, default_flow_style=True, width=math.inf)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Spool:
-    """For one thread."""
+    """Not thread-safe."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -21,7 +21,7 @@ class Spool:
         weakref.finalize(self, self._file.close)
 
     def keep(self, value: T) -> Callable[[], T]:
-        """Returns what reads it back."""
+        """Writes the value, and returns a function that reads it back."""
         start = self._file.seek(self._end)
         try:
             pickle.dump(value, self._file)

@@ -1,6 +1,6 @@
-"""torchvision's RoIAlign as sums of whole pixels, for maps whose channels are last.
+"""A faster RoIAlign for channels-last feature maps, as weighted sums of whole pixel vectors.
 
-Its own kernel visits each channel apart, and takes a tenth of Faster R-CNN's time on OpenVINO.
+torchvision's kernel loops over the channels, and takes a tenth of Faster R-CNN's time on OpenVINO.
 """
 
 from typing import Any

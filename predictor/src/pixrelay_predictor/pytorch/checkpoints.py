@@ -46,7 +46,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _content(path: Path) -> tuple[Any, bool]:
-    """With whether it holds nothing but tensors and plain data."""
+    """Returns the content, and whether it holds nothing but tensors and plain data."""
     with path.open("rb") as file:
         start = file.read(len(_LFS_POINTER))
     if start == _LFS_POINTER:
@@ -96,7 +96,7 @@ class Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module == "torch._utils" and name in _TENSOR_MAKERS:
-            return partial(getattr(torch._utils, name))  # a pickle can alter what it is given
+            return partial(getattr(torch._utils, name))  # wrapped, as a pickle can set attributes
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         # Nothing here has source code, which torch's old format compares and may write a patch for.

@@ -1,6 +1,6 @@
-"""The parts of a torchvision detector that only compute, and modules that take their places.
+"""The parts of a torchvision detector that can be converted, and modules that replace them.
 
-The rest of a detector chooses among boxes by the values of tensors, which a graph would freeze.
+The rest of a detector selects boxes by the values of tensors, which a graph would freeze.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ def parts_of(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def faster_pooling(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """By path, what takes the place of a two-stage detector's pooling of its proposals."""
+    """By path, the replacement for a two-stage detector's RoI pooling, if there is one."""
     original = dict(detector.named_modules()).get(_POOLING)
     return {_POOLING: BoxPooling(original)} if BoxPooling.can_replace(original) else {}
 
@@ -90,7 +90,7 @@ class OnEngine(torch.nn.Module):
         self.training = False
 
     def forward(self, argument: torch.Tensor | Sequence[torch.Tensor]) -> Any:
-        # The two libraries take turns on the same cores: the lane's own, or all when it is alone.
+        # OpenVINO and torch take turns on the same cores: the lane's one, or all for a lone batch.
         alone = torch.get_num_threads() > 1
         maps = {name: array.transpose(0, 2, 3, 1) for name, array in arrays_in(argument).items()}
         outputs = map(torch.from_numpy, self.engine.run(maps, alone=alone).values())

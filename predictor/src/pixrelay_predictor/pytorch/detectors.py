@@ -1,4 +1,4 @@
-"""torchvision's detectors, by whatever way they were loaded, as modules that give tensors."""
+"""Wraps torchvision's detectors, from any format, so that they return tensors of a fixed shape."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.overrides import Overrides
 from pixrelay_predictor.pytorch import TorchModel
 
-# The model normalises by itself, and resizes as these do.
+# The model normalises by itself. The other two fields match how it resizes.
 _AS_IT_DOES = {"mean": 0, "std": 1, "antialias": False, "rounding": "down"}
 _MAY_PREPROCESS = (
     "its code may change what its detector sees; if it doesn't, --recipe '{}' confirms the "
@@ -42,12 +42,12 @@ class PaddedBoxes(torch.nn.Module):
 
 
 def detector_in(module: torch.nn.Module) -> Any:
-    """None if it holds none."""
+    """The torchvision detector inside the module, or None."""
     return next(filter(_is_detector, module.modules()), None)
 
 
 def with_padded_boxes(model: TorchModel, overrides: Overrides) -> TorchModel:
-    """Any other model is returned as it is, and so is one of the user's that has another task."""
+    """Wraps a torchvision detector. Other models, and a user's with another task, are unchanged."""
     detector = detector_in(model.module)
     # Inside a module of the user's, a detector's boxes need not be what comes out.
     detects = overrides.allows("detection") and (overrides.task or detector is model.module)
@@ -90,13 +90,13 @@ def _is_detector(module: torch.nn.Module) -> bool:
 def _recipe(transform: Any) -> Recipe:
     if fixed := transform.fixed_size:
         return Recipe.model_validate(_AS_IT_DOES | {"mode": "squash", "size": fixed[::-1]})
-    # A small photo crosses as it is, and the model enlarges it.
+    # A small photo is sent to the predictor at its own size, and the model enlarges it.
     size = transform.min_size[-1], transform.max_size
     return Recipe.model_validate(_AS_IT_DOES | {"mode": "fit", "size": size, "enlarge": False})
 
 
 def _resize_only_once(transform: Any) -> None:
-    """Its rounding may leave a side one pixel short, which a second resize would make up."""
+    """Stops the model from resizing a resized photo again, when rounding left it a pixel short."""
     resize, shortest, longest = transform.resize, transform.min_size[-1], transform.max_size
 
     def unless_done(image: torch.Tensor, target: Any = None) -> Any:

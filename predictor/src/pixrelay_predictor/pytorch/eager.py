@@ -112,7 +112,7 @@ def analysed(load: Callable[[ModelSpec, str], TorchModel], spec: ModelSpec, devi
     facts = with_observed_scores(
         eager.facts, eager.engine(), eager.trials[0], seen.squashed_outputs, seen.plain_outputs
     )
-    # A saved loop of NMS serves only as many rows as it was unrolled for, which no trial shows.
+    # An exported NMS loop is unrolled for a fixed batch size, which the trials can't detect.
     is_unrolled = model.is_saved_graph and seen.calls_nms
     return replace(eager, facts=facts.observing(max_rows=1) if is_unrolled else facts)
 

@@ -19,10 +19,10 @@ class TorchTexts(TextArtifact):
     module: torch.nn.Module  # takes what `tokenization` makes, by position
     tokenization: Tokenization
     vocabulary: bytes
-    trials: list[Trial]  # with its own library's vectors. The first has several rows
+    trials: list[Trial]  # with transformers' own vectors; the first has several rows
 
     def memory(self, run: RunOptions) -> int:
-        """Its weights were loaded with the photos'."""
+        """Only the tokenizer counts, as the weights were loaded with the image tower's."""
         return VOCABULARY_COPIES * len(self.vocabulary)
 
     def open(self, run: RunOptions) -> tuple[Tokenize, Engine]:

@@ -35,7 +35,7 @@ class Found:
     state: StateDict  # under the model's own keys, where it has them
     versions: dict[str, Any]
     origins: dict[str, str]
-    levels: dict[str, list[float]]  # each mean or std of pixels that lies beside the model, by key
+    levels: dict[str, list[float]]  # pixel means and stds that were saved beside the model
 
 
 def find_weights(checkpoint: Checkpoint, module: torch.nn.Module, weights: Weights) -> Found:
@@ -89,9 +89,9 @@ def with_weights(module: torch.nn.Module, facts: Facts, spec: ModelSpec) -> Fact
 
 
 def noted(facts: Facts, found: Found, overrides: Overrides) -> Facts:
-    """With what was taken, and why. Other levels than the recipe's, beside the model, refute it.
+    """Notes which weights were loaded, and flags a saved mean or std that contradicts the recipe.
 
-    They are not followed, as nothing says on which scale they are, nor who applies them.
+    We don't adopt those values, since nothing gives their scale, or says who applies them.
     """
     facts, recipe = facts.noting(**found.origins), facts.recipe or Recipe()
 
@@ -114,7 +114,7 @@ def noted(facts: Facts, found: Found, overrides: Overrides) -> Facts:
 def _levels_beside(
     values: Mapping[str, Any], copies: list[str], names: dict[str, str]
 ) -> dict[str, list[float]]:
-    """They are a wrapper's buffers, or lists among a trainer's settings."""
+    """Finds pixel means and stds, in a wrapper's buffers or among a trainer's settings."""
     levels = {}
     for key, value in values.items():
         if not _LEVELS.search(key) or any(_plain(key.removeprefix(c)) in names for c in copies):
@@ -139,7 +139,7 @@ def _under(values: Mapping[str, Any], prefix: str) -> StateDict:
 def _best_prefixes(
     values: Mapping[str, Any], own: StateDict, names: dict[str, str], within: str
 ) -> list[str]:
-    """Those under which the most of the model's keys are found, and then the most of its shapes."""
+    """The prefixes that match the most of the model's keys. Matching shapes break a tie."""
     keys: Counter[str] = Counter()
     shapes: Counter[str] = Counter()
     tensors = {k: v for k, v in _under(values, within).items() if isinstance(v, torch.Tensor)}
@@ -157,7 +157,7 @@ def _best_prefixes(
 
 
 def _choose(prefixes: list[str], weights: Weights) -> str:
-    """Of several that fit: the one in the usual place, or else the only one that is no average."""
+    """Of several prefixes that fit, picks the usual one, or else the only one that is no EMA."""
     usual = sorted(filter(_USUAL.fullmatch, prefixes), key=_rank)
     trained = [prefix for prefix in prefixes if not _AVERAGED.search(prefix)]
     if len(prefixes) == 1:
@@ -188,7 +188,7 @@ def _layers_beside(values: Mapping[str, Any], prefix: str, copies: list[str]) ->
 
 
 def _apart_from(prefix: str, key: str) -> str:
-    """The key without the levels that it shares with the prefix."""
+    """The key without the leading components that it shares with the prefix."""
     while not key.startswith(prefix):
         prefix = re.sub(r"[^.]*\.$", "", prefix, count=1)
     return key.removeprefix(prefix)
@@ -197,7 +197,10 @@ def _apart_from(prefix: str, key: str) -> str:
 def _refuse_a_lost_head(
     state: StateDict, own: StateDict, beside: StateDict, prefix: str, weights: Weights
 ) -> None:
-    """Without it, the model would answer with features, or uncalibrated, and call that scores."""
+    """Refuses a checkpoint with a head or a temperature outside the model that we would load.
+
+    Without that layer, we would serve features or uncalibrated values as if they were scores.
+    """
     layers = [state[key] for key in own if key.endswith("weight") and key in state]
     fitting = [shape for last in layers[-1:] for shape in ((len(last),), (len(last), 1, 1))]
     for key, tensor in beside.items():

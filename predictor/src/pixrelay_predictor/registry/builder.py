@@ -1,4 +1,4 @@
-"""Makes one build of a repository's version: it is copied, admitted to memory, and loaded."""
+"""Downloads a repository's version, waits for memory, and loads it. Each attempt is a `Job`."""
 
 import asyncio
 import logging
@@ -38,7 +38,7 @@ _LONGEST_TURN = 30.0  # seconds; a model's own code may hang, and its thread can
 
 
 class UnwantedError(Exception):
-    """Nobody waits for the build any more."""
+    """Nobody is waiting for the build any more."""
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Job:
     is_slow: bool = False
 
     def check_wanted(self) -> None:
-        """Only between steps: a thread that is loading can't be stopped."""
+        """Called between steps, since a thread that is loading can't be interrupted."""
         if self.dropped.is_set() or not self.is_awaited():
             raise UnwantedError
 
@@ -109,7 +109,7 @@ class Builder:
     async def _describe(self, job: Job, spec: ModelSpec, need: Footprint) -> ModelInfo:
         if not job.is_examination:
             self._space.check(spec.name, need)
-        # Without a conversion, only weights that aren't mapped take memory, as an ONNX file's do.
+        # Without a conversion, only weights that are read into RAM count, such as an ONNX file's.
         read = need.kept - need.copy
         briefly = replace(need, kept=0) if need.converts else Footprint(0, read, read)
         admitted = partial(self._space.admitted, spec.name, briefly, None, job.check_wanted)
@@ -128,7 +128,7 @@ class Builder:
         async with (
             self._conversions if converts else nullcontext(),
             self._space.admitted(spec.name, need, held, job.check_wanted),
-            nullcontext() if converts else _turn_at(self._compiles),  # not while it waits for room
+            nullcontext() if converts else _turn_at(self._compiles),  # only once there is room
         ):
             job.check_wanted()
             level = logging.DEBUG if job.is_reload else logging.INFO
@@ -139,7 +139,10 @@ class Builder:
 
     @contextmanager
     def _using_code_in(self, copy: Path) -> Iterator[None]:
-        """After a change of the config alone, the old and new LoadedVersion share a copy."""
+        """Unloads a copy's Python modules when its last user closes.
+
+        After a change of the config alone, the old and the new LoadedVersion share a copy.
+        """
         self._versions_by_copy[copy] += 1
         try:
             yield
@@ -151,7 +154,7 @@ class Builder:
 
 @asynccontextmanager
 async def _turn_at(queue: asyncio.Semaphore) -> AsyncIterator[None]:
-    """Work that takes very long lets the next one start beside it."""
+    """Holds the semaphore for at most `_LONGEST_TURN`, so that a hung load can't block others."""
     await queue.acquire()
     with ExitStack() as turn:
         turn.callback(queue.release)

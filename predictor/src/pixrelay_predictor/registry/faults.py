@@ -1,4 +1,4 @@
-"""What went wrong with a model, when it is tried again, and how it is told."""
+"""Records a model's failures, decides when to retry them, and reports them."""
 
 import logging
 import re
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 WHOLE_MODEL = ""  # in place of a version
 _URL_OR_PATH = re.compile(r"\b\w+://\S+|(?<![\w.)\]])/[^\s'\",]+")
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 120.0  # after a fault that may pass by itself
-_RETRY_BROKEN_AFTER = 600.0  # a model's own code may fail for a passing reason too
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 120.0  # backoff after a store or memory error
+_RETRY_BROKEN_AFTER = 600.0  # other errors may be transient too, such as in a model's own code
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Fault:
 
     @classmethod
     def after(cls, earlier: Self | None, error: Exception, model: str) -> Self:
-        """A fault of the store or of memory is counted, and retried soon and then less often."""
+        """Store and memory errors are counted in metrics, and retried with exponential backoff."""
         if isinstance(error, StoreError):
             metrics.STORE_ERRORS.inc()
         elif isinstance(error, TooLargeError):
@@ -41,7 +41,7 @@ class Fault:
         pause = _RETRY_BROKEN_AFTER
         if isinstance(error, StoreError | TooLargeError):
             pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else _FIRST_PAUSE
-        # A new error, since the frames of the one that was raised may hold a model.
+        # Copy the error, since the original's traceback may keep a model in memory.
         return cls(type(error)(str(error)), pause, monotonic())
 
     @property
@@ -62,7 +62,7 @@ class Report:
     def update(
         self, faults: Mapping[Build, Fault], of_config: Fault | None, rest: Rest | None
     ) -> None:
-        """Without a `rest`, the policy's last verdicts stand."""
+        """`rest` is None while the policy is still working. Earlier problems are then kept."""
         problems = {build.version: fault.error for build, fault in faults.items()}
         if rest:
             problems |= {version: StartupError(why) for version, why in rest.held_back.items()}
@@ -79,7 +79,7 @@ class Report:
         metrics.FAULTS.labels(self._name).set(len(problems))
 
     def close(self) -> None:
-        """A model that has gone leaves no series behind."""
+        """Removes the metric's series, for a model that is gone."""
         self.update({}, None, Rest())
         metrics.FAULTS.remove(self._name)
 

@@ -1,4 +1,4 @@
-"""Carries out the policy's steps for one model.
+"""A follower keeps one model in step with the repository, by carrying out the policy's steps.
 
 Its state changes only on the event loop, and `_advance` never awaits, so it needs no lock. What
 takes time runs as a task, which calls `_advance` again when it ends. Each model has its own
@@ -26,7 +26,7 @@ from pixrelay_predictor.registry.wanted import ConfigReader, Folder
 log = logging.getLogger(__name__)
 
 _SLOW_AFTER = 5.0  # seconds, after which a load no longer holds up the model's other versions
-_EXAMINE_FOR = 60.0  # seconds, after which a version is served without that comparison
+_EXAMINE_FOR = 60.0  # seconds to examine an older version; then the new one serves without it
 _WAIT_FOR_DRAIN = 1.0
 
 
@@ -51,7 +51,7 @@ class Host(Protocol):
 
 class Follower:
     def __init__(self, name: str, host: Host, *, is_on_demand: bool) -> None:
-        """A model that is loaded on demand is only described until `wake`, and after `evict`."""
+        """An on-demand model starts asleep: it has metadata, but isn't in memory until `wake`."""
         self.name, self._host = name, host
         self._is_on_demand = is_on_demand
         self.is_awake = not is_on_demand
@@ -62,7 +62,7 @@ class Follower:
         self._changed = asyncio.Event()
         # What the repository says.
         self._reader = ConfigReader(name, host.read)
-        self._folder: Folder | None = None  # that `_wanted` or `_config_fault` came from
+        self._folder: Folder | None = None  # the listing that gave `_wanted` or `_config_fault`
         self._reading: asyncio.Task[None] | None = None
         self._wanted: Wanted | None = None
         self._config_fault: Fault | None = None
@@ -107,7 +107,7 @@ class Follower:
         return self.is_done and not self._plan and not any(fault.is_due for fault in faults)
 
     async def expected_versions(self) -> Collection[str]:
-        """Those that a request could have, as far as is known without downloading a model."""
+        """The versions that should be servable, as far as is known without downloading a model."""
         await self.until(lambda: not self._reading)
         loaded, faults = self._loaded(self._open), policy.Faults(self._known.failed)
         plan = self._wanted and policy.expected_plan(self._wanted, loaded, faults)
@@ -137,7 +137,7 @@ class Follower:
         await self.drained()
 
     def close(self) -> None:
-        """For good. A new follower then treats the model as a new predictor would."""
+        """Unloads the model and forgets its history. A closed follower is never reused."""
         if self._reading:
             self._reading.cancel()
         self._wanted = self._plan = self._served = self.description = self._reading = None
@@ -148,7 +148,7 @@ class Follower:
 
     @contextmanager
     def awaited(self) -> Iterator[None]:
-        """Meanwhile, the model isn't evicted, and its loads aren't given up."""
+        """While this is held, the model isn't evicted, and its loads aren't abandoned."""
         self._waiters += 1
         try:
             yield
@@ -160,7 +160,7 @@ class Follower:
             await self._changed.wait()
 
     async def drained(self) -> None:
-        """Waits for the versions that have been dropped to finish their requests."""
+        """Waits for the unloaded versions to finish their in-flight requests."""
         if self._closing:
             await asyncio.wait(self._closing)
 
@@ -293,7 +293,7 @@ class Follower:
         elif isinstance(outcome, UnwantedError):
             if not self._is_awaited():
                 self._sleep()
-                # The last verdicts may be of files that are gone.
+                # Clear the policy's last findings, which may be about files that are gone.
                 self.report.update(self._known.faults, self._config_fault, Rest())
                 return
         elif job.is_examination:

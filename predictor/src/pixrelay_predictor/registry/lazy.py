@@ -1,7 +1,7 @@
 """The registry for --model-control lazy: a model is loaded by its first request.
 
-Until a model is asked for, it costs only its lines in the listing. Its metadata needs a copy and
-a conversion, but no room among the loaded models. `space.py` says which model is evicted.
+Until a model is asked for, it costs only its entries in the listing. Its metadata needs a download
+and a conversion, but the model isn't kept in memory for that. `space.py` chooses what to evict.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from pixrelay_predictor.registry.versions import Description
 
 log = logging.getLogger(__name__)
 
-_WAIT_FOR_PINNED = 120.0  # seconds; then the predictor goes ready, and they load on
+_WAIT_FOR_PINNED = 120.0  # seconds; then the predictor reports ready while they keep loading
 
 
 class LazyRegistry(RepositoryRegistry):
@@ -54,7 +54,7 @@ class LazyRegistry(RepositoryRegistry):
                 return (await self._description(follower)).of(version)
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
-        """What has never been tried counts as ready. A probe has no key, so it starts no load."""
+        """An untried model counts as ready. Probes are unauthenticated, so they start no load."""
         if name in self._models:
             await super().check_ready(name, version, headers)
             return
@@ -70,7 +70,7 @@ class LazyRegistry(RepositoryRegistry):
 
     @asynccontextmanager
     async def _deadline(self, name: str) -> AsyncIterator[None]:
-        """Unlike a prediction, a call for metadata or readiness has none of its own."""
+        """Applies the request timeout to metadata and readiness calls, which have no deadline."""
         try:
             async with asyncio.timeout(self._settings.request_timeout):
                 yield
@@ -132,7 +132,7 @@ class LazyRegistry(RepositoryRegistry):
         log.info("%d models, which are loaded by their first requests", len(self._names()))
 
     def _follow_all(self) -> None:
-        """A model that is not in memory follows the repository when it is next asked for."""
+        """Updates pinned, active and failing models. The others catch up on their next request."""
         for name in self._listings.models:
             follower = self._follower(name) if self._is_pinned(name) else self._followers.get(name)
             if follower and (follower.is_active or follower.report.problems):

@@ -22,14 +22,14 @@ class Listings:
         self._is_reachable = True
 
     def __contains__(self, name: str) -> bool:
-        """A model that is deleted counts until two listings agree on that."""
+        """A deleted model still counts until two listings in a row lack it."""
         return name in self.models or name in self._changing
 
     def folder(self, name: str) -> Folder:
         return Folder(self.models.get(name) or Listing(), self._changing.get(name, frozenset()))
 
     async def refresh(self, patience: float = 0) -> None:
-        """Raises StoreError, and then changes nothing."""
+        """Lists the store again. If that raises StoreError, the last listing is kept."""
         try:
             entries = await in_daemon_thread(retried, self._store.entries, patience)
             if entries == self._entries:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class LocalRegistry(Registry):
     def __init__(self, settings: PredictorSettings, opener: Opener) -> None:
-        read_recipe_flag(settings)  # a bad one stops start-up, and not a later load
+        read_recipe_flag(settings)  # so that a bad --recipe fails at start-up, not at a later load
         self._settings = settings
         self._opener = opener
         self._composer = opener.composer

@@ -1,4 +1,4 @@
-"""A repository's metrics. Under `serve`, the transformer shows them too, by their prefixes."""
+"""A repository's metrics. Under `serve`, the transformer re-exports them by name prefix."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

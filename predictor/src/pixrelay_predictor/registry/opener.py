@@ -31,11 +31,11 @@ class Opener:
         self.room = Room(settings)
         self.devices: set[str] = set()  # that models have been loaded on
         self._settings = settings
-        self._is_front = is_front  # no transformer stands before this one, as in `pixrelay check`
+        self._is_front = is_front  # no transformer is in front of us, as in `pixrelay check`
         self._is_behind_hook = is_behind_hook  # the transformer has --preprocess, as in `serve`
 
     def completed(self, spec: ModelSpec) -> ModelSpec:
-        """With what the service's own hooks mean for it. `describe` and `load` take this."""
+        """Adds whether a --preprocess hook applies. `describe` and `load` need a completed spec."""
         settings = self._settings
         has_hook = spec.hook or (settings.preprocess and not self._is_front)
         if has_hook and format_of(spec.location).is_handler:

@@ -31,14 +31,14 @@ _MOST_EXAMINED = 2  # the version before, and the one before that if it is broke
 
 
 class Build(NamedTuple):
-    """A version, with one state of its files and its config."""
+    """A version with one particular state of its files and config. `stamp` is their hash."""
 
     version: str
     stamp: str
 
 
 class Traits(NamedTuple):
-    """What opening a build has shown."""
+    """What a build turned out to have when it was opened. Rules 5 and 6 depend on it."""
 
     parts: frozenset[str]  # any of PARTS and HOOK, and settings such as "scores: sigmoid"
     is_embedder: bool = False
@@ -65,20 +65,20 @@ class Plan:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the repository says. Versions are its keys."""
+    """What the repository asks for. The mappings are keyed by version."""
 
     builds: Mapping[str, Build]
     traffic: Mapping[str, float] = field(default_factory=dict)
     policy: VersionPolicy = field(default_factory=VersionPolicy)
     changing: Collection[str] = ()  # still being written or deleted
-    # For each version without a config.yaml, what the last one before it states.
+    # For each version without a config.yaml, what the nearest earlier config.yaml states.
     precedents: Mapping[str, Precedent] = field(default_factory=dict)
     is_explicit: bool = False
 
 
 @dataclass(frozen=True)
 class Loaded:
-    plan: Plan | None = None  # it outlasts an eviction
+    plan: Plan | None = None  # kept when the model is evicted
     ready: Collection[Build] = ()  # could serve now
     # Of every build that has been loaded or examined. None: it couldn't be examined.
     traits: Mapping[Build, Traits | None] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class Unload:
 
 @dataclass(frozen=True)
 class Rest:
-    """Nothing is to be done until the repository, a load or a fault changes."""
+    """The policy has nothing to do until the repository changes, a load ends or a retry is due."""
 
     held_back: Mapping[str, str] = field(default_factory=dict)  # with the reason, by version
     refusal: str = ""  # why the repository isn't followed
@@ -186,7 +186,7 @@ class _Choice:
         return self.plan_for(builds, shares or {_newest_first(builds)[0]: 100})
 
     def _standing_plan(self) -> Plan | None:
-        """What served last, less what can't be loaded again after an eviction."""
+        """The last plan, without any build that can't be loaded again after an eviction."""
         if not (plan := self._loaded.plan):
             return None
         builds = {v: build for v, build in plan.builds.items() if self._may_serve(build)}
@@ -259,7 +259,7 @@ class _Choice:
         return ""
 
     def _precedents(self, new: Build, old: Build | None, traits: Traits) -> Iterator[Precedent]:
-        """What is known already comes first, since examining a version may mean converting it."""
+        """Yields known precedents first, as examining an older version may mean converting it."""
         wanted, known, main = self._wanted, self._loaded.traits, self._main
         is_newer = main and int(main.version) <= int(new.version)
         for build in filter(None, [old, main] if is_newer else [old]):

@@ -1,4 +1,4 @@
-"""What a follower has learnt of its model's builds. It outlasts an eviction."""
+"""What a follower has learnt about its model's builds. It is kept when the model is evicted."""
 
 import logging
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ class Records:
         self.traits[build] = None
 
     def allow_due_retries(self) -> bool:
-        """Returns whether there are any."""
+        """Lets failed builds whose backoff has passed be tried again. Returns whether any were."""
         due = {b for b in self.failed if b not in self.faults or self.faults[b].is_due}
         self.failed -= due
         return bool(due)

@@ -41,7 +41,8 @@ class RepositoryRegistry(LocalRegistry):
         space = Space(opener.room, self._evictable, settings.max_loaded_models)
         self._builder = Builder(settings, Copies(self._store, cache_of(settings)), opener, space)
         self._followers: dict[str, Follower] = {}
-        self._calls: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # one at a time a model
+        # Serialises each model's load and unload calls.
+        self._calls: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tasks: set[asyncio.Task[None]] = set()
         self._relisting: asyncio.Task[None] | None = None
         self._has_started = False
@@ -56,7 +57,7 @@ class RepositoryRegistry(LocalRegistry):
         await self._listings.refresh(PATIENCE)
         await self._load_at_start()
         self._has_started = True
-        self.patience = PATIENCE if self._is_polled else 0  # the caller of a load is waiting
+        self.patience = PATIENCE if self._is_polled else 0  # an API caller can't wait for retries
         if self._is_polled:
             self.in_background(self._poll())
 
@@ -116,7 +117,7 @@ class RepositoryRegistry(LocalRegistry):
         try:
             return await self._builder.build(job)
         except StoreUnavailableError:
-            if not self._has_started:  # the start waits for a store only once
+            if not self._has_started:  # during start-up, wait out a store's outage only once
                 self.patience = 0
             raise
 
@@ -127,7 +128,7 @@ class RepositoryRegistry(LocalRegistry):
             del self._models[name]
 
     def tidy(self, name: str) -> None:
-        if self._has_started and not self._evictable(name):  # it blocks the loop for a moment
+        if self._has_started and not self._evictable(name):  # this briefly blocks the event loop
             self.after_change()
 
     def in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -212,7 +213,7 @@ class RepositoryRegistry(LocalRegistry):
             follower = await self._followed(name, is_explicit=True)
             await follower.drained()
             if WHOLE_MODEL in (problems := follower.report.problems):
-                raise next(iter(problems.values()))  # a version's own comes first
+                raise next(iter(problems.values()))  # a version's error comes before the model's
 
     async def _unload(self, name: str) -> None:
         async with self._calls[name]:

@@ -1,9 +1,9 @@
 """Admits each load to memory. Under `lazy`, it evicts idle models to make room.
 
-A model is idle while no request holds it or waits for it, and the idle model that was used least
-recently goes first. But a caller who goes through many models must not evict those that others
-keep calling. So a model in steady demand is passed over. It goes only if all the others are in
-greater demand, and only after a pause, which bounds the rate of such evictions.
+A model is idle while no request uses it or waits for it, and the least recently used idle model is
+evicted first. But a caller who scans through many models must not evict those that others keep
+calling, so a model in steady demand is skipped. It is evicted only if all the others are in greater
+demand, and only after a pause, which limits the rate of such evictions.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from pixrelay_predictor.loading.room import Room, TooLargeError
 from pixrelay_predictor.registry import metrics
 
 _LOOK_EVERY = 0.01  # while a load waits for room
-_WAIT_FOR_PEAK = 2.0  # then a load starts with the least memory that may do
+_WAIT_FOR_PEAK = 2.0  # seconds; then a load starts if its lowest estimate fits
 _PAUSE = 1.0  # before a model in steady demand is evicted
 # Demand is steady after 5 requests within 10 s. It ends once the model has been idle for 3 times
 # the longest gap between them, and for at least 0.1 s.
@@ -32,7 +32,7 @@ _TIMES_AS_OFTEN = 3
 
 
 class Demand:
-    """The times of a model's last requests, which outlast an eviction."""
+    """The times of a model's last requests. They are kept when it is evicted."""
 
     def __init__(self) -> None:
         self._times: deque[float] = deque(maxlen=32)
@@ -53,10 +53,10 @@ class Demand:
         return len(times) / (max(now - times[0], 1e-3) if is_cut_short else _STEADY_WITHIN)
 
     def is_steady(self, now: float, rival: "Demand") -> bool:
-        """Whether its next request is due.
+        """Whether the model is called regularly enough to expect another request soon.
 
-        A model that has just been loaded must also be called far more often than the one that
-        wants its room. Otherwise, models that are called in turn would each wait for a pause.
+        A model that has just been loaded must also be called far more often than the one that wants
+        its room. Otherwise, models that are called in turn would each wait for a pause.
         """
         times = [*self._times][-_STEADY_REQUESTS:]
         if len(times) < _STEADY_REQUESTS or now - times[0] > _STEADY_WITHIN:
@@ -103,7 +103,8 @@ class Space:
         self._room, self._tenant, self._most_models = room, tenant, most_models or math.inf
         self._kept: dict[str, list[int]] = {}  # the bytes of each version, from load to close
         self._conversions: list[Footprint] = []  # in progress, or making room
-        self._queue = asyncio.Lock()  # or the room that one load makes would go to the next
+        # First come, first served, or a later load would take the room that an earlier one freed.
+        self._queue = asyncio.Lock()
 
     def check(self, name: str, need: Footprint) -> None:
         """Raises TooLargeError for what no eviction could make room for."""
@@ -113,16 +114,16 @@ class Space:
     async def admitted(
         self, name: str, need: Footprint, held: AsyncExitStack | None, on_wait: Callable[[], None]
     ) -> AsyncIterator[None]:
-        """For the length of a load. The version keeps its place until `held` is closed.
+        """Reserves memory during a load. The version counts as loaded until `held` is closed.
 
         Without `held`, the model is only converted. `on_wait` may raise, to give up waiting.
         """
-        # A model that has its place must not queue behind one that may be waiting for that place.
+        # A model that is already loaded skips the queue, whose head may be waiting to evict it.
         queues = bool(self._tenant(name)) and name not in self._kept
         with ExitStack() as loading:
             if need.converts:
-                # A second conversion waits for the first to end. In the queue, it would evict
-                # models meanwhile, and keep their quick reloads waiting behind it.
+                # Wait for other conversions outside the queue. Inside it, this load would evict
+                # models meanwhile, and block their quick reloads.
                 while queues and self._conversions and self._room.lacking(need):
                     on_wait()
                     await asyncio.sleep(_LOOK_EVERY)
@@ -168,7 +169,7 @@ class Space:
             await asyncio.sleep(_LOOK_EVERY)
 
     def _tenants_beside(self, name: str) -> dict[str, Tenant]:
-        """Two models that are each partly loaded must not wait for one another."""
+        """The models that this load may evict. Two partly loaded ones mustn't await each other."""
         others = {other: self._tenant(other) for other in self._kept if other != name}
         return {
             other: tenant

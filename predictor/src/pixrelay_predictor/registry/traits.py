@@ -12,7 +12,7 @@ def traits_of(info: ModelInfo, spec: ModelSpec) -> Traits:
     """An archive's handler, and a model's own hook, may do the work of a recipe and of labels."""
     said, is_handler = spec.overrides, info.platform == handler.PLATFORM
     is_stated = said.drops_stated_recipe or any(edit.recipe for edit in said.edits)
-    # `--recipe imagenet` would also fill in for a config that has yet to be uploaded.
+    # A recipe from `--recipe imagenet` isn't the version's own: its config may yet be uploaded.
     is_filled_in = said.imagenet_origin and not is_stated and info.recipe == default_recipe(info)
     has = {
         RECIPE: info.recipe or spec.hook or is_handler,

@@ -57,7 +57,7 @@ class Description:
         return replace(self.infos[version], traffic=self.traffic) if version else self.main
 
     def choose(self, version: str, fingerprint: str | None) -> str:
-        """A caller that sends a fingerprint has already picked a version by the shares."""
+        """A caller that sends a fingerprint has already drawn a version from the traffic split."""
         if version:
             self.main.check_version(version)
             return version

@@ -91,7 +91,7 @@ class ConfigReader:
         self._text(_own_config(source.files))
 
     def _precedents(self, listing: Listing) -> dict[str, Precedent]:
-        """A config is read only if the next version has none, or an empty one."""
+        """For each version with no config.yaml, or an empty one, what the last one states."""
         configs = {
             version: file
             for version, files in listing.versions.items()
@@ -114,7 +114,7 @@ class ConfigReader:
             return frozenset()
 
     def _used_by(self, files: list[Entry], beside: set[str], configs: str) -> set[str]:
-        """The files beside a version's folder that it may read. Notes and logs are none of them."""
+        """The files beside a version's folder that it may read. Only these cause a reload."""
         if not beside or any(each.path.endswith(".py") for each in files):  # code may read any
             return beside
         try:
@@ -126,7 +126,7 @@ class ConfigReader:
         return beside if has_code or _MODEL_BESIDE.search(configs) else named
 
     def _text(self, file: Entry | None) -> str:
-        """Refuses a config that has lost its content, as a failed upload leaves it."""
+        """Refuses a config that has become empty, as that suggests a failed upload."""
         if not file:
             return ""
         if file.size > _LARGEST_CONFIG:

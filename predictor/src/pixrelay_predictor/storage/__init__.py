@@ -10,6 +10,6 @@ RECIPE_FILES = ("preprocessor_config.json", "processor_config.json", "config.jso
 
 
 def sidecars_of(export: P) -> list[P]:
-    """Where those files may lie. The hub keeps ONNX files in onnx/, and those above it."""
+    """The paths where those files may be. The hub keeps them one level above its onnx/ folder."""
     is_inside = export.parent.name == "onnx" and export.suffix.lower() == ".onnx"
     return [folder / name for folder in export.parents[: 1 + is_inside] for name in RECIPE_FILES]

@@ -1,6 +1,6 @@
 """Local copies of a store's files, as entries of the cache.
 
-A copy is named after its files' stamps, so it never changes, and it outlives the model's unload.
+A copy is named after its files' stamps, so it never changes. It stays cached after an unload.
 """
 
 import logging
@@ -27,7 +27,7 @@ def cache_of(settings: ModelSettings) -> Cache:
 
 
 class Copies:
-    """Any number of threads may use one."""
+    """Thread-safe."""
 
     def __init__(self, store: Store, cache: Cache) -> None:
         self._store, self._cache = store, cache

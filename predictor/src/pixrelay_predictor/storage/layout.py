@@ -22,7 +22,7 @@ class Listing:
 
     @property
     def is_model(self) -> bool:
-        """False for a folder of other files, such as notes. One that can't be listed may be."""
+        """False for a folder of other files, such as notes. An unreadable one counts as a model."""
         configs = self.shared_file(CONFIG), self.shared_file(TRITON_CONFIG)
         return bool(self.versions or self.fault or any(configs))
 

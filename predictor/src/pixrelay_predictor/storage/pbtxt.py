@@ -161,7 +161,7 @@ def _number(text: str, what: str, *, least: int) -> int:
 
 
 def _message(tokens: Tokenizer, end: str) -> Message:
-    """protobuf's parser needs Triton's whole schema, or else it silently skips a misspelt key."""
+    """Parses by hand, as protobuf's parser needs Triton's whole schema or ignores misspelt keys."""
     fields: Message = {}
     while not (tokens.TryConsume(end) if end else tokens.AtEnd()):
         values = fields.setdefault(tokens.ConsumeIdentifier(), [])

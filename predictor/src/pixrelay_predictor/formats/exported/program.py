@@ -24,7 +24,7 @@ class Program(torch.nn.Module):
         self.program = program
         self.graph_module: Any = program.module()
         self.training = False
-        # These hold each tensor to its dtype at the export, which --precision changes.
+        # Remove the assertions on each tensor's exported dtype, which would fail under --precision.
         graph = self.graph_module.graph
         for node in graph.find_nodes(op="call_function", target=_ASSERT_DTYPE):
             graph.erase_node(node)
@@ -35,7 +35,7 @@ class Program(torch.nn.Module):
         return self.graph_module(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Program":
-        return self  # the mode was fixed by the export, and the graph refuses to be asked
+        return self  # the export fixed the mode, and its graph raises on `train` and `eval`
 
 
 def load_program(location: str, device: str) -> TorchModel:

@@ -51,7 +51,7 @@ class Hub(TorchFormat):
 
 
 def _is_its_folder(folder: Path) -> bool:
-    """Where the model itself is a file of another format, these files only describe that."""
+    """False if the folder's config files only describe an exported model that lies beside them."""
     if not (folder / CONFIG).is_file():
         has_export = any(any(folder.glob(f"*{suffix}")) for suffix in _EXPORTS)
         is_foreign = any((folder / name).is_file() for name in (ADAPTER, OPEN_CLIP))

@@ -1,4 +1,4 @@
-"""Which layout a transformers detector has, proved against its own post-processing."""
+"""Finds a transformers detector's box layout, by comparing ours with its own post-processing."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _COMPARED = 3  # of the best boxes
 
 
 def box_layout_of(model: Any, processor: Any, shape: tuple[int, ...]) -> BoxLayout | None:
-    """None if it makes its boxes otherwise than the DETR family does."""
+    """Returns None if the model doesn't encode its boxes as the DETR family does."""
     with torch.no_grad():
         outputs = model(pixel_values=torch.zeros(1, *shape))
         if {"logits", "pred_boxes"} <= outputs.keys():

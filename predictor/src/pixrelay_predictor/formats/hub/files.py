@@ -37,7 +37,7 @@ _WITH_VOCABULARY = (
 )
 _SCORES: dict[str, Scores] = {"multi_label_classification": "sigmoid", "regression": "none"}
 _IN_THE_MANUAL = 'as under "Other libraries" in docs/models.md'
-# Models that only their own library can build, by the file that shows them.
+# The error for each file that marks a model that only its own library can build.
 _FOREIGN = {
     ADAPTER: f"its {ADAPTER} is a PEFT adapter, which we don't apply. Merge it into its model, and "
     f"serve the new folder that merge_and_unload().save_pretrained writes, {_IN_THE_MANUAL}",
@@ -70,7 +70,7 @@ def with_scores_in(config: dict[str, Any], facts: Facts) -> Facts:
 
 
 def labels_in(id2label: dict[Any, Any], count: int) -> tuple[str, ...]:
-    """ImageNet's come with synonyms, which are left out."""
+    """The labels in order. ImageNet's are cut down to their first synonym."""
     labels = labels_by_key(id2label, count)
     is_imagenet = len(labels) == 1000 and labels[0].startswith("tench,")
     return tuple(label.partition(",")[0] for label in labels) if is_imagenet else labels
@@ -92,7 +92,7 @@ def locate(spec: ModelSpec) -> Snapshot:
     except MissingFileError:
         log.info("downloading %s from the Hugging Face hub", spec.location)
     else:
-        # Whatever filled the cache may not have asked for these. timm itself reads neither.
+        # Whatever filled the cache may have skipped these files. A timm model needs neither.
         doubts = [name for name in cached.unknown if name.endswith((MODULES, ADAPTER))]
         if snapshot.has_towers and not snapshot.has_vocabulary:
             doubts += [name for name in cached.unknown if name.endswith(_VOCABULARIES)]
@@ -116,12 +116,12 @@ def locate(spec: ModelSpec) -> Snapshot:
 
 @cache  # a load locates its model several times
 def _has_any(repo: str, commit: str, *names: str) -> bool:
-    """The cache keeps the hub's answers, so it is asked once."""
+    """Whether the hub has any of these files. Its answers are cached on disk."""
     try:
         return bool(_found(Remote(repo, commit), names))
     except MissingFileError as error:
         if isinstance(cause := _root_cause(error), OSError) and cause.filename:
-            return True  # it exists, and the cache can't take it
+            return True  # the file exists, but can't be written to the cache
         log.warning(
             "%s: the hub can't be asked whether it has a file %s, so it is served from the files "
             "in the cache. If they are not all of its files, run: hf download %s",
@@ -135,7 +135,7 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _gather(source: Folder, spec: ModelSpec) -> Snapshot:
-    """The weights come last, so a download that has them has looked for every other file."""
+    """Fetches the weights last, so that having them shows that the download was complete."""
     root = source.find(CONFIG)
     modules = read_modules(listing, source) if (listing := source.find(MODULES)) else None
     inside = modules.subfolder if modules else ""

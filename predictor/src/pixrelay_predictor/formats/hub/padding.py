@@ -1,7 +1,7 @@
-"""A transformers model whose processor pads at the bottom and right.
+"""Wraps a transformers model whose processor pads images at the bottom and right.
 
-It is served with one input, so its `pixel_mask` is read from that: the padding is the last rows and
-columns that hold nothing but zeros.
+We serve it with one input, so its `pixel_mask` is derived from the image: trailing rows and columns
+that hold only zeros count as padding.
 """
 
 from inspect import signature
@@ -14,7 +14,7 @@ from pixrelay_predictor.analysis.photos import SAMPLE_PHOTO, tensor_of
 
 
 class Padded(torch.nn.Module):
-    """Calls the model as its pipeline does. Its boxes are in shares of the padded tensor."""
+    """Calls the model as its pipeline does. Its boxes are relative to the padded tensor."""
 
     tolerance: torch.Tensor
 
@@ -22,7 +22,7 @@ class Padded(torch.nn.Module):
         super().__init__()
         self.model = model
         self.reads_mask = _reads_mask(model, recipe)
-        # The recipe pads with the whole level that is nearest to zero.
+        # The recipe pads with the integer pixel value that normalises closest to zero.
         half_a_level = 0.51 * recipe.scale / torch.tensor(recipe.std)
         self.register_buffer("tolerance", half_a_level.view(-1, 1, 1))
 
@@ -34,14 +34,14 @@ class Padded(torch.nn.Module):
         if not self.reads_mask:
             return dict(self.model(pixel_values))
         outputs = dict(self.model(pixel_values, pixel_mask=mask.long()))
-        if "pred_boxes" in outputs:  # given a mask, it measures them against the photo
+        if "pred_boxes" in outputs:  # with a mask, boxes are relative to the unpadded photo
             shares = torch.stack([columns.mean(1), rows.mean(1)] * 2, 1)
             outputs["pred_boxes"] = outputs["pred_boxes"] * shares[:, None]
         return outputs
 
 
 def _reads_mask(model: Any, recipe: Recipe) -> bool:
-    """RT-DETR takes one, and never reads it."""
+    """Whether the mask changes the output. RT-DETR accepts one, and never reads it."""
     if "pixel_mask" not in signature(model.forward).parameters:
         return False
     images = torch.from_numpy(tensor_of(SAMPLE_PHOTO.read_bytes(), recipe))[None]

@@ -1,4 +1,4 @@
-"""The recipe of a Hugging Face image processor, proved by comparing the tensors that both make."""
+"""Derives a recipe from a Hugging Face image processor, and checks that their tensors match."""
 
 import io
 import math
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from transformers.image_processing_base import ImageProcessingMixin
 
-# The top-level name is a stand-in in some releases, whenever an optional backend is missing.
+# Some releases put a dummy under the top-level name whenever an optional backend is missing.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from pixrelay.errors import first_line
@@ -24,7 +24,7 @@ _ALLOWED_LEVELS = 1  # of 255, on average: two libraries' resampling rounds diff
 
 
 def processor_in(folder: Path) -> Any:
-    """Not its file: its class supplies the defaults that the file leaves out."""
+    """Instantiates the processor, as its class has defaults that its file leaves out."""
     load: Any = AutoImageProcessor.from_pretrained
     return load(folder, local_files_only=True, trust_remote_code=False)
 
@@ -37,9 +37,9 @@ def recipe_of(folder: Path, depth: int) -> tuple[Recipe, str]:
     nearest = Recipe.model_validate(_levels(about, depth) | (geometry or {}))
     if nearest.mode == "corner":
         nearest = nearest.updated({"background": _level_of_zero(nearest)})
-    if own_code := _own_code(folder):  # transformers takes a class of its own in its place
+    if own_code := _own_code(folder):  # transformers would silently use a built-in class instead
         return nearest, f"its image processor is {own_code}, code that pixrelay doesn't run"
-    if geometry is None:  # its levels still hold for the size that the user states
+    if geometry is None:  # its normalisation still applies at a size that the user states
         return nearest, f"its {name} gives no fixed size"
     left, problem = [*_candidates(nearest)], ""
     for picture in _pictures(nearest):

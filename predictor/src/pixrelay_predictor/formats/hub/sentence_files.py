@@ -31,11 +31,11 @@ class Modules:
     steps: tuple[Module, ...]
     truncate_dim: int | None
     files: tuple[Path, ...]  # apart from the weights
-    has_prompt: bool  # which its library puts before every text
+    has_prompt: bool  # its library puts a default prompt before every text
 
     @property
     def keeps_directions(self) -> bool:
-        """Whether its vectors have the same cosines as the backbone's."""
+        """Whether its steps leave the cosines between the backbone's vectors unchanged."""
         return not self.truncate_dim and all(step.kind == "Normalize" for step in self.steps)
 
 

@@ -29,7 +29,8 @@ def _weighted_mean(tokens: Tensor) -> Tensor:
     return (tokens * (weights / weights.sum())[:, None]).sum(1)
 
 
-# By name: the switch that older releases wrote, and the pooling. They join their vectors in order.
+# For each pooling mode: its flag in older configs, and its function. If a config has several flags,
+# their vectors are concatenated in this order.
 _POOLINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "cls": ("cls_token", lambda tokens: tokens[:, 0]),
     "max": ("max_tokens", lambda tokens: tokens.amax(1)),
@@ -107,7 +108,7 @@ class _Embedder(nn.Module):
         return others | {_VECTOR: vectors}
 
     def _vectors(self, features: Tensor) -> Tensor:
-        if features.ndim == 4:  # each place of a map is a token
+        if features.ndim == 4:  # each position in a feature map is a token
             features = features.flatten(2).transpose(1, 2)
         vectors: Tensor = self.steps(features)
         return vectors[..., : self.width] if self.width else vectors
@@ -143,13 +144,13 @@ def load_sentence_model(spec: ModelSpec, snapshot: Snapshot, modules: Modules) -
 
 
 def _treats_texts_plainly(modules: Modules, model: Any) -> bool:
-    """Whether its library gives a text the direction that transformers does."""
+    """Whether sentence-transformers gives the same text vectors as transformers, up to scale."""
     own = modules.has_prompt or any(map(modules.backbone.config.get, _TEXT_SETTINGS))
     return model.config.model_type == "clip" and modules.keeps_directions and not own
 
 
 def _backbones_output(module: Module) -> tuple[str, str]:
-    """transformers' name for what the next module gets, and the library's name for it."""
+    """The name of the backbone's output in transformers, and in sentence-transformers."""
     config, is_clip = module.config, module.kind == "CLIPModel"
     _check_keys(module)
     if (task := config.get("transformer_task", "feature-extraction")) != "feature-extraction":
@@ -168,7 +169,7 @@ def _backbones_output(module: Module) -> tuple[str, str]:
 
 
 def _checked(step: Module, given: str) -> str:
-    """It must take what the module before it gives. Returns what it gives itself."""
+    """Checks that a step takes the previous module's output. Returns its own output's name."""
     _check_keys(step)
     if step.kind == "Pooling":
         takes, gives = _TOKENS, _VECTOR
@@ -206,7 +207,7 @@ def _built(step: Module) -> nn.Module:
 
 
 def _backbone(snapshot: Snapshot) -> Any:
-    """The library takes the base model, whichever head the folder has."""
+    """sentence-transformers loads the base model, whichever head the folder's config names."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     base = MODEL_MAPPING_NAMES.get(snapshot.config.get("model_type", ""))

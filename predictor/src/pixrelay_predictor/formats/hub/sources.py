@@ -23,7 +23,7 @@ class Folder:
 
 
 class Cached(Folder):
-    """It holds only the files that somebody asked for, so others may exist on the hub."""
+    """The hub's local cache. It holds only files that were requested, so the hub may have more."""
 
     def __init__(self, repo: str, revision: str) -> None:
         # The layout is documented. The library's own look-up would import its HTTP client too.
@@ -32,7 +32,7 @@ class Cached(Folder):
         cache = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
         reference = cache / "refs" / revision
         self.commit = reference.read_text().strip() if reference.is_file() else revision
-        self.absent = cache / ".no_exist" / self.commit  # an empty file for each that the hub lacks
+        self.absent = cache / ".no_exist" / self.commit  # marks the files that the hub lacks
         self.unknown: list[str] = []
         super().__init__(cache / "snapshots" / self.commit)
 
@@ -43,7 +43,7 @@ class Cached(Folder):
 
 
 class Remote(Folder):
-    """It downloads into the cache."""
+    """The hub itself. Files are downloaded into the local cache."""
 
     def __init__(self, repo: str, revision: str) -> None:
         self._repo, self._revision = repo, revision
@@ -79,6 +79,6 @@ class Remote(Folder):
 
 
 def _touch(path: Path) -> None:
-    with suppress(OSError):  # a read-only cache costs a question at each start
+    with suppress(OSError):  # with a read-only cache, we just ask the hub at every start
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()

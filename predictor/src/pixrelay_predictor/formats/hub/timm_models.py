@@ -53,7 +53,7 @@ def load_timm(spec: ModelSpec, snapshot: Snapshot) -> TorchModel:
         module = _Headless(module)
     elif module.num_classes:
         facts = snapshot.with_its_scores(replace(facts, labels=labels, has_classifier_head=True))
-        if spec.weights and not about.get("label_names"):  # they are ImageNet's, by their number
+        if spec.weights and not about.get("label_names"):  # labels guessed from the class count
             facts = with_proved_labels(facts, module)
     elif arguments.get("global_pool") != "" and spec.overrides.allows("embedding"):
         facts = facts.decided("it has no head", task="embedding")
@@ -76,7 +76,7 @@ def _arguments(config: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load_into(module: Any, about: dict[str, Any], spec: ModelSpec, snapshot: Snapshot) -> Found:
-    """The head takes the size that the weights have."""
+    """Loads the weights, and resizes the head to match them."""
     paths = [spec.weights.file] if spec.weights else snapshot.weights
     checkpoint = Checkpoint()
     for shard in map(read_checkpoint, paths):
@@ -92,7 +92,7 @@ def _load_into(module: Any, about: dict[str, Any], spec: ModelSpec, snapshot: Sn
     rows = len(state.get(f"{heads[0]}.weight", ()))
     if (offset := about.get("label_offset")) and rows == module.num_classes + offset:
         keys = [f"{head}.{part}" for head in heads for part in ("weight", "bias")]
-        state = state | {key: state[key][offset:] for key in keys}  # they are for the background
+        state = state | {key: state[key][offset:] for key in keys}  # drop the background class
     elif rows and rows != module.num_classes:
         module.reset_classifier(rows)
     load_weights(module, found := replace(found, state=state))
@@ -100,9 +100,9 @@ def _load_into(module: Any, about: dict[str, Any], spec: ModelSpec, snapshot: Sn
 
 
 def _head_is_a_projection(module: Any, about: dict[str, Any]) -> bool:
-    """timm keeps a CLIP tower's projection where a classifier has its head.
+    """Whether the head is a CLIP tower's projection, which timm stores like a classifier.
 
-    A classifier that was trained from such a tower has its name too, but another width, and a bias.
+    A classifier fine-tuned from such a tower has the same name, but another width and a bias.
     """
     name = ".".join(filter(None, (about["architecture"], about["tag"])))
     if not (module.num_classes and _IMAGE_TOWER.search(name)):
@@ -113,7 +113,7 @@ def _head_is_a_projection(module: Any, about: dict[str, Any]) -> bool:
 
 
 def _has_trained_bias(module: Any) -> bool:
-    """Most projections have no bias, so timm fills it with zeros, which any training moves."""
+    """Most projections have no bias, so timm fills it with zeros. Training would change those."""
     bias = getattr(module.get_classifier(), "bias", None)
     return bias is not None and bool(bias.any())
 

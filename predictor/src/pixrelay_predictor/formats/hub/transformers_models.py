@@ -120,11 +120,11 @@ def _labels(model: Any) -> tuple[str, ...]:
 
 
 def model_in(snapshot: Snapshot) -> Any:
-    """With all its weights, and nothing in its config passed over."""
+    """Loads the model, and refuses it if weights are missing or its config can't be honoured."""
     name = (snapshot.config.get("architectures") or [""])[0]
     known = getattr(transformers, name, None) if name else None
     _check_config(snapshot.config, known)
-    if not known:  # a trainer's subclass, say for another loss. The pipeline goes by `model_type`
+    if not known:  # perhaps a trainer's subclass; like the pipeline, go by `model_type`
         with suppress(ValueError):  # this type has no classifier
             model, report = _loaded(transformers.AutoModelForImageClassification, snapshot)
             if not (report["missing_keys"] or report["unexpected_keys"]):
@@ -146,7 +146,7 @@ def model_in(snapshot: Snapshot) -> Any:
 
 
 def _check_config(config: dict[str, Any], builder: Any) -> None:
-    """transformers would load each of these without an error, and we would answer wrongly."""
+    """Refuses configs that transformers loads without an error, but that give wrong answers."""
     own_code = config.get("auto_map") or {}
     has_text_head = config["model_type"] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if builder.can_generate() if builder else has_text_head:
@@ -175,7 +175,7 @@ def _can_load(quantization: dict[str, Any]) -> bool:
 
 
 def _lacks_only_its_pooler(model: Any, missing: list[str]) -> bool:
-    """As with `add_pooling_layer=False`, which a saved config doesn't record."""
+    """True of a model built with `add_pooling_layer=False`, which its config doesn't record."""
     pooler = {name for name in model.state_dict() if name.startswith("pooler.")}
     return {*missing} == pooler and "add_pooling_layer" in signature(type(model)).parameters
 

@@ -37,7 +37,7 @@ def image_features(model: Any, images: torch.Tensor) -> torch.Tensor:
 
 
 class Library:
-    """Texts as transformers' zero-shot pipeline treats them. This is the reference."""
+    """Encodes texts as transformers' zero-shot pipeline does. Ours are checked against this."""
 
     def __init__(self, model: Any, folder: Path, recipe: Recipe) -> None:
         load: Any = transformers.AutoTokenizer.from_pretrained
@@ -65,7 +65,7 @@ class Library:
 
     @torch.no_grad()
     def _check_scores(self, image: torch.Tensor) -> None:
-        """Some families compare their towers in another way."""
+        """Refuses a model that doesn't score by scaled cosine similarity, as CLIP and SigLIP do."""
         texts = TRIAL_TEXTS[:1]
         theirs = self.model(pixel_values=image, **self.tokens(texts)).get("logits_per_image")
         photo, text = image_features(self.model, image), self.vectors(texts)
@@ -110,7 +110,7 @@ class _Texts(torch.nn.Module):
 def with_texts(
     photos: TorchModel, model: Any, folder: Path, name: str, then: Step = lambda vectors: vectors
 ) -> TorchModel:
-    """`then` is what follows both towers. If we can't match its library, it serves photos alone."""
+    """Adds the text tower, followed by `then`, unless our results differ from transformers'."""
     try:
         library = Library(model, folder, photos.facts.recipe or Recipe())
         texts = _proved(library, then)
@@ -132,13 +132,13 @@ def with_texts(
 def _proved(library: Library, then: Step) -> TorchTexts:
     tokenization, vocabulary = _tokenization(library)
     tokenize = tokenization.tokenizer(vocabulary)
-    with warnings.catch_warnings(action="ignore"):  # of a text that ends in the end token
+    with warnings.catch_warnings(action="ignore"):  # it warns of a text that ends in the end token
         theirs = library.tokenizer([*TRIAL_TEXTS]).input_ids
     for text, ids in zip(TRIAL_TEXTS, theirs, strict=True):
         if tokenize(text) != ids:
             raise StartupError(f"its tokenizer needs transformers' own code for {quoted(text)}")
     rows = trial_rows(tokenize, library.max_tokens)
-    # The library gets each text alone, so that this also proves that sharing a batch is harmless.
+    # The reference encodes each text alone, so this also checks that batching changes nothing.
     whole = (*TRIAL_TEXTS[:2], TRIAL_TEXTS[2] * library.max_tokens)
     vectors = then(torch.cat([library.vectors([text]) for text in whole])).detach().numpy()
     parts = (
@@ -154,7 +154,7 @@ def _proved(library: Library, then: Step) -> TorchTexts:
 
 
 def _tokenization(library: Library) -> tuple[Tokenization, bytes]:
-    """With the vocabulary."""
+    """Returns the tokenizer's settings and its vocabulary."""
     own, rules = library.tokenizer, None
     if type(own).__name__ == "SiglipTokenizer":
         vocabulary = own.sp_model.serialized_model_proto()
@@ -177,9 +177,9 @@ def _tokenization(library: Library) -> tuple[Tokenization, bytes]:
 
 
 def _keep_only_last_token(layer: Any) -> None:
-    """SigLIP answers from its last token, so the last layer may drop the rest after attending.
+    """SigLIP pools only its last token, so the last layer can drop the others after attention.
 
-    That is a sixteenth of a base model's arithmetic.
+    That saves a sixteenth of a base model's arithmetic.
     """
     for part in (layer.self_attn.out_proj, layer.mlp):
         part.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])

@@ -1,4 +1,4 @@
-"""Unpacks an archive: only files and folders, only inside its own folder, and only so much."""
+"""Unpacks an archive safely: no links or special files, no path traversal, and a size limit."""
 
 import shutil
 import stat
@@ -23,14 +23,14 @@ _FILE_KEYS = ("serializedFile", "modelFile", "configFile", "requirementsFile")
 
 class _Member(NamedTuple):
     name: str
-    size: int  # neither library reads past it
+    size: int  # neither tarfile nor zipfile extracts more than this
     is_folder: bool
     is_file: bool
     open: Callable[[], IO[bytes] | None]
 
 
 def unpack(archive: Path, target: Path) -> Path:
-    """The folder that holds the manifest."""
+    """Returns the folder that holds the manifest."""
     allowed = max(_ALWAYS_ALLOWED, _MOST_GROWTH * archive.stat().st_size)
     total = 0
     for number, member in enumerate(_members(archive), 1):
@@ -55,7 +55,7 @@ def unpack(archive: Path, target: Path) -> Path:
 
 
 def _members(archive: Path) -> Iterator[_Member]:
-    # In this order: a tar file that ends with a model's .pt, which is a zip, passes for a zip too.
+    # Test for tar first: one that ends with a .pt file, which is a zip, also passes as a zip.
     if tarfile.is_tarfile(archive):
         with tarfile.open(archive) as tar:
             for item in tar:

@@ -23,7 +23,7 @@ Handle = Callable[[list[dict[str, Any]] | None, Any], Any]
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~\xa0-\xff]*")
-# These describe the connection or the request's passage, and the server sets them.
+# The server sets these headers itself, so a handler's values for them are dropped.
 _OURS = {"connection", "content-length", "transfer-encoding", "upgrade", "x-request-id"}
 
 
@@ -32,7 +32,7 @@ class HandlerEngine(Engine):
     handle: Handle
     context: Any
     thread: ThreadPoolExecutor
-    lanes = 1  # handlers keep a request's state on themselves
+    lanes = 1  # handlers keep per-request state in their attributes, so they aren't thread-safe
 
     def close(self) -> None:
         self.thread.shutdown(wait=False)
@@ -49,7 +49,7 @@ class HandlerEngine(Engine):
         try:
             results = self.handle([_row(request) for request in requests], context)
         except PredictionException as error:
-            if len(requests) > 1:  # it may be about one of them
+            if len(requests) > 1:  # retry one by one, so that only the bad request fails
                 return [reply for request in requests for reply in self._answer([request])]
             status = error.error_code if error.error_code in range(400, 600) else 500
             return [HandlerReply(str(error.message).encode(errors="replace"), "error", status)]
@@ -67,7 +67,7 @@ class HandlerEngine(Engine):
 
 
 class _Headers(dict[str, Any]):
-    """Found in any case: TorchServe keeps the caller's spelling, which our server does not."""
+    """Looks names up in any case, as our server lower-cases them and TorchServe doesn't."""
 
     def __init__(self, request: HandlerRequest) -> None:
         types = {field.name: {"content-type": field.content_type} for field in request.fields}
@@ -89,7 +89,7 @@ def _row(request: HandlerRequest) -> dict[str, Any]:
     row = {field.name: _value(field) for field in request.fields}
     names = [name for name in ("data", "body") if name in row]
     if names and not (request.native or request.exact):
-        # It may have been written for either, and a v1 or v2 caller can't always choose.
+        # A handler may read either key, and a v1 or v2 caller can't always choose the name.
         return {"data": row[names[0]], "body": row[names[0]], **row}
     return row
 

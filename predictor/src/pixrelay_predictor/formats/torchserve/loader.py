@@ -70,14 +70,14 @@ def open_archive(spec: ModelSpec) -> Artifact:
     context = _context(spec.name, folder, device)
     if context.system_properties["gpu_id"] is None:
         device = "cpu"
-    # One thread for good: what `initialize` sets for its thread, such as no_grad, must last.
+    # Always use one thread, so that thread-local state from `initialize`, such as no_grad, lasts.
     thread = ThreadPoolExecutor(1, "handler")
     pixel_limit = Image.MAX_IMAGE_PIXELS
     with importing_from(folder), chdir(folder):
         handle = thread.submit(_initialised, folder, context).result()
     if Image.MAX_IMAGE_PIXELS is None:
         Image.MAX_IMAGE_PIXELS = pixel_limit
-    if device != "cpu":  # importing BaseHandler allows it
+    if device != "cpu":  # importing BaseHandler turns TF32 on
         importlib.import_module("pixrelay_predictor.engines.cuda_engine").forbid_tf32()
     if spec.is_only_model:
         os.chdir(folder)  # as under TorchServe, where every model has a process of its own

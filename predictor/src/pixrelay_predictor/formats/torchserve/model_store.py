@@ -8,7 +8,7 @@ from pixrelay.errors import StartupError, first_line
 
 
 def stored_archives(folder: Path) -> dict[str, Path]:
-    """By name: those that the snapshot lists, or else all. Empty for any other folder."""
+    """The archives that the snapshot lists, or else all, by name. Empty for any other layout."""
     store, properties = folder / "model-store", folder / "config" / "config.properties"
     try:
         archives = {file.stem: file for file in sorted(store.glob("*.mar"))}

@@ -24,7 +24,7 @@ _ROUNDING = 1e-4  # of a channel's scale
 def with_its_epsilon(
     module: torch.nn.Module, name: str, found: Found, weights: Weights, published: Any
 ) -> Found:
-    """Sets it in the module, and notes why. `published` is torchvision's entry for the file."""
+    """Sets the epsilon, and notes why. `published` is torchvision's entry for the file, if any."""
     norms = {k: v for k, v in module.named_modules() if isinstance(v, torch.nn.BatchNorm2d)}
     if weights.batch_norm_eps is not None:
         epsilon, reason = weights.batch_norm_eps, "--config"
@@ -49,7 +49,11 @@ def with_its_epsilon(
 
 
 def _could_differ(norms: list[Any], found: Found) -> bool:
-    """Only frozen batch norms, which count no batches, ever get 0, and it needs some variance."""
+    """Whether the weights may have been trained with 0, and that would change the answers.
+
+    Only frozen batch norms, which have no batch counter, ever get 0. It also needs every variance
+    to be positive.
+    """
     least = min(float(norm.running_var.min()) for norm in norms)
     are_frozen = not any(key.endswith("num_batches_tracked") for key in found.state)
     return are_frozen and least > 0 and (1 + _USUAL / least) ** 0.5 > 1 + _ROUNDING

@@ -24,7 +24,7 @@ from pixrelay_predictor.spec import ModelSpec, Weights
 
 _SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits|aux_classifier)\.")
 _CLASS_HEAD = re.compile(r"classifi|cls_score")
-_MOST_OBLONG = 4  # torchvision's segmenters have no limit, and a strip would take any memory
+_MOST_OBLONG = 4  # torchvision sets no limit, so a thin strip could use up all memory
 
 
 def load_torchvision(name: str, spec: ModelSpec) -> TorchModel:
@@ -46,7 +46,8 @@ def load_torchvision(name: str, spec: ModelSpec) -> TorchModel:
     else:
         module, classes, found = _spatial_fine_tuned(name, spec.weights, len(labels))
         found = with_its_epsilon(module, name, found, spec.weights, published)
-    # A head is often trained anew at its old size, so only a classifier can earn its labels back.
+    # A head is often retrained at its old size. So fine-tuned weights keep the default labels only
+    # in a classifier, where `with_proved_labels` can check them.
     is_tuned = bool(spec.weights and not published)
     may_have_labels = classes == len(labels) and (is_classifier or not is_tuned)
     stated: dict[str, Any] = {"labels": labels} if may_have_labels else {}
@@ -103,13 +104,13 @@ def _published(name: str, default: Any) -> Any:
 
 
 def _without_side_heads(checkpoint: Checkpoint) -> Checkpoint:
-    """They serve training only."""
+    """Drops the auxiliary heads, which are used only in training."""
     values = {key: value for key, value in checkpoint.values.items() if not _SIDE_HEAD.search(key)}
     return replace(checkpoint, values=values)
 
 
 def _spatial_fine_tuned(name: str, weights: Weights, classes: int) -> tuple[Any, int, Found]:
-    """With the number of its classes, and the weights that were taken."""
+    """Returns the module, its number of classes, and the weights that were loaded."""
     checkpoint = _without_side_heads(read_checkpoint(weights.file))
     build = partial(models.get_model, name, weights_backbone=None)  # or that would be downloaded
     found = find_weights(checkpoint, module := build(num_classes=classes), weights)
@@ -138,7 +139,7 @@ def _fine_tuned(
     options: dict[str, Any] = {}
     origins = {}
     if name in ("googlenet", "inception_v3"):
-        # No weight shows this. It is on for the published weights, and off in a new model.
+        # The weights don't record this. It is on for the published ones, and off in a new model.
         if weights.transform_input is None and not published:
             raise StartupError(
                 "its weights don't record transform_input, which changes its answers. In a file "
