@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pixrelay_predictor.analysis.onnx_graph import OnnxGraph
 
 # Matches protobuf's encoding of the key `location`, and the length of the file name that follows.
-_EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
+_EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x80-\xff]?)([\x01-\x7f])")
 _RECIPE_KEYS = ("Image.BitmapPixelFormat", "Image.NominalPixelRange", "imgsz")  # the last is YOLO's
 
 
@@ -52,9 +52,14 @@ def _external_data(onnx: Path) -> list[Path]:
 @lru_cache(1 << 14)  # scanning 400 MB holds the GIL for 0.3 s, and a load asks several times
 def _external_names(onnx: Path, _: Stamp) -> tuple[str, ...]:
     with onnx.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        spans = [(found.end(), ord(found[1])) for found in _EXTERNAL_DATA.finditer(content)]
+        spans = [(at.end(), _varint(*at.groups())) for at in _EXTERNAL_DATA.finditer(content)]
         names = {content[start : start + size].decode(errors="replace") for start, size in spans}
     return tuple(sorted(names))
+
+
+def _varint(first: bytes, last: bytes) -> int:
+    """Protobuf writes a length of 128 or more in two bytes, with the low seven bits first."""
+    return ord(last) << 7 | ord(first) & 0x7F if first else ord(last)
 
 
 def _described(stated: Facts, graph: "OnnxGraph", spec: ModelSpec) -> Facts:

@@ -57,7 +57,6 @@ class Opener:
             if hooks := await config_hooks(spec.hook, settings, path):
                 held.push_async_callback(in_daemon_thread, hooks.close)
             loaded = await in_daemon_thread(load)
-            loaded.start_tuning()
             info = self._as_served(loaded.info, spec)
             batcher = Batcher(loaded.engine, info, settings.max_queue_size, loaded.lane_warm_up)
             await in_daemon_thread(batcher.wait_until_warm)

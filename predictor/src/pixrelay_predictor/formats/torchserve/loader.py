@@ -61,7 +61,6 @@ class _Handler(Artifact):
 
 
 def open_archive(spec: ModelSpec) -> Artifact:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # BaseHandler imports ONNX Runtime if it is there
     os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
     if find_spec("torch"):  # a handler need not use it
         importlib.import_module("pixrelay_predictor.pytorch.jit").restore_jit()
