@@ -1,7 +1,7 @@
-"""The one table of error kinds. Each has an HTTP status and a gRPC code, and survives a hop.
+"""The error types. Each has an HTTP status and a gRPC code, and keeps its type across the hop.
 
-Several kinds share a status, so a reply also names the kind by its `code`, in a header or in
-trailing metadata. Decide by the kind: the wording of a message is only for people.
+Several types share a status, so a reply also names the type by its `code`, in a header or in
+trailing metadata. Branch on the type: the wording of a message is only for people.
 """
 
 import errno
@@ -19,7 +19,7 @@ class PixrelayError(Exception):
     code: ClassVar[str] = "model"
     http_status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
-    index: int | None = None  # of the instance that the message begins by naming
+    index: int | None = None  # the instance that the message's `instances[i]` prefix names
 
     def at(self, where: str) -> Self:
         """The same error, saying which part of the request it is about."""
@@ -48,7 +48,7 @@ class UnauthenticatedError(PixrelayError):
 
 
 class ForbiddenError(PixrelayError):
-    """A page of another site made a browser send the request."""
+    """A browser sent the request on behalf of another site's page."""
 
     code, http_status, grpc_code = "forbidden", 403, "PERMISSION_DENIED"
 
@@ -88,13 +88,13 @@ class DeadlineError(PixrelayError):
 
 
 class StaleModelError(PixrelayError):
-    """The request was prepared for another recipe, labels or contract. Only a hop sees this."""
+    """The request was prepared for another recipe, labels or contract. Users never see this."""
 
     code, http_status, grpc_code = "stale-model", 412, "FAILED_PRECONDITION"
 
 
 class UnreachableError(UnavailableError):
-    """The connection failed, so the request may be tried elsewhere. No reply has this kind."""
+    """The connection failed, so the request may be retried elsewhere. No server sends this type."""
 
 
 class WrongKeyError(UnauthenticatedError):
@@ -141,7 +141,7 @@ _BY_GRPC_CODE = {kind.grpc_code: kind for kind in _KINDS} | {
 
 
 def from_reply_headers(headers: Mapping[str, str], message: str) -> PixrelayError | None:
-    """None if they name no kind that we know, as another server's don't."""
+    """The error that the headers name, or None if they name none of ours."""
     if (kind := _BY_CODE.get(headers.get(_CODE_HEADER, ""))) is None:
         return None
     error, index = kind(message), headers.get(_INDEX_HEADER, "")
@@ -159,12 +159,12 @@ def from_grpc_code(code: str, message: str) -> PixrelayError:
 
 
 def about_lone_payload(error: PixrelayError) -> PixrelayError:
-    """The error without the instance that it names, for a caller who sent no list."""
+    """The error without its `instances[i]` prefix, for a caller who sent a single payload."""
     return type(error)(str(error).removeprefix(f"instances[{error.index or 0}]: "))
 
 
 def counted_from(start: int, error: PixrelayError) -> PixrelayError:
-    """A server's error for a part of a list, with the index in the whole list."""
+    """Renumbers an error about a slice of a list, so that its index is into the whole list."""
     if error.index is not None:
         return about_lone_payload(error).at_instance(start + error.index)
     may_name_one = isinstance(error, BadInputError | LimitError | ModelError)

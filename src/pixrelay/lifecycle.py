@@ -1,4 +1,4 @@
-"""A service's life: open the ports, load, serve; then go unready, drain and release."""
+"""A service's lifecycle: open the ports, load, serve; then go unready, drain and release."""
 
 import asyncio
 import logging
@@ -52,7 +52,7 @@ def run(
 def run_without_ports(
     settings: ServerSettings, registry: Registry, work: Callable[[DataPlane], Awaitable[None]]
 ) -> None:
-    """Starts as a predictor does, but does `work` where it would listen."""
+    """Starts up as a predictor does, then runs `work` instead of listening."""
 
     async def start_and_work() -> None:
         plane = DataPlane("predictor", settings, registry)
@@ -73,7 +73,7 @@ def _end_soon() -> None:
         # A model is still loading, or hung. Finalising Python under it could abort the process.
         logging.shutdown()
         os._exit(0)
-    # Python waits at exit for pools and for other people's threads, which may be hung too.
+    # At exit, Python joins thread pools and third-party threads, which may be hung too.
     give_up = threading.Timer(_EXIT_WAIT, os._exit, [0])
     give_up.daemon = True
     give_up.start()
@@ -98,7 +98,7 @@ async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:
             await stop
     finally:
         watching.cancel()
-        # A probe can find a transformer ready a moment before its start has ended.
+        # A readiness probe can pass a moment before a transformer's start-up task ends.
         has_served = starting.done() or plane.ready(strict=False)
         delay = settings.drain_delay if has_served and stop.done() else 0
         starting.cancel()

@@ -19,7 +19,7 @@ BUFFERED_BYTES = 192 * MIB
 DECODE_BYTES = 512 * MIB
 CACHE_BYTES = 10240 * MIB
 PROTOCOLS = ("grpc-v2", "v2", "v1")
-# The list of tasks. Each has a file in tasks/. A model gets the first that recognises it.
+# Each task has a file in tasks/. A model gets the first task that recognises it.
 TaskName = Literal["classification", "detection", "segmentation", "embedding", "raw"]
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
 BoxLayout = Literal[
@@ -35,7 +35,7 @@ BoxLayout = Literal[
 ]
 Scores = Literal["softmax", "sigmoid", "none"]
 
-KEY = re.compile(r"[ -~]+")  # a header must carry it, and an empty one would leave a service open
+KEY = re.compile(r"[ -~]+")  # it must fit in a header; an empty key would leave a service open
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -55,7 +55,7 @@ def size(value: object) -> int:
 
 
 class _Files(click.Path):
-    """In a variable, spaces separate them as they do other values, and so do colons as in PATH."""
+    """In an environment variable, files are separated by spaces, or by colons as in PATH."""
 
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(os.pathsep, " ").split()
@@ -75,7 +75,7 @@ def setting(
     metavar: str | None = None,
     is_single: bool = False,
 ) -> T:
-    """`flags` and `variables` are accepted beside the names that the field's own name gives.
+    """Declares a setting. `flags` and `variables` add to the names derived from the field's.
 
     A flag that is given twice takes its last value, or is refused if `is_single`.
     """
@@ -85,7 +85,7 @@ def setting(
 
 @dataclass(frozen=True, kw_only=True)
 class DescriptionSettings:
-    """What the user says about a model, over what the model says about itself."""
+    """Settings that override what a model states about itself."""
 
     model_name: str | None = setting(
         None, str, "Name in the routes. Default: the model's short name, or the predictor's models."

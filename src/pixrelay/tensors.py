@@ -74,7 +74,7 @@ def cast(array: Array, datatype: str) -> Array:
             if changed.any():
                 changed &= np.isfinite(array)
         else:
-            # The second test sees a wrap between signed and unsigned, which the way back undoes.
+            # A round trip hides a wrap between signed and unsigned, so compare signs too.
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
     if changed.any():
         raise BadInputError(
@@ -102,7 +102,7 @@ def rows_between(tensors: Tensors, start: int, stop: int) -> Tensors:
 
 
 def as_one_row(outputs: Tensors) -> Tensors:
-    """What a model that does not batch said about one image, with a first dimension of one."""
+    """Gives an unbatched model's outputs for one image a batch dimension of 1."""
     return {name: a if a.shape[:1] == (1,) else a[np.newaxis] for name, a in outputs.items()}
 
 

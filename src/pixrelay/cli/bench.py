@@ -87,7 +87,7 @@ async def _measure(
     async with AsyncClient(**server) as client:
         model = (await client.metadata())["name"]
         with suppress(OverloadedError):
-            await client.predict(image)  # A bad image or key ends the command before any load.
+            await client.predict(image)  # Fail early on a bad image or key.
         await _load(client, image, concurrency, duration / 10)
         return model, await _load(client, image, concurrency, duration)
 

@@ -34,7 +34,7 @@ def check(photos: tuple[Path, ...], **values: Any) -> None:
     settings = settings_from(PredictorSettings, values)
     if (front := settings_from(TransformerSettings, values)).forward_header:
         require("pixrelay_transformer.forwarding").Forwarding(front)  # it refuses some names
-    files = [(str(photo), photo.read_bytes()) for photo in photos]  # an archive changes folder
+    files = [(str(photo), photo.read_bytes()) for photo in photos]  # loading an archive may chdir
     registry = require("pixrelay_predictor.registry").create(settings, is_front=True)
     # The report says all that the log would at `info`.
     quiet = replace(settings, log_level="warning") if settings.log_level == "info" else settings

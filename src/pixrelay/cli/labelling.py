@@ -31,7 +31,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 PHOTO_NAME = re.compile(r"\.(jpe?g|png|webp|avif|hei[cf]|gif|bmp|tiff?)$", re.IGNORECASE)
-# These end a run, because every other file would get the same error.
+# These errors end a run, because every other file would get the same one.
 SERVER_ERRORS = (
     errors.OverloadedError,
     errors.UnavailableError,
@@ -41,8 +41,8 @@ SERVER_ERRORS = (
 )
 _OUTAGE = 10.0  # Seconds to wait for an absent server: enough for a pod to be replaced.
 _LARGE_FILE = 32 * MIB  # Only one such file is in memory at a time.
-_SMALL_OBJECT = MIB // 4  # One of this size is downloaded long before its turn.
-_LASTING = errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP  # Unlike EIO or EMFILE.
+_SMALL_OBJECT = MIB // 4  # An object up to this size frees its slot once it is downloaded.
+_LASTING = errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP  # Permanent, unlike EIO or EMFILE.
 _SIGNATURE = 256  # bytes that show whether a file is an image
 _PAGE = 256  # files that are listed ahead
 _WINDOW = 16  # Files in progress for each request in flight, so that a slow one stalls no others.
@@ -130,7 +130,7 @@ class Labeller:
         read_ahead: int = 0,
         good_file: bytes | None = None,
     ) -> None:
-        """With `good_file`, which the model should answer, a 500 is retried: see `_predict`."""
+        """`good_file` is one that the model can answer. With it, a 500 is retried."""
         self._good_file = good_file
         self._pin, self._concurrency, self._timeout = Pin(client), concurrency, timeout
         self._slots = asyncio.Semaphore(concurrency + read_ahead)  # for files in memory
@@ -155,16 +155,17 @@ class Labeller:
         return info
 
     async def pin(self, photo: str) -> ModelInfo:
-        """Fixes the model before a run that depends on its labels, and describes it.
+        """Pins the model, and describes it, before a run that depends on its labels.
 
-        A transformer's metadata may be a few seconds old, which only a request brings to light.
+        It sends a photo first, since a transformer's cached metadata may be a few seconds old, and
+        only a request reveals that.
         """
         await self.record(photo, {})
         self._timeouts_in_a_row = 0
         return await self.fix()
 
     async def fix(self) -> ModelInfo:
-        """Describes the model that answers, which no other can replace from now on."""
+        """Pins the model that answers now, and describes it."""
         return await self._pin.describe(fix=True)
 
     async def answer(self, data: bytes, options: dict[str, Any]) -> Any:
@@ -199,10 +200,10 @@ class Labeller:
             data = await self._download(file)
             if len(data) > _SMALL_OBJECT:
                 return await self.answer(data, options)
-        return await self.answer(data, options)  # The next download has its slot meanwhile.
+        return await self.answer(data, options)  # A small object frees its slot early.
 
     async def _predict(self, data: bytes, options: dict[str, Any]) -> Any:
-        """A 500 is the file's own fault only if it repeats while a good file gets answers."""
+        """Blames a 500 on the file only if it repeats while a known good file gets answers."""
         for _ in range(0 if self._good_file is None else _RETRIES_AFTER_500):
             try:
                 answer = await self._pin.predict(data, options)
@@ -245,7 +246,7 @@ class Labeller:
             raise errors.BadInputError(f"not an image; expected {FORMATS}")
 
     async def _with_retries(self, send: Callable[[], Awaitable[T]]) -> T:
-        """Retry for as long as the server answers some request, and a while longer."""
+        """Retries while any request gets answers, and for a while after the last one did."""
         first_try, pause = monotonic(), 0.05
         while True:
             try:

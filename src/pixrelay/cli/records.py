@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# What a terminal would obey or reorder, and the bytes of a name that is not UTF-8.
+# Control and bidirectional characters, and the surrogates of a file name that is not UTF-8.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# Where a spreadsheet would see a formula begin, also by a full-width sign. Where the comma is the
-# decimal mark, it starts a new cell at each semicolon.
+# Where a spreadsheet would see a formula begin, including by a full-width sign. In locales with a
+# decimal comma, each semicolon starts a new cell.
 _FORMULA = re.compile('(^|;)(?=[\\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 _CLASS = ("label", "index", "score")
 _EDGES = {"xmin", "ymin", "xmax", "ymax"}
@@ -24,7 +24,7 @@ class Record:
     answer: Any = None
     error: str | None = None
     version: str | None = None  # of the model that answered
-    is_final: bool = True  # False for an error that may pass, such as a timeout
+    is_final: bool = True  # False for a transient error, such as a timeout
 
     @property
     def classes(self) -> list[dict[str, Any]]:
@@ -54,7 +54,7 @@ class Record:
 
 
 def _entries(answer: Any, figure: str, *others: str) -> list[dict[str, Any]]:
-    """A hook may answer anything."""
+    """The answer if it is a list of such entries, else empty. A hook may answer anything."""
     keys, entries = {"label", "index", figure, *others}, answer if isinstance(answer, list) else []
     fit = (
         isinstance(e, dict) and e.keys() == keys and isinstance(e[figure], int | float)

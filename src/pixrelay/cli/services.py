@@ -21,18 +21,19 @@ from pixrelay.process.supervisor import supervise, true_in_child
 from pixrelay.settings import PredictorSettings, ServerSettings, TransformerSettings
 
 _CORES_PER_WORKER = 4  # one event loop keeps about this many decoding threads busy
-_BYTES_PER_WORKER = 1 << 30  # they divide the limit, and a large photo must fit one's share
+_BYTES_PER_WORKER = 1 << 30  # workers split the memory limit, and each must fit a large photo
 _MOST_WORKERS = 8
 HOP = ("predictor_host", "predictor_grpc_host", "predictor_tls", "predictor_ca", "input_name")
 
 
 def _run(service: str, settings: ServerSettings, *arguments: object, **options: bool) -> None:
-    # Until the ports open there is nothing to drain. A container's first process has no default.
+    # Until the ports open there is nothing to drain, so exit at once. In a container, PID 1 ignores
+    # SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # Before numpy loads: its BLAS would start a thread for every core of the node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(cpu_count()))
-    # Pillow clears blocks of its default size while it holds the GIL. Larger ones come clear, which
-    # costs a large PNG about a quarter more time, and spares every other request the wait.
+    # Pillow zeroes blocks of its default size while it holds the GIL. Larger blocks come zeroed
+    # from the kernel, which makes a large PNG about 25% slower, but blocks no other request.
     os.environ.setdefault("PILLOW_BLOCK_SIZE", "64m")
     registry = require(f"pixrelay_{service}.registry").create(settings, *arguments)
     import_module("pixrelay.lifecycle").run(service, settings, registry, **options)
@@ -123,7 +124,7 @@ def serve(**values: Any) -> None:
 
 
 def _config_has_hooks(settings: ServerSettings) -> bool:
-    """For a child: the services must be the first to import numpy."""
+    """Run it in a child process, since the services must be the first to import numpy."""
     return bool(import_module("pixrelay.model.config_file").has_hooks(settings))
 
 

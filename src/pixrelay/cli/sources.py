@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     size: int
 
 
-File = str | Stored | Record  # One that can't be sent comes as its record.
+File = str | Stored | Record  # A file that can't be sent is a Record with its error.
 
 
 class Shard(NamedTuple):

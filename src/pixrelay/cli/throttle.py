@@ -1,4 +1,4 @@
-"""Keeps a run below what a server can take, so that its other callers still find room."""
+"""Keeps a run below a server's capacity, so that its other callers still get through."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ _GROW_AFTER = 5.0  # seconds without a refusal
 
 
 class Throttle:
-    """A semaphore that shrinks at each 429 to half of what is in flight, and grows back slowly.
+    """A semaphore that shrinks to half of the in-flight requests at each 429, and regrows slowly.
 
     Pausing only the refused request would not do: the others would keep the server's queue full.
     """

@@ -44,7 +44,8 @@ class Vectors:
         if not self._rows:
             return
         output = self._output
-        # A partial result never replaces an earlier one, and the user's list may have come since.
+        # A partial result must not replace an earlier one. Also recheck FILE.txt, which the user
+        # may have created during the run.
         if (is_partial and output.exists()) or not _may_replace_listing(output):
             names = (output.with_suffix(f".{number}.npy") for number in count(1))
             output = next(n for n in names if not (n.exists() or n.with_suffix(".txt").exists()))

@@ -88,7 +88,8 @@ class AsyncClient:
         self._version = "" if version is None else str(version)
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._model: _Model | None = None
-        # A connection belongs to one loop, and a client may outlive it: two `asyncio.run`s, a fork.
+        # A connection belongs to one event loop, and a client may outlive that loop, as across two
+        # calls of `asyncio.run` or a fork.
         self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
 
     async def predict(
@@ -239,18 +240,19 @@ class AsyncClient:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
         if CANDIDATE_LABELS in options and not (model.info.text_tower or model.info.hooked):
-            self._model = None  # the next call sees a model that has gained one
+            self._model = None  # refetch next time, in case it has gained a text tower
             # An older server, or someone else's, would answer as if there were no labels.
             raise no_text_tower(model.info).at(CANDIDATE_LABELS)
         if CANDIDATE_LABELS in options and model.info.text_tower:
-            # During a rollout, an older pod may be at the same address. This makes it refuse.
+            # During a rollout, an older pod may be at the same address. The fingerprint makes it
+            # refuse the request.
             asked["fingerprint"] = model.fingerprint
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
             outputs = await self._send(model, {name: payloads})
             return orjson.loads(jsontext.dumps(v1.rows_of(outputs)))
-        # The server makes the answers, so they are v1's whatever the protocol and the hooks.
+        # The server makes the answers, so they match v1's for any protocol and any hook.
         outputs = await self._send(
             model, {name: payloads}, options=options, wants_answers=True, **asked
         )
@@ -271,12 +273,12 @@ class Pin:
 
     @property
     def version(self) -> str | None:
-        """Another server's metadata doesn't say which of its versions answers."""
+        """The pinned version, if known. A third-party server doesn't say which one answers."""
         ours = self._model.info.version if self._model and self._model.fingerprint else None
         return self._client._version or ours or None
 
     async def describe(self, *, fix: bool = False) -> ModelInfo:
-        """With `fix`, that model becomes the pinned one, if none has answered yet."""
+        """Describes the model. With `fix`, also pins it, unless one is pinned already."""
         model = self._model or await self._client._current_model()
         self._model = model if fix else self._model
         return model.info
@@ -378,7 +380,7 @@ _starting = threading.Lock()
 
 @cache
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    """One for every `Client` of a process. A fork has none of its parent's threads."""
+    """The event loop that a process's clients share. It is keyed by pid, so a fork has its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return loop

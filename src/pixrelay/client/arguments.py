@@ -1,4 +1,4 @@
-"""What a user hands to the client, turned into what a connection takes."""
+"""Converts and validates the arguments that a user gives to the client."""
 
 import io
 import os
@@ -115,7 +115,7 @@ def _image_file(image: object) -> bytes:
 
 
 def _whole_file(file: Any) -> bytes:
-    """From its start, as Pillow reads it, so that a list can be sent again."""
+    """Reads from the start, as Pillow does, so that a list of files can be sent again."""
     with suppress(AttributeError, OSError, ValueError):  # A stream can't seek.
         file.seek(0)
     try:
@@ -135,7 +135,7 @@ def _picture(array: Array) -> Image.Image:
 
 
 def _lossless(image: Image.Image) -> bytes:
-    """With its orientation and colour profile, so that it gets the answer that its file would."""
+    """Encodes it with its orientation and colour profile, so that it gets its file's answer."""
     file = io.BytesIO()
     image = image.copy()  # saving writes to the object, which other threads may be sending too
     exif = image.info.get("exif") or b""

@@ -1,4 +1,4 @@
-"""One server, called by one protocol. Failures are raised as the error table's kinds."""
+"""A connection to one server by one protocol. Failures are raised as PixrelayErrors."""
 
 import json
 from abc import ABC, abstractmethod
@@ -30,11 +30,11 @@ class Target:
     host: str
     port: int
     tls: bool = False
-    ca: Path | None = None  # authorities to trust in place of the system's
-    ca_version: int = 0  # a connection reads `ca` once, so a renewed file makes another target
+    ca: Path | None = None  # CA certificates to trust in place of the system's
+    ca_version: int = 0  # changes when `ca` is renewed, which forces a new connection
     ip: str | None = None  # where to connect; `host` is still what routing and TLS see
     prefix: str = ""  # a path before every REST route
-    largest_grpc_reply: int = -1  # in bytes, or any
+    largest_grpc_reply: int = -1  # in bytes; -1 is no limit
 
     @classmethod
     def parse(cls, text: str, ca: Path | None, *, tls: bool = False) -> "Target":
@@ -67,9 +67,9 @@ class Inference:
     version: str = ""
     fingerprint: str | None = None  # of the pixrelay model that the inputs are prepared for
     options: Options | None = None
-    wants_answers: bool = False  # of a pixrelay server, as one tensor of JSON
-    placement: Placement | None = None  # of the photo that those are about
-    claim: Callable[[int], None] | None = None  # of memory for the reply, before it is used
+    wants_answers: bool = False  # ask a pixrelay server for answers, as one tensor of JSON
+    placement: Placement | None = None  # where the photo lies in the tensor, for those answers
+    claim: Callable[[int], None] | None = None  # claims memory for the reply as it arrives
 
     @property
     def parameters(self) -> Options:
@@ -105,7 +105,7 @@ class Connection(ABC):
         return self.LOAD_TIMEOUT if LAZY_LOADING in self.extensions else self.METADATA_TIMEOUT
 
     async def read_extensions(self, headers: Headers) -> None:
-        """Another server's count for nothing. Its owner may rely on us to hide its repository."""
+        """Ignores a third-party server's, since its owner may rely on us to hide its repository."""
         server = {}
         with suppress(NotFoundError, BadInputError, ModelError):
             server = await self.server_metadata(headers)
@@ -121,7 +121,7 @@ class Connection(ABC):
 
     @abstractmethod
     async def metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
-        """As v2 defines it; only the name if the server has the model but says no more."""
+        """The model's v2 metadata, or only its name if the server has it but describes nothing."""
 
     @abstractmethod
     async def server_metadata(self, headers: Headers) -> dict[str, Any]: ...
@@ -131,7 +131,7 @@ class Connection(ABC):
 
     @abstractmethod
     async def check_ready(self, model: str, version: str, headers: Headers) -> None:
-        """Of a pixrelay server. Raises NotFoundError or UnavailableError."""
+        """Asks a pixrelay server. Raises NotFoundError or UnavailableError."""
 
     @abstractmethod
     async def control(self, action: Action, model: str, headers: Headers) -> None: ...

@@ -34,16 +34,17 @@ def metadata_of(headers: Headers) -> tuple[tuple[str, str], ...]:
 
 
 def end_call(call: grpc.aio.Call) -> None:
-    """grpc.aio leaks a kilobyte when the task that awaits a call is cancelled, as `cancel` does.
+    """Cancels a call without cancelling the task that awaits it.
 
-    `_cancel` ends the call in gRPC's core alone, so that the task runs on and frees it.
+    `cancel` cancels that task too, and grpc.aio then leaks a kilobyte. `_cancel` ends the call only
+    in gRPC's core, so the task runs on and frees it.
     """
     call._cancel("the caller has gone")  # type: ignore[attr-defined]
 
 
 async def _reply(call: "grpc.aio.UnaryUnaryCall[bytes, bytes]") -> bytes:
     try:
-        await call.code()  # unlike the call itself, this can be abandoned
+        await call.code()  # unlike the call itself, this is safe to cancel
     except asyncio.CancelledError:
         end_call(call)
         raise
@@ -85,7 +86,7 @@ class GrpcConnection(Connection):
             try:
                 index = await self.index(headers)
             except errors.UnavailableError as error:
-                if "is restricted" in str(error):  # Triton may keep its index to itself
+                if "is restricted" in str(error):  # Triton may restrict its index
                     return None
                 raise
             return list(dict.fromkeys(model["name"] for model in index))
@@ -115,7 +116,7 @@ class GrpcConnection(Connection):
             for tensor in (*metadata.get("inputs", ()), *metadata.get("outputs", ())):
                 tensor["shape"] = list(map(int, tensor.get("shape", ())))  # int64 comes as text
             return metadata
-        # KServe's gRPC server has no code of its own for a model that it lacks.
+        # KServe's gRPC server has no distinct status code for an unknown model.
         try:
             await self._ask("ModelReady", headers, name=model)
         except errors.ModelError:
@@ -160,7 +161,7 @@ class GrpcConnection(Connection):
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
-        """Raises gRPC's failures as our kinds."""
+        """Raises gRPC's failures as PixrelayErrors."""
         try:
             yield
         except grpc.aio.AioRpcError as error:
@@ -176,7 +177,7 @@ class GrpcConnection(Connection):
         trailers = {k: v for k, v in error.trailing_metadata() or () if isinstance(v, str)}
         if named := errors.from_reply_headers(trailers, errors.redact(details)):
             return named
-        # The library gives its own failures the same codes that another server's refusals have.
+        # gRPC uses the same codes for its own failures as a third-party server does for refusals.
         connected = self._channel.get_state() == grpc.ChannelConnectivity.READY
         lost = not connected or _LOST.search(details)
         if code == "CANCELLED" or (code == "UNAVAILABLE" and lost):

@@ -45,7 +45,7 @@ class RestConnection(Connection):
             listing = await self._json("GET", "/v1/models", headers)
             with reading_reply():
                 return [str(name) for name in listing["models"]]
-        with suppress(*_UNSUPPORTED, errors.UnauthenticatedError):  # Triton may restrict it alone
+        with suppress(*_UNSUPPORTED, errors.UnauthenticatedError):  # Triton may restrict its index
             index = await self.index(headers)
             with reading_reply():
                 return list(dict.fromkeys(str(model["name"]) for model in index))
@@ -93,7 +93,7 @@ class RestConnection(Connection):
         except (errors.UnreachableError, errors.NotFoundError, errors.DeadlineError):
             raise
         except errors.PixrelayError as error:
-            return isinstance(error, errors.UnauthenticatedError)  # it answers; callers have keys
+            return isinstance(error, errors.UnauthenticatedError)  # up, and only wants a key
         return True
 
     async def _metadata(self, model: str, version: str, headers: Headers) -> dict[str, Any]:
@@ -153,7 +153,7 @@ class V1Connection(RestConnection):
     async def ready(self) -> bool:
         try:
             return await self._is_ok("/v2/health/ready")
-        except errors.NotFoundError:  # v1 has no server-wide probe, and it does answer
+        except errors.NotFoundError:  # v1 has no server-wide probe; a 404 shows it is up
             return True
 
     async def _check_has(self, model: str, headers: Headers) -> None:
@@ -168,7 +168,7 @@ class V1Connection(RestConnection):
         headers = {**sent.all_headers, **_JSON, "content-length": str(len(text[0]))}
 
         async def body() -> AsyncIterator[bytes]:
-            yield text.pop()  # megabytes, which must not stay while the answer is awaited
+            yield text.pop()  # frees megabytes while the answer is awaited
 
         path = f"{_path('v1', sent.model, sent.version)}:predict"
         reply, _ = await self._request("POST", path, headers, body(), timeout, sent.claim)
@@ -244,7 +244,7 @@ class V2Connection(RestConnection):
 async def _claimed(response: aiohttp.ClientResponse, claim: Callable[[int], None]) -> bytes:
     chunks = []
     async for chunk in response.content.iter_any():
-        claim(2 * len(chunk))  # it is copied into the whole
+        claim(2 * len(chunk))  # the chunk, and its copy in the joined reply
         chunks.append(chunk)
     reply = b"".join(chunks)
     if JSON_LENGTH not in response.headers:

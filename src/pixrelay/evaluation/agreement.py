@@ -33,7 +33,7 @@ class Agreement:
 
 
 class Numbers(Agreement):
-    """For outputs of unknown meaning: their error, beside how much they vary between photos."""
+    """For outputs of unknown meaning: compares the error with the variance between photos."""
 
     measure = "share of the variance between photos that is kept"
 
@@ -65,12 +65,12 @@ class Numbers(Agreement):
 
 
 def class_of(entry: Entry) -> object:
-    """By its label, as two versions may number their classes differently."""
+    """Identifies a class by its label, since two versions may number their classes differently."""
     return entry["label"] or entry["index"]
 
 
 def _arrays(answer: Any, name: str = "") -> Iterator[tuple[str, Array]]:
-    """The parts of any JSON, by their places in it."""
+    """The arrays and scalars in a JSON value, each with its path."""
     if isinstance(answer, dict):
         for key, value in answer.items():
             yield from _arrays(value, f"{name}/{key}")
@@ -88,7 +88,7 @@ def _is_tensor(values: list[Any]) -> bool:
 
 
 def _squared_distance(one: Array, other: Array) -> float:
-    """Indexes and texts are the same or not."""
+    """Values other than floats, such as indexes and strings, count 1 for each mismatch."""
     if one.shape != other.shape:
         return math.inf
     if one.dtype.kind == other.dtype.kind == "f":
@@ -97,7 +97,7 @@ def _squared_distance(one: Array, other: Array) -> float:
 
 
 def _variance(one: Array, previous: Array) -> float:
-    """From two photos. Outputs of different sizes can only be held against their own mean."""
+    """Estimates the variance from two photos, or from one if their outputs differ in shape."""
     if one.shape == previous.shape:
         return _squared_distance(one, previous) / 2
     return float(one.var() * one.size) if one.dtype.kind == "f" and one.size else one.size

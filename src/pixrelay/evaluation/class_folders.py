@@ -14,7 +14,7 @@ from pixrelay.evaluation.names import classes_named
 from pixrelay.model.info import ModelInfo
 
 _TOPS = (1, 5)
-_ID = re.compile(r"n\d{8}")  # WordNet's, by which ImageNet's classes are sorted
+_ID = re.compile(r"n\d{8}")  # a WordNet id; ImageNet's classes are sorted by these
 
 
 class ClassFolders(Accuracy):

@@ -112,8 +112,8 @@ class Coco(Accuracy):
             # A sample with no errors has no spread, so the rule of three gives its margin.
             margins = np.nan_to_num(_STUDENTS_T * spread, nan=1)
             margins[margins == 0] = 3 / len(photos)
-            # Few boxes of a category flatter its AP. A jackknife sees half of a bias that falls
-            # with the sample's square root.
+            # AP is biased upwards when a category has few boxes. That bias falls with the square
+            # root of the sample size, so a jackknife estimates only half of it.
             excess = 2 * (_GROUPS - 1) * np.fmax(np.mean(without, axis=0) - values, 0)
         bounds = np.stack([values, values - margins - excess, values + margins], 1).clip(0, 1)
         return [
@@ -141,7 +141,7 @@ class Coco(Accuracy):
     def _known_categories(
         self, stated: _Annotations, boxes: list[_Annotation], info: ModelInfo, file: Path
     ) -> dict[int, tuple[int, str]]:
-        """By the model's class: a number for the category, and its id."""
+        """Maps each of the model's class indexes to its category's number and id."""
         if not info.labels:
             raise StartupError("the model has no labels to find the categories by; see --labels")
         used = {each.category_id for each in boxes}
@@ -169,8 +169,8 @@ def _box(category: int, sides: Sequence[float], **more: float) -> dict[str, Any]
 
 
 def _differs(image: _Image, photo: str) -> bool:
-    """Whether its boxes are in other pixels than the upright photo's."""
-    with suppress(OSError):  # it is reported when it is sent
+    """Whether the photo was annotated at a size other than its upright size."""
+    with suppress(OSError):  # an unreadable photo is reported when it is sent
         if image.width and image.height and (header := header_of(Path(photo).read_bytes())):
             upright = header.size[::-1] if header.orientation > 4 else header.size
             return upright != (image.width, image.height)
@@ -178,7 +178,7 @@ def _differs(image: _Image, photo: str) -> bool:
 
 
 def _paths(images: list[_Image], root: Path, photos: Sequence[str]) -> dict[str, str]:
-    """By id. Tools write a path from the root, from elsewhere, or the bare name."""
+    """The photos by image id. A `file_name` may be relative to the root or to any other folder."""
     by_name = defaultdict(list)
     for photo in photos:
         by_name[Path(photo).name].append(photo)

@@ -1,4 +1,4 @@
-"""A share that was measured on a sample of photos, with how far the sample can be trusted."""
+"""A proportion measured on a sample of photos, with its confidence interval."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ class Figure:
 
 
 def share(measure: str, counts: Sequence[Count]) -> Figure:
-    """With Wilson's interval.
+    """The proportion of items that were right, with its Wilson interval.
 
     The boxes or pixels of one photo are not independent, so the interval uses Kish's effective
     sample size, which is at most the number of photos. That errs on the wide side.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def classes_named(names: Iterable[str], labels: Sequence[str]) -> dict[str, set[int]]:
-    """Only the names that are known. One may fit several classes, as ImageNet's `crane` does."""
+    """The classes for each name that matches. A name may match several, like ImageNet's `crane`."""
     whole, synonyms = defaultdict(set), defaultdict(set)
     for index, label in enumerate(labels):
         whole[_plain(label)].add(index)

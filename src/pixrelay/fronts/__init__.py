@@ -1,1 +1,1 @@
-"""The ways in. Each decodes a Request, calls the data plane, and encodes its Reply."""
+"""The entry points. Each decodes a Request, calls the data plane, and encodes its Reply."""

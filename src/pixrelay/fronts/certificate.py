@@ -1,4 +1,4 @@
-"""The TLS certificate of both ports. Each new connection gets the one that is in the files now."""
+"""The TLS certificate of both ports. When its files change, new connections get the new one."""
 
 import ssl
 from pathlib import Path
@@ -22,7 +22,7 @@ class Certificate:
             self._pair()
             connection.context = self._context
 
-        self._context.sni_callback = choose  # it is called without a server's name too
+        self._context.sni_callback = choose  # also called when the client sends no SNI
         return self._context
 
     def for_grpc(self) -> grpc.ServerCredentials:

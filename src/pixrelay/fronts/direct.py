@@ -1,4 +1,4 @@
-"""A way in from this same process, with no socket."""
+"""An in-process entry point, with no socket."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""What every gRPC method does with its call."""
+"""Helpers that all the gRPC methods share."""
 
 import os
 import socket

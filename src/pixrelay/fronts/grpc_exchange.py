@@ -48,6 +48,9 @@ class GrpcExchange:
 
 
 def hold_unsent(plane: DataPlane, context: Context, message: bytes) -> Callable[[], None]:
-    """Counts a message, and drops a caller that doesn't read it. Returns what ends both."""
+    """Claims memory for an unsent message, and drops a caller that doesn't read it in time.
+
+    Returns the function to call once the message has been sent.
+    """
     peer, port = context.peer(), plane.settings.grpc_port
     return plane.hold_unsent(len(message), lambda: drop_connection(peer, port))

@@ -1,6 +1,6 @@
 """Serves groups of requests: see `protocol/groups.py`.
 
-A group shares only its call. Each member goes through the data plane as a request of its own.
+The members of a group share only the call. Each passes the data plane as a separate request.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from pixrelay.serving.admission import Ticket
 from pixrelay.serving.call import Call
 from pixrelay.serving.data_plane import DataPlane
 
-_MOST_REPLY_BYTES = 4 << 20  # of several in one message, which any transformer accepts
+_MOST_REPLY_BYTES = 4 << 20  # for replies that share a message; any transformer accepts this much
 _PLACES = frozenset(map(str, range(groups.MOST_MEMBERS)))
 
 
@@ -30,7 +30,7 @@ class Groups:
         self._open: dict[str, _Group] = {}
 
     def handlers(self) -> dict[str, Any]:
-        """Both take a stream, which leaves it to us whether and when a message is read."""
+        """Both are registered as streaming, so that we decide if and when to read a message."""
         return {
             "Infer": grpc.stream_stream_rpc_method_handler(self._infer),
             "Cancel": grpc.stream_unary_rpc_method_handler(self._cancel),
@@ -65,7 +65,7 @@ class _Group:
         self._plane = plane
         self._context = context
         self._ticket = Ticket(plane.admission)
-        self._running: dict[str, tuple[asyncio.Task[None], int]] = {}  # with its size, by place
+        self._running: dict[str, tuple[asyncio.Task[None], int]] = {}  # task and size, by index
         self._cancelled: set[str] = set()
         self._replies: list[groups.Part] = []
         self._changed = asyncio.Event()
@@ -89,7 +89,7 @@ class _Group:
             self._running[place] = asyncio.create_task(answering), len(body)
 
     async def send_replies(self) -> None:
-        """Those that are ready together, as a batch's are, share a message."""
+        """Replies that are ready together, as a batch's are, share one message."""
         while self._running or self._replies:
             await self._changed.wait()
             self._changed.clear()
@@ -116,7 +116,7 @@ class _Group:
         except PixrelayError as error:
             reply, headers = details_of(error).encode(), headers | error.reply_headers()
         finally:
-            if place in self._running:  # or else nobody waits for it
+            if place in self._running:  # otherwise it was cancelled
                 self._finish(place, None if reply is None else (headers, [reply]))
 
     def _finish(self, place: str, reply: groups.Part | None) -> None:
@@ -140,7 +140,7 @@ class _Group:
             release()
 
     def _next_replies(self) -> list[groups.Part]:
-        """At least one."""
+        """Takes as many replies as fit in a message, and at least one."""
         taken: list[groups.Part] = []
         size = 0
         for part in self._replies:

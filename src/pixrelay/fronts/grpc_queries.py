@@ -1,7 +1,7 @@
 """Every gRPC method but inference: probes, metadata, standard health checks and reflection.
 
-Each is registered as taking a stream. That is the same on the wire, but it leaves the reading of
-the message to us, so that it can be bounded. Most of these methods need no key.
+Each is registered as client-streaming. That is the same on the wire, but it lets us read the
+message ourselves, and so bound it. Most of these methods need no key.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ _HEALTH = "grpc.health.v1.Health"
 _PROBES = ("ServerLive", "ServerReady", "ModelReady")
 _EMPTY = ("ServerLive", "ServerReady", "ServerMetadata")  # their messages have no field
 _LARGEST_MESSAGE = 64 << 10
-_MOST_OPEN = 256  # streams, each of which may keep a window of unread bytes
+_MOST_OPEN = 256  # streams; each may buffer a flow-control window of unread bytes
 
 
 class Queries:
@@ -77,7 +77,7 @@ class Queries:
             self._open_streams -= 1
 
     async def _next(self, kind: Any, context: Context) -> Any:
-        """None once the caller has sent its last."""
+        """The next message, or None once the caller has sent its last."""
         data = await self._reads.read(context.read)
         if not isinstance(data, bytes):
             return None

@@ -1,9 +1,9 @@
-"""Bounds the gRPC messages being read, since their size is known only afterwards.
+"""Limits how many gRPC messages are read at once, since their size is known only afterwards.
 
-Calls that wait for a slot are held back by HTTP/2's flow control. A read that is slow moves to one
-of the slots for slow reads, or is refused if those are full and others wait. The newest waiter
-goes first, so that stalled senders delay a healthy one by under a second. Each slot but
-the first claims the memory of the largest message.
+Calls that wait for a slot are held back by HTTP/2's flow control. A slow read moves to a separate
+set of slots, or is refused if those are full and others are waiting. Slots go to the newest waiter,
+so that stalled senders delay a healthy one by under a second. Each slot after the first claims
+enough memory for the largest message.
 """
 
 import asyncio

@@ -45,7 +45,8 @@ def create_server(
     )
     reads = ReadLimit(plane)
     services = Queries(plane).handlers() | {groups.SERVICE: Groups(plane, reads).handlers()}
-    # The same on the wire as a unary call, but it can be refused before its message is read.
+    # Registered as client-streaming, which is the same on the wire as a unary call, but lets us
+    # refuse it before its message is read.
     infer = partial(_infer, plane, reads)
     services[grpc_v2.SERVICE.full_name]["ModelInfer"] = grpc.stream_unary_rpc_method_handler(infer)
     server.add_generic_rpc_handlers(
@@ -63,7 +64,7 @@ def create_server(
 
 
 def _fixed_window(memory: float) -> list[tuple[str, int]]:
-    """gRPC would widen it until each call that we have not read holds tens of megabytes."""
+    """Fixes the flow-control window, or each unread call would buffer tens of megabytes."""
     if memory == math.inf:
         return []
     window = int(min(memory / _WINDOWS_IN_A_SHARE, MIB))
@@ -101,6 +102,6 @@ class _OwnCall(GrpcExchange):
 
     async def encode(self, request: Request, reply: Reply) -> bytes:
         message = await super().encode(request, reply)
-        if not request.fingerprint:  # our own callers read none, and a light model gains 3%
+        if not request.fingerprint:  # our own callers don't read them; 3% faster on a light model
             self._context.set_trailing_metadata(self.call.reply_headers())
         return message

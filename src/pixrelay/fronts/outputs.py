@@ -20,7 +20,8 @@ def requested_outputs(request: Request, reply: Reply) -> Tensors:
     outputs = reply.outputs
     if reply.answers is not None and not request.outputs:
         outputs = {ANSWERS_OUTPUT: _as_tensor(reply.answers)}
-    elif reply.answers is not None and ANSWERS_OUTPUT not in outputs:  # a model keeps its own
+    # A model's own `answers` wins.
+    elif reply.answers is not None and ANSWERS_OUTPUT not in outputs:
         outputs = {**outputs, ANSWERS_OUTPUT: _as_tensor(reply.answers)}
     request.check_output_names(list(outputs))
     chosen = {name: outputs[name] for name in request.outputs or outputs}
@@ -32,7 +33,7 @@ def requested_outputs(request: Request, reply: Reply) -> Tensors:
 
 
 def _as_tensor(answers: Any) -> Array:
-    """Outputs that share no rows make one answer."""
+    """One element for each row, or a single element if the outputs share no rows."""
     has_rows = isinstance(answers, list) or np.ndim(answers) > 0
     return bytes_tensor(map(jsontext.dumps, answers if has_rows else [answers]))
 

@@ -11,8 +11,8 @@ from PIL import Image
 Correction = Callable[[Image.Image], Image.Image]
 
 MAX_PROFILE_BYTES = 4 * 2**20
-# Models learn from photos whose profiles were ignored, so a profile counts only where it shows:
-# where it moves this share of the pixels by more than this many levels.
+# Models are trained on photos whose ICC profiles were ignored. So a profile is applied only if it
+# visibly matters: if it moves this share of the pixels by more than this many levels.
 _VISIBLE_SHARE, _VISIBLE_LEVELS = 0.02, 10
 _STRIP_PIXELS = 1 << 20
 _GREY_MODES = {"1", "L", "LA", "La"}
@@ -23,9 +23,9 @@ _MOST_BYTES = 17  # through RGBA and a profile, or through floats
 def flatten(
     image: Image.Image, profile: bytes | None, background: tuple[int, int, int]
 ) -> tuple[Image.Image, Correction | None]:
-    """An opaque image that can be resized, and what then remains to bring it to sRGB.
+    """An opaque image that can be resized, and the colour correction still to be applied.
 
-    Colour management is slow, so wherever it can it waits until the image is small.
+    Colour management is slow, so where possible it is deferred until the image is small.
     """
     if image.mode[0] in "IF":
         image = _to_eight_bits(image)
@@ -39,7 +39,7 @@ def flatten(
     image = _convert(image, f"{mode}A")
     if _is_opaque(image):
         return image.convert(mode), correct
-    # The background is sRGB already, so here the profile can't wait.
+    # The background is sRGB already, so the profile must be applied before compositing.
     colours = correct(image.convert(mode)) if correct else image
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(colours, mask=image)
@@ -55,7 +55,7 @@ def _is_opaque(image: Image.Image) -> bool:
 
 
 def bytes_to_flatten(image: Image.Image, profile: bytes | None) -> int:
-    """The peak for each pixel, with the image's own."""
+    """The peak bytes per pixel, including the image itself."""
     has_more_steps = "transparency" in image.info or (profile and image.has_transparency_data)
     return _MOST_BYTES if has_more_steps else _BYTES_BY_MODE.get(image.mode, _MOST_BYTES)
 
@@ -122,7 +122,7 @@ def _build_correction(profile: bytes, mode: str) -> Correction | None:
         moved = np.asarray(transform.apply(sample), np.int16) - np.asarray(sample.convert("RGB"))
         return bool((np.abs(moved).max(axis=2) > _VISIBLE_LEVELS).mean() > _VISIBLE_SHARE)
 
-    # The many variants of sRGB are told by what they do, since their names say little.
+    # Recognise the many variants of sRGB by their effect, since their names are unreliable.
     steps = (0, 24, 64, 128, 192, 255)
     colours = bytes(itertools.chain(*itertools.product(steps, repeat=len(mode))))
     gamut = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)

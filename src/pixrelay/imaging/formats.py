@@ -56,7 +56,7 @@ def _first_webp_frame(data: bytes) -> Box | None:
 def _on_clear_canvas(
     image: ImageFile.ImageFile, frame: Box | None, decoder_bytes: int = 0
 ) -> Source:
-    """Around a small frame a browser shows the page, and Pillow black or the first colour."""
+    """Makes the area around a small frame transparent, as browsers do. Pillow would fill it."""
     source = from_pillow(image, decoder_bytes)
     if frame is None or frame == (0, 0, *image.size):
         return source
@@ -76,8 +76,7 @@ def _open_bmp(data: bytes) -> Source:
 
 
 def _open_heic(data: bytes) -> Source:
-    # pi-heif's public calls read all metadata, and crash the process on a name that isn't UTF-8.
-    # Its last release is pinned, so the module beneath them stays as it is.
+    # So we call the private module beneath them, which is safe as its last release is pinned.
     import _pi_heif
 
     # The arguments: threads, to 8 bits, BGR, remove stride, to 16 bits, decoder, lift limits.
@@ -110,7 +109,7 @@ OPENERS: dict[str, tuple[str, Callable[[bytes], Source]]] = {
 
 
 def header_of(data: bytes) -> Source | None:
-    """None for anything but a sound image."""
+    """None for anything but an image with a valid header."""
     try:
         return OPENERS[kind][1](data) if (kind := media_type(data)) else None
     except Exception:  # decoders raise nearly every type for bad bytes
@@ -118,7 +117,7 @@ def header_of(data: bytes) -> Source | None:
 
 
 def import_decoders() -> None:
-    """For a service: a first file may come when no descriptor is left to import them with."""
+    """Imports the decoders up front. Later, no file descriptor may be free to import them."""
     for plugin in ("Avif", "Bmp", "Gif", "Jpeg", "Png", "Tiff", "WebP"):
         import_module(f"PIL.{plugin}ImagePlugin")
     for module in ("PIL.ImageCms", "_pi_heif"):

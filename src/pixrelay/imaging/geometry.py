@@ -12,7 +12,7 @@ from pixrelay.imaging.recipe import CROP_RATIO, Recipe
 from pixrelay.tensors import Array
 
 EDGES = ("xmin", "ymin", "xmax", "ymax")  # of a box
-# libpng's limit. Each row costs memory of its own, which a count of pixels doesn't see.
+# libpng's limit. Each row has a memory overhead that a limit on pixels doesn't bound.
 MAX_SIDE = 1_000_000
 # The EXIF orientations in which the upright x, or y, runs against the stored axis that it lies on.
 _REVERSE_X, _REVERSE_Y = {2, 3, 6, 7}, {3, 4, 7, 8}
@@ -127,7 +127,7 @@ def _scaled_size(width: int, height: int, recipe: Recipe) -> tuple[int, int]:
 
 
 def _fitted(short: int, long: int, recipe: Recipe) -> tuple[int, int]:
-    """Floats are used as each library uses them, so that a side that loses a pixel does so here."""
+    """Repeats each library's float arithmetic, so that the sides round exactly as theirs do."""
     shortest, longest = sorted(recipe.size)
     scale = min(shortest / short, longest / long)
     if scale > 1 and not recipe.enlarge:

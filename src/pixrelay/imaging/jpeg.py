@@ -1,7 +1,7 @@
 """JPEG, the fast path.
 
-libjpeg paints what is missing from a file grey and merely warns. Pillow hides those warnings, so
-simplejpeg decodes; Pillow gets the sound files that simplejpeg finds too unusual.
+libjpeg fills a file's missing parts with grey and only warns. Pillow hides those warnings, so we
+decode with simplejpeg, and fall back to Pillow for valid files that simplejpeg can't read.
 """
 
 import io
@@ -33,7 +33,7 @@ _COLOURS = {1: "GRAY", 3: "RGBA", 4: "CMYK"}
 # A marker that has a length. As in libjpeg, stray bytes before it are skipped.
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _SCAN = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
-# Each scan is a pass over the whole image and may take ten bytes. Encoders write about ten.
+# A scan can be ten bytes long and still cost a pass over the whole image. Encoders write about ten.
 _MAX_SCANS = 100
 _MAX_SEGMENTS = 10_000
 _LOST_PIXELS = re.compile("premature end|instead of RST|bad (Huffman|arithmetic) code", re.I)
@@ -134,7 +134,7 @@ def _decode(data: bytes, width: int, height: int, colours: str, shrink: int) -> 
 
 
 def _ended(data: bytes) -> bytes:
-    """With an end marker, a file that lacks nothing else decodes cleanly."""
+    """Appends a missing end marker, so that an otherwise complete file decodes cleanly."""
     if data.endswith(_END):
         return data
     # Zeros where a download stopped would decode as noise.

@@ -1,7 +1,7 @@
 """From a model's map of scores to a class for each pixel of the photo.
 
-The scores are enlarged bilinearly and only then compared, as transformers does it. All of them at
-once would take gigabytes, so it goes tile by tile, with only the classes that could win there.
+The scores are upsampled bilinearly before the argmax, as in transformers. Upsampling all of them at
+once would take gigabytes, so we go tile by tile, with only the classes that could win there.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _TILE = 128
 
 
 class _Run(NamedTuple):
-    """Some of the photo's pixels along one axis, and the two cells of the map round each."""
+    """A range of the photo's pixels along one axis, and the map cells on either side of each."""
 
     pixels: slice
     cells: slice
@@ -75,7 +75,7 @@ def _runs(placement: Placement, axis: int, cells: int) -> list[_Run]:
 
 
 def _tile(scores: Array, y: _Run, x: _Run) -> Array:
-    # A class that one other beats in every cell here is beaten between them too.
+    # A class that loses to the leader in every cell also loses at every point between cells.
     leader = scores[scores[:, scores.shape[1] // 2, scores.shape[2] // 2].argmax()]
     (rivals,) = np.nonzero((scores >= leader).any((1, 2)))
     if len(rivals) == 1:

@@ -1,4 +1,4 @@
-"""What a caller's bytes are: an image file, base64 text of one, or a mistake that has a name.
+"""Identifies a caller's bytes as an image file or base64 of one, or explains what is wrong.
 
 Formats are told by content alone, and only the ones sniffed here ever reach a decoder.
 """
@@ -102,7 +102,7 @@ def is_base64_image(payload: bytes) -> bool:
 
 
 def curl_hint(data: bytes) -> str:
-    """`curl --data` drops line breaks, and hardly any image is without them by chance."""
+    """`curl --data` strips line breaks, and almost every image has such bytes by chance."""
     if b"\n" in data or b"\r" in data:
         return ""
     return "; if curl sent it, use --data-binary, because --data drops bytes"

@@ -1,4 +1,4 @@
-"""The two things that we need of Pillow and that it has no call for."""
+"""Two operations for which Pillow has no public API."""
 
 import struct
 

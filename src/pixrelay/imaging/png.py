@@ -1,4 +1,4 @@
-"""PNG. Pillow refuses a sound picture for a large or damaged note, so it sees only the pixels."""
+"""PNG. Pillow refuses a valid image for large or damaged metadata, so it gets only the pixels."""
 
 import io
 import struct
@@ -22,7 +22,7 @@ def open_png(data: bytes) -> Source:
     from PIL.PngImagePlugin import PngImageFile
 
     kept: list[bytes | memoryview] = [data[:8]]
-    # Only the last note of each kind is unpacked, so a flood of them costs little.
+    # Only the last metadata chunk of each kind is decompressed, so a flood of them costs little.
     notes: dict[bytes, tuple[bytes, bytes]] = {}
     for name, chunk in _chunks(data):
         if name in _PIXEL_CHUNKS:
@@ -66,7 +66,7 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _unpacked(name: bytes, content: bytes) -> bytes:
-    """A note's value, from what follows its keyword. Empty if it is damaged."""
+    """A metadata chunk's value, from what follows its keyword. Empty if it is damaged."""
     if name == b"iTXt":  # a flag and a method, then a language and a translated keyword
         packed, content = content[:1] != b"\0", content[2:].split(b"\0", 2)[-1]
     elif packed := name in (b"zTXt", b"iCCP"):

@@ -50,7 +50,7 @@ class NeedsMemoryError(Exception):
 
 class Preprocessor:
     def __init__(self, max_pixels: int, *, is_exact: bool = False) -> None:
-        """`is_exact` decodes in full and resizes with Pillow, to get torchvision's very pixels."""
+        """`is_exact` decodes at full size and resizes with Pillow, to match torchvision exactly."""
         self._max_pixels, self._is_exact = max_pixels, is_exact
         # The TIFF, WebP and GIF decoders check Pillow's own limit, which must not undercut ours.
         if Image.MAX_IMAGE_PIXELS is not None:
@@ -75,7 +75,7 @@ class Preprocessor:
             refusal = _undecodable(name, data, error)
         else:
             return Prepared(_planes(_padded(crop, placement, recipe), recipe), placement)
-        # Raised out here, it doesn't keep the decoder's frames, and their pixels, alive.
+        # Raised outside `except`, so that it doesn't keep the decoder's frames and pixels alive.
         raise refusal
 
     def _crop(
@@ -121,7 +121,7 @@ class Preprocessor:
 
 def _undecodable(name: str, data: bytes, error: BaseException) -> BadInputError:
     cause = "".join(filter(str.isprintable, str(error)))[:160]
-    # Other types come from a parser that tripped, and their words would mean nothing to a caller.
+    # Other types are a parser's internal errors, whose messages would mean nothing to a caller.
     explained = type(error) in (OSError, RuntimeError, SyntaxError, ValueError)
     if not explained or isinstance(error.__cause__, LookupError) or "truncated" in cause.lower():
         cause = "it is truncated or corrupt"

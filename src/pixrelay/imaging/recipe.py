@@ -33,8 +33,8 @@ class Recipe(BaseModel):
     size: tuple[_Side, _Side] = (224, 224)
     mode: Literal["crop", "squash", "pad", "corner", "fit"] = "crop"
     resize: _Side | tuple[_Side, _Side] | None = None
-    # Of a crop's offset: torchvision and timm round halves to even, Hugging Face down.
-    # Of a fit's sides: Hugging Face rounds the shorter, and torchvision's detectors both down.
+    # For a crop's offset, torchvision and timm round halves to even, and Hugging Face rounds down.
+    # For a fit's sides, Hugging Face rounds the shorter, and torchvision's detectors floor both.
     rounding: Literal["even", "down"] = "even"
     interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = (
         "bilinear"
@@ -49,7 +49,7 @@ class Recipe(BaseModel):
     upright: bool = True
     antialias: bool = True
     enlarge: bool = True  # whether a fit scales a small image up
-    multiple: _Side = 1  # a fit's sides are rounded down to one
+    multiple: _Side = 1  # a fit's sides are rounded down to a multiple of this
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -63,7 +63,7 @@ class Recipe(BaseModel):
 
     @property
     def sample_shape(self) -> tuple[int, int, int]:
-        """One that it may make, for a model to be tried on. If they vary, a small one."""
+        """A shape that this recipe can produce, for trial runs. If sizes vary, a small one."""
         sides = (math.ceil(side / self.multiple) * self.multiple for side in (256, 320))
         return self.shape_at(*sides) if self.varies else self.shape
 

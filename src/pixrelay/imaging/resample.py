@@ -19,8 +19,8 @@ else:  # Pillow does the rest: this resizer has no Hamming, and breaks ties its 
         "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
     }
 
-# A JPEG is decoded smaller only while this many of its pixels remain for each of the tensor's.
-# At 2, detailed photos are off by more than 1/255.
+# A JPEG is decoded at reduced size only if this many pixels per side remain for each of the
+# tensor's. At 2, detailed photos are off by more than 1/255.
 _MIN_RATIO = 2.9
 # Past this ratio, kernels and the intermediate image grow large: average blocks first.
 _MAX_RATIO = 64
@@ -31,7 +31,7 @@ _MOST_WIDENED_ROWS = 4096
 
 @lru_cache(256)
 def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) -> int:
-    """The largest of a decoder's shrinks that leaves the result as it would be without."""
+    """The largest downscale during decoding that barely changes the result."""
     if interpolation in ("nearest", "box"):  # These keep detail that a shrink would blur.
         return 1
     spare = min(x.ratio, y.ratio) / _MIN_RATIO
@@ -85,8 +85,8 @@ def resample(
         box = x.start, 0.0, x.stop, float(image.height)
         image = image.resize((x.length, image.height), Image.Resampling[interpolation.upper()], box)
         x = x._replace(start=0, stop=x.length)
-    # When it enlarges, the SIMD resizer takes the first and last kernels for the outermost. One
-    # with zeros inside can be narrower than its neighbour, which then reads out of bounds.
+    # When upscaling, the SIMD resizer assumes that the first and last kernels reach furthest. A
+    # kernel with zero weights can be narrower than its neighbour, which then reads out of bounds.
     if (
         is_exact
         or interpolation not in _SIMD_FILTERS

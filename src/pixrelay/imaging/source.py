@@ -1,4 +1,4 @@
-"""An image whose header has been read, so that it can be judged before its pixels cost anything."""
+"""An image whose header has been read, so that limits can be checked before it is decoded."""
 
 import re
 import struct

@@ -1,4 +1,4 @@
-"""TIFF. It has far more layouts than Pillow reads, and a refusal tells those from damage."""
+"""TIFF. Pillow reads only some of its layouts, so errors tell unsupported files from corrupt."""
 
 import io
 import re
@@ -35,7 +35,7 @@ def open_tiff(data: bytes) -> Source:
     tags = image.tag_v2
     bits = tags.get(Tag.BitsPerSample, (1,))[0]
     raw = image.info["compression"] == "raw"
-    # Of separate planes, Pillow reads raw ones as 8 bits deep, and loses the second of two.
+    # With separate planes, Pillow reads uncompressed samples as 8-bit, and loses the second of two.
     bands = len(image.getbands())
     if tags.get(Tag.PlanarConfiguration) == 2 and (bands == 2 or (raw and bands > 2 and bits != 8)):
         raise _unsupported_layout(tags)

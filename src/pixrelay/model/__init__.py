@@ -1,1 +1,1 @@
-"""What a model says of itself, and what its user adds."""
+"""A model's description: what the model states, and what the user overrides."""

@@ -80,7 +80,7 @@ class Section(NamedTuple):
     keys: ModelKeys
     file: Path  # paths in it start from this file's folder
     origin: str = "--config"
-    is_shared: bool = False  # it speaks of every model of the service
+    is_shared: bool = False  # it applies to every model of the service
 
     def path(self, written: Path | str) -> Path:
         return self.file.parent / Path(written).expanduser()
@@ -91,7 +91,7 @@ Keys = TypeVar("Keys", bound=FileKeys)
 
 @cache
 def read_config(path: Path) -> _Config:
-    """The file of --config, which holds for the life of the process."""
+    """Reads the file of --config, once for the life of the process."""
     return parse_config(read_text(path), _Config, path)
 
 

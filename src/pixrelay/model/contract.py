@@ -1,4 +1,4 @@
-"""What a model takes and gives, and the checks that hold tensors to it."""
+"""A model's input and output specs, and the checks that enforce them."""
 
 import operator
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def with_names(specs: Sequence[TensorSpec], role: str) -> tuple[TensorSpec, ...]
 
 
 def own_output_names(served: Sequence[TensorSpec], own: Sequence[str]) -> dict[str, str]:
-    """For each output that is served, the model's own name for it."""
+    """Maps each served output's name to the model's own name for it."""
     wanted = [spec.name for spec in served] or own
     numbered = [f"output-{name.rpartition('__')[2]}" for name in wanted if "__" in name]
     if len({*numbered} & {*own}) == len(wanted):  # Triton names a position, as in OUTPUT__1

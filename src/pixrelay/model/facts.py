@@ -1,4 +1,4 @@
-"""What is known of a model before the user's settings apply: what it states, and what it does."""
+"""What is known of a model before the user's settings apply: from its files and trial runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -13,7 +13,7 @@ from pixrelay.settings import BoxLayout, Scores, TaskName
 class TextTower:
     """The half of a model such as SigLIP or CLIP that embeds texts into its photos' space."""
 
-    max_tokens: int  # of a text, with those that mark its start and end
+    max_tokens: int  # including the start and end tokens
     width: int  # of a vector
     # A label's logit is its cosine with the photo, times the scale, plus the bias.
     scale: float
@@ -29,12 +29,13 @@ class Traits:
     inputs: tuple[TensorSpec, ...] = ()  # empty: unknown
     outputs: tuple[TensorSpec, ...] = ()
     recipe: Recipe | None = None
-    # ImageNet's recipe, less the steps that the model was seen to do itself. None: it does none.
+    # ImageNet's recipe without the steps that the model was seen to do itself. None if it does
+    # none.
     shown_recipe: Recipe | None = None
     labels: tuple[str, ...] | None = None
-    scores: Scores | None = None  # None: nobody has said, and the model has not been seen
+    scores: Scores | None = None  # None: not stated, and not yet observed
     box_layout: BoxLayout | None = None  # None: the outputs' names must tell
-    nms_iou: float | None = None  # None: as is usual for the layout
+    nms_iou: float | None = None  # None: the layout's default
     text_tower: TextTower | None = None
     # Where each value came from. It is text for the log, and nothing is decided by it.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -57,11 +58,11 @@ class Observed:
     outputs: tuple[TensorSpec, ...] = ()  # under the model's own names; empty if those vary
     batches: bool = False  # each row of every output depends on that row of the inputs alone
     max_rows: int | None = None  # the most that may share a batch
-    is_checked: bool = True  # its reference ran the trials, and not OpenVINO itself
-    rows_are_alike: bool = False  # they got the same answers, so that their trial proved nothing
+    is_checked: bool = True  # the trials ran on the reference engine, not on OpenVINO itself
+    rows_are_alike: bool = False  # all trial rows got the same outputs, which proves nothing
     recognises_sample: bool = False  # it gives ImageNet's class for our sample photo
-    # What makes scores of an output, and the evidence. An output that isn't listed holds logits.
-    # None: two readings fit.
+    # For each output, the activation that turns it into scores, and the evidence. An unlisted
+    # output holds logits. None means that the evidence is ambiguous.
     scores: Mapping[str, tuple[Scores | None, str]] = field(default_factory=dict)
 
 
@@ -69,10 +70,10 @@ class Observed:
 class Facts(Traits):
     task: TaskName | None = None  # None: it follows from the labels and outputs
     recipe_problem: str = ""  # why images can't be prepared until the user states a recipe
-    has_unknown_levels: bool = False  # its recipe has the right geometry, and ImageNet's levels
-    has_stated_inputs: bool = False  # a person wrote them down, so callers may send tensors
+    has_unknown_levels: bool = False  # the geometry is known, but mean and std are a guess
+    has_stated_inputs: bool = False  # the user declared the inputs, so callers may send tensors
     has_classifier_head: bool = False
-    has_built_in_labels: bool = False  # as a zero-shot classifier has, so they can't be replaced
+    has_built_in_labels: bool = False  # as in a zero-shot classifier; they can't be replaced
     observed: Observed = field(default_factory=Observed)
 
     def observing(self, **values: Any) -> Self:

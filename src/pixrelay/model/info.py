@@ -25,14 +25,14 @@ class ModelInfo(Traits):
 
     name: str
     task: TaskName = "raw"
-    max_batch_size: int = 0  # 0: the first dimension is no batch, so never join or split requests
-    hooked: bool = False  # the server's own code reads payloads, so a transformer sends them on
+    max_batch_size: int = 0  # 0: there is no batch dimension, so never join or split requests
+    hooked: bool = False  # a hook or handler reads the payloads, so a transformer relays them
     platform: str = ""
     versions: tuple[str, ...] = ("1",)  # the last is the one that this describes
     digest: str = ""  # of its weights; empty where the predictor gives none
-    recipe_problem: str = ""  # why it has no recipe, where ImageNet's is known not to do
-    has_built_in_labels: bool = False  # as a zero-shot classifier has, so they can't be replaced
-    # A repository's shares by version, for requests that name none. Empty for any other model.
+    recipe_problem: str = ""  # why it has no recipe, if ImageNet's is known to be wrong
+    has_built_in_labels: bool = False  # as in a zero-shot classifier; they can't be replaced
+    # Each version's traffic share, for requests that name none. Empty outside a repository.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     @property
@@ -40,14 +40,14 @@ class ModelInfo(Traits):
         return self.versions[-1] if self.versions else ""
 
     def draw_version(self) -> str:
-        """For a request that names none."""
+        """Picks a version at random, by traffic share, for a request that names none."""
         if len(self.traffic) < 2:
             return self.version
         return random.choices([*self.traffic], [*self.traffic.values()])[0]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever work prepared for this model would be wrong for another."""
+        """A hash that changes whenever work prepared for the old model would be wrong."""
         identity = orjson.dumps([self._properties, self.version, self.digest])
         return hashlib.sha256(identity).hexdigest()[:16]
 
@@ -101,7 +101,7 @@ class ModelInfo(Traits):
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, Any]) -> Self:
-        """Reads our own metadata whole, and what the protocol defines of anyone else's."""
+        """Reads all of pixrelay's metadata, and only the standard fields of another server's."""
         info = cls(
             name=metadata.get("name", ""),
             platform=metadata.get("platform") or "",
@@ -117,7 +117,7 @@ class ModelInfo(Traits):
             orjson.loads(properties[key]) for key in ("contract", recipe_key, "labels")
         )
         shown, tower = properties.get("shown_recipe"), properties.get("text_tower")
-        # We can't make a newer predictor's answers, so it gets the photos, as if it had a hook.
+        # We can't reproduce a newer predictor's answers, so relay the photos as if it had a hook.
         is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
         return replace(
             info,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from typing import Any
 
-# With a space and a word, since "#", "#1" and "#ff0000" can be names.
+# A comment needs a space and a word, since "#", "#1" and "#ff0000" can be class names.
 COMMENT = re.compile(r"^[ \t]*(?:#+|//)[ \t].*[^\W\d].*(?:\s*\n|\Z)", re.MULTILINE)
 _TITLE = re.compile(r"(?i)labels|classes|categories|(class|label)[ _]?names?|.*\w\w:")
 _BULLET = re.compile(r"[-*•]\s+")
@@ -31,12 +31,12 @@ def is_index(value: Any) -> bool:
 
 
 def counts_from_0(cells: Sequence[Any]) -> bool:
-    """Whether these are the indexes of as many classes, in any order."""
+    """Whether these are the numbers 0 to N - 1, in any order."""
     return all(map(is_index, cells)) and sorted(map(float, cells)) == list(range(len(cells)))
 
 
 def check_direction(pairs: Sequence[tuple[Any, Any]]) -> None:
-    """Classes may be named 0, 1, 10, 2 and so on, and then either side could be the indexes."""
+    """Raises if either side could be the indexes, as when classes are named 0, 1, 10, 2."""
     if all(map(counts_from_0, zip(*pairs, strict=True))):
         numbers = {(float(left), float(right)) for left, right in pairs}
         if numbers != {(right, left) for left, right in numbers}:
@@ -74,7 +74,7 @@ def from_lines(text: str) -> list[str]:
 
 
 def _check_order(names: list[str]) -> None:
-    """Indexes may have a form that we don't read, which matters if they are out of order."""
+    """Raises if the lines seem to hold out-of-order indexes in a form that we don't parse."""
     parts = [m for name in names if (m := _FIRST_NUMBER.fullmatch(name)) and int(m[2]) < len(names)]
     numbers = [int(match[2]) for match in parts]
     # Folders such as 0_cat, 10_eel and 1_dog get their indexes in the order of their names.
@@ -90,7 +90,7 @@ def _check_order(names: list[str]) -> None:
 
 
 def _without_list_marks(lines: list[str]) -> list[str]:
-    """A bullet or a closing comma on every line is a list's; on some lines it is a name's."""
+    """Strips a bullet or trailing comma if every line has one. Otherwise it is part of a name."""
     filled = [line for line in lines if line]
     if all(map(_BULLET.match, filled)):
         return [_BULLET.sub("", line, count=1) for line in lines]
@@ -134,7 +134,7 @@ def _numbered(lines: list[str]) -> list[str] | None:
 
 
 def _many_collide(names: list[str]) -> bool:
-    """A few do in real lists: ImageNet has two cranes, and COCO fills its gaps with N/A."""
+    """Whether over a tenth are duplicates. A few are normal: ImageNet has two cranes."""
     counts = Counter(name for name in names if name != "N/A")
     return sum(count for count in counts.values() if count > 1) > len(names) / 10
 
@@ -173,7 +173,7 @@ def _rows(text: str, quote: str = '"') -> list[list[str]]:
         )
         for delimiter in "\t;|,"
     ]
-    # A delimiter is in every row; a name may hold one of the others.
+    # The real delimiter is in every row, while the others appear only inside names.
     rows = max(readings, key=lambda rows: sum(len(row) > 1 for row in rows))
     if sum(len(row) > 1 for row in rows) < sum(map(bool, rows)) / 2:
         rows = readings[-1]  # one column, with a semicolon in a name
@@ -198,7 +198,7 @@ def _from_columns(rows: list[list[str]], headings: list[str]) -> list[str]:
     names = headed(words or [at for at in used if at not in indexes], _NAME_HEADINGS)
     match indexes, names:
         case [index], [name]:
-            # Where the column only numbers the rows, another may be the one that the model learnt.
+            # If this column only numbers the rows, another may hold the model's indexes.
             orders = [[*map(float, columns[at])] for at in numbers if at not in (index, name)]
             own = [*map(float, columns[index])]
             if own == sorted(own) and any(o != own and counts_from_0(o) for o in orders):
@@ -217,5 +217,5 @@ def _from_columns(rows: list[list[str]], headings: list[str]) -> list[str]:
 
 
 def _has_numbers(columns: list[list[str]]) -> bool:
-    """Then a column of indexes has a stray row, which would be taken for a class."""
+    """If so, an index column may have a stray row, which would be mistaken for a class."""
     return any(is_index(cell) for cells in columns for cell in cells)

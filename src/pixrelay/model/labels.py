@@ -24,8 +24,8 @@ from pixrelay.model.label_text import (
 from pixrelay.model.text_files import check_unique, parse_yaml, read_text
 
 _LITERAL = re.compile(r"""\s*(?:\w+\s*=\s*)?(?=\[\s*["'{\[]|\{\s*["'\d]|\(\s*["'])""")
-# Where Hugging Face, YOLO and others keep the names in a larger document.
-# The maps come first, as a list beside one need not be in its order.
+# The keys under which Hugging Face, YOLO and others keep the names in a larger document. Maps come
+# first, since a list beside a map may be in another order.
 _BY_INDEX, _BY_NAME = ("id2label", "idx_to_class"), ("label2id", "class_to_idx")
 _KEYS = (*_BY_INDEX, *_BY_NAME, "names", "labels", "classes", "class_names")
 _YAML = re.compile(
@@ -92,7 +92,10 @@ def labels_from(value: Any) -> tuple[str, ...]:
 
 
 def _in_order(pairs: dict[Any, Any], key: str) -> list[Any] | None:
-    """A map's names. `key` is what the document calls it. None if neither side holds indexes."""
+    """A map's names in index order, or None if neither side holds indexes.
+
+    `key` is the map's key in the document.
+    """
     left, right = all(map(is_index, pairs)), all(map(is_index, pairs.values()))
     # Names can be numbers too: ImageFolder's {"10": 0, "2": 1} has its indexes on the right.
     if left and right:
@@ -110,7 +113,7 @@ def _in_order(pairs: dict[Any, Any], key: str) -> list[Any] | None:
 
 
 def _are_numbered_pairs(items: Sequence[Any]) -> bool:
-    """As `enumerate` or a map's `items` gives. TorchServe's pairs have ids and no indexes."""
+    """Whether these are pairs of index and name. TorchServe's pairs have ids, not indexes."""
     if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
         return False
     cells = [cell for item in items for cell in item]

@@ -30,14 +30,17 @@ class TensorEdit:
 
 @dataclass(frozen=True)
 class Overrides:
-    """Every file has been read, so applying them needs no I/O. The cache's key holds the repr."""
+    """The user's settings for one model, with every file already read, so that they need no I/O.
+
+    The repr is part of the conversion cache's key.
+    """
 
     values: Fields = field(default_factory=dict)  # task, labels, scores, box_layout and nms_iou
     origins: dict[str, str] = field(default_factory=dict, repr=False)
     edits: tuple[TensorEdit, ...] = ()  # each applies to the result of the one before
     imagenet_origin: str = ""  # the setting that asks for ImageNet's recipe, if any does
-    drops_stated_recipe: bool = False  # that setting speaks of this model alone
-    has_hook: bool = False  # which may make the tensors, so the model needs no recipe
+    drops_stated_recipe: bool = False  # that setting is for this model alone, so it wins
+    has_hook: bool = False  # a hook may make the tensors, so no recipe is needed
 
     @property
     def task(self) -> TaskName | None:
@@ -61,8 +64,8 @@ def read_overrides(
 ) -> Overrides:
     """A later section wins over an earlier one, and the flags win over all of them.
 
-    The exception is `imagenet` where it is said of several models at once. It then only fills in
-    for those that have no other recipe, since it would spoil the answers of the rest.
+    The exception is an `imagenet` that applies to several models. It is then only a fallback for
+    those with no recipe of their own, since it would make the others' answers wrong.
     """
     said: list[tuple[str, Any, str]] = []  # key, value and origin
     overrides = Overrides(has_hook=any(section.keys.preprocess for section in sections))
@@ -123,7 +126,7 @@ def _values(section: Section) -> Fields:
 
 
 def _edit(section: Section) -> TensorEdit:
-    """Of the tensors alone."""
+    """The section's changes to the tensors. `_with_edit` adds the recipe."""
 
     def tensors(role: str, written: list[TensorKeys] | None) -> list[Fields] | None:
         read = []
@@ -146,6 +149,6 @@ def _tensor_fields(tensor: TensorKeys, section: Section) -> Fields:
             raise ValueError(f"{tensor.sample} must hold one array, as numpy.save writes it")
         sampled = TensorSpec.from_sample(array)
         return {"dtype": sampled.dtype, "shape": sampled.shape} | fields
-    if tensor.sample is not None:  # text does not say how wide a number is, so only the shape
+    if tensor.sample is not None:  # YAML numbers have no dtype, so take only the shape
         return {"shape": TensorSpec.from_sample(tensor.sample).shape} | fields
     return fields

@@ -17,9 +17,9 @@ def cpu_count() -> int:
 
 
 def schedule_as_batch() -> None:
-    """Threads started from now on wait for a core when they wake, and preempt nobody.
+    """Sets SCHED_BATCH, so that threads started from now on don't preempt others when they wake.
 
-    A request wakes a dozen threads. Each preemption would cost the running one its caches.
+    A request wakes a dozen threads, and each preemption would cost the running one its CPU caches.
     """
     if sys.platform == "linux":
         with suppress(OSError):  # a sandbox may forbid it

@@ -1,4 +1,4 @@
-"""Tunes glibc's allocator: quick with tensor-sized blocks, without hoarding what a burst freed."""
+"""Tunes glibc's allocator to reuse tensor-sized blocks, but not to hoard what a burst freed."""
 
 import ctypes
 import mmap
@@ -14,7 +14,7 @@ _is_exiting = False
 
 
 def keep_tensors() -> None:
-    """By default tensor-sized blocks are given back, and every request faults them in again."""
+    """By default glibc unmaps tensor-sized blocks, so every request would page-fault them again."""
     if mallopt := getattr(_LIBC, "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(mmap_threshold, 16 * MIB)
@@ -22,26 +22,26 @@ def keep_tensors() -> None:
 
 
 def share_one_arena() -> None:
-    """For threads that start from now on. `trim` can't reach the free end of any other arena."""
+    """Applies to threads started from now on. `trim` can shrink only the main arena's top."""
     if mallopt := getattr(_LIBC, "mallopt", None):
         arena_max = -8
         mallopt(arena_max, 1)
 
 
 def trim() -> None:
-    """Gives freed memory back. glibc alone has the call, and alone keeps it so long."""
+    """Returns freed memory to the kernel. Only glibc has this call, and only glibc needs it."""
     if hasattr(_LIBC, "malloc_trim") and not _is_exiting:
         _LIBC.malloc_trim(0)
 
 
 def stop_trimming() -> None:
-    """Before a process closes its models and exits. Each trim would walk the whole heap."""
+    """Call this before closing the models at exit, where each trim would walk the heap in vain."""
     global _is_exiting
     _is_exiting = True
 
 
 def resident() -> int:
-    """The bytes that the kernel can't take back: mapped files are left out. 0 without /proc."""
+    """The anonymous RSS in bytes, which leaves out reclaimable mapped files. 0 without /proc."""
     return 0 if (file := _statm()) is None else _anonymous(os.pread(file, 256, 0))
 
 

@@ -60,13 +60,13 @@ def _labelled(metric: Counter | Histogram | Summary, *labels: str | int) -> Any:
     return metric.labels(*labels)
 
 
-_MOST_MODELS = 256  # someone else's predictor may answer to any name
+_MOST_MODELS = 256  # bounds the series: a third-party predictor may accept any name
 _models: set[str] = set()
 _MOST_VERSIONS = 1024  # of all models, over the life of the process
 _versions: set[tuple[str, str]] = set()
 
-# Counting requests 32 at a time saves about 2% of a near-empty model's CPU. A scrape first counts
-# those that wait, which it can't do for other workers.
+# Recording requests 32 at a time saves about 2% of the CPU with a trivial model. A scrape flushes
+# the backlog, but only its own worker's, so several workers record at once instead.
 _HAS_OTHER_WORKERS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
 _waiting: list[tuple[str, str, str, int, float, dict[str, float]]] = []
 
@@ -125,7 +125,7 @@ def record_statistics(model: str, statistics: Mapping[str, Any]) -> None:
 
 
 def _record_statistic(model: str, name: object, value: object) -> None:
-    """Refuses what would spoil a series, or the whole page, for good."""
+    """Refuses a value that would corrupt a series, or the whole page, until a restart."""
     is_number = isinstance(value, int | float)
     if isinstance(value, int | float) and not math.isfinite(value):
         raise ValueError(f"{value} is not a finite number")
@@ -167,7 +167,7 @@ def exposition() -> bytes:
 
 
 async def page(settings: ServerSettings) -> bytes:
-    """Under `serve`, with the repository's series, since the predictor's port is private."""
+    """The /metrics page. Under `serve` it adds the private predictor's repository series."""
     if isinstance(settings, TransformerSettings) and shared_state.has_other_service():
         return exposition() + await in_daemon_thread(_of_repository, str(settings.predictor_host))
     return exposition()

@@ -38,7 +38,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def _reserved_port() -> int:
-    """Left in TIME_WAIT: for a minute the kernel gives it only to a server that asks for it."""
+    """A port left in TIME_WAIT, so for a minute the kernel won't hand it out as a free port."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         with socket.create_connection(server.getsockname()):
             server.accept()[0].close()

@@ -14,7 +14,7 @@ _READ_EVERY = 1.0
 
 
 class Renewed(Generic[T]):
-    """What `read` gives now. Its StartupError stops a start, and later keeps the last value."""
+    """The latest result of `read`. If it raises StartupError later, the last good value stays."""
 
     def __init__(self, what: str, read: Callable[[], T]) -> None:
         self._what = what

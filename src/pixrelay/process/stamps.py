@@ -1,4 +1,4 @@
-"""A key for what is worked out from a file's content, so that the file is read only once."""
+"""A cache key for values derived from a file's content, so that the file is read only once."""
 
 from pathlib import Path
 

@@ -24,7 +24,7 @@ def supervise(tiers: Sequence[Sequence[Job]]) -> None:
     """
     # Forking is safe and quick here: no thread has started, and gRPC is not imported yet.
     context = multiprocessing.get_context("fork")
-    failures, report = context.Pipe(duplex=False)  # workers fail alike, and one message is enough
+    failures, report = context.Pipe(duplex=False)  # workers fail alike; one message is reported
     with tempfile.TemporaryDirectory(prefix="pixrelay-metrics-") as metrics:
         states = [list(RawArray(shared_state.ProcessState, len(tier))) for tier in tiers]
 
@@ -70,7 +70,7 @@ def supervise(tiers: Sequence[Sequence[Job]]) -> None:
 
 
 def true_in_child(question: Callable[[], bool]) -> bool:
-    """Asks in a process of its own. A failure there counts as no."""
+    """Runs `question` in a child process. A failure there counts as False."""
 
     def answer() -> None:
         with suppress(StartupError):

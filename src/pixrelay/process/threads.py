@@ -21,7 +21,7 @@ THREAD_PREFIX = "pixrelay-"  # of threads that may be stuck in someone else's co
 
 
 class Job(Generic[T]):
-    """Work in a pool's queue. Once its caller has gone, the queue no longer keeps its data."""
+    """Work queued for a pool. If its caller leaves, the job drops its data at once."""
 
     __slots__ = ("_work", "is_abandoned")
 
@@ -48,7 +48,7 @@ _job: ContextVar[Job[Any] | None] = ContextVar("job", default=None)
 
 
 def stop_if_abandoned() -> None:
-    """For long work to call as it goes, since nothing can stop a thread from outside."""
+    """Long jobs call this periodically, since a thread can't be cancelled from outside."""
     if (job := _job.get()) and job.is_abandoned:
         raise DeadlineError("the caller has gone")
 

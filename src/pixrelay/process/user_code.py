@@ -13,7 +13,7 @@ from types import ModuleType
 
 from pixrelay.errors import StartupError, first_line
 
-# Models load at the same time, and sys.path, sys.modules and the working folder are the process's.
+# Models load concurrently, but sys.path, sys.modules and the working folder are process-wide.
 LOADING_CODE = threading.RLock()
 _serial = count()
 _folders: set[Path] = set()  # that code has been loaded from
@@ -21,7 +21,7 @@ _folders: set[Path] = set()  # that code has been loaded from
 
 @contextmanager
 def user_file(path: Path) -> Iterator[ModuleType]:
-    """Runs a Python file. Within the block, a failure becomes one line that names the place."""
+    """Runs a Python file. An error in the block becomes a StartupError with the file and line."""
     # Two files may share a name, and neither may shadow an installed package.
     file = path.absolute()
     spec = importlib.util.spec_from_file_location(f"pixrelay_user_{next(_serial)}", file)
@@ -59,7 +59,7 @@ def importing_from(folder: Path) -> Iterator[None]:
 def forget_code_in(folder: Path) -> None:
     """An unloaded model's modules may hold its weights."""
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must stay asleep
+        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
         if isinstance(file, str) and file.startswith(f"{folder}{os.sep}"):
             sys.modules.pop(name, None)
     for gone in [each for each in _folders.copy() if each.is_relative_to(folder)]:
@@ -69,7 +69,7 @@ def forget_code_in(folder: Path) -> None:
 
 
 def _forget_namesakes(folder: Path) -> None:
-    """Every model has a `model.py` or a `utils.py`, and must not be handed an earlier model's."""
+    """Drops earlier models' modules of the same names, since many have a `utils.py`."""
     if not (earlier := _folders - {folder}):
         return
     for name in {entry.name.removesuffix(".py") for entry in folder.iterdir()} & {*sys.modules}:

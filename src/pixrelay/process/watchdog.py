@@ -1,4 +1,4 @@
-"""Notices what no request can report: a model or hook that hangs, and a lack of files."""
+"""Detects a model or hook that hangs, and a process that has run out of file descriptors."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ _running: set["Watched"] = set()
 
 
 class Watched:
-    """A `with` block round someone else's code, which runs in this thread or as `coroutine`."""
+    """A `with` block around third-party code, which runs in this thread or as `coroutine`."""
 
     __slots__ = ("coroutine", "since", "thread", "what")
 

@@ -21,7 +21,7 @@ class Unsized(np.ndarray[Any, np.dtype[Any]]):
 
 
 def element_count(shape: Sequence[int]) -> int:
-    """Checks a declared shape. Nothing is ever allocated from one: data must back it."""
+    """Validates a declared shape. It is never used to allocate, so the data must back it."""
     if len(shape) > MAX_DEPTH:
         raise LimitError(f"a shape of {len(shape)} dimensions; the fixed limit is {MAX_DEPTH}")
     if not all(0 <= size < 2**63 for size in shape):

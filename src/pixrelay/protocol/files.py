@@ -9,7 +9,8 @@ import pybase64
 from pixrelay.tensors import JsonText
 
 _CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(?: *;[ -~]*[!-~])?", re.ASCII)
-# No other answer's JSON starts with a space, so a hook that echoes a caller's can't make a file.
+# No other answer's JSON starts with a space, so a caller can't forge a file through a hook that
+# echoes its input.
 _OF_A_FILE = b' {"content_type":'
 _OF_A_MASK = b'{"mask":"'
 

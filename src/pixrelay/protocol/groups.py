@@ -3,7 +3,7 @@
 `Infer` takes one message of ModelInferRequests, and streams messages of their replies as they
 are ready. `Cancel` ends one of those requests, and says which in its metadata alone.
 
-A message is a head's length in four bytes, the head, and the bodies. The head is JSON: each
+A message is a four-byte length, a JSON head of that length, and the bodies. The head lists each
 body's size and headers. Protobuf would copy the bodies twice, and leave their floats unaligned.
 """
 
@@ -18,7 +18,7 @@ from pixrelay.protocol.headers import IDENTIFIERS, TIMEOUT, Headers
 SERVICE = "pixrelay.v1.Groups"
 EXTENSION = "pixrelay_groups"  # in the metadata of a server that has the service
 GROUP = "x-pixrelay-group"  # a random name for the call, by which `Cancel` finds it
-MEMBER = "x-pixrelay-member"  # a request's place in its group, from 0
+MEMBER = "x-pixrelay-member"  # a request's index in its group
 MOST_MEMBERS = 64
 
 _LONGEST_HEAD = 256 << 10
@@ -29,7 +29,7 @@ Part = tuple[Headers, Sequence[Buffer]]  # its body is in pieces
 
 
 def own_headers(headers: Headers) -> dict[str, str]:
-    """Those that a member may state. All others are the call's, where a proxy can check them."""
+    """The headers that a member may set. The rest belong to the call, where a proxy sees them."""
     return {k: v for k, v in headers.items() if k in _OWN or k.startswith("x-pixrelay-")}
 
 

@@ -18,7 +18,7 @@ from pixrelay.tensors import Array, Tensors, bytes_tensor, cast, datatype_of, dt
 M = TypeVar("M", bound=Message)
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
-MAX_FIELDS = 4096  # two bytes on the wire can make a tensor's whole record in memory
+MAX_FIELDS = 4096  # two bytes on the wire can expand to a whole tensor record in memory
 _VARINT, _LENGTH_DELIMITED = 0, 2  # protobuf's wire types
 _FIXED_SIZES = {1: 8, 5: 4}
 _COPIES = 3
@@ -94,7 +94,7 @@ def parsed_size(split: SplitRequest) -> int:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each one's key, all of its bytes, and its content."""
+    """Yields each protobuf field's key, its whole encoding, and its content."""
     end = 0
     while (start := end) < len(message):
         key, content = _read_varint(message, start)
@@ -128,7 +128,7 @@ def decode_request(split: SplitRequest) -> tuple[str, str, Request]:
 
 
 def encode_response(head: dict[str, Any], outputs: Tensors, request: Request) -> bytes:
-    """Answers in the form that was asked in: tritonclient reads raw contents only."""
+    """Answers in the request's form, raw or typed. tritonclient reads only raw contents."""
     message = pb.ModelInferResponse(**head)
     if request.binary or any(datatype_of(array) not in _CONTENTS for array in outputs.values()):
         return b"".join(_with_raw_contents(message, message.outputs, _RAW_OUTPUT, outputs))
@@ -169,7 +169,7 @@ def _with_raw_contents(
         listed.add(name=name, datatype=datatype_of(array), shape=array.shape)
         data = binary.to_bytes(array)
         pieces += _varint(key), _varint(len(data)), data
-    # In front, an image's key and length take four bytes, which leaves its floats aligned.
+    # Raw contents go first: an image's key and length take four bytes, so its floats are aligned.
     return [*pieces, message.SerializeToString()]
 
 

@@ -32,11 +32,11 @@ class HandlerRequest:
     headers: dict[str, str]
     id: str
     native: bool  # it came by TorchServe's own route, and not as a row of v1 or v2
-    exact: bool = False  # though not native, its handler gets these fields and no others
+    exact: bool = False  # the handler gets only these fields, as for a native request
 
     def pack(self) -> bytes:
         listed = [(name, content_type, len(data)) for name, data, content_type in self.fields]
-        # Released predictors take a head of four, and read null as not native.
+        # Older predictors expect four items, so `exact` is sent as a null `native`.
         head = (listed, self.headers, self.id, None if self.exact else self.native)
         return _pack(head, *(field.data for field in self.fields))
 

@@ -1,4 +1,4 @@
-"""The rows that a TorchServe handler gets from each protocol, and its results in ours."""
+"""Converts each protocol's request into a TorchServe handler's rows, and its results back."""
 
 import re
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def from_http(body: Body, content_type: str) -> Row:
         return [*query, Field("body", body.data, _bare(content_type))]
     if _FORM_START.match(body.data):
         return query + _form_fields(body.data)
-    return [*query, file_field("body", body.data)]  # curl says that whatever it sends is a form
+    return [*query, file_field("body", body.data)]  # curl labels any body as a form
 
 
 def _bare(content_type: str) -> str:
@@ -110,7 +110,7 @@ def _tensor_field(name: str, row: Array) -> Field:
 
 
 def from_envelope(inputs: Tensors, most: int) -> list[Row]:
-    """As TorchServe's v2 envelope makes them: each input is a row, which describes it whole."""
+    """Makes rows as TorchServe's v2 envelope does: one for each input, with its name and shape."""
     if not all(array.size for array in inputs.values()):
         raise errors.BadInputError("expected at least one value in every input")
     check_count(sum(a.size if a.dtype == object else 1 for a in inputs.values()), most)
@@ -143,7 +143,7 @@ def to_element(reply: HandlerReply) -> bytes:
         message = reply.body[:1000].decode(errors="replace")
         if reply.kind != "error":
             message = f"the handler set status {reply.status}: {message}"
-        is_ours = reply.status == errors.StaleModelError.http_status  # it would ask for a retry
+        is_ours = reply.status == errors.StaleModelError.http_status  # 412 would trigger a retry
         raise errors.from_http_status(400 if is_ours else reply.status, message)
     if reply.kind == "json":
         return JsonText(reply.body)

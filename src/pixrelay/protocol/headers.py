@@ -14,6 +14,6 @@ IDENTIFIERS = (REQUEST_ID, "traceparent", "tracestate")  # of one request, in lo
 
 # From our transformer or client to a pixrelay server.
 FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prepared for
-ANSWERS = "x-pixrelay-answers"  # reply with what v1 would, as one BYTES output of JSON
-OPTIONS = "x-pixrelay-options"  # the request's, as a query
-PLACEMENT = "x-pixrelay-placement"  # of the one tensor's photo, as JSON, so that answers fit it
+ANSWERS = "x-pixrelay-answers"  # reply with v1's answers, as one BYTES output of JSON
+OPTIONS = "x-pixrelay-options"  # the request's options, as a query string
+PLACEMENT = "x-pixrelay-placement"  # where the photo lies in the tensor, as JSON

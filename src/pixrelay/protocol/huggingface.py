@@ -21,7 +21,8 @@ from pixrelay.protocol.texts import text_payload
 from pixrelay.protocol.vectors import as_inputs, dimensions_of
 from pixrelay.tensors import Array, JsonText, Tensors
 
-# The values that describe what we do anyway. No text is ever cut: one that is too long gets a 400.
+# Parameter values that we accept because they match what we do anyway. Despite `truncate`, a text
+# that is too long gets a 400.
 _AS_WE_DO: dict[str, dict[str, tuple[object, ...]]] = {
     "segmentation": {"subtask": ("semantic",)},
     "embedding": {
@@ -30,7 +31,7 @@ _AS_WE_DO: dict[str, dict[str, tuple[object, ...]]] = {
         "truncation_direction": ("left", "right", "Left", "Right"),
     },
 }
-_OPENING = 64  # characters of base64, which hold any image's signature
+_OPENING = 64  # enough base64 characters to hold any image's signature
 
 
 class TaskRequest(NamedTuple):
@@ -107,7 +108,7 @@ class ClassMap:
         """Reads only the PNG's header."""
         self.classes = classes
         self._png = Image.open(io.BytesIO(png), formats=["PNG"])
-        # Pillow's pixels, their bytes and the array; later the array, a mask and its PNG.
+        # At the peak, three copies: Pillow's pixels, their bytes and the array.
         self.memory = 3 * self._png.width * self._png.height * (1 if self._png.mode == "L" else 2)
 
     def pixels(self) -> Array:

@@ -25,7 +25,7 @@ except ImportError:  # it has no wheels for Python 3.14
 _HAS_SIMDJSON = not issubclass(_ARRAY, list)
 
 MAX_DEPTH = 32
-MAX_VALUES = 1_000_000  # beside the numbers of tensors: each becomes a Python object
+MAX_VALUES = 1_000_000  # not counting tensors' numbers; each becomes a Python object
 
 _STARTS_AS_JSON = re.compile(
     rb"(?:\xef\xbb\xbf)?[ \t\r\n]*[\[{]|(?:\xff\xfe|\xfe\xff)[ \t\r\n\0]*[\[{]"
@@ -63,15 +63,15 @@ def loads(text: bytes, *, arrays: bool = True) -> Any:
     if arrays:
         reader = _Reader(arrays=True)
         value = reader.read(document, 0)
-        # simdjson flattens whatever is nested, so `[1, [2]]` would pass for `[1, 2]`. If so, the
-        # text has a bracket that the reader did not meet.
+        # simdjson flattens any nesting, so `[1, [2]]` would pass for `[1, 2]`. We detect that by
+        # counting: the text then has more brackets than the reader saw.
         if not reader.made_array or reader.brackets == count(text, "["):
             return value
     return _Reader(arrays=False).read(document, 0)
 
 
 def plain(text: bytes) -> Any:
-    """As a user's own code expects it: with lists, where `loads` makes arrays."""
+    """Parses JSON for users' code, which expects lists where `loads` makes arrays."""
     loads(text)  # for its limits and its messages
     return json.loads(text)
 
@@ -114,7 +114,7 @@ def count(text: bytes, character: str) -> int:
 
 
 def parsed_size(text: bytes) -> int:
-    """The most memory that reading it takes, beside copies of the text. 0 if it is small."""
+    """The peak memory of parsing it, not counting copies of the text. 0 if it is small."""
     if len(text) <= LARGE_TEXT or not looks_like_json(text):
         return 0
     objects = count(text, "[") + count(text, "{") + count(text, '"') // 2
@@ -206,7 +206,7 @@ def numbers(value: Any, datatype: str | None, *, nulls: bool = False) -> Array:
 
     With `nulls`, null is NaN: `dumps` writes it for any float that is not finite.
     """
-    # Asked before numpy sees the list: it would pad every string to the longest one's length.
+    # Check before numpy sees the list, since it would pad every string to the longest.
     kinds = set(map(_kind, _leaves(value)))
     allowed = {"number", "null"} if nulls and datatype in FLOATS else {"number"}
     if not kinds <= allowed and kinds != {"boolean"}:

@@ -38,7 +38,7 @@ def model_config(info: ModelInfo, max_images: int) -> dict[str, Any]:
         "name": info.name,
         "platform": info.platform,
         "backend": "pixrelay",
-        # To a client this is the largest request, and larger ones than a batch are served in parts.
+        # Clients take this for the largest request, and we split one that exceeds a batch.
         "max_batch_size": max(info.max_batch_size, max_images) if batched else 0,
         "input": inputs,
         "output": [entry(spec) for spec in info.outputs],

@@ -27,7 +27,7 @@ def is_multipart(body: bytes, content_type: str) -> bool:
 
 
 def multipart_parts(body: bytes, content_type: str, max_images: int) -> list[Part]:
-    """The boundary is taken from the body where it shows: clients often get the header wrong."""
+    """Prefers the boundary in the body to the header's, which clients often get wrong."""
     from python_multipart.exceptions import FormParserError
     from python_multipart.multipart import MultipartParser, parse_options_header
 

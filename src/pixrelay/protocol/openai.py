@@ -63,7 +63,8 @@ def decode_request(body: bytes) -> Embeddings:
     given = fields.get("input")
     if "messages" not in fields:
         strings, are_images = _strings(given), _choice(fields, "modality", MODALITIES) == "image"
-    elif given is None or (isinstance(given, str | list) and not given):  # the client needs one
+    # OpenAI's client always sends `input`.
+    elif given is None or (isinstance(given, str | list) and not given):
         strings, are_images = _only_part(fields["messages"])
     else:
         raise BadInputError("send either input or messages, and not both")

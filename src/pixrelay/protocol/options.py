@@ -1,4 +1,4 @@
-"""A request's options. They are texts, whether the query gave them or a body's `parameters`."""
+"""A request's options. Each value is a string, whether from the query or from `parameters`."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ _ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
 def from_parameters(parameters: Mapping[str, Any]) -> Options:
-    """Nothing is judged here: only an option's reader knows that it is ours."""
+    """Converts without validating, since an option may be meant for a hook."""
     given = ((k, v) for k, v in parameters.items() if k != "binary_data_output")  # that is v2's own
     return {name: _as_text(value) for name, value in given if value is not None}
 
@@ -26,18 +26,18 @@ def _as_text(value: Any) -> str:
         text = jsontext.dumps(value).decode()
     except TypeError:  # an integer beyond 64 bits, or a string that is not Unicode
         return str(value)
-    return text.removesuffix(".0")  # some writers of JSON give every number a point
+    return text.removesuffix(".0")  # some JSON writers send 5 as 5.0
 
 
 def from_envelope(document: Any, key: str = "instances") -> Options:
-    """Of parsed JSON. Unless it has v1's `key`, it is no envelope and every key is the caller's."""
+    """The options in parsed v1 JSON. A document without `key` is a plain payload, and has none."""
     is_envelope = isinstance(document, dict) and key in document
     parameters = document.get("parameters") if is_envelope else None
     return from_parameters(parameters) if isinstance(parameters, dict) else {}
 
 
 def from_unread(body: bytes) -> Options:
-    """The same, of a body that is only passed on. It is parsed only if it may have any."""
+    """As `from_envelope`, for a body that is only relayed. It is parsed only if it may have any."""
     if jsontext.looks_like_json(body) and b'"parameters"' in jsontext.as_utf8(body):
         with suppress(BadInputError):
             return from_envelope(jsontext.loads(body))

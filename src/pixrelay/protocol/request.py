@@ -80,11 +80,11 @@ class Request(NamedTuple):
     unparsed: Instances | Body | None = None  # in place of `inputs`, for a hook or handler to read
     placement: Placement | None = None  # of the photo that a transformer made the tensor from
     fingerprint: str | None = None  # of the model that a transformer or Client prepared it for
-    lone: bool = False  # its caller sent one body, and knows of no inputs or indexes
+    lone: bool = False  # the caller sent a bare body, so errors name no input or index
 
     @property
     def task_options(self) -> Options:
-        """The options of a request for tensors are only for hooks."""
+        """The options for the task. A request for tensors has none: its options are for hooks."""
         return _EMPTY if self.wants is Wants.TENSORS else self.options
 
     def wants_answers(self, *, has_payloads: bool) -> bool:
@@ -108,7 +108,7 @@ class Request(NamedTuple):
         return self.binary if own is None else own
 
     def with_private_headers(self, headers: Mapping[str, str]) -> Self:
-        """A copy with what our own transformer and client send beside the protocols."""
+        """A copy that applies the private headers of our own transformer and client."""
         if not (FINGERPRINT in headers or ANSWERS in headers or OPTIONS in headers):
             return self
         options, wants, placement = self.options, self.wants, None
@@ -125,7 +125,7 @@ class Request(NamedTuple):
         )
 
     def with_named_answers(self, info: ModelInfo) -> Self:
-        """On v2, where a caller asks for answers as an output."""
+        """On v2, a caller asks for answers by naming the output `answers`."""
         if ANSWERS_OUTPUT in self.outputs and all(s.name != ANSWERS_OUTPUT for s in info.outputs):
             return self._replace(wants=Wants.ANSWERS_AS_TENSOR)
         return self

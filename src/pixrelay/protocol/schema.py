@@ -23,5 +23,5 @@ def query_parameter(name: str, description: str, default: float, **bounds: int) 
 
 
 def optional_parameter(name: str, description: str, schema: Json) -> Json:
-    """One that has no default: leaving it out means something else than any value."""
+    """A parameter with no default, for which leaving it out differs from any value."""
     return {"name": name, "in": "query", "description": description, "schema": schema}

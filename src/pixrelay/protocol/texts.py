@@ -12,7 +12,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.tensors import JsonText
 
 _OPENS_AS_TEXT = re.compile(rb'\s*\{\s*"text"\s*:')
-_MOST_BYTES = 1 << 20  # far beyond any model's tokens, so a longer one is not even parsed
+_MOST_BYTES = 1 << 20  # far over any token limit, so a longer text isn't parsed
 
 
 def text_payload(text: str) -> JsonText:

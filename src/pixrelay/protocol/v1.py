@@ -42,7 +42,7 @@ def decode_request(body: bytes, specs: Sequence[TensorSpec], hooked: bool = Fals
 
 
 def _plain_images(body: bytes) -> list[bytes] | None:
-    """Reads the commonest request in place, in 1.7 times its size. The JSON parser takes 4."""
+    """A fast path for base64 images. It takes 1.7 times the body's memory; the parser takes 4."""
     images: list[bytes] = []
     start = _FIRST_IMAGE.match(body)
     while start and len(images) < _MOST_READ_IN_PLACE:
@@ -84,7 +84,7 @@ def _from_envelope(document: Any, specs: Sequence[TensorSpec], hooked: bool = Fa
 
 
 def _renamed(instance: Any, specs: Sequence[TensorSpec]) -> Any:
-    """A lone array or image under any name, as the model's lone input of numbers."""
+    """Renames an instance's only array or image to the model's only numeric input."""
     if isinstance(instance, dict) and len(instance) == len(specs) == 1:
         ((key, value),) = instance.items()
         if key not in ("b64", specs[0].name, *_WRAPPERS) and specs[0].dtype != "BYTES":
@@ -123,14 +123,14 @@ def decode_instances(instances: Any, specs: Sequence[TensorSpec]) -> Tensors:
         columns = _columns(instances, names)
     else:
         columns = {names[0] if names else "input-0": instances}
-    # BYTES is no type for numbers: read them as they are, and let the contract explain.
+    # Parse numbers for a BYTES input as numbers, so that the contract check explains the error.
     datatypes = {spec.name: spec.dtype for spec in specs if spec.dtype != "BYTES"}
     inputs = {name: _tensor(rows, name, datatypes.get(name)) for name, rows in columns.items()}
     return inputs | {s.name: _completed(inputs[s.name], s) for s in specs if s.name in inputs}
 
 
 def _completed(array: Array, spec: TensorSpec) -> Array:
-    """`[]` does not say what its rows would have held."""
+    """Gives an empty array its missing dimensions, which `[]` can't express."""
     if array.size:
         return array
     rest = [max(size, 0) for size in spec.shape[array.ndim :]]
@@ -166,7 +166,7 @@ def _stacked(instances: list[Any], name: str, datatype: str | None, label: str) 
         except PixrelayError as error:
             raise error.at(f"{label}[{index}]") from None
     stack = rows[0][np.newaxis] if len(rows) == 1 else np.stack(rows)
-    # With no datatype, whole numbers in one row and fractions in another have made FP64.
+    # With no datatype, stacking an integer row with a float row gives FP64. Narrow it to FP32.
     return stack if datatype or stack.dtype != np.float64 else jsontext.numbers(stack, None)
 
 
@@ -200,7 +200,7 @@ def _row(instance: Any, name: str, datatype: str | None) -> Array:
 
 
 def _is_number(value: Any) -> bool:
-    """A number in quotes is a mistake to name, and no image."""
+    """A quoted number is reported as a mistake, rather than read as an image."""
     return isinstance(value, str) and _NUMBER.fullmatch(value) is not None
 
 
@@ -234,7 +234,7 @@ def _as_json(element: bytes) -> Any:
 
 
 def _as_base64(element: bytes) -> dict[str, str]:
-    if is_base64_image(element):  # as its caller sent it: encoded twice, it would be no image
+    if is_base64_image(element):  # already base64, so don't encode it twice
         element = decode_base64(element)
     return {"b64": pybase64.b64encode_as_string(element)}
 

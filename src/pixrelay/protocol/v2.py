@@ -110,7 +110,7 @@ def _encode(
     text = jsontext.dumps({**head, key: entries})
     if not blobs:
         return text, None
-    text += b" " * (-len(text) % 8)  # so that the reader can use the first tensor in place
+    text += b" " * (-len(text) % 8)  # aligns the first tensor, so that it is read in place
     return b"".join([text, *blobs]), len(text)
 
 
@@ -181,7 +181,7 @@ def _shape(entry: dict[str, Any]) -> list[int]:
     shape = entry.get("shape")
     if isinstance(shape, np.ndarray) and shape.ndim == 1:
         shape = shape[: jsontext.MAX_VALUES].tolist()
-    # Some writers of JSON give every number a point.
+    # Some JSON writers send 5 as 5.0.
     if not isinstance(shape, list) or any(type(n) not in (int, float) or n % 1 for n in shape):
         raise BadInputError(f"shape: expected an array of whole numbers, got {shown(shape)}")
     return list(map(int, shape))

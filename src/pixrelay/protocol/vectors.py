@@ -22,7 +22,7 @@ def as_inputs(strings: Sequence[str], read: Callable[[str], bytes]) -> Tensors:
 
 
 def located_in(field: str | None, error: PixrelayError) -> PixrelayError:
-    """The error, naming an item of the list `field`, if there is one, and not of `instances`."""
+    """Rewrites an error's `instances[i]` as `field[i]`, or drops it if there is no `field`."""
     if error.index is None:
         return error
     located = about_lone_payload(error)
@@ -44,7 +44,7 @@ def vector_in(answer: Any, dimensions: int | None) -> Array:
     vector = jsontext.loads(answer) if isinstance(answer, JsonText) else answer
     if not (isinstance(vector, np.ndarray) and vector.ndim == 1):
         raise ModelError(f"the model's answer is not a vector: {jsontext.shown(vector)}")
-    # Only a model that was trained for it keeps its meaning in a vector's first numbers.
+    # Truncating a vector is valid only for a model that was trained for it (Matryoshka).
     if dimensions not in (None, len(vector)):
         raise BadInputError(
             f"dimensions: this model's vectors have {len(vector)} numbers and can't be resized; "

@@ -1,8 +1,7 @@
 """Decides how a model is served. These functions are pure.
 
-For each trait, the first of these that says anything decides: the user, the model's own statement,
-what trial runs showed, and our default. A format reads the user's task only to build the model
-for it.
+Each trait comes from the first source that has it: the user, the model's own files, trial runs, and
+then our default. Format modules read the user's task only to build the right model for it.
 """
 
 from dataclasses import replace
@@ -27,7 +26,7 @@ from pixrelay.tasks import TASK_CLASSES, task_of
 
 
 def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
-    """For a model that has been run, so that its outputs are known."""
+    """The model as it will be served. It must have been run, so that its outputs are known."""
     model, stated_task = resolve_task(facts, overrides), _stated_task(facts, overrides)
     if not (model.recipe_problem or model.has_unknown_levels):
         return _fitted(name, model)
@@ -35,10 +34,10 @@ def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
         evidence = "it recognises the sample photo under ImageNet's recipe"
         return _fitted(name, model.noting(recipe=evidence))
     problem = model.recipe_problem or "the model neither states nor shows how to prepare a photo"
-    # A model with labels or a task is meant for photos, so it must not start without them.
+    # A model with labels or a task is meant for photos, so it must not start without a recipe.
     is_for_photos = model.labels or stated_task not in (None, "raw")
     if is_for_photos and not (model.has_stated_inputs or overrides.has_hook):
-        _fitted(name, model)  # its error comes first, as a missing box_layout may bring a recipe
+        _fitted(name, model)  # its error comes first: stating a box_layout may supply a recipe
         raise StartupError(f"{problem}. {_state_a_recipe(model)}")
     model = replace(model, recipe=None, task=model.task if is_for_photos else "raw")
     return _fitted(name, model.noting(recipe=f"photos are refused, as {problem}"))
@@ -61,7 +60,7 @@ def resolve_inputs(facts: Facts, overrides: Overrides) -> Facts:
 
 
 def overridden(facts: Facts, overrides: Overrides, shown: TaskName | None = None) -> Facts:
-    """With the user's settings, and no defaults. `shown` is the task that its outputs show."""
+    """Applies the user's settings, but no defaults. `shown` is the task that the outputs imply."""
     if overrides.drops_stated_recipe:
         facts = without_stated_recipe(facts, overrides.imagenet_origin)
     model = replace(facts, **overrides.values).noting(**overrides.origins)
@@ -98,7 +97,7 @@ def _fitted(name: str, model: Facts) -> ModelInfo:
     try:
         info = task_of(info).fit(info, observed.outputs)
         if task not in ("embedding", "raw") or len(info.outputs) != 1:
-            info = replace(info, text_tower=None)  # a text is answered as a photo's vector is
+            info = replace(info, text_tower=None)  # texts need a model that answers with a vector
         return with_scores(info, observed)
     except ModelError as error:
         raise StartupError(str(error)) from None
@@ -112,7 +111,7 @@ def _state_a_recipe(model: Facts) -> str:
 
 
 def _stated_task(facts: Facts, overrides: Overrides) -> TaskName | None:
-    """New labels reopen the question, unless they can only name a model's boxes or masks."""
+    """The user's task, else the model's. New labels reset the model's, unless it is spatial."""
     is_reopened = overrides.labels and not task_of(facts).is_spatial
     return overrides.task or (None if is_reopened else facts.task)
 
@@ -139,7 +138,7 @@ def _check_conflicts(facts: Facts, model: Facts) -> None:
                 f"the model gives the scores of classes, which are no {model.task}; give --task "
                 f"{model.task} to what loads or optimizes the original model, or take its head off"
             )
-    elif facts.box_layout and facts.labels and model.labels:  # boxes may not show the count
+    elif facts.box_layout and facts.labels and model.labels:  # box outputs may hide the class count
         counts = len(model.labels), len(facts.labels)
         if counts[0] != counts[1]:
             raise StartupError("there are {} labels, but the model has {} classes".format(*counts))

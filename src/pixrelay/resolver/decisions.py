@@ -9,7 +9,7 @@ from pixrelay.protocol import handler
 from pixrelay.tasks import task_of
 
 _FIRST_LABELS = 3
-# Of an archive's handler and of a hook with `process`, whose code decides all the rest.
+# A TorchServe handler, or a hook with `process`. Their code makes all the other decisions.
 _PLATFORMS_OF_CODE = handler.PLATFORM, "python"
 
 
@@ -17,7 +17,7 @@ class Decision(NamedTuple):
     subject: str
     value: str
     origin: str
-    setting: str  # that changes it
+    setting: str  # the flag that changes it
 
     def __str__(self) -> str:
         change = "" if self.origin.startswith("--") else f"; {self.setting} changes it"

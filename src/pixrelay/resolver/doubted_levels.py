@@ -1,4 +1,4 @@
-"""For a model whose files speak of a mean and a deviation that can't be followed."""
+"""Handles a model whose files mention a mean and std that we can't apply."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from pixrelay.model.overrides import Overrides
 
 
 def with_doubted_levels(facts: Facts, overrides: Overrides, problem: str) -> Facts:
-    """Photos are refused until the user states a recipe, and that must have its own levels."""
+    """Photos are refused until the user states a recipe, which must include mean and std."""
     stated = {name for edit in overrides.edits for name in edit.recipe or ()}
     if stated and not ({"mean", "std"} <= stated or overrides.drops_stated_recipe):
         raise StartupError(f"{problem}. State both mean and std in its recipe")

@@ -43,7 +43,7 @@ def _with_recipe(model: Facts, fields: Fields, edit: TensorEdit) -> Facts:
 def _specs(
     written: list[Fields], stated: Sequence[TensorSpec], role: str
 ) -> tuple[TensorSpec, ...]:
-    """Each written tensor, completed from the model's of its name, or else at its position."""
+    """Completes each written spec from the model's, matched by name or else by position."""
     stated = with_names(stated, role)
     known = {spec.name: spec for spec in stated}
     by_name = all(fields.get("name") in known for fields in written)

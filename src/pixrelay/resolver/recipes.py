@@ -12,25 +12,25 @@ from pixrelay.tasks import task_of
 from pixrelay.tasks.box_layouts import LAYOUTS
 from pixrelay.tensors import FLOATS
 
-_SIDE = 224  # for a free size
+_SIDE = 224  # for a dynamic dimension
 
 
 def with_default_recipe(model: Facts) -> Facts:
-    """Its levels are a guess, unless the input's type or the layout of the boxes gives them."""
+    """The mean and std are a guess, unless a UINT8 input or the box layout determines them."""
     recipe = default_recipe(model)
     is_known = layouts_recipe(model) or (model.inputs and model.inputs[0].dtype == "UINT8")
     return replace(model, recipe=recipe, has_unknown_levels=bool(recipe and not is_known))
 
 
 def without_stated_recipe(model: Facts, origin: str) -> Facts:
-    """What it was seen to do itself still holds."""
+    """Drops the model's stated recipe, but still skips the steps that the model does itself."""
     if model.shown_recipe:
         origin += ", less what the model does by itself"
     return replace(model, recipe=model.shown_recipe, recipe_problem="").noting(recipe=origin)
 
 
 def with_imagenet(model: Facts, origin: str) -> Facts:
-    """The user vouches for the default recipe. A model that has its own keeps that."""
+    """Confirms the default recipe on the user's word. A model that has its own keeps that."""
     is_open = not model.recipe or model.has_unknown_levels
     if not is_open or model.recipe_problem or not (recipe := model.recipe or default_recipe(model)):
         return model
@@ -38,7 +38,7 @@ def with_imagenet(model: Facts, origin: str) -> Facts:
 
 
 def how_to_state_one(model: Facts | ModelInfo) -> str:
-    """ImageNet's is offered only where nothing speaks against it."""
+    """Advice for an error message. It offers ImageNet's recipe only where that could be right."""
     fields = "its recipe's fields, as in --recipe '{size: 112, mode: squash, mean: 0.5, std: 0.5}'"
     where = "(beside other models, under recipe in its own config)"
     if model.recipe_problem or not default_recipe(model):
@@ -60,7 +60,7 @@ def layouts_recipe(model: Facts | ModelInfo) -> Mapping[str, Any]:
 
 
 def recipe_for_new_task(before: Facts, after: Facts) -> Recipe | None:
-    """A default recipe gives way to the new task's, but keeps the model's own levels."""
+    """Swaps a default recipe for the new task's default, but keeps the model's normalisation."""
     recipe, old, new = before.recipe, default_recipe(before), default_recipe(after)
     if not (recipe and old and new):
         return recipe

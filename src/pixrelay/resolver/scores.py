@@ -1,4 +1,4 @@
-"""Decides what makes scores of a model's output. Where two readings fit, the user must choose."""
+"""Chooses the activation that turns outputs into scores. If it is ambiguous, the user must."""
 
 from pixrelay.errors import ModelError
 from pixrelay.model.contract import own_output_names
@@ -10,7 +10,7 @@ from pixrelay.tasks.classification import LOGIT_OR_QUANTITY, PROBABILITIES_OR_LO
 
 
 def with_scores(info: ModelInfo, observed: Observed) -> ModelInfo:
-    """They are those of the first output that the task reads. Raises ModelError."""
+    """Decides by the first output that the task reads. Raises ModelError if that is ambiguous."""
     if info.scores:
         return info
     task = task_of(info)

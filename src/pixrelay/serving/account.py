@@ -14,11 +14,11 @@ from pixrelay.settings import MIB, ServerSettings
 log = logging.getLogger(__name__)
 
 _USABLE = 7 / 8  # the rest is for connections, small decodes and the allocator's waste
-# gRPC tells a message's size only once it has it. Two may be arriving that nobody has claimed,
-# and one of them is copied twice.
+# gRPC reveals a message's size only after receiving it, so it can't be claimed in advance. Two may
+# be arriving at once, and one of them is copied twice.
 _UNCLAIMED_MESSAGES = 4
 _MIN_SIZE = 64 * MIB
-_FAIR_PART = 1 / 16  # of the limit, which models must leave for requests to claim
+_FAIR_PART = 1 / 16  # the share of the limit that models must leave for requests
 _MEASURE_EVERY = 1.0
 _MEASURE_AFTER = 16 * MIB  # RSS is also measured whenever this much has been claimed
 _TRIM_ABOVE = 256 * MIB
@@ -47,18 +47,18 @@ def largest_grpc_request(settings: ServerSettings) -> int:
 
 
 def rss_of_all() -> int:
-    """Of every process of this command, now."""
+    """The current RSS of all the processes of this command."""
     others = (state for state in shared_state.all_processes if state.pid not in (0, os.getpid()))
     return malloc.resident() + sum(malloc.resident_of(state.pid) for state in others)
 
 
 def take_baseline() -> None:
-    """Counts all that this process holds now as the models', and none as the requests'."""
+    """Takes the current RSS as the idle baseline, which counts as the models' memory."""
     shared_state.this_process.idle_rss = malloc.resident()
 
 
 def left_for_models(settings: ServerSettings) -> float:
-    """What more models may keep, so that requests still have a fair part. It may be negative."""
+    """The bytes left for more models, after a fair part for requests. It may be negative."""
     processes, own = shared_state.all_processes, shared_state.this_process
     own.idle_rss = min(own.idle_rss or math.inf, malloc.resident())
     share = share_of_limit(settings)
@@ -67,7 +67,7 @@ def left_for_models(settings: ServerSettings) -> float:
 
 
 def left_for_loads(settings: ServerSettings) -> float:
-    """What a load may take for a while, beside the requests that are in flight now."""
+    """The bytes that a load may use temporarily, beside the requests now in flight."""
     return memory_limit(settings) * _USABLE - rss_of_all()
 
 
@@ -76,7 +76,7 @@ def _set_aside(settings: ServerSettings) -> int:
 
 
 class Account(Budget):
-    """Claims are estimates, and users' code makes none, so the process's RSS is watched too."""
+    """The memory budget. It also watches RSS, since claims are estimates and hooks make none."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.share = share_of_limit(settings)
@@ -126,7 +126,7 @@ class Account(Budget):
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(_MEASURE_EVERY)
-            # Each thread's arena keeps its own peak.
+            # Each thread's malloc arena stays at its peak size until it is trimmed.
             if self._rss_above_idle() > min(self.held + (self.reserve or math.inf), _TRIM_ABOVE):
                 await asyncio.to_thread(malloc.trim)
             self._measure()
@@ -145,8 +145,9 @@ class Account(Budget):
             self._state.idle_rss = rss
         self.resize(max(self._for_requests(), _MIN_SIZE))
         self._newly_claimed, in_use = 0, self._rss_above_idle()
-        # Claims are generous, so large ones would hide what a model or hook has kept.
+        # Claims overestimate, so large ones would hide memory that a model or hook has kept.
+        # Measure that while little is claimed.
         if self.held < self.reserve:
             self._unclaimed_when_idle = in_use - self.held
         unclaimed = max(0, in_use - self.held, min(self._unclaimed_when_idle, in_use))
-        self._unclaimed = min(unclaimed, self.largest)  # small requests are served whatever it is
+        self._unclaimed = min(unclaimed, self.largest)  # capped, so small requests always fit

@@ -18,8 +18,8 @@ from pixrelay.tensors import Tensors, byte_total
 
 MAX_HEADER_BYTES = 64 << 10
 # The memory to claim for each byte or value.
-BUFFER_COPIES = 3  # of a body or tensor: as it came, as it is parsed, and as it is sent on
-OUTPUT_COPIES = 4  # the parts, the whole, the reply, and the transport's
+BUFFER_COPIES = 3  # of a body or tensor: as received, as parsed, and as sent on
+OUTPUT_COPIES = 4  # of an output: the parts, the joined tensor, the reply, and the transport's
 BYTES_AS_TEXT = 32  # for a value, in JSON or in gRPC's typed contents
 # Callers that retry the moment they are refused would take the cores from the model, so refusals
 # draw on a token bucket, and are delayed when it is empty.
@@ -89,7 +89,7 @@ class Admission:
     def _move(self, ticket: "Ticket", model: str | None) -> None:
         if ticket.model is not None:
             (tickets := self._in_flight[ticket.model]).remove(ticket)
-            if not tickets:  # someone else's predictor may answer to any name
+            if not tickets:  # drop the entry: a third-party predictor may accept any name
                 del self._in_flight[ticket.model]
         if model is not None:
             self._in_flight.setdefault(model, set()).add(ticket)
@@ -135,7 +135,7 @@ class Ticket:
         self._for_parsing = 0
 
     def claim(self, size: int, buffered: int = 0) -> None:
-        """Until the request ends. What is not buffered uses up the reservation first."""
+        """Claims until the request ends. An unbuffered claim draws on the reservation first."""
         covered = 0 if buffered else min(size, self._reserved)
         self.memory.grow(size - covered)
         self._reserved -= covered
@@ -146,12 +146,12 @@ class Ticket:
             raise
 
     def reserve(self, size: int) -> None:
-        """For later claims, so that no work is done for a request that would then be refused."""
+        """Reserves memory for later claims, so that a refusal comes before any work is done."""
         self.memory.grow(size)
         self._reserved += size
 
     def claim_for_parsing(self, size: int) -> None:
-        """Only the largest size counts, since JSON in a payload may have been the body's too."""
+        """Only the largest size counts, since a payload's JSON may be counted in the body's too."""
         self.claim(max(0, size - self._for_parsing))
         self._for_parsing = max(size, self._for_parsing)
 
@@ -172,7 +172,7 @@ class Ticket:
 
 
 def drop_json(ticket: Ticket, text: bytes, inputs: Tensors) -> None:
-    """Counts tensors of numbers in place of their much larger JSON, which the caller must drop."""
+    """Shrinks the claim from the JSON's size to the tensors'. The caller must drop the JSON."""
     if len(text) > LARGE_TEXT and all(array.dtype != object for array in inputs.values()):
         ticket.keep(BUFFER_COPIES * (size := byte_total(inputs)), buffered=size)
 

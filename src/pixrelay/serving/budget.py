@@ -1,7 +1,7 @@
-"""A number of bytes that requests share, and one rule for who gets them.
+"""A budget of bytes that requests share.
 
-A large claim must leave a reserve free, and a small one only a few times its own size. So large
-requests can never take the room that ordinary ones need. All of it runs on the event loop.
+A large claim must leave a reserve free, while a small claim need only leave a few times its own
+size. So large requests can't starve ordinary ones. Everything here runs on the event loop.
 """
 
 import math
@@ -10,7 +10,7 @@ from pixrelay.errors import NoRoomError
 from pixrelay.settings import MIB
 
 _RESERVED_SHARE = 0.1
-_LEFT_FREE = 4  # times a small claim's own size
+_LEFT_FREE = 4  # a small claim must leave this many times its size free
 
 
 class Budget:
@@ -27,14 +27,14 @@ class Budget:
         self.largest = size - 2 * self.reserve
 
     def check_size(self, claim: float) -> None:
-        """Raises LimitError if it could never fit. Here any does: it counts as the largest."""
+        """Raises LimitError if a claim could never fit. This class caps it at `largest` instead."""
 
     def free_before(self, growth: float) -> float:
         return self.size - self.held
 
 
 class Claim:
-    """What one holder has of a budget."""
+    """One holder's part of a budget."""
 
     __slots__ = ("_budget", "counted", "size")
 
@@ -60,7 +60,7 @@ class Claim:
         self.set(size)
 
     def set(self, size: int) -> None:
-        """Without asking: it is less than before, or the memory is in use already."""
+        """Sets the size with no check. Use it to shrink, or for memory that is already in use."""
         budget = self._budget
         counted = size if size <= budget.largest else int(budget.largest)
         budget.held += counted - self.counted

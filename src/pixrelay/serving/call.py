@@ -1,4 +1,4 @@
-"""One inference request's passage through a service: its identity, deadline and timings."""
+"""The state of one inference request in a service: its identity, deadline and timings."""
 
 import asyncio
 import math
@@ -37,14 +37,14 @@ class Call:
         self.id = given if _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
         self.model = ""  # set once the name is known to exist, which bounds the metrics' labels
         self.asked_version = ""
-        self.version = self.digest = ""  # of what answers, as far as they are known
+        self.version = self.digest = ""  # of the model that answers, if known
         self.started = started or monotonic()
         self.deadline = self.started + timeout
         self.timer = asyncio.timeout(self.remaining)
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
         self.parts_admitted = 0  # parts of the request that a Runner has taken
         self.attempts = 0  # on the hop, since the predictor last answered
-        self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # by a hook, for each payload
+        self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # hook results, by payload
         self.abandoned = False
         self.outcome = 499, "the caller hung up"  # nginx's status; it is counted, never sent
 
@@ -53,7 +53,7 @@ class Call:
         return self.deadline - monotonic()
 
     def route_to(self, info: ModelInfo) -> None:
-        """Notes which model answers, and refuses a request that was prepared for another."""
+        """Records which model answers, and refuses a request that was prepared for another."""
         version = self.asked_version if self.asked_version in info.versions else info.version
         self.model, self.version, self.digest = info.name, version, info.digest
         if self.headers.get(names.FINGERPRINT) not in (None, info.fingerprint):
@@ -80,13 +80,14 @@ class Call:
     def abandon(self, _: object) -> None:
         """The caller has gone: stop the work wherever it is."""
         self.abandoned = True
-        with suppress(RuntimeError):  # the work ended while the news was on its way
+        with suppress(RuntimeError):  # the work has just ended
             self.limit_to(0)
 
     async def wait_for_room(self) -> bool:
-        """False if a full queue should refuse the request.
+        """Pauses before a retry, or returns False if a full queue should refuse the request.
 
-        Once one part is admitted, the others wait: that part may be what fills the queue.
+        Once one part of a request is admitted, the others wait, since that part may be what fills
+        the queue.
         """
         if is_partly_admitted := self.parts_admitted > 0:
             await asyncio.sleep(_PAUSE)
@@ -124,7 +125,7 @@ class Call:
 
 @lru_cache(256)
 def _model_headers(version: str, digest: str) -> tuple[tuple[str, str], ...]:
-    """An archive, or another server, may call a version anything."""
+    """Escapes and truncates the values, since an archive or another server may set any text."""
     known = (names.MODEL_VERSION, version), (names.MODEL_DIGEST, digest)
     return tuple((name, quote(text[:128], safe=":+")) for name, text in known if text)
 

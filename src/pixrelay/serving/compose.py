@@ -29,7 +29,7 @@ class Composer:
         if settings.preprocess and has_hooks(settings):
             raise StartupError(TWO_HOOKS)
         self.hooks: Hooks | None = None  # of --preprocess
-        self._model_hooks: dict[str, Hooks] = {}  # of the config; under "", for any other model
+        self._model_hooks: dict[str, Hooks] = {}  # from the config; "" is for all other models
         self._is_loaded = not (settings.preprocess or settings.config)
         self._settings = settings
         self._preprocessor = Preprocessor(settings.max_pixels)
@@ -38,7 +38,7 @@ class Composer:
         import_decoders()
 
     async def load_hooks(self, model_path: str | None, models: Sequence[str] = ()) -> None:
-        """With the config's for `models`, whose files are not here."""
+        """Loads --preprocess, and the config's hooks for `models`, which run on another service."""
         if path := self._settings.preprocess:
             self.hooks = await in_daemon_thread(Hooks, path, model_path)
         for name in models:
@@ -82,7 +82,8 @@ class Composer:
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
 
     def _image_model(self, info: ModelInfo, runner: Runner, own: DormantTower | None) -> ImageModel:
-        # Their logits are cosines times about 100, so a level's rounding moves a score by 0.01.
+        # These models' logits are cosines times about 100, so rounding a pixel by one level can
+        # move a score by 0.01.
         has_towers = info.text_tower or info.has_built_in_labels
         preprocessor = self._exact_preprocessor if has_towers else self._preprocessor
         parts = info, runner, preprocessor, self._decoders, self._settings.max_images
@@ -96,7 +97,7 @@ class Composer:
 async def config_hooks(
     path: Path | None, settings: ServerSettings, model_path: str | None
 ) -> Hooks | None:
-    """The class that a config file names. The caller closes it."""
+    """Loads the hook class that a config file names. The caller must close it."""
     if not path:
         return None
     if settings.preprocess:

@@ -1,4 +1,4 @@
-"""The one way in. Every inference, by any route and on either service, runs through `_answer`."""
+"""The data plane. Every inference, on any route of either service, runs through `_answer`."""
 
 import asyncio
 import gc
@@ -62,7 +62,7 @@ class DataPlane:
             self._tracing = require("pixrelay.serving.tracing").Tracing(service, endpoint)
 
     def settle(self) -> None:
-        """Leaves what is loaded now out of garbage collection and of the memory for requests."""
+        """Excludes what is loaded now from garbage collection and from the requests' budget."""
         gc.freeze()
         self.admission.account.settle()
 
@@ -135,13 +135,15 @@ class DataPlane:
         return response
 
     async def _lease(self, call: Call, name: str) -> AbstractContextManager[Servable]:
-        if self.registry.must_load(name):  # those who wait for it must not use up others' admission
+        # Requests that wait for a load count against their own model.
+        if self.registry.must_load(name):
             call.model = name
             self.admission.assign(call.ticket, name)
         try:
             return await self.registry.lease(name, call.asked_version, call.headers)
         except (errors.NotFoundError, errors.UnauthenticatedError):
-            # A transformer can't know beforehand, and a stranger's name must not become a label.
+            # A transformer learns only now that the name is unknown or not allowed. It must not
+            # become a metric label.
             call.model = ""
             raise
 
@@ -160,7 +162,7 @@ class DataPlane:
         return self.registry.live() and not watchdog.has_hung()
 
     def ready(self, *, strict: bool = True) -> bool:
-        """Without `strict`, a service that has been ready stays so while its predictor is away."""
+        """Without `strict`, a service that has been ready stays so while its predictor is down."""
         ready = self.registry.ready() and not watchdog.has_hung()
         self._was_ready |= ready
         return not self.draining and (ready if strict else self._was_ready)
@@ -178,15 +180,15 @@ class DataPlane:
         except errors.UnavailableError:
             return False
         except errors.NotFoundError:
-            with suppress(errors.PixrelayError):  # scripts ask until a new version has arrived
+            with suppress(errors.PixrelayError):  # scripts poll until a new version has loaded
                 if version and (await self.model_info(name, "", headers)).traffic:
                     return False
             if self.keys.accept(headers):
                 raise
-            # A probe needs no key, so it is told of no other model.
+            # Probes need no key, so don't reveal the other models' names.
             asked = f"{errors.quoted(name)}{version and f' with version {errors.quoted(version)}'}"
             raise errors.NotFoundError(f"no model named {asked}") from None
-        except errors.UnauthenticatedError:  # the predictor's
+        except errors.UnauthenticatedError:  # the predictor wants a key, which a probe doesn't send
             pass
         return not self.draining
 
@@ -205,7 +207,7 @@ class DataPlane:
 
 
 def _failed(call: Call, error: Exception) -> errors.PixrelayError:
-    """What the caller is told, which is also the call's outcome if the caller is still there."""
+    """The error to send. It is also recorded as the call's outcome, unless the caller has gone."""
     if isinstance(error, errors.PixrelayError):
         told = error
     elif call.timer.expired():

@@ -14,11 +14,11 @@ from pixrelay.serving.budget import Budget, Claim
 from pixrelay.serving.workers import Workers
 from pixrelay.settings import MIB
 
-Decode = Callable[[float], None]  # is given the bytes that it may use, and may ask for more
+Decode = Callable[[float], None]  # takes the bytes that it may use, or raises NeedsMemoryError
 
 _SMALL = 16 * MIB
-_SMALL_SHARE = 1 / 16  # of a budget, that all small decodes together may use without a claim
-_WAITING_SHARE = 3 / 4  # of the in-flight requests, that may wait for a large decode
+_SMALL_SHARE = 1 / 16  # the share of a budget that small decodes may use without a claim
+_WAITING_SHARE = 3 / 4  # the share of in-flight requests that may wait for a large decode
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Decoders:
         """An image's size is known only from its header, so each is first tried as a small one."""
         small = min(_SMALL, _tightest(ticket.admission).size * _SMALL_SHARE / self._count)
         with Job(partial(_decode_small, decodes, small)) as job:
-            # Half, so that the model has the other requests to work on meanwhile.
+            # A burst takes at most half of the requests, so the model can work on the other half.
             left = await self._for_small.run(job, burst=(ticket.admission.requests + 1) // 2)
         for decode, size in left:
             await self._run_large(ticket, size, partial(decode, size))
@@ -65,7 +65,7 @@ class Decoders:
         # A decode can't be stopped, so its claim outlasts a caller who leaves.
         decoding = self._for_large.run(work)
         decoding.add_done_callback(lambda _: self._end(large))
-        decoding.add_done_callback(asyncio.Future.exception)  # or one that nobody awaits is logged
+        decoding.add_done_callback(asyncio.Future.exception)  # or asyncio logs an unread exception
         await asyncio.shield(decoding)
 
     def _end(self, large: _LargeDecode) -> None:
@@ -75,7 +75,7 @@ class Decoders:
         self._grant()
 
     def _grant(self) -> None:
-        """In order of arrival, but one that fits a reserve may pass those that wait for room."""
+        """Grants in arrival order, but a decode that fits in the reserve may pass blocked ones."""
         is_blocked = False
         for large in self._waiting:
             if large.granted.done() or len(self._running) == self._count:
@@ -88,7 +88,7 @@ class Decoders:
             except PixrelayError as error:
                 large.claims[0].set(0)
                 is_blocked = bool(self._running)
-                if not is_blocked:  # nothing that ends soon would make room
+                if not is_blocked:  # no running decode will free any memory
                     large.granted.set_exception(error)
             else:
                 self._running.add(large)

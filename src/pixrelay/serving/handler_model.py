@@ -1,7 +1,7 @@
 """The Servable for a TorchServe archive, on either service.
 
-The service that a caller reaches packs a handler's request for each row, and unpacks the replies.
-So the handler sees the same, with the same headers, whether or not a transformer stands between.
+Whichever service the caller reaches packs a handler request for each row, and unpacks the replies.
+So the handler sees the same data and headers with or without a transformer.
 """
 
 import math
@@ -24,7 +24,7 @@ from pixrelay.serving.split import in_parts
 from pixrelay.settings import ServerSettings
 from pixrelay.tensors import Array, Tensors, bytes_tensor, element_total
 
-# With these on a batch's first request, BaseHandler would answer something else for all of it.
+# If a batch's first request had these headers, BaseHandler would change the whole batch's answers.
 _BATCH_SWITCHES = ("explain", "describe")
 
 
@@ -53,7 +53,7 @@ class HandlerModel(Servable):
             case Body(payload=payload):
                 row = [handler_rows.file_field("body", payload)]
                 return await self._reply(call, [row], answers=True)
-            case Instances(text) if request.wants is Wants.ANSWERS:  # and so from no caller of ours
+            case Instances(text) if request.wants is Wants.ANSWERS:  # not from our own callers
                 with call.stage("parse"):
                     heavy = len(text) > LARGE_TEXT
                     rows = await offload_if(heavy, handler_rows.from_instances, text, most)
@@ -89,7 +89,8 @@ class HandlerModel(Servable):
         return Reply(self.info, outputs, v1.rows_of(outputs) if answers else None)
 
     async def _for_transformer(self, call: Call, packed: Array) -> Array:
-        # A transformer packs for itself, or a caller could forge headers that a gateway sets.
+        # A transformer refuses packed requests, or a caller could forge headers that a gateway
+        # sets.
         if isinstance(self._runner, RemoteRunner):
             raise BadInputError("only a predictor takes packed requests; don't chain transformers")
         handler_rows.check_count(packed.size, self._settings.max_images)
@@ -114,7 +115,7 @@ class HandlerModel(Servable):
         return [HandlerReply.unpack(row) for part in parts for row in part["output-0"]]
 
     def _packed(self, requests: Sequence[HandlerRequest]) -> tuple[Array, list[int]]:
-        """With the memory that the handler needs to decode each one's images."""
+        """The packed requests, and the memory that the handler needs for each one's images."""
         pixel_bytes = [sum(map(self._pixel_bytes, request.fields)) for request in requests]
         return bytes_tensor(self._screened(r).pack() for r in requests), pixel_bytes
 

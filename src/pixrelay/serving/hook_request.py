@@ -30,13 +30,13 @@ class HookImage:
         return Image.fromarray(pixels.transpose(1, 2, 0)).resize(self.size)
 
     def boxes(self, boxes: ArrayLike) -> Array:
-        """From xmin, ymin, xmax and ymax in the tensor's pixels to those in the photo's."""
+        """Maps boxes (xmin, ymin, xmax, ymax) from the tensor's pixels to the photo's."""
         if (array := np.asarray(boxes, np.float64)).size and array.shape[-1:] != (4,):
             raise ValueError(f"expected boxes as [..., 4], got {list(array.shape)}")
         return self._placement.boxes_to_photo(array)
 
     def mask(self, mask: ArrayLike) -> Array:
-        """From a map of any size that covers the tensor to one of the photo's size."""
+        """Maps a mask of any size that covers the tensor to a mask of the photo's size."""
         if (array := np.asarray(mask)).ndim != 2:
             raise ValueError(f"expected a mask as [height, width], got {list(array.shape)}")
         return plane_in_photo(array, self._placement)

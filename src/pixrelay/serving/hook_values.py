@@ -1,4 +1,4 @@
-"""The Python values that hooks get and give, to and from payloads and tensors."""
+"""Converts between the Python values of hooks, and payloads and tensors."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ def from_body(payload: bytes) -> Any:
 
 
 def from_tensors(tensors: Tensors) -> Any:
-    """One array, or a list of them, as ClearML gives. Hooks may write to them."""
+    """One array, or a list of them, as in ClearML. They are copies, since hooks may modify them."""
     arrays = [array.copy() for array in tensors.values()]
     return arrays[0] if len(arrays) == 1 else arrays
 
@@ -35,7 +35,7 @@ def to_inputs(value: Any, specs: Sequence[TensorSpec]) -> Tensors:
     by_name = {spec.name: spec for spec in specs}
     match value, specs:
         case {"text": str(text), **others}, [first] if not others and first.dtype != "BYTES":
-            return {first.name: bytes_tensor([text_payload(text)])}  # a text, handed on as it came
+            return {first.name: bytes_tensor([text_payload(text)])}  # a text is passed on unchanged
     if not isinstance(value, dict):
         values = value if len(specs) > 1 and isinstance(value, list | tuple) else [value]
         value = dict(zip([*(by_name or ["input-0"]), "extra"], values, strict=False))
@@ -46,7 +46,7 @@ def to_inputs(value: Any, specs: Sequence[TensorSpec]) -> Tensors:
 
 
 def _to_input(value: Any, spec: TensorSpec | None) -> Array:
-    """Hooks rarely mind dtypes, or the batch: cast where nothing is lost, and add the batch."""
+    """Hooks are often loose about dtype and batch: cast if lossless, and add the batch axis."""
     if isinstance(value, bytes | str):
         value = [value]
     try:

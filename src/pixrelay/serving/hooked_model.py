@@ -1,4 +1,4 @@
-"""The Servable that runs a user's Preprocess class: round another Servable, or in its place.
+"""The Servable that runs a user's Preprocess class, around another Servable or in its place.
 
 Hooks see one payload at a time, as bytes or parsed JSON. Ready tensors skip `preprocess` and
 `postprocess`, and a stage that the class leaves out stays the built-in one.
@@ -30,7 +30,7 @@ from pixrelay.tensors import Tensors, byte_total, row_count
 
 T = TypeVar("T")
 State = dict[str, Any]  # what one payload's hooks share
-About = Callable[[], HookRequest]  # made only for a method that takes it
+About = Callable[[], HookRequest]  # lazy, since few methods take `request`
 
 
 class HookedModel(Servable):
@@ -60,7 +60,7 @@ class HookedModel(Servable):
             crops = dict(enumerate(reply.crops[0] for reply in replies if len(reply.crops) == 1))
             reply = Reply(self.info, answers=[each.answers[0] for each in replies], crops=crops)
             reply.tokens = sum(each.tokens for each in replies)
-            if request.names_a_tensor:  # tensors take another way through the hooks
+            if request.names_a_tensor:  # the tensors need a second pass through the hooks
                 for_tensors = request._replace(wants=Wants.TENSORS)
                 reply.outputs = (await self.predict(call, for_tensors)).outputs
             return reply
@@ -129,7 +129,8 @@ class HookedModel(Servable):
 
     async def _run(self, call: Call, request: Request, index: int, value: Any) -> tuple[Any, State]:
         """The inner Servable's reply, or what `process` returned."""
-        # Kept with the call, which starts again if the predictor's model is replaced.
+        # The result of `preprocess` is cached on the call, which restarts if the predictor's model
+        # is replaced.
         about = self._about(call, request)
         key = index, call.version if "preprocess" in self._hooks.taking_request else ""
         if key not in call.preprocessed:

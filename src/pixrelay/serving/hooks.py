@@ -87,7 +87,7 @@ class Hooks:
         state: dict[str, Any],
         request: Callable[[], HookRequest],
     ) -> Any:
-        """A stage that the class leaves out gives its value back."""
+        """Runs one stage. If the class lacks the method, `value` is returned unchanged."""
         if not self.has(method):
             return value
         collect = partial(metrics.record_statistics, call.model)
@@ -98,7 +98,7 @@ class Hooks:
         except errors.PixrelayError:
             raise
         except (Exception, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # not the hook's doing
+            if (task := asyncio.current_task()) and task.cancelling():  # we cancelled the hook
                 raise
             if errors.is_out_of_files(error):
                 raise errors.UnavailableError("the server has no file descriptor left") from None
@@ -132,7 +132,7 @@ class Hooks:
             log.exception("unload raised")
         self._loop.call_soon_threadsafe(self._loop.stop)
         sys.modules.pop(self._module_name, None)  # a lazy model's hook is run anew at each load
-        sys.stdout.flush()  # a stuck hook makes the process leave without doing so
+        sys.stdout.flush()  # if a hook is stuck, the process exits without flushing
 
     def _call_now(self, method: str, *args: Any) -> Any:
         result = getattr(self._instance, method)(*args)
@@ -142,7 +142,7 @@ class Hooks:
 
 
 def _takes_request(function: Callable[..., Any]) -> bool:
-    """Under a decorator, both it and the method must."""
+    """Whether the method takes `request`. If it is decorated, the wrapper must accept it too."""
     outer = inspect.signature(function, follow_wrapped=False).parameters
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in outer.values())
     asked = outer.get("request") or inspect.signature(function).parameters.get("request")
@@ -159,7 +159,7 @@ def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> N
         ) from None
 
 
-# These would stop the loop that met them, and a future can't carry StopIteration.
+# These would stop the event loop, and a future can't carry StopIteration.
 _FATAL = SystemExit, KeyboardInterrupt, StopIteration
 
 

@@ -60,7 +60,8 @@ class ImageModel(Servable):
         self._max_images = max_images
         self._first_input = next(iter(info.inputs), _UNSTATED_INPUT)
         self._image_input = runner.image_input or self._first_input
-        # Of one row's outputs. A free size counts as 1, and the rest is claimed when it comes.
+        # The size of one row's outputs. A dynamic dimension counts as 1, and the rest is claimed
+        # once the outputs exist.
         values = [abs(math.prod(spec.shape)) for spec in info.outputs]
         self._output_values = sum(values)
         self._output_bytes = sum(
@@ -147,7 +148,7 @@ class ImageModel(Servable):
         answers = await make_answers(call, task, reply)
         if task.schema:
             call.ticket.release(OUTPUT_COPIES * byte_total(outputs))
-        else:  # they are the answer
+        else:  # the raw outputs are the answer
             call.ticket.claim(BYTES_AS_TEXT * element_total(outputs))
         return answers[0]
 
@@ -177,7 +178,7 @@ class ImageModel(Servable):
         return outputs if self.info.max_batch_size else as_one_row(outputs)
 
     def _placements(self, request: Request, tensors: Tensors) -> dict[int, Placement]:
-        """Where ready tensors lie in their photos: as a transformer says, or else covering them."""
+        """Where each tensor lies in its photo: as a transformer says, or else over all of it."""
         if not self._task.is_spatial:
             return {}
         if (images := tensors.get(self._first_input.name, next(iter(tensors.values())))).ndim < 3:
@@ -216,7 +217,7 @@ class ImageModel(Servable):
         return {spec.name: tensor} | others
 
     def _as_bytes_input(self, inputs: Tensors) -> Tensors:
-        """A list of payloads also fits Triton's [N, 1], and one payload fits [N]."""
+        """Reshapes payloads to the model's BYTES input, which may be [N, 1], [N] or a scalar."""
         if self.specs and len(inputs) == len(self.specs) and self.specs[0].dtype != "BYTES":
             raise BadInputError(_without_recipe(self.info))
         if len(inputs) > 1:

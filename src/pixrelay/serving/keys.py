@@ -19,11 +19,11 @@ class Keys:
         self.now: Callable[[], tuple[str, ...]] = _watched(files) if files else lambda: fixed
 
     def as_header(self) -> dict[str, str]:
-        """For the service's own calls."""
+        """The header that carries the key in the service's own calls."""
         return {API_KEY: keys[0]} if (keys := self.now()) else {}
 
     def hidden_in(self, headers: Headers) -> dict[str, str]:
-        """The headers, for users' code: without any that holds a key."""
+        """The headers to show to users' code: any that holds a key is left out."""
         keys = self.now()
         return {name: text for name, text in headers.items() if not text.strip().endswith(keys)}
 

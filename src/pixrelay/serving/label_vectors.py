@@ -1,6 +1,6 @@
-"""The vectors of the labels that requests have named lately.
+"""An LRU cache of the text embeddings of candidate labels.
 
-Each loaded version has its own cache, which ends with it, so no vector outlives its weights.
+Each loaded version has its own cache, so a vector is never used with other weights.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from pixrelay.tasks.zero_shot import MAX_LABELS
 from pixrelay.tensors import Array
 
 _LABELS_AT_ONCE = (
-    16  # each part is kept as it comes, so a list that times out gets further next time
+    16  # each part is cached at once, so a list that times out gets further on a retry
 )
 
 

@@ -16,7 +16,7 @@ PIXELS = TensorSpec("UINT8", (-1, -1, -1, -1), name="pixrelay.pixels")
 
 
 def empty_batch(rows: int, size: tuple[int, ...], recipe: Recipe, spec: TensorSpec) -> Array:
-    """For photos of this height and width."""
+    """An uninitialised batch for photos of this height and width."""
     shape = (len(recipe.channels), *size) if spec is PIXELS else recipe.shape_at(*size)
     return np.empty((rows, *shape), DTYPES[spec.dtype])
 
@@ -32,12 +32,12 @@ def fill(row: Array, pixels: Array, recipe: Recipe, spec: TensorSpec) -> None:
 
 
 def as_input(batch: Array, spec: TensorSpec) -> Array:
-    """A model may take one photo with no dimension for rows."""
+    """Drops the batch dimension for a model that takes a single photo without one."""
     return batch[0] if len(spec.shape) == 3 and len(batch) == 1 else batch
 
 
 def normalised(photos: Array, recipe: Recipe, spec: TensorSpec) -> Array:
-    """From what came as PIXELS."""
+    """Normalises a batch that arrived as PIXELS."""
     rows, channels, *size = conform(photos, PIXELS).shape
     if channels != len(recipe.channels) or not photos.size:
         raise BadInputError(f"expected {recipe.channels} pixels, got {list(photos.shape)}")

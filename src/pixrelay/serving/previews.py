@@ -24,7 +24,7 @@ _decoders = cache(Decoders)
 
 
 async def preview(call: Call, payload: bytes, max_pixels: int) -> Json | None:
-    """With the upright photo's own size. None for a payload that only a hook could read."""
+    """The JPEG and the upright photo's size. None for a payload that only a hook could read."""
     made: Json = {}
 
     def decode(memory: float) -> None:

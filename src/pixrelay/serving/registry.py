@@ -10,12 +10,12 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import Action, Index
 from pixrelay.serving.servable import Servable
 
-_MOST_NAMES = 20  # in a message
+_MOST_NAMES = 20  # model names listed in an error message
 
 
 class Registry(ABC):
-    after_change: Callable[[], None]  # the data plane's, to call when models have come or gone
-    extensions: tuple[str, ...] = ()  # what it adds to those of the server's metadata
+    after_change: Callable[[], None]  # set by the data plane; call it after a load or an unload
+    extensions: tuple[str, ...] = ()  # added to the extensions in the server's metadata
 
     @abstractmethod
     async def start(self) -> None:
@@ -37,15 +37,15 @@ class Registry(ABC):
     async def lease(
         self, name: str, version: str, headers: Headers
     ) -> AbstractContextManager[Servable]:
-        """The model, which stays open until the `with` block ends. Without a version, one is
-        chosen by the model's traffic.
+        """Leases the model, which stays loaded until the `with` block ends.
 
-        Raises NotFoundError, or UnavailableError until the model can serve.
+        Without a version, one is drawn by traffic share. Raises NotFoundError, or UnavailableError
+        until the model can serve.
         """
 
     @abstractmethod
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
-        """Without a version, of the one with the largest share. Raises as `lease` does."""
+        """Without a version, describes the one with the largest share. Raises as `lease` does."""
 
     def must_load(self, name: str) -> bool:
         """Whether the model exists, and `lease` would wait for its load."""

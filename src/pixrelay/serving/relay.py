@@ -1,4 +1,4 @@
-"""The Servable before a predictor whose own hook reads payloads: they cross as they came."""
+"""The transformer's Servable when the predictor's hook reads payloads: they cross unchanged."""
 
 from itertools import accumulate
 from urllib.parse import urlencode
@@ -49,7 +49,7 @@ class Relay(Servable):
         return reply
 
     async def task_for(self, call: Call, options: Options) -> Task:
-        """A hook of our own asks, which makes the answers itself from the predictor's tensors."""
+        """Called by the transformer's hook, which makes answers from the predictor's tensors."""
         if self.info.text_tower and CANDIDATE_LABELS in options:
             raise BadInputError(f"{CANDIDATE_LABELS} can't pass a hook on both services")
         return await super().task_for(call, options)
@@ -60,7 +60,7 @@ class Relay(Servable):
         return Reply(self.info, answers=answers)
 
     def _options(self, request: Request) -> Options:
-        """They cross in a header. Beside the task's own, as many as fit, the shortest first."""
+        """The options that fit in the hop's header: all the task's, then others, shortest first."""
         given = {name: text for name, text in request.options.items() if name != "crops"}
         own = {parameter["name"] for parameter in parameters_of(self.info)}
         items = sorted(given.items(), key=lambda item: (item[0] not in own, len(item[1])))
@@ -74,7 +74,7 @@ class Relay(Servable):
 
 
 def _wrapped(body: bytes) -> Tensors:
-    """The predictor takes one layer of base64 off, and its hook must get the body as it came."""
+    """The predictor strips one layer of base64, so add one if the body itself is base64."""
     if unwrap_base64(body) is not body:
         body = b"data:;base64," + pybase64.b64encode(body)
     return {"input-0": bytes_tensor([body])}

@@ -26,7 +26,7 @@ class Runner(ABC):
 
     @abstractmethod
     def check_room(self) -> None:
-        """Raises OverloadedError if a request would be refused, before it is decoded in vain."""
+        """Raises OverloadedError if the queue is full, before a request is decoded for nothing."""
 
     @abstractmethod
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
@@ -36,12 +36,12 @@ class Runner(ABC):
     async def run(self, call: Call, inputs: Tensors) -> Tensors: ...
 
     async def close(self) -> None:  # noqa: B027
-        """Gives back what it holds."""
+        """Releases its resources."""
 
 
 class RemoteRunner(Runner):
-    reads_payloads: bool  # the predictor has a hook or handler, which wants them as they came
-    makes_masks: bool  # just as we would, so that its scores need not cross
+    reads_payloads: bool  # the predictor has a hook or handler, which needs the original bytes
+    makes_masks: bool  # the predictor makes the masks that we would, so its logits needn't cross
 
     @abstractmethod
     async def run(self, call: Call, inputs: Tensors, options: Options | None = None) -> Tensors:
@@ -51,7 +51,7 @@ class RemoteRunner(Runner):
     async def answers(
         self, call: Call, inputs: Tensors, options: Options, placement: Placement | None = None
     ) -> list[JsonText]:
-        """The predictor's own."""
+        """The answers as the predictor makes them, in place of its tensors."""
 
 
 class Servable(ABC):
@@ -68,7 +68,7 @@ class Servable(ABC):
     async def predict(self, call: Call, request: Request) -> Reply: ...
 
     async def task_for(self, call: Call, options: Options) -> Task:
-        """What makes the answers of a request with these options. A bad option is refused."""
+        """The Task that makes the answers for these options. Raises if an option is bad."""
         if isinstance(self._behind, Servable):
             return await self._behind.task_for(call, options)
         if CANDIDATE_LABELS in options and not self.info.hooked:  # a hook may read them itself
@@ -84,7 +84,7 @@ class Servable(ABC):
             await self._behind.close()
 
     async def read(self, call: Call, text: Instances | Body, query: Options) -> Request:
-        """The request that a body without datatypes is for this model. The query's options win."""
+        """Builds a Request from a body that states no datatypes. The query's options win."""
         inputs, options = await self.parse(call, text)
         is_body = isinstance(text, Body)
         if inputs and not (is_body or self.keeps_text):
@@ -119,7 +119,7 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
 
 
 async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
-    if task.schema is None:  # rows need no work
+    if task.schema is None:  # raw outputs need no postprocessing
         return task.answers(reply)
     if task.is_spatial and not reply.placements:
         raise ModelError(

@@ -12,7 +12,7 @@ from pixrelay.tensors import Tensors, element_total, joined
 T = TypeVar("T")
 
 WIDTH = max(2, min(cpu_count(), 16))  # parts of one request that can be worked on at once
-WINDOW = WIDTH + 1  # parts in progress: no core waits while one of them is on its way
+WINDOW = WIDTH + 1  # one extra, so no core idles while a part is in transit
 
 
 async def in_parts(count: int, size: int, run: Callable[[int, int], Awaitable[T]]) -> list[T]:

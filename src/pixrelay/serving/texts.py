@@ -1,4 +1,4 @@
-"""Texts become vectors in a two-tower model's space: here, or at the predictor.
+"""Embeds texts with a two-tower model, either locally or through the predictor.
 
 Only the predictor has the tokenizer. A transformer sends it the texts as they came.
 """
@@ -26,8 +26,8 @@ TOKENS = "pixrelay.tokens"
 NO_TOKEN = -1  # fills a row to the model's length, so that any texts may share a batch
 # With this option, a transformer gets each text's count of tokens beside its unscaled vector.
 WITH_COUNTS = "pixrelay.counts"
-_CHARACTERS_A_TOKEN = 100  # no vocabulary has longer ones, so a longer text need not be tokenized
-_MANY_CHARACTERS = 2000  # take about a millisecond
+_CHARACTERS_A_TOKEN = 100  # no token is longer, so a longer text is refused without tokenizing
+_MANY_CHARACTERS = 2000  # tokenizing this many takes about a millisecond
 
 Tokenize = Callable[[str], list[int]]
 
@@ -53,7 +53,7 @@ class DormantTower(ABC):
 
     @abstractmethod
     def wake(self) -> Tokenize:
-        """From then on, the model's engine also takes `TOKENS`. Only the first call does work."""
+        """Loads the tower, once. From then on, the model's engine also accepts `TOKENS`."""
 
 
 class LocalEncoder(TextEncoder):
@@ -89,7 +89,7 @@ class LocalEncoder(TextEncoder):
 
 
 def token_rows(tokenize: Tokenize, texts: Sequence[str], max_tokens: int) -> Array:
-    """A text that doesn't fit is refused, and never cut."""
+    """The padded token ids. A text that is too long is refused, never truncated."""
     rows = np.full((len(texts), max_tokens), NO_TOKEN, np.int32)
     for index, text in enumerate(texts):
         if len(text) > _CHARACTERS_A_TOKEN * max_tokens:

@@ -70,7 +70,7 @@ class TwoTowerModel(ImageModel):
     async def _encode(
         self, call: Call, request: Request, name: str, payloads: dict[int, bytes]
     ) -> Encoded:
-        """`payloads` are the texts, by their places in the request."""
+        """`payloads` holds the texts, by their index in the request."""
         texts = []
         for index, payload in payloads.items():
             try:

@@ -1,8 +1,8 @@
-"""Threads for every request's work, which hand their results to the event loop in bursts.
+"""Worker threads that hand their results to the event loop in bursts.
 
-Python is several times slower on code that has left the processor's caches. So a finished job
-waits briefly for others that are unfinished, and their requests then go on together: through
-this event loop, across the hop in one call, and into one batch. A lone job waits for nothing.
+Python runs several times slower when its code has left the CPU's caches. So a finished job waits
+briefly for unfinished ones, and their requests go on together: through the event loop, across the
+hop in one call, and into one batch. A lone job never waits.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from pixrelay.process.threads import is_ordinary
 
 T = TypeVar("T")
-_Outcome = tuple[asyncio.Future[Any], Callable[[], None]]  # with the call that settles it
+_Outcome = tuple[asyncio.Future[Any], Callable[[], None]]  # a future, and the call that resolves it
 
 _BURST_JOBS = 16
 _BURST_SECONDS = 0.02  # from the start of its first job, so that a slow job's result never waits
@@ -38,7 +38,7 @@ class Workers:
         self._due = 0.0
 
     def run(self, job: Callable[[], T], burst: int = 1) -> asyncio.Future[T]:
-        """`burst` is the most results that should now wait for each other.
+        """Queues a job. `burst` is the most results that may be handed over together.
 
         A job whose future is cancelled before its turn is skipped.
         """
@@ -71,7 +71,7 @@ class Workers:
             self._unfinished -= 1
 
     def _hand_over(self) -> float | None:
-        """Sends a complete burst to the event loop. Else returns how long it may still wait."""
+        """Sends the burst to the event loop if it is complete, or returns the time left to wait."""
         with self._lock:
             if not self._burst:
                 return None

@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 class Store(ABC):
-    """Every method blocks, makes one quick attempt, and raises StoreError."""
+    """Every method blocks, fails quickly, and raises StoreError."""
 
     address: str  # tells stores apart, and holds no secret
 
@@ -65,7 +65,7 @@ class Place(Store):
 
     @abstractmethod
     def create(self, path: str, content: bytes) -> bool:
-        """The file appears whole or not at all. Returns False, and keeps it, if there is one."""
+        """Writes a file atomically. If it exists already, leaves it alone and returns False."""
 
 
 class Backoff:

@@ -1,9 +1,9 @@
 """The cache on disk, which several processes may share, also over NFS.
 
-An entry is a file or folder named KIND-KEY. It appears whole, by a rename, and never changes.
-Whoever uses an entry holds it, by a lock that ends with its process. To make room, unfinished
-entries that nobody holds are deleted, and then the least recently used of the others. What is
-held is never deleted, even if it alone exceeds the limit. No other file in the folder is touched.
+An entry is a file or folder named KIND-KEY. It is created atomically, by a rename, and never
+changes. A process that uses an entry holds a lock on it, which ends with the process. To make room,
+abandoned unfinished entries are deleted first, and then the least recently used. A held entry is
+never deleted, even if it alone exceeds the limit. No other file in the folder is touched.
 """
 
 import errno
@@ -46,7 +46,7 @@ class Cache:
     limit: int  # in bytes
 
     def entry(self, kind: Kind, made_from: object, suffix: str = "") -> Path:
-        """Where that entry lies, if it exists."""
+        """The entry's path, whether or not it exists."""
         key = hashlib.sha256(ascii((_FORMAT_VERSION, kind, made_from)).encode()).hexdigest()[:32]
         return self.folder / f"{kind}-{key}{suffix}"
 
@@ -90,7 +90,7 @@ class Cache:
         return LockFile(self.folder / ".pixrelay-locks")
 
     def _make_room(self, wanted: int = 0) -> None:
-        """For `wanted` bytes, beside what the unfinished entries of live processes still need."""
+        """Evicts until `wanted` bytes fit, beside what other writers have reserved."""
         names = os.listdir(self.folder)  # noqa: PTH208  A Path for each of thousands is slow.
         taken = 0
         for match in filter(None, map(_SCRATCH.fullmatch, names)):
@@ -142,7 +142,7 @@ class Cache:
 
 
 def discard(entry: Path) -> None:
-    """Frees a damaged or outdated entry's name. Its files stay while its key is held."""
+    """Moves a damaged or outdated entry aside. Its files stay while its key is held."""
     with suppress(OSError):
         entry.rename(f"{entry}.{os.urandom(4).hex()}")
 

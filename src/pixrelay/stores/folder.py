@@ -14,7 +14,7 @@ _LEADS_NOWHERE = errno.ENOENT, errno.ELOOP, errno.ENOTDIR  # it is being deleted
 
 
 class Folder(Place):
-    """Links are followed and never resolved: one through /proc/PID/root has no other path."""
+    """Symlinks are followed but never resolved: a path through /proc/PID/root has no real path."""
 
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().absolute()
@@ -65,7 +65,7 @@ class Folder(Place):
                         yield _entry(path, found.stat())
                     elif os.path.isdir(found) and (own := _identity(found.stat())) not in above:  # noqa: PTH112
                         yield from self._walk(f"{path}/", above | {own})
-                    else:  # It may lie where we can't look, as behind a link to a failed mount.
+                    else:  # Report a target that we can't read, such as a failed mount.
                         found.stat()
                 except OSError as error:
                     if error.errno in _LEADS_NOWHERE:

@@ -1,8 +1,8 @@
 """Any number of locks between processes, each on one byte of one file.
 
-NFS passes a lock on a file to its server, while a lock on a folder stays on its node. These locks
-belong to the whole process, and closing any descriptor of the file ends them all. So a process
-opens the file once, and counts its own holders.
+They are POSIX byte-range locks, since NFS passes those to its server, while a lock on a folder
+stays on one node. Such locks belong to the whole process, and closing any descriptor of the file
+releases them all. So a process opens the file once, and counts its own holders.
 """
 
 import fcntl

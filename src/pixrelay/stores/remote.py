@@ -105,7 +105,7 @@ class Bucket(Place):
         return False
 
     def _objects(self, backoff: Backoff, folder: str = "", after: str = "") -> Iterator[Entry]:
-        """Those in a folder and below it. A listing that fails goes on after its last key."""
+        """The objects in and below a folder. A failed listing resumes after its last key."""
         while True:
             try:
                 with _as_store_error(self.address):
@@ -176,7 +176,8 @@ class WebFile(Store):
 
 def _entry(path: str, found: "ObjectMeta") -> Entry:
     seconds = int(found["last_modified"].timestamp())
-    # Azure quotes a tag in a reply and not in a listing. With no tag or time, no copy is reused.
+    # Azure quotes an ETag in a reply but not in a listing. With no ETag or time, the stamp is
+    # random, so that no cached copy is reused.
     stamp = (found["e_tag"] or "").strip('"') or str(seconds or uuid.uuid4())
     return Entry(path, found["size"], stamp)
 
@@ -199,7 +200,7 @@ def _kind_of(error: Exception) -> type[StoreError]:
         return _BadKeyError
     if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
         return NoSuchFileError
-    # obstore has no field for the HTTP status. These faults don't pass by themselves.
+    # obstore has no field for the HTTP status, so match the text. These errors are permanent.
     lasts = re.search(r"status code: (40[0-5]|501)|InvalidCertificate|without LOCATION", str(error))
     return StoreError if lasts or isinstance(error, ValueError) else StoreUnavailableError
 

@@ -1,4 +1,4 @@
-"""Reads a bucket's URL and variables, also as Triton's and KServe's users write them."""
+"""Parses a bucket's URL and environment variables, including Triton's and KServe's forms."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _AZURE = re.compile(
     rf"(?:az://|as://(?P<account>\w+)/|https://(?P<host>\w+)\.blob\.core\.windows\.net/){_BUCKET}"
 )
 _ENDPOINT_VARIABLE = re.compile(r"(AWS|AZURE|AZURE_STORAGE)_ENDPOINT(_URL|_URL_S3)?")
-# An AWS secret may hold slashes, so USER:PASS/WORD@ is told from HOST:PORT/PATH@ by the digits.
+# An AWS secret may hold slashes, so only a port's digits tell HOST:PORT/PATH@ from USER:PASS/WORD@.
 _SECRETS = re.compile(r"(?<=://)(?:[^/\s]*|[\w.-]*:(?!\d+/|//)\S*)@|\?\S*")
 _MOUNTED = "KServe mounts that at /mnt/models, so give that folder"
 _ADVICE = {"pvc": _MOUNTED, "oci": _MOUNTED, "hf": "give a model of the hub as OWNER/NAME"}
@@ -47,7 +47,7 @@ def locate(url: str) -> Location:
 
 
 def is_web_file(url: str) -> bool:
-    """KServe names a folder in Azure by an https:// URL too, and has credentials for it."""
+    """Whether it names one file. With Azure credentials, an https:// URL may be a folder."""
     has_credentials = any(name.startswith("AZURE_") for name in os.environ)
     is_folder = has_credentials and "?" not in url and _AZURE.fullmatch(url)
     return url.startswith("https://") and not is_folder

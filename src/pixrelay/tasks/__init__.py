@@ -1,4 +1,4 @@
-"""A task makes a person's answer out of a model's outputs.
+"""A task turns a model's outputs into an answer: classes, boxes, a mask or a vector.
 
 Each name in `settings.TaskName` has a file here, with a class of the same name.
 """

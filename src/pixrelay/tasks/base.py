@@ -1,4 +1,4 @@
-"""What every task has. Unless it says otherwise, it answers with rows of the outputs."""
+"""The base class of tasks. By default, a task answers with the rows of the outputs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,9 @@ Shapes = Mapping[str, Sequence[int]]  # of outputs, by name; -1 is any size
 
 
 class Task:
-    """One is made for each request, before the model runs, so that a bad option costs nothing."""
+    """A task is made for each request before the model runs, so that a bad option fails early."""
 
-    schema: ClassVar[Json | None] = None  # of one image's answer, unless that is its row
+    schema: ClassVar[Json | None] = None  # of one image's answer; None for raw outputs
     parameters: ClassVar[Sequence[Json]] = ()  # its options, for /openapi.json
 
     evidence: ClassVar[str] = "its outputs"  # what `recognises` goes by, for the log
@@ -42,7 +42,7 @@ class Task:
 
     @classmethod
     def fit(cls, info: ModelInfo, observed: Specs) -> ModelInfo:
-        """With the outputs to serve. Raises ModelError if the model doesn't suit the task."""
+        """Selects the outputs to serve. Raises ModelError if the model doesn't suit the task."""
         if problem := cls.label_problem(info, observed):
             raise ModelError(problem)
         used = cls.outputs_used(info, shapes_of(info.outputs or observed))
@@ -51,7 +51,7 @@ class Task:
 
     @classmethod
     def label_problem(cls, model: Traits, observed: Specs) -> str | None:
-        """Labels name the values in a row of the first output, if that is served as it is."""
+        """Says why the number of labels doesn't match the first output's row, if it doesn't."""
         _, *row = first_shape(model, observed) or [-1]
         is_pooled = cls.uses_scores and model.recipe and row and not is_map(model, observed)
         is_row = len(row) == 1 or is_pooled  # as [N, C, 1, 1] is
@@ -72,7 +72,7 @@ class Task:
 
     @staticmethod
     def agreement(info: ModelInfo) -> Agreement:
-        """How `evaluate --against` and `optimize --int8` compare two builds' answers."""
+        """How `evaluate --against` and `optimize --calibration` compare two builds' answers."""
         return Numbers(info)
 
     def answers(self, reply: Reply) -> Any:
@@ -80,23 +80,23 @@ class Task:
         return v1.rows_of(reply.outputs)
 
     def memory(self, reply: Reply) -> int:
-        """The bytes that `answers` and their JSON take, beside the outputs and theirs."""
+        """The bytes that the answers and their JSON take, in addition to the outputs."""
         return 0
 
     def scratch(self, reply: Reply) -> int:
-        """Bytes that `answers` needs only while it runs. If any, its JSON is charged when made."""
+        """Temporary bytes for `answers`. If nonzero, the JSON is claimed at its real size later."""
         return 0
 
 
 def first_shape(model: Traits, observed: Specs) -> Sequence[int]:
-    """Of the first output that is served. A contract may leave its number of classes free."""
+    """The first served output's shape. The observed one fills in a dynamic class count."""
     stated = model.outputs[0].shape if model.outputs else (-1,)
     is_free = stated[-1:] == (-1,) and (len(observed) == 1 or not model.outputs)
     return observed[0].shape if observed and is_free else stated
 
 
 def is_map(model: Traits, observed: Specs) -> bool:
-    """As a segmenter gives. Several rows of classes are no map, if each class has a label."""
+    """Whether the first output is a spatial map. It isn't if every value has its own label."""
     shape = first_shape(model, observed)
     sizes = [size for size in shape[1:] if size != 1]
     if not model.recipe or len(sizes) < 2:

@@ -1,7 +1,7 @@
 """Signs that a detector's outputs are read by the wrong layout.
 
-No right model may be refused, and its unlikely boxes can be anything. So each sign is one that
-most of the boxes must show, and none depends on the model finding something.
+A correct model must never be refused, and its low-scoring boxes can hold anything. So a sign counts
+only if most boxes show it, and no check needs the model to find something.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from pixrelay.settings import BoxLayout
 from pixrelay.tasks.box_layouts import LAYOUTS, Candidates, Size
 from pixrelay.tensors import Array
 
-_CORNER = 6  # pixels; offsets within a grid's cells and the logarithms of sides stay below this
-_SURE = 0.5  # a score; no model gives it to a box that is no box
-_CLEAR_LOGIT = 2  # a sigmoid makes 0.88 of it
+_CORNER = 6  # pixels; undecoded grid offsets and log sizes stay below this
+_SURE = 0.5  # no model gives such a score to a meaningless box
+_CLEAR_LOGIT = 2  # its sigmoid is 0.88
 
 
 def nonsense_in(name: BoxLayout, rows: Sequence[Array], tensor: Size) -> str | None:
@@ -32,7 +32,7 @@ def nonsense_in(name: BoxLayout, rows: Sequence[Array], tensor: Size) -> str | N
 
 
 def impossible_values(found: Candidates) -> str | None:
-    """Cheap and certain enough for every answer, since a model may find nothing in a trial."""
+    """Checks that are cheap and certain enough to run on every answer, not just in the trial."""
     if not ((found.scores >= -1e-3) & (found.scores <= 1.001)).all():  # or NaN
         return "its scores are not from 0 to 1"
     classes = found.classes[found.scores > 0]  # padding may have the class -1
@@ -58,8 +58,9 @@ def _misplaced(found: Candidates, tensor: Size) -> str | None:
         return "its boxes lie far outside the photo"
     if (sides < 0).any(1).mean() > 0.5:
         return "its boxes end before they begin, as if centres and sides were taken for corners"
-    # A far corner that is taken for the sides makes each box at least as large as its centre is
-    # far out. Right boxes are like that only if all are large, and then they are not scattered.
+    # If xmax and ymax are misread as width and height, each box's size is at least its centre's
+    # coordinates. Correct boxes are like that only if all are large, and then their centres are
+    # close together.
     spills = (np.abs(corners - 0.5) > 0.6).any((1, 2)).mean() > 0.2
     if spills and (sides >= centres - 1e-4).all(1).mean() > 0.98 and np.ptp(centres, 0).min() > 0.3:
         return "its boxes grow towards the bottom right, as if corners were taken for centres"
@@ -67,9 +68,9 @@ def _misplaced(found: Candidates, tensor: Size) -> str | None:
 
 
 def _other_activation(name: BoxLayout, logits: Array) -> str | None:
-    """Most of a DETR's queries find nothing, and its two kinds say so in different ways.
+    """Detects the wrong kind of DETR, from how most of its queries say "no object".
 
-    Before a softmax, the last class wins clearly. Before sigmoids, every logit is far below 0.
+    With a softmax, the last class wins clearly. With sigmoids, every logit is far below 0.
     """
     if name not in ("detr", "detr_sigmoid") or logits.shape[1] < 2 or not len(logits):
         return None

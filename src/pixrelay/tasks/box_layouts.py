@@ -1,4 +1,4 @@
-"""The forms in which detectors give their boxes, each read into one."""
+"""The output layouts of detectors, each parsed into one common form."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ from pixrelay.tasks.base import Shapes, listed
 from pixrelay.tensors import Array
 
 Size = tuple[int, int]  # a tensor's width and height
-Outputs = Callable[[Shapes, int], Sequence[str]]  # none if they don't fit so many labels, or 0
+# Given the label count (0: unknown); empty if no fit.
+Outputs = Callable[[Shapes, int], Sequence[str]]
 
 _AS_ULTRALYTICS = {"size": 640, "antialias": False, "mean": 0, "std": 1}
 LETTERBOX = _AS_ULTRALYTICS | {"mode": "pad", "background": 114}
@@ -31,14 +32,14 @@ class Candidates(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     form: str  # for messages
-    makers: str  # whose models have it, by which a user tells layouts of one form apart
+    makers: str  # the models that have it, so that a user can tell similar layouts apart
     outputs: Outputs
-    read: Callable[..., Candidates]  # from one image's rows of those
+    read: Callable[..., Candidates]  # takes one image's row of each of those outputs
     is_named: bool = False  # its outputs' names and ranks allow no other reading
     is_relative: bool = False  # its boxes are in shares of the tensor's sides, not in pixels
     decode: Callable[[Array, Size], Array] | None = None  # makes its table ready for `read`
     nms_iou: float | None = None  # None: the model leaves no duplicates
-    # The fields of its trainers' recipe. The size is for an input that leaves it free.
+    # The recipe fields that such models are trained with. The size is for a dynamic input.
     recipe: Mapping[str, Any] = field(default_factory=dict)
 
     def candidates(self, rows: Iterable[Array], tensor: Size) -> Candidates:
@@ -50,7 +51,7 @@ class Layout:
 
 
 def layout_of(info: Traits, shapes: Shapes) -> tuple[BoxLayout, Sequence[str]]:
-    """With the outputs that it reads. A shape or a count that fits never chooses a layout."""
+    """The layout and the outputs that it reads. A layout is never guessed from shapes alone."""
     labels, stated = len(info.labels or ()), info.box_layout
     for name in [stated] if stated else [name for name in LAYOUTS if LAYOUTS[name].is_named]:
         if outputs := LAYOUTS[name].outputs(shapes, labels):
@@ -165,7 +166,7 @@ def _table(fits: Callable[[int, int, int], bool]) -> Outputs:
 
 
 def _has_classes(fields: int, anchors: int, labels: int, before: int) -> bool:
-    """Without labels, only there being more anchors than fields shows which is which."""
+    """Without labels, the axes are told apart by there being more anchors than fields."""
     return fields == before + labels if labels else before < fields and not 0 < anchors <= fields
 
 

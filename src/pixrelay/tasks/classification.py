@@ -40,7 +40,7 @@ LOGIT_OR_QUANTITY = (
 )
 _ROUNDING = 1e-3
 _FUNCTIONS = get_args(Scores)
-# Other servers' models that have given a value which no probability has, by their id.
+# Third-party models, by id(), that have returned a value outside 0 to 1 and so give logits.
 _GIVE_LOGITS: WeakValueDictionary[int, ModelInfo] = WeakValueDictionary()
 
 
@@ -132,7 +132,7 @@ def _rows_of(reply: Reply) -> Array | None:
 
 
 def _scores_shown_by(rows: Array, info: ModelInfo) -> Scores:
-    """For another server's model, of which we see only the replies."""
+    """Infers the activation from the outputs, for a third-party model that had no trial run."""
     if rows.shape[1] == 1:
         raise ModelError(f"the model gives one value; {LOGIT_OR_QUANTITY}")
     if has_shown_logits(rows, info):
@@ -145,7 +145,7 @@ def _scores_shown_by(rows: Array, info: ModelInfo) -> Scores:
 
 
 def has_shown_logits(values: Array, info: ModelInfo) -> bool:
-    """Once is enough, so that logits which happen to look like probabilities are read alike."""
+    """Remembers a yes, so that later logits that look like probabilities aren't misread."""
     if id(info) not in _GIVE_LOGITS and not lies_between_0_and_1(values):
         _GIVE_LOGITS[id(info)] = info
     return id(info) in _GIVE_LOGITS
@@ -170,7 +170,7 @@ def top_classes(
         weights -= peak
         total = float(np.add.reduce(np.exp(weights, out=weights)))
     heaviest = _heaviest(weights, k)
-    if scores == "sigmoid":  # after the ranking, as large logits all come to 1
+    if scores == "sigmoid":  # after ranking, since large logits all round to 1
         heaviest = ((i, np.exp(-np.logaddexp(0, -logit))) for i, logit in heaviest)
     return [
         {"label": labels[i] if labels else None, "index": i, "score": np.float32(weight / total)}
@@ -186,7 +186,7 @@ def adds_up_to_1(row: Array) -> bool:
 
 
 def _heaviest(weights: Array, k: int) -> Iterator[tuple[int, float]]:
-    """Uses up `weights`. For a few classes, repeating one call is quicker than a sort."""
+    """The top `k`; overwrites `weights`. For a small `k`, repeated argmax is faster than a sort."""
     few = (int(weights.argmax()) for _ in range(min(k, len(weights))))
     for index in few if k <= 10 else ranked(weights, k):
         if (weight := weights.item(index)) == -math.inf:  # a class that the model rules out
@@ -202,7 +202,7 @@ class _SameClass(Agreement):
         self._counts.append((self._verdict(first) == self._verdict(second), 1))
 
     def _verdict(self, classes: list[Entry]) -> object:
-        """A sigmoid says yes or no to each class, and a lone class is always the top one."""
+        """The top class, and with sigmoids or a single class, every class that scores as likely."""
         says_yes_or_no = self._info.scores == "sigmoid" or len(classes) == 1
         likely = {class_of(each) for each in classes if says_yes_or_no and each["score"] > LIKELY}
         return class_of(classes[0]), likely

@@ -20,10 +20,10 @@ from pixrelay.tasks.box_layouts import LAYOUTS, advice, layout_of
 from pixrelay.tensors import Array, element_total
 
 _THRESHOLD, _TOP_K = 0.5, 100
-_MOST_KEPT = 1000  # by suppression, whose work is this many times the candidates
+_MOST_KEPT = 1000  # by NMS, which costs this many passes over the candidates
 _BYTES_A_BOX = 1000  # in an answer
 _NEAR_SCORES = 0.1  # a box with 0.53 in one build and 0.48 in the other was found by both
-_SAME_PLACE = 0.5  # of intersection over union
+_SAME_PLACE = 0.5  # the least IoU for two boxes to match
 
 
 class Detection(Task):
@@ -85,7 +85,8 @@ class Detection(Task):
         if not np.isfinite(boxes).all():
             raise ModelError("the model's boxes are not finite")
         in_photo = placement.boxes_to_photo(boxes).round(2)
-        (kept,) = np.nonzero((in_photo[:, 2:] > in_photo[:, :2]).all(1))  # others lie in padding
+        # Drop boxes in the padding.
+        (kept,) = np.nonzero((in_photo[:, 2:] > in_photo[:, :2]).all(1))
         if (iou := layout.nms_iou if info.nms_iou is None else info.nms_iou) is not None:
             kept = _without_duplicates(boxes, classes, kept, iou, min(self._top_k, _MOST_KEPT))
         return [
@@ -121,7 +122,7 @@ def _label(index: Any, labels: tuple[str, ...] | None) -> str | None:
 
 
 def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, most: int) -> Array:
-    """Non-maximum suppression, within each class. `left` numbers the boxes, the best first."""
+    """Non-maximum suppression within each class. `left` holds the box indexes, best first."""
     kept: list[int] = []
     while len(left) and len(kept) < most:
         kept.append(best := left[0])

@@ -32,7 +32,7 @@ class Embedding(Task):
 
     @classmethod
     def recognises(cls, model: Traits, observed: Specs) -> bool:
-        """Any other output but a backbone's hidden states might be the model's real answer."""
+        """True only if all other outputs are hidden states: any other might be the real answer."""
         named = [s for s in observed if s.name in _VECTOR_NAMES and _is_vector(s.shape)]
         is_backbone = all(spec in named or "hidden_state" in spec.name for spec in observed)
         return bool(named and is_backbone and model.recipe and not (model.labels or model.outputs))
@@ -89,7 +89,7 @@ class _SameNeighbours(Agreement):
         self._vectors: dict[int, tuple[Array, Array]] = {}
 
     def add(self, first: Any, second: Any) -> None:
-        # Any two models agree that a photo's copy is its neighbour, so it counts once.
+        # Count duplicate photos once: any two models agree that they are neighbours.
         pair = np.asarray(first, np.float32), np.asarray(second, np.float32)
         self._vectors[hash(pair[0].tobytes())] = pair
 
@@ -102,7 +102,7 @@ class _SameNeighbours(Agreement):
 
 
 def _nearest(vectors: Array) -> Array:
-    """For each vector, the number of the likest other one. They have a length of 1."""
+    """The index of each unit vector's nearest neighbour."""
     found = []
     for start in range(0, len(vectors), _VECTORS_AT_ONCE):
         cosines = vectors[start : start + _VECTORS_AT_ONCE] @ vectors.T

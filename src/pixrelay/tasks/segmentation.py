@@ -22,11 +22,11 @@ from pixrelay.tasks.classification import has_shown_logits, lies_between_0_and_1
 from pixrelay.tensors import FLOATS, Array, byte_total, datatype_of
 
 _MAP_NAMES = ("out", "logits")  # torchvision's and transformers'
-_MASK_COPIES = 3  # as it is made, as it is turned, and as a PNG of noise
+_MASK_COPIES = 3  # as made, as turned upright, and as a PNG at its worst
 _COUNTED_AT_ONCE = 1 << 18  # pixels; numpy widens each to eight bytes
-_SPECK = 0.001  # of a photo: a class with less comes and goes with any rounding
-_ROUGHER = 1.5  # how much more a map must change from class to class than from cell to cell
-_MOST_UNCLAIMED = 0.01  # of a trial photo's map
+_SPECK = 0.001  # a class with less of the photo than this is rounding noise
+_ROUGHER = 1.5  # how much more a map must vary across classes than across pixels
+_MOST_UNCLAIMED = 0.01  # the share of a trial photo's pixels that may be in no class
 
 
 class Segmentation(Task):
@@ -39,7 +39,7 @@ class Segmentation(Task):
 
     @classmethod
     def recognises(cls, model: Traits, observed: Specs) -> bool:
-        """A map alone may be a picture or depths, and one of several may be any feature map."""
+        """Needs a label for each channel: a map alone may be an image, depths or features."""
         maps = observed if len(observed) == 1 else [s for s in observed if s.name in _MAP_NAMES]
         has_a_label_each = model.labels and any(
             len(spec.shape) == 4 and spec.shape[1] == len(model.labels) and spec.dtype in FLOATS
@@ -120,14 +120,14 @@ class Segmentation(Task):
 
 
 def _class_axes(model: Traits, name: str, shape: Sequence[int]) -> set[int]:
-    """Which of the axes 1 and 3 could hold the classes, as the others have the image's shape."""
+    """Which of axes 1 and 3 could hold the classes, judged by the shape of the other two."""
     stated = next((s.shape for s in model.outputs if s.name == name and len(s.shape) == 4), shape)
     height, width = model.recipe.size if model.recipe else (1, 1)
 
     def are_sides(rows: int, columns: int) -> bool:
         return rows == columns or abs(rows * width - columns * height) < max(height, width)
 
-    # Sizes that follow the input's are no classes.
+    # A dynamic axis follows the input's size, so it doesn't hold the classes.
     for sizes in (stated, shape):
         if len(fixed := {axis for axis in (1, 3) if sizes[axis] != -1}) == 1:
             return fixed
@@ -135,7 +135,7 @@ def _class_axes(model: Traits, name: str, shape: Sequence[int]) -> set[int]:
 
 
 def _check_class_axis(info: ModelInfo, name: str, maps: Array) -> None:
-    """Where the sizes don't tell, the values may: neighbouring cells are alike, and classes not."""
+    """If the shape is ambiguous, uses the values: adjacent pixels are alike, and classes aren't."""
     if maps.shape[1] == 1 or _class_axes(info, name, maps.shape) == {1}:
         return
     first, last = (_roughness(maps, axis) for axis in (1, 3))
@@ -159,7 +159,7 @@ def _check_probabilities(maps: Array) -> None:
                 f"its map runs from {maps.min():.3g} to {maps.max():.3g}, so it holds no "
                 "probabilities; scale it in the model, or use --task raw"
             )
-    # Without a class for the background, the likeliest class would take all of that.
+    # With no background class, background pixels would go to the likeliest object class.
     elif ((maps.max(1) < 0.5) & (abs(maps.sum(1) - 1) > 0.02)).mean() > _MOST_UNCLAIMED:
         raise ModelError(
             "each class has a probability of its own, and some pixels are in no class; give "
@@ -168,14 +168,14 @@ def _check_probabilities(maps: Array) -> None:
 
 
 def _even_chance(maps: Array, info: ModelInfo) -> float:
-    """For a map of one class. A softmax says nothing of that, so the values must then tell."""
+    """The threshold for a one-class map: 0.5 for probabilities, and 0 for logits."""
     is_known = info.scores in ("none", "sigmoid")
     are_chances = info.scores == "none" if is_known else not has_shown_logits(maps, info)
     return 0.5 if are_chances else 0
 
 
 class _File(io.BytesIO):
-    """Pillow writes a PNG in blocks, so a large one can be given up between them."""
+    """Pillow writes a PNG in blocks, so an abandoned request can stop between them."""
 
     def write(self, block: Any) -> int:
         stop_if_abandoned()
@@ -211,7 +211,7 @@ class _SameMasks(Agreement):
             np.bincount(pixels.ravel(), minlength=len(numbers))[1:]
             for pixels in (one, other, one[one == other])
         )
-        # Each class counts alike, or the large ones would hide the loss of a small object.
+        # Weight classes equally, or large ones would hide the loss of a small object.
         counted = np.maximum(in_one, in_other) >= _SPECK * one.size
         overlap = in_both[counted] / (in_one + in_other - in_both)[counted]
         self._counts.append((float(overlap.sum()), len(overlap)))

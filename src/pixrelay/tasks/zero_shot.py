@@ -1,6 +1,6 @@
 """A two-tower model classifies among the labels that a request names, as transformers does.
 
-It is no task of a model, but of a request: any with `candidate_labels`.
+This task belongs to a request, not to a model: any request with `candidate_labels` gets it.
 """
 
 from collections.abc import Mapping

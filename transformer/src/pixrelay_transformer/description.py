@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 class Description:
     metadata: dict[str, Any]  # as the predictor sent it
     fingerprint: str | None  # None: the predictor is not pixrelay
-    info: ModelInfo  # as we serve it
+    info: ModelInfo  # with our overrides applied
     remote_name: str
-    asked_version: str  # empty: it is of the version that has the largest share
+    asked_version: str  # empty: the version with the largest traffic share
     remote_outputs: tuple[TensorSpec, ...]
     reads_payloads: bool
     makes_masks: bool
-    image_input: TensorSpec  # as images cross the hop
+    image_input: TensorSpec  # the form in which images cross the hop
 
     def matches(self, other: "Description") -> bool:
         """Whether work prepared for this model is right for the other."""
@@ -51,17 +51,18 @@ async def describe_model(
     settings: TransformerSettings,
     known: Description | None,
 ) -> Description:
-    """`known` is an earlier description of this model, of any version."""
+    """Fetches a model's description. `known` is an earlier one, of any version."""
     remote_name = known.remote_name if known else name
     try:
         metadata = await connection.metadata(remote_name, version, headers)
     except NotFoundError:
         if version:
             raise
-        # KServe's controller tells the transformer the service's name, and the predictor nothing.
+        # KServe's controller passes the service's name to the transformer only, so the predictor
+        # may know its one model by another name.
         names = await connection.names(headers) if settings.model_name else None
         if names is None and settings.model_name and settings.predictor_protocol == "v1":
-            metadata = {"name": name}  # it may have no route but :predict; take the user's word
+            metadata = {"name": name}  # :predict may be its only route, so trust --model-name
         elif names and len(names) == 1:
             remote_name = names[0]
             metadata = await connection.metadata(remote_name, "", headers)
@@ -143,7 +144,7 @@ def _read(metadata: dict[str, Any], fingerprint: str | None) -> ModelInfo:
 
 
 def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-    """Another server's predictions need not be what its v2 metadata says: trust the plain case."""
+    """Another server's v1 predictions may not match its v2 metadata. Trust one numeric output."""
     return outputs if len(outputs) == 1 and outputs[0].dtype != "BYTES" else ()
 
 
@@ -160,20 +161,20 @@ def _our_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:
         recipe_problem=stated.recipe_problem,
         has_built_in_labels=stated.has_built_in_labels,
     )
-    if stated.shown_recipe and not stated.recipe:  # it resizes by itself, and the rest is open
+    if stated.shown_recipe and not stated.recipe:  # the model resizes, but its scaling is unknown
         facts = replace(facts, recipe=stated.shown_recipe, has_unknown_levels=True)
-    if stated.recipe_problem:  # the predictor may know its levels, but we don't
+    if stated.recipe_problem:  # the predictor may know the pixel scaling, but it publishes none
         facts = with_doubted_levels(facts, overrides, stated.recipe_problem)
     model = overridden(facts, overrides)
     return _served(stated, replace(model, recipe=None) if model.has_unknown_levels else model)
 
 
 def _foreign_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:
-    """Before a server that describes no input, we stand in for KServe's sample transformer."""
+    """If the server describes no input, use ImageNet's recipe like KServe's sample transformer."""
     facts = Facts(**stated.traits())
     match facts.inputs:
         case [TensorSpec(_, [rows, -1, height, width]) as spec] if width not in {1, 3}:
-            # Its channels are left free, and its shape is not enforced here.
+            # The channel count is dynamic, so assume RGB. This shape is not enforced here.
             facts = replace(facts, inputs=(replace(spec, shape=(rows, 3, height, width)),))
     said = overridden(facts, overrides)
     model = with_defaults(said)

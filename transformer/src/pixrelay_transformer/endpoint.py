@@ -31,8 +31,8 @@ _PROBE_WHILE_UNREADY = 0.05
 _SLOW_PROBE = 1.0
 _SLOW_PROBES_TO_GIVE_UP = 2  # in a row, while another address is ready
 _REFRESH_EVERY = 5.0
-_BACK_OFF = 0.05  # how long a predictor counts as full after a 429, unless it answers first
-MAX_MODELS = 1024  # whose descriptions are kept: someone else's predictor may answer to any name
+_BACK_OFF = 0.05  # seconds that a predictor counts as full after a 429, unless a call succeeds
+MAX_MODELS = 1024  # bounds the description cache: a third-party predictor may accept any name
 
 
 def _connect(protocol: str, target: Target) -> Connection:
@@ -77,11 +77,11 @@ class Endpoint:
         return LAZY_LOADING in self.connection.extensions
 
     def holds(self, model: str) -> bool:
-        """Whether a request for the model would find it loaded, as far as we know."""
+        """Whether the model is loaded there, as far as we know."""
         return not self.is_lazy or model in self.holdings.models
 
     def has_described(self, model: str) -> bool:
-        """Recently: after an upload, a lazy predictor's next description takes a conversion."""
+        """Whether the metadata is fresh. After an upload, fetching it may trigger a conversion."""
         return (model, "") in self._descriptions and any(model == n for n, _ in self._authorised)
 
     def is_describing(self, model: str) -> bool:
@@ -115,7 +115,7 @@ class Endpoint:
         return outputs
 
     def refuses_our_key(self, refusal: errors.PixrelayError) -> bool:
-        """If so, the caller is not to blame, and this address is unready until it takes our key."""
+        """Whether our own key was refused. If so, this address is unready until it is accepted."""
         if not (self._own_headers() and isinstance(refusal, errors.WrongKeyError)):
             return False
         if not self._has_logged_key:
@@ -129,7 +129,8 @@ class Endpoint:
 
     async def description(self, name: str, version: str, headers: Headers) -> Description:
         if not self._is_cached_for(name, version, headers):
-            # Callers that arrive together share one answer, and a slow model holds up no other.
+            # Concurrent callers share one fetch. The lock is per model, so a slow one blocks no
+            # other.
             async with self._describing.setdefault(name, asyncio.Lock()):
                 if not self.answering:  # it went away while we waited for the lock
                     raise errors.UnreachableError(self.failure)
@@ -139,7 +140,7 @@ class Endpoint:
         return self._descriptions[name, version]
 
     def describe_ahead(self, name: str, headers: Headers) -> None:
-        """In the background, and one model at a time."""
+        """Prefetches the description in the background, one model at a time."""
 
         async def describe() -> None:
             try:
@@ -151,7 +152,7 @@ class Endpoint:
             self._describing_ahead = asyncio.create_task(describe())
 
     async def _learn_extensions(self, headers: Headers) -> None:
-        """It may take a caller's headers: the transformer need not have the predictor's key."""
+        """`headers` may be a caller's, since the transformer may not have the predictor's key."""
         if not self._knows_extensions:
             with suppress(errors.PixrelayError):
                 await self.connection.read_extensions(headers)
@@ -160,9 +161,9 @@ class Endpoint:
     async def choose(
         self, name: str, version: str, headers: Headers, *, draws: bool
     ) -> Description:
-        """Describes the given version; else one drawn by traffic if `draws`, or the main one."""
+        """Describes `version`, else one drawn by traffic share if `draws`, else the main one."""
         main = await self.description(name, "", headers)
-        if not main.info.traffic:  # it is in no repository of ours, so one description must do
+        if not main.info.traffic:  # not from a pixrelay repository, so one description covers all
             main.info.check_version(version)
             return main
         wanted = version or (main.info.draw_version() if draws else main.info.version)
@@ -181,7 +182,7 @@ class Endpoint:
         return REPOSITORY in self.connection.extensions
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
-        if self.is_lazy and not self._settings.model_name:  # a description may take a conversion
+        if self.is_lazy and not self._settings.model_name:  # describing it may trigger a conversion
             await self.connection.check_ready(name, version, headers)
         else:
             await self.choose(name, version, headers, draws=False)
@@ -203,7 +204,8 @@ class Endpoint:
     async def _describe(self, name: str, version: str, headers: Headers) -> None:
         known = self._descriptions.get((name, version)) or self._descriptions.get((name, ""))
         found = await describe_model(self.connection, name, version, headers, self._settings, known)
-        self._descriptions.pop((name, version), None)  # the longest unused come first
+        # Reinserted last, so the oldest is evicted first.
+        self._descriptions.pop((name, version), None)
         self._descriptions[name, version] = found
         self._authorised.add((name, credentials := credentials_in(headers)))
         if credentials == credentials_in(self._own_headers()):
@@ -212,15 +214,16 @@ class Endpoint:
             self.forget(next((other for other, _ in self._descriptions if other != name), ""))
 
     async def _refresh_metadata(self) -> None:
-        """Another server checks no fingerprint, so only this notices that its model changed."""
+        """Polls for model changes, since a third-party server checks no fingerprint."""
         while True:
             await asyncio.sleep(_REFRESH_EVERY)
             self._authorised.clear()
-            # Another pod may have the address now. Other servers are spared the question.
+            # Another pod may have the address by now, so ask again. A third-party server is asked
+            # only once.
             self._knows_extensions &= not self.connection.extensions
             if self.ready:
                 await self._learn_extensions(self._own_headers())
-            if self.is_lazy:  # it has too many to poll, so each is read again when it is next used
+            if self.is_lazy:  # too many models to poll, so each is refetched on its next use
                 self._open_to_us.clear()
                 continue
             for (name, version), known in list(self._descriptions.items()):
@@ -244,7 +247,7 @@ class Endpoint:
                 changed = monotonic()
                 state = "ready" if self.ready else "not ready"
                 log.info("the predictor at %s is %s", self.target.address, state)
-            # Quick at first, since a start or a restart is most likely over soon.
+            # Probe often at first, since a start or a restart is usually over soon.
             eager = min(_PROBE_WHILE_UNREADY + (monotonic() - changed) / 50, _PROBE_WHILE_READY)
             await asyncio.sleep(_PROBE_WHILE_READY if self.ready else eager)
 
@@ -252,11 +255,11 @@ class Endpoint:
         try:
             self.ready, self.answering, self.failure = await self._ready_or_time_out(), True, ""
         except (errors.UnreachableError, errors.DeadlineError) as error:
-            # One failure may be one pod's, of several behind this address.
+            # Tolerate one failure, since several pods may be behind this address.
             self.answering &= not self.failure and isinstance(error, errors.UnreachableError)
             self.ready, self.failure = False, str(error)
             self._forget_all()  # whatever comes back may be another server
-            if isinstance(error, errors.DeadlineError):  # its node may be gone: free its calls
+            if isinstance(error, errors.DeadlineError):  # its node may be gone: end in-flight calls
                 silent = self.connection
                 self.connection = _connect(self._settings.predictor_protocol, self.target)
                 await silent.close()
@@ -279,7 +282,7 @@ class Endpoint:
     async def _is_ready(self) -> bool:
         if not await self.connection.ready():
             return False
-        if self._own_headers() and not self.ready:  # a probe needs no key, and a listing does
+        if self._own_headers() and not self.ready:  # probes need no key, so test ours on a listing
             try:
                 await self.connection.names(self._own_headers())
             except errors.PixrelayError as error:

@@ -29,5 +29,5 @@ class Forwarding:
 
 
 def credentials_in(forwarded: Headers) -> frozenset[tuple[str, str]]:
-    """Any of these may be what lets a caller in."""
+    """The forwarded headers that might authorise a caller: all but the request and trace ids."""
     return frozenset(item for item in forwarded.items() if item[0] not in IDENTIFIERS)

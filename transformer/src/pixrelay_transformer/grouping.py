@@ -1,8 +1,8 @@
 """Sends requests that are ready at the same moment to a pixrelay predictor in one gRPC call.
 
-Nothing waits here: a group is what one turn of the event loop brought for one model, with the
-same credentials. A request that is alone, or whose group's call is refused as a whole, makes a
-plain call. So a group only ever saves work, and each request gets the outcome that it would alone.
+No timer is used: a group is the requests that one turn of the event loop brought for one model,
+with the same credentials. A lone request makes a plain call, and so does each member of a group
+that is refused as a whole. So grouping saves work, and never changes a request's outcome.
 """
 
 import asyncio
@@ -22,22 +22,23 @@ from pixrelay.protocol.headers import TIMEOUT
 from pixrelay.tensors import Tensors, byte_total
 from pixrelay_transformer.forwarding import credentials_in
 
-_MOST_BYTES = 10 << 20  # a burst of photos of 224 by 224
+_MOST_BYTES = 10 << 20  # about 16 FP32 tensors of 224 x 224
 _LARGEST_MEMBER = 2 << 20  # beyond this, copying the bytes costs far more than the call
-_PAUSE = 30.0  # without groups, after one was refused or cut off, as a proxy may do to every one
+# Seconds without grouping after a group's call fails, since a proxy may fail them all.
+_PAUSE = 30.0
 
 
 @dataclass(slots=True, eq=False)
 class _Member:
-    sent: Inference | None  # until it is encoded, so that a group keeps no tensor
+    sent: Inference | None  # cleared once encoded, so that a group keeps no tensor alive
     deadline: float
     reply: asyncio.Future[bytes | None]  # None: make a plain call
-    place: str | None = None  # in the group's message, once that is sent
+    place: str | None = None  # its index in the group's message, once that is sent
 
 
 @dataclass(slots=True, eq=False)
 class _Group:
-    shared: dict[str, str]  # the call's own headers, where a proxy can see them
+    shared: dict[str, str]  # sent as the call's headers, so that a proxy can see them
     members: list[_Member] = field(default_factory=list)
     size: int = 0
     call: "grpc.aio.UnaryStreamCall[list[groups.Part], bytes] | None" = None
@@ -94,7 +95,7 @@ class GroupingConnection(GrpcConnection):
             _release(group)
 
     def _leave(self, group: _Group, member: _Member) -> None:
-        """Ends the work on a request whose caller has gone. A deadline ends it there by itself."""
+        """Cancels a request whose caller has gone. The predictor enforces deadlines by itself."""
         if not (group.call and member.place and member.reply.cancelled()):
             return
         if member.deadline <= monotonic():
@@ -116,10 +117,10 @@ class GroupingConnection(GrpcConnection):
         try:
             await self._exchange(group)
         except (errors.OverloadedError, errors.DeadlineError):
-            pass  # about these requests, and not about groups
+            pass  # these errors don't mean that grouping is unsupported
         except errors.PixrelayError as error:
             waiting = [member.reply for member in group.members if not member.reply.done()]
-            if waiting:  # or else we ended the call ourselves
+            if waiting:  # if none is waiting, we ended the call ourselves
                 self._paused_until = monotonic() + _PAUSE
             if isinstance(error, errors.UnreachableError):  # the hop decides on a retry
                 for reply in waiting:
@@ -156,7 +157,7 @@ def _part(member: _Member) -> groups.Part:
 
 
 def _encode_and_drop(parts: list[groups.Part]) -> bytes:
-    """A call keeps its request until the last reply, when most of it is no longer claimed."""
+    """Frees the tensors, which gRPC would keep, unclaimed, until the last reply."""
     message = groups.encode(parts)
     parts.clear()
     return message

@@ -1,4 +1,4 @@
-"""The models that a lazy predictor has in memory. It is asked only when requests need to know."""
+"""The models that a lazy predictor has in memory. The list is fetched only on demand."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ class Holdings:
         return monotonic() - self._read_at
 
     def refresh(self, connection: Connection, headers: Headers) -> asyncio.Task[None]:
-        """Callers share the read that is under way."""
+        """Concurrent callers share one fetch."""
         if not self._reading or self._reading.done():
             self._reading = asyncio.create_task(self._read(connection, headers))
         return self._reading

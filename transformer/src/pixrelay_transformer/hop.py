@@ -1,8 +1,8 @@
-"""Calls to the predictor, and every retry of them. Inference changes nothing, so it can repeat.
+"""Calls to the predictor, and all their retries. Inference is idempotent, so retrying is safe.
 
-A call that fails goes again, to the same address or another. When no address has the model that a
-request was prepared for, the request starts again with the model that is there now. Both draw on
-one budget for the request, and end at its deadline.
+A failed call is retried at the same address or another. If no address still has the model that a
+request was prepared for, the request is prepared again for the current model. Both kinds of retry
+count against one limit for the request, and stop at its deadline.
 """
 
 from collections.abc import Awaitable, Callable
@@ -30,14 +30,14 @@ from pixrelay_transformer.pool import Pool
 T = TypeVar("T")
 
 _MAX_ATTEMPTS = 34 * WINDOW  # attempts that a request's parts may make without one answer
-_MAX_LOST = 3  # connections that one call may lose: it may be the call that crashes predictors
-_MAX_STALE = 8  # refusals from one address, behind which old and new pods may alternate
-_WAIT_FOR_SPARE = 5.0  # seconds, and at most half of what a request has left
+_MAX_LOST = 3  # lost connections per call; the call itself may be what crashes predictors
+_MAX_STALE = 8  # stale-model refusals per address; old and new pods may alternate behind it
+_WAIT_FOR_SPARE = 5.0  # seconds, and at most half of the request's remaining time
 _PART_BYTES = 4_000_000  # under gRPC's default limit of 4 MiB, which other predictors keep
 
 
 class _SendAgainError(errors.PixrelayError):
-    """The same address may yet take the call."""
+    """Retry at the same address, where another pod may take the call."""
 
 
 class RemoteModel(Servable):
@@ -89,7 +89,7 @@ class Hop(RemoteRunner):
 
     def check_room(self) -> None:
         name = self._description.info.name
-        if self._pool.candidates(name)[0].is_full(name):  # one with room would come first
+        if self._pool.candidates(name)[0].is_full(name):  # one with room would have ranked first
             raise errors.OverloadedError("the predictor's queue is full; retry soon")
 
     def rows_per_part(self, row_bytes: int, *, images: bool) -> int | None:
@@ -142,7 +142,7 @@ class Hop(RemoteRunner):
                 raise errors.UnavailableError("the model is still loading; retry soon") from None
             raise
         except errors.StaleModelError as error:
-            if not sent.fingerprint:  # another server means something else by its 412
+            if not sent.fingerprint:  # a third-party server's 412 means something else
                 raise errors.ModelError(str(error)) from None
             refused.append(endpoint)
             if refused.count(endpoint) < _MAX_STALE:
@@ -165,7 +165,7 @@ class Hop(RemoteRunner):
         except errors.NotFoundError:
             if version == sent.version:
                 raise
-            endpoint.forget(name)  # we drew the version, and the caller will take another
+            endpoint.forget(name)  # we chose this version, not the caller, so another will do
             return False
         return self._description.matches(there)
 
@@ -173,7 +173,7 @@ class Hop(RemoteRunner):
 async def on_any(
     pool: Pool, model: str, work: Callable[[Endpoint], Awaitable[T]], call: Call | None = None
 ) -> T:
-    """Does `work` at the best address for the model, and again for as long as that may help."""
+    """Runs `work` at the best address for the model, and retries while that may help."""
     tried: set[Endpoint] = set()
     lost, is_stale = 0, False
     while True:
@@ -205,7 +205,7 @@ async def on_any(
             # Midway through a rollout, another pod may have what this one lacks.
             is_stale |= isinstance(error, errors.StaleModelError)
             if all(e is endpoint or e in tried for e in candidates if e.ready):
-                if is_stale:  # so some pod has the model, in another form
+                if is_stale:  # some pod has the model, but with another fingerprint
                     raise errors.StaleModelError("the model has been replaced") from None
                 raise
         tried.add(endpoint)

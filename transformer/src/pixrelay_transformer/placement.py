@@ -1,12 +1,12 @@
 """Which predictor a request goes to.
 
-Predictors that hold every model are balanced by their calls in flight. Lazy ones hold only some,
-so a model stays where it is loaded, and several pods hold more models than one could:
+Predictors that load every model are balanced by their in-flight calls. Lazy predictors load only
+some, so requests follow the model, and together the pods hold more models than one could:
 
-- A model that no predictor holds goes to its home, which rendezvous hashing chooses. Every
-  transformer finds the same home, and a pod that comes or goes moves only its own share.
-- A model that keeps its holders busy is tried on the next pod, which then holds it too.
-- Requests that overlap no other go to one holder, so that a copy that is no longer needed idles.
+- A model that is loaded nowhere goes to the pod that rendezvous hashing picks. Every transformer
+  picks the same pod, and adding or removing a pod moves only that pod's share.
+- When a model keeps all its pods busy, a request goes to a spare pod, which loads it too.
+- Without concurrency, all requests go to one pod, so that surplus copies go idle.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from pixrelay_transformer.endpoint import Endpoint
 
-_HOT = 4  # calls in flight for one model, on each of its holders
+_HOT = 4  # a model is hot when every pod that holds it has this many in-flight calls for it
 
 
 def ranked(model: str, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
@@ -24,12 +24,13 @@ def ranked(model: str, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
             endpoints, key=lambda e: (not e.ready, e.is_full(model), e.in_flight, e.last_used)
         )
     spare = spare_for(model, endpoints)
-    # Its description may take a conversion, which no request should wait for needlessly.
+    # Describing a model may trigger a conversion, so use the spare only once that is done.
     first = spare if spare and spare.has_described(model) else None
 
     def rank(endpoint: Endpoint) -> tuple[object, ...]:
         holds = endpoint.holds(model)
-        calls = endpoint.calls[model] if holds else 0  # those that wait for a load share it
+        # Calls that wait for one load should stay together.
+        calls = endpoint.calls[model] if holds else 0
         usable = not endpoint.ready, endpoint.is_full(model)
         return *usable, endpoint is not first, not holds, calls, _distance(model, endpoint)
 
@@ -37,7 +38,7 @@ def ranked(model: str, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
 
 
 def spare_for(model: str, endpoints: Sequence[Endpoint]) -> Endpoint | None:
-    """A predictor that should load this hot model too. It gets one request until it has."""
+    """A predictor that should also load this hot model. It gets one request until it has."""
     holders = [e for e in endpoints if e.ready and e.holds(model)]
     if not holders or min(holder.calls[model] for holder in holders) < _HOT:
         return None

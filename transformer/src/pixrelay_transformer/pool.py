@@ -32,7 +32,8 @@ _WARN_EVERY = 30.0
 # The retry budget covers all that was in flight on a pod that died. Five successes add one retry.
 _RETRY_BUDGET = 512.0
 _RETRIES_PER_SUCCESS = 0.2
-# The ages, in seconds, of a list of the models that a lazy predictor holds.
+# The ages, in seconds, at which a lazy predictor's list of loaded models is fetched again: if no
+# list has the model, if one has, and when a list is too old to count.
 _FRESH_HOLDINGS = 0.1
 _REREAD_HOLDINGS = 2.0  # in the background
 _TRUST_HOLDINGS = 10.0
@@ -65,19 +66,19 @@ class Pool:
         return any(endpoint.ready for endpoint in self._endpoints.values())
 
     def candidates(self, model: str) -> list[Endpoint]:
-        """Those that answer, best first."""
+        """The endpoints that answer probes, best first."""
         usable = [endpoint for endpoint in self._endpoints.values() if endpoint.answering]
         if not usable:
             raise self.unreachable()
         return placement.ranked(model, usable) if len(usable) > 1 else usable
 
     async def locate(self, model: str, headers: Headers) -> None:
-        """Learns what `candidates` needs to know of lazy predictors, before a request."""
+        """Refreshes which lazy predictors hold the model, so that `candidates` can rank them."""
         ready = [endpoint for endpoint in self._endpoints.values() if endpoint.ready]
         lazy = [endpoint for endpoint in ready if endpoint.is_lazy]
         if len(ready) < 2 or not lazy:
             return
-        # A model that seems to be nowhere is worth a fresh look: the alternative is a load.
+        # If no predictor seems to hold the model, wait for fresh lists: that may save a load.
         is_held = any(e.holds(model) and e.holdings.age < _TRUST_HOLDINGS for e in lazy)
         oldest = _REREAD_HOLDINGS if is_held else _FRESH_HOLDINGS
         reads = [e.holdings.refresh(e.connection, headers) for e in lazy if e.holdings.age > oldest]
@@ -87,7 +88,7 @@ class Pool:
             spare.describe_ahead(model, headers)
 
     def is_spare(self, endpoint: Endpoint, model: str) -> bool:
-        """Whether it would load the model only to relieve others, which could answer instead."""
+        """Whether the endpoint would load the model only to relieve others that already hold it."""
         if endpoint.holds(model):
             return False
         return endpoint is placement.spare_for(model, [*self._endpoints.values()])
@@ -105,7 +106,7 @@ class Pool:
         cause = failure or "; ".join({e.failure for e in self._endpoints.values() if e.failure})
         if self._resolved and not any(self._resolved.values()):
             cause = cause or "the name has no address"
-        if cause and monotonic() - self._warned > _WARN_EVERY:  # no cause: the first probe is out
+        if cause and monotonic() - self._warned > _WARN_EVERY:  # empty until the first probe ends
             self._warned = monotonic()
             where = ", ".join(target.address for target in self._targets)
             log.warning(
@@ -151,7 +152,7 @@ class Pool:
         for endpoint in [endpoint for endpoint in self._draining if not endpoint.in_flight]:
             self._draining.remove(endpoint)
             await endpoint.close()
-        # DNS may fail or lag, so an address that has left it is kept while nothing replaces it.
+        # DNS may fail or lag, so keep a delisted address that answers until a listed one is ready.
         replaced = any(self._endpoints[target].ready for target in listed)
         for target in self._endpoints.keys() - listed:
             if replaced or not self._endpoints[target].answering:

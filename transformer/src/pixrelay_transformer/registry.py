@@ -32,7 +32,7 @@ class RemoteRegistry(Registry):
         self._composer = Composer(settings)
         self._composed = lru_cache(MAX_MODELS)(self._compose)
         self._maintenance: asyncio.Task[None] | None = None
-        # A bad file stops start-up, and not the first request.
+        # Fail on a bad config at start-up, rather than on the first request.
         overridden(Facts(), overrides_for(settings.model_name or "", settings))
 
     async def start(self) -> None:
@@ -53,7 +53,8 @@ class RemoteRegistry(Registry):
     async def names(self, headers: Headers) -> list[str]:
         sent = self._forwarding.headers(headers)
         if name := self._settings.model_name:
-            if not self._forwarding.keys.now():  # the predictor's may be what guards the name
+            # We have no key, so let the predictor check the caller's.
+            if not self._forwarding.keys.now():
                 with suppress(NotFoundError, UnavailableError, ModelError, BadInputError):
                     await self._find(name, "", headers)
             return [name]
@@ -87,7 +88,7 @@ class RemoteRegistry(Registry):
         return None if self._settings.model_name else await on_any(self._pool, "", ask)
 
     async def control(self, action: Action, name: str, headers: Headers) -> None:
-        """It reaches one predictor."""
+        """Loads or unloads the model on one predictor only."""
         await self._check_serves(name, headers)
         sent = self._forwarding.headers(headers)
 

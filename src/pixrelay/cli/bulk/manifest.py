@@ -1,4 +1,4 @@
-"""What a bulk run was begun with. Every shard, and every later start, must agree with it."""
+"""A bulk run's settings. Every shard, and every restart, must match them."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.stores import PATIENCE, NoSuchFileError, Place, retried
 
 NAME = "_pixrelay.json"  # Parquet's readers skip a name that begins with an underscore.
-_FORMAT_VERSION = 1  # of this file, the parts' names and columns, and the choice of a file's shard
+_FORMAT_VERSION = 1  # covers this file, the parts' names and columns, and how files are sharded
 
 
 class Model(BaseModel):
@@ -27,7 +27,8 @@ class Model(BaseModel):
 
     @classmethod
     def of(cls, info: ModelInfo, version: str | None) -> Self:
-        # The size of a batch changes no answer. Another server's versions come and go.
+        # Leave out the batch size, which changes no answer, and the list of versions, which changes
+        # on a third-party server.
         settings = replace(info, max_batch_size=0, versions=(), digest="").fingerprint
         return cls(name=info.name, version=version, digest=info.digest, settings=settings)
 

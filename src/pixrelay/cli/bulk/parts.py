@@ -1,8 +1,8 @@
 """One shard's Parquet files, and the paths that have a row in them.
 
-A shard's parts are numbered, and a part is created only if its number is free. Whoever writes
-number N has read all those before it, and leaves their paths out. So no row is repeated, even if
-two processes run one shard, or the last upload of a killed process arrives after the restart.
+A shard's parts are numbered, and a part is created only if its number is free. The writer of part N
+has read all earlier parts, and skips their paths. So no row is repeated, even if two processes run
+one shard, or a killed process's last upload arrives after the restart.
 """
 
 import io
@@ -26,7 +26,7 @@ from pixrelay.stores import PATIENCE, Place, retried
 
 PART_NAME = re.compile(r"part-(?P<shard>\d{5,})-(?P<number>\d{6,})\.parquet")
 _MOST_ROWS, _MOST_BYTES = 5000, 8 << 20  # Writing a part takes several times its size in memory.
-# The first parts come soon, so that a run that is killed often still makes progress.
+# The first parts are written early, so that a run that is often killed still makes progress.
 _FIRST_SECONDS, _MOST_SECONDS = 1.0, 60.0
 _TYPES = {"prediction": pa.string(), "embedding": pa.list_(pa.float32())}
 
@@ -122,7 +122,7 @@ class Parts:
 
 
 class _PathSet:
-    """In a temporary database, which SQLite moves to a nameless file once it passes 2 MB."""
+    """A set in a temporary SQLite database, which spills to an unnamed file above 2 MB."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)

@@ -26,7 +26,7 @@ from pixrelay.protocol.options import CANDIDATE_LABELS
 from pixrelay.stores import Place
 from pixrelay.stores.places import is_url
 
-_MOST_DEFERRED_IN_A_ROW = 100  # This many point to the store, and not to the files.
+_MOST_DEFERRED_IN_A_ROW = 100  # So many failures in a row mean that the store is at fault.
 
 
 @dataclass
@@ -46,7 +46,7 @@ class BulkRun:
                 raise StartupError(f"there is no file or folder at {place}")
         manifest = await in_daemon_thread(Manifest.read, self.output) or await self._begin()
         manifest.check_run(self.shard.of, self.options, self.places)
-        # The run's version is named, since it may have lost its traffic since the first start.
+        # Name the run's version, since it may have lost its traffic share since the run began.
         async with self._client(self.server["version"] or manifest.model.version) as client:
             labeller = await self._connect(client, manifest)
             parts = Parts(self.output, self.shard, manifest.column)
@@ -68,7 +68,7 @@ class BulkRun:
         return AsyncClient(**server)
 
     async def _begin(self) -> Manifest:
-        """Tries a photo of ours first, so that a wrong model or option doesn't fill the rows."""
+        """Sends a test photo first, so that a wrong model or option fails before any row exists."""
         async with self._client(self.server["version"]) as client:
             labeller = Labeller(client, self.concurrency, self.server["timeout"])
             info = await labeller.connect()
@@ -111,7 +111,7 @@ class BulkRun:
         writing = asyncio.create_task(asyncio.sleep(0))
 
         async def write_part() -> None:
-            """Starts it in the background, so that the server doesn't wait for the upload."""
+            """Writes in the background, so that the server doesn't idle during the upload."""
             nonlocal writing
             await writing
             writing = asyncio.create_task(asyncio.to_thread(parts.write, parts.take()))
@@ -119,7 +119,7 @@ class BulkRun:
         async def keep(record: Record) -> None:
             nonlocal deferred_in_a_row
             progress.advance(task)
-            if not record.is_final:  # A row would keep it from being tried again.
+            if not record.is_final:  # Write no row, so that the next run retries the file.
                 click.echo(printable(f"{record.path}: {record.error}"), err=True)
                 self._counts["deferred"] += 1
                 if (deferred_in_a_row := deferred_in_a_row + 1) >= _MOST_DEFERRED_IN_A_ROW:

@@ -25,7 +25,8 @@ def create_app(plane: DataPlane) -> ASGIApp:
     router = Router([route for module in modules for route in module.ROUTES])
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        scope.update(app=app, plane=plane)  # with an app in its scope, the router raises its 404
+        # With `app` set, the router raises its 404 for us to format.
+        scope.update(app=app, plane=plane)
         try:
             await router(scope, receive, send)
             return

@@ -18,7 +18,7 @@ SENDER = "pixrelay.sender"  # the ASGI extension by which our listener gives a S
 
 @dataclass(slots=True)
 class Sender:
-    """What ASGI tells only at the cost of a task and a timer for each request."""
+    """The sender's state. Getting it through ASGI would cost each request a task and a timer."""
 
     hung_up: asyncio.Future[None]
     finished: bool = False  # the whole body is here
@@ -69,7 +69,7 @@ async def _inflate(data: bytes, call: Call, limit: int) -> bytes:
 
 
 def inflated(data: bytes, limit: int) -> Iterator[bytes]:
-    """A gzip or deflate body in pieces, none empty, so that a bomb is stopped early."""
+    """Yields a gzip or deflate body in non-empty chunks, so that a zip bomb is stopped early."""
     inflater = zlib.decompressobj(zlib.MAX_WBITS + 32)  # 32 accepts gzip's header and zlib's
     size = 0
     while not inflater.eof:

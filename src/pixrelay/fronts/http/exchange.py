@@ -68,7 +68,7 @@ class HttpExchange(Exchange[bytes, Response]):
         return body
 
     async def json(self, value: Any) -> Response:
-        """Encoded off the event loop if it is large, as its first item at each level suggests."""
+        """Encodes off the event loop if it is large, judging by the first item at each level."""
         size, item = 1, value
         while isinstance(item, list | dict) and item:
             size *= len(item)
@@ -77,7 +77,10 @@ class HttpExchange(Exchange[bytes, Response]):
         return await offload_if(heavy, json_response, value)
 
     async def file(self, answer: Any, info: ModelInfo, *, unasked: bool) -> Response | None:
-        """The answer as a file, if `Accept` names its type first. `unasked`: a hook's, anyway."""
+        """The answer as a file if `Accept` names its type first, else None.
+
+        With `unasked`, a hook's file is returned whatever `Accept` says.
+        """
         is_mask = info.task == "segmentation" and files.is_mask(answer)
         if not (is_mask or files.is_file(answer)):
             return None
@@ -128,7 +131,7 @@ def headers_of(http: HTTPConnection) -> dict[str, str]:
 
 
 def authenticated(http: HTTPConnection) -> dict[str, str]:
-    """The headers of a request that has shown its key."""
+    """Checks the API key, and returns the request's headers."""
     plane_of(http).keys.check(headers := headers_of(http))
     return headers
 

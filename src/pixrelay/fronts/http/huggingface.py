@@ -52,7 +52,7 @@ class HuggingFace(HttpExchange):
         return await self._segments(class_map) if class_map else answer
 
     async def _segments(self, class_map: huggingface.ClassMap) -> list[JsonText]:
-        """Each class is a job of its own, so that the work ends with its caller."""
+        """Each class is a separate job, so that the work stops if the caller leaves."""
         call, segments = self.call, []
         with call.ticket.borrow() as claim, call.stage("postprocess"):
             await call.when_there_is_room(claim.grow, class_map.memory)

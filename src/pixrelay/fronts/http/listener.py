@@ -21,19 +21,19 @@ _H2C = b"\r\nUpgrade: h2c"
 _HEAD_END = b"\r\n\r\n"
 _MAX_PIPELINED = 32  # requests that wait behind another on their connection
 _KEEP_ALIVE = 75  # longer than the idle timeouts of load balancers, so that they close first
-_SHORTEST_DRAIN = 0.1  # lets a busy connection be told to close, where a bare close would race
+_SHORTEST_DRAIN = 0.1  # time to send Connection: close, as a bare close would race with a request
 _CLOSE_GRACE = 1.0  # for a request that is on its way when the ports close
 
 
 class _Connection(HttpToolsProtocol):
-    """Bounds what no handler waits for: headers, a refused request's body, and unread replies."""
+    """Limits what no route sees: headers, the body of a refused request, and unread replies."""
 
     plane: DataPlane
     _timer: asyncio.TimerHandle | None = None
     _release_reply: Callable[[], None] | None = None
     _in_head = _in_body = False
     _ignores_input = False  # no further request on this connection is read
-    _framing = 0  # bytes of headers, or of chunk sizes and trailers, since the last of a body
+    _framing = 0  # bytes of headers, chunk sizes and trailers since the last byte of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -54,7 +54,7 @@ class _Connection(HttpToolsProtocol):
             data = data.replace(_H2C, b"\r\nIgnored: h2c", 1)
         rest = memoryview(data)
         while rest and not (self._ignores_input or self.transport.is_closing()):
-            # Headers are fed up to their limit: only the parser knows where they end.
+            # Feed headers only up to their limit, since only the parser knows where they end.
             size = len(rest) if self._in_body else MAX_HEADER_BYTES - self._framing
             if head_end >= 0:  # so that the body stays in one piece
                 size, head_end = min(size, head_end + len(_HEAD_END)), -1
@@ -75,7 +75,7 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_head, self._in_body, self._framing = False, True, 0
         self._stop_timer()
-        if len(self.pipeline) >= _MAX_PIPELINED:  # HTTP has the caller send the others again
+        if len(self.pipeline) >= _MAX_PIPELINED:  # the client must resend the rest
             self._ignores_input, self.cycle.keep_alive = True, False
             return
         super().on_headers_complete()
@@ -177,8 +177,8 @@ class _ReplyTransport:
         self.is_closing = self._transport.is_closing
 
     def write(self, data: bytes) -> None:
-        """The headers wait for the body: one system call, and the caller wakes once."""
-        if self.is_closing():  # uvicorn tells only the last of a pipeline that the caller has gone
+        """Holds the headers until the body, so that there is one system call and one wake-up."""
+        if self.is_closing():  # uvicorn reports a hang-up only to the last pipelined request
             return
         if self._head is None and not data.startswith(STATUS_LINE[100]):
             self._head = data
@@ -189,7 +189,7 @@ class _ReplyTransport:
             self._transport.write(data)
 
     def close(self) -> None:
-        """Closing on a caller that still sends would reset it, with the reply unread."""
+        """Defers closing while the caller is still sending, as the reset would lose the reply."""
         if not ((connection := self._connection()) and connection.is_discarding()):
             self._transport.close()
 

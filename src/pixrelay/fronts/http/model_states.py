@@ -12,7 +12,7 @@ State = Literal["ready", "unloaded", "loading", "failed"]
 
 
 async def model_states(plane: DataPlane, headers: Headers) -> dict[str, State]:
-    """Of the models that are listed, and of those that are missing because they failed to load."""
+    """The listed models' states, and those of models left unlisted because they failed to load."""
     listed = await plane.registry.names(headers)
     if (index := await plane.registry.index(headers)) is None:
         return {name: await _asked_state(plane, name, headers) for name in listed}
@@ -24,7 +24,7 @@ async def model_states(plane: DataPlane, headers: Headers) -> dict[str, State]:
 
 
 async def _asked_state(plane: DataPlane, name: str, headers: Headers) -> State:
-    """Where there is no repository of ours, and so no index."""
+    """Finds the state by asking, for a service that has no repository index."""
     try:
         await plane.model_info(name, "", headers)
     except UnavailableError:

@@ -85,7 +85,7 @@ async def document(plane: DataPlane, headers: Headers, only: str | None = None) 
 async def _described(
     plane: DataPlane, headers: Headers, only: str | None
 ) -> tuple[list[ModelInfo], str]:
-    """With a note about the other models. One that isn't loaded is described only by its name."""
+    """The models to describe, and a note on the rest. An unloaded one is left out unless named."""
     states = await model_states(plane, headers)
     ready = [name for name, state in states.items() if state == "ready"]
     models = []
@@ -156,7 +156,7 @@ def _post(about: Json, request: Json, reply: Json, error: Json) -> Json:
 
 
 def _without_default(parameter: Json) -> Json:
-    """A viewer would fill the default in, and the query wins over the body's `parameters`."""
+    """Moves the default into the text: Swagger UI would send it, overriding the body's value."""
     schema = dict(parameter["schema"])
     default = schema.pop("default", None)
     stated = f" Default: `{jsontext.dumps(default).decode()}`." if default is not None else ""

@@ -86,7 +86,7 @@ def content(schema: Json, examples: Json, *, files: bool) -> Json:
 
 
 class Bodies:
-    """Only a hook knows what it reads, so a hooked model has no example that a hook would see."""
+    """A model's bodies. Only a hook knows what it reads, so none of the examples is for a hook."""
 
     def __init__(self, info: ModelInfo) -> None:
         self._info = info

@@ -13,7 +13,7 @@ from pixrelay.tasks import parameters_of
 
 
 def from_query(query: QueryParams, info: ModelInfo, of_route: Sequence[str]) -> Options:
-    """A list is a repeated key here, and becomes the JSON that a body would have held."""
+    """Converts a repeated key into the JSON list that a body would have held."""
     check_known(query, info, of_route)
     lists = (each["name"] for each in parameters_of(info) if each["schema"]["type"] == "array")
     return {

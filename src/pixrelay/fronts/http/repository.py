@@ -35,7 +35,7 @@ async def _control(action: Action, http: Request) -> Response:
 
 def _is_cross_origin(http: Request) -> bool:
     """Any page can make its visitor's browser send a POST. Other clients send neither header."""
-    if site := http.headers.get("sec-fetch-site"):  # it stays right behind a proxy that sets Host
+    if site := http.headers.get("sec-fetch-site"):  # unlike Origin, it works behind any proxy
         return site != "same-origin"
     origin = http.headers.get("origin")
     return origin is not None and origin.partition("://")[2] != http.headers.get("host")

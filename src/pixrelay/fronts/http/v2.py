@@ -60,7 +60,8 @@ class V2(HttpExchange):
         headers = {"content-type": "application/json"}
         if json_length is not None:
             headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(json_length)}
-        # Most libraries offer several codings unasked. One alone is a client that means it.
+        # Most libraries offer several encodings by default, so compress only if exactly one is
+        # named.
         if (coding := self.call.headers.get("accept-encoding", "").lower()) in _WINDOW_BITS:
             heavy = len(body) > MANY_NUMBERS
             body = await offload_if(heavy, zlib.compress, body, 1, _WINDOW_BITS[coding])
