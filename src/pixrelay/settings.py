@@ -88,28 +88,35 @@ class DescriptionSettings:
     """Settings that override what a model states about itself."""
 
     model_name: str | None = setting(
-        None, str, "Name in the routes. Default: the model's short name, or the predictor's models."
+        None,
+        str,
+        "The model's name in the routes. Default: the model's short name, or on a transformer, "
+        "the predictor's names.",
     )
     task: TaskName | None = setting(
         None,
         choice(*TASKS),
-        "The kind of answer for images. Default: what the model states or shows, else raw.",
+        "The kind of answer that an image gets. Default: inferred from the model, else raw.",
     )
     scores: Scores | None = setting(
         None,
         choice(*get_args(Scores)),
-        "What makes scores of a classifier's outputs. Default: what the model states or shows, "
-        "else softmax.",
+        "The function that turns a classifier's outputs into scores. Default: inferred from the "
+        "model, else softmax.",
     )
     recipe: str | None = setting(
         None,
         str,
-        "How a photo is prepared: imagenet, or a recipe's fields as YAML. "
-        "Default: what the model states or shows.",
+        "How a photo is preprocessed: imagenet, or a recipe's fields as YAML. Default: inferred "
+        "from the model.",
         metavar="RECIPE",
     )
-    labels: Path | None = setting(None, FILE, "Class names: one a line, JSON, YAML or CSV.")
-    config: Path | None = setting(None, FILE, "YAML with the recipe, labels and tensor contract.")
+    labels: Path | None = setting(
+        None, FILE, "File of class names: one per line, or JSON, YAML or CSV."
+    )
+    config: Path | None = setting(
+        None, FILE, "YAML file with the recipe, labels and tensor contract."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,13 +127,17 @@ class ServerSettings(DescriptionSettings):
     preprocess: Path | None = setting(None, FILE, "Python file with a Preprocess class.")
     request_timeout: float = setting(60.0, _SECONDS, "Seconds that a request may take.")
     read_timeout: float = setting(
-        20.0, _SECONDS, "Seconds that a sender may take over its headers, or pause in its body."
+        20.0,
+        _SECONDS,
+        "Seconds that a caller may take to send its headers, or may pause in its body.",
     )
     drain_delay: float = setting(
-        0.0, click.FloatRange(min=0), "Seconds to keep serving, unready, after SIGTERM."
+        0.0,
+        click.FloatRange(min=0),
+        "Seconds to keep serving after SIGTERM, while readiness fails.",
     )
-    max_body_bytes: int = setting(64 * MIB, size, "Largest request, after decompression.")
-    max_pixels: int = setting(256_000_000, _COUNT, "Largest image.")
+    max_body_bytes: int = setting(64 * MIB, size, "Largest request body, after decompression.")
+    max_pixels: int = setting(256_000_000, _COUNT, "Most pixels in an image.")
     max_images: int = setting(256, _COUNT, "Most images in a request.")
     memory_limit: int | None = setting(
         None, size, "Memory for all of the command's processes. Default: the container's limit."
@@ -134,36 +145,44 @@ class ServerSettings(DescriptionSettings):
     max_concurrent_requests: int | None = setting(
         None,
         _COUNT,
-        "In-flight requests of all models together; more get 429. "
+        "Most in-flight requests, over all models; more get 429. "
         f"Default: {REQUESTS_PER_MODEL} for each model.",
     )
     max_buffered_bytes: int | None = setting(
         None,
         size,
-        "Bodies and tensors held by in-flight requests; more get 429. "
-        f"Default: {BUFFERED_BYTES // MIB} MiB, or no bound of its own under a memory limit.",
+        "Most bytes of bodies and tensors that in-flight requests may hold; more get 429. "
+        f"Default: {BUFFERED_BYTES // MIB} MiB, unless a memory limit bounds them.",
     )
     max_decode_bytes: int | None = setting(
         None,
         size,
-        "Pixels held by concurrent decodes; more wait. "
-        f"Default: {DECODE_BYTES // MIB} MiB, or no bound of its own under a memory limit.",
+        "Most memory that concurrent image decodes may use; further decodes wait. "
+        f"Default: {DECODE_BYTES // MIB} MiB, unless a memory limit bounds it.",
     )
     hang_timeout: float = setting(
         120.0, _SECONDS, "Seconds that one batch or hook may run before liveness fails."
     )
-    api_key: str | None = setting(None, str, "Key that callers must send. Probes stay open.")
+    api_key: str | None = setting(
+        None, str, "API key that callers must send. Health probes need no key."
+    )
     api_key_file: tuple[Path, ...] = setting(
         (),
         _Files(dir_okay=False, path_type=Path),
-        "Keys, one a line, read again when they change; repeatable. Wins over --api-key.",
+        "File of API keys, one per line, reread when it changes; repeatable. Overrides --api-key.",
     )
-    tls_cert: Path | None = setting(None, FILE, "PEM certificate chain: both ports use TLS.")
+    tls_cert: Path | None = setting(
+        None, FILE, "PEM certificate chain. With it, both ports use TLS."
+    )
     tls_key: Path | None = setting(None, FILE, "PEM private key of --tls-cert.")
     metrics: bool = setting(True, bool, "Count and time requests for /metrics.")
-    log_format: Literal["text", "json"] = setting("text", choice("text", "json"), "Log lines.")
+    log_format: Literal["text", "json"] = setting(
+        "text", choice("text", "json"), "Format of log lines."
+    )
     log_level: str = setting(
-        "info", choice("debug", "info", "warning", "error"), "At debug, every request is logged."
+        "info",
+        choice("debug", "info", "warning", "error"),
+        "Lowest level that is logged. At debug, every request is.",
     )
     otlp_endpoint: str | None = setting(
         None,
@@ -188,33 +207,35 @@ class TransformerSettings(ServerSettings):
     predictor_host: str | None = setting(
         None,
         str,
-        "The predictor; required. Without a port: 80, or 443 with TLS. Every address of the "
-        "name gets traffic, and commas separate several names.",
+        "The predictor's address; required. The port defaults to 80, or 443 with TLS. Traffic is "
+        "balanced over every IP address of the host. Separate several hosts with commas.",
         variables=("PREDICTOR_HOST",),
         metavar="HOST[:PORT]",
     )
     predictor_grpc_host: str | None = setting(
         None,
         str,
-        "The predictor when the protocol is grpc-v2. Default: --predictor-host.",
+        "The predictor's address when the protocol is grpc-v2. Default: --predictor-host.",
         variables=("PREDICTOR_GRPC_HOST",),
         metavar="HOST[:PORT]",
     )
     predictor_protocol: str = setting(
         "grpc-v2",
         choice(*PROTOCOLS),
-        "Protocol of the hop to the predictor.",
+        "Protocol for calls to the predictor.",
         flags=("--protocol",),
         variables=("PREDICTOR_PROTOCOL",),
     )
     predictor_tls: bool = setting(
-        False, bool, "Use TLS on the hop.", flags=("--predictor-use-ssl",)
+        False, bool, "Use TLS for calls to the predictor.", flags=("--predictor-use-ssl",)
     )
     predictor_ca: Path | None = setting(
-        None, FILE, "PEM authorities to trust on the hop; implies --predictor-tls."
+        None, FILE, "PEM file of CAs to trust for the predictor; implies --predictor-tls."
     )
     wire_dtype: str = setting(
-        "FP32", choice("FP32", "FP16", "UINT8"), "Type of image tensors on a binary hop."
+        "FP32",
+        choice("FP32", "FP16", "UINT8"),
+        "Data type of image tensors that are sent to the predictor in binary.",
     )
     input_name: str | None = setting(
         None, str, "Name of the predictor's input. Default: from its metadata, else input-0."
@@ -225,7 +246,8 @@ class TransformerSettings(ServerSettings):
     workers: int | None = setting(
         None,
         click.IntRange(min=0),  # KServe passes containerConcurrency, where 0 means any
-        "Processes. Default, or 0: one for every 4 cores (16 under serve) and 1 GiB, at most 8.",
+        "Number of worker processes. Default, or 0: one for every 4 cores (16 under serve), if "
+        "each gets 1 GiB of memory, and at most 8.",
     )
 
 
@@ -251,11 +273,14 @@ class ModelSettings(DescriptionSettings):
     engine: Literal["auto", "torch", "openvino", "onnxruntime"] = setting(
         "auto",
         choice("auto", "torch", "openvino", "onnxruntime"),
-        "auto: OpenVINO on a CPU if it agrees with torch, or with ONNX Runtime for an ONNX file.",
+        "What runs the model. On a CPU, auto picks OpenVINO if its outputs match those of torch, "
+        "or of ONNX Runtime for an ONNX file.",
     )
-    device: str = setting("auto", str, "auto (CUDA when present), cpu, cuda or cuda:N.")
+    device: str = setting(
+        "auto", str, "Where the model runs: auto (CUDA when present), cpu, cuda or cuda:N."
+    )
     precision: str = setting(
-        "FP32", choice("FP32", "FP16", "BF16"), "Type that the model computes in."
+        "FP32", choice("FP32", "FP16", "BF16"), "Data type that the model computes in."
     )
     cache_dir: Path | None = setting(
         None,
@@ -265,44 +290,50 @@ class ModelSettings(DescriptionSettings):
     cache_limit: int = setting(
         CACHE_BYTES,
         size,
-        "Most that --cache-dir holds. What was used least recently is deleted first, "
-        "and never what a process is using.",
+        "Size limit of --cache-dir. The least recently used entries are deleted first, but never "
+        "one that is in use.",
     )
-    max_batch_size: int = setting(8, _COUNT, "Most rows that the model runs at once.")
+    max_batch_size: int = setting(8, _COUNT, "Most rows (images) in one batch.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictorSettings(ServerSettings, ModelSettings):
-    max_queue_size: int = setting(256, _COUNT, "Rows that may wait for a model; more get 429.")
+    max_queue_size: int = setting(
+        256, _COUNT, "Most rows that may wait in a model's queue; further requests get 429."
+    )
     model_repository: str | None = setting(
         None,
         str,
-        "Folder, or s3://, gs:// or az:// URL, with NAME/VERSION/model.*; in place of --model.",
+        "Folder, or s3://, gs:// or az:// URL, that holds NAME/VERSION/model.*; replaces --model.",
         metavar="PLACE",
         is_single=True,  # Triton takes several, and their models must not go missing unnoticed
     )
     model_control: Literal["none", "poll", "lazy", "explicit"] = setting(
         "none",
         choice("none", "poll", "lazy", "explicit"),
-        "When the repository is read again: never, every 5 s, or on a call to load a model. "
-        "lazy is as poll, but a model is loaded by its first request, and evicted when idle.",
+        "When the repository is reread. none: never. poll: every 5 s. explicit: on a call to load "
+        "a model. lazy: like poll, but a model is loaded by its first request, and idle ones are "
+        "evicted to make room.",
         flags=("--model-control-mode",),
     )
     load_model: tuple[str, ...] = setting(
         (),
         str,
-        "With explicit or lazy control, a model to load at the start, or * for all; repeatable. "
-        "It is never evicted.",
+        "With explicit or lazy control, a model to load at start-up, or * for all; repeatable. It "
+        "is never evicted.",
         metavar="NAME",
     )
     max_loaded_models: int | None = setting(
-        None, _COUNT, "With lazy control, most models in memory. Default: as --memory-limit allows."
+        None,
+        _COUNT,
+        "With lazy control, the most models in memory at once. Default: as many as --memory-limit "
+        "allows.",
     )
     exit_on_error: bool = setting(
         True,
         bool,
-        "Exit if a model of the repository can't be served at the start. "
-        "If false, serve the other models.",
+        "Exit if a model in the repository can't be served at start-up. If false, serve the other "
+        "models.",
     )
 
     def __post_init__(self) -> None:

@@ -62,8 +62,8 @@ class Run:
 def bench(image: Path, duration: float, form: str, **server: Any) -> None:
     """Measure a server's throughput and latency.
 
-    Each of --concurrency callers sends IMAGE again as soon as it has its answer. Only answers
-    count towards the figures. The exit status is 1 if any request failed.
+    Each of --concurrency callers sends IMAGE again as soon as it has its answer. Only successful
+    requests count towards the figures. The exit status is 1 if any request failed.
 
     \b
       pixrelay bench photo.jpg --url http://HOST:8080 --concurrency 16

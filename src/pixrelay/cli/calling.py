@@ -21,19 +21,24 @@ _OPTIONS = (
         envvar="PIXRELAY_URL",
         metavar="URL",
         show_envvar=True,
-        help="The server, with its gRPC port for --protocol grpc-v2.",
+        help="The server's URL. With --protocol grpc-v2, give its gRPC port.",
     ),
-    click.option("--model", metavar="NAME", help="The model. Default: the server's only one."),
     click.option(
-        "--model-version", "version", metavar="N", help="Its version. Default: the server chooses."
+        "--model", metavar="NAME", help="The model's name. Default: the server's only model."
+    ),
+    click.option(
+        "--model-version",
+        "version",
+        metavar="N",
+        help="The model's version. Default: the server chooses.",
     ),
     click.option(
         "--protocol", type=choice(*PROTOCOLS), default="v2", help="How to call the server."
     ),
     click.option(
-        "--api-key", envvar="PIXRELAY_API_KEY", show_envvar=True, help="The server's key."
+        "--api-key", envvar="PIXRELAY_API_KEY", show_envvar=True, help="The server's API key."
     ),
-    click.option("--ca", type=FILE, help="PEM authorities to trust for https."),
+    click.option("--ca", type=FILE, help="PEM file of CAs to trust for https."),
     click.option(
         "--timeout", type=SECONDS, default=60, metavar="SECONDS", help="Longest wait for a reply."
     ),
@@ -42,7 +47,7 @@ _OPTIONS = (
         type=click.IntRange(1, 1024),
         default=8,
         metavar="N",
-        help="Requests in progress at once.",
+        help="Most requests in flight at once.",
     ),
 )
 
@@ -56,7 +61,7 @@ def server_options(command: F) -> F:
 
 def format_option(*others: str) -> Callable[[F], F]:
     kind = choice("table", *others)
-    return click.option("--format", "form", type=kind, default="table", help="What stdout gets.")
+    return click.option("--format", "form", type=kind, default="table", help="Output format.")
 
 
 def progress_bar(*, counts: bool) -> "Progress":

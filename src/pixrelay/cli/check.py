@@ -27,7 +27,7 @@ _LONGEST_ANSWER = 500  # characters
 def check(photos: tuple[Path, ...], **values: Any) -> None:
     """Load the models as serve would, and print each decision and the answers for PHOTOS.
 
-    No port is opened. The exit status is 0 where serve would start.
+    No port is opened. The exit status is 0 if serve would start.
     """
     from pixrelay import lifecycle
 

@@ -26,19 +26,19 @@ _VERDICTS = {
 @click.option(
     "--against",
     metavar="URL",
-    help="Compare with this server's answers, and need no labels. Either URL may end in "
+    help="Compare with this server's answers, which needs no labels. Either URL may end in "
     "/v2/models/NAME or /v2/models/NAME/versions/N, and both get --api-key.",
 )
 @click.option(
     "--min-agreement",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="Fail unless the whole interval of the agreement is at least this.",
+    help="Fail unless the lower end of the agreement's 95% interval is at least this.",
 )
 @click.option(
     "--annotations",
     type=FILE,
-    help="A detector's boxes, in COCO's format. Default: the only JSON file in PHOTOS.",
+    help="A detector's true boxes, in COCO's format. Default: the only JSON file in PHOTOS.",
 )
 @format_option("json")
 @server_options

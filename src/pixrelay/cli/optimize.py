@@ -26,7 +26,8 @@ from pixrelay.stores.places import is_url
     "--engine",
     type=choice("auto", "openvino"),
     default="auto",
-    help="openvino also accepts 64-bit integer inputs, and an ONNX file that can't be checked.",
+    help="With openvino, also accept 64-bit integer inputs, and an ONNX file that can't be "
+    "checked.",
 )
 @click.option(
     "--calibration",
@@ -39,8 +40,8 @@ from pixrelay.stores.places import is_url
     "--min-agreement",
     type=click.FloatRange(0, 1),
     default=0.9,
-    help="How well a build must agree with FP32, on the photos that choose it and on others that "
-    "are held out. Too few photos to decide cost only a warning.",
+    help="How well a build must agree with FP32, both on the photos used to choose it and on "
+    "held-out ones. If there are too few photos to decide, it only warns.",
 )
 def optimize(
     output: str, int8: bool, calibration: str | None, min_agreement: float, **values: Any

@@ -41,28 +41,28 @@ def _shard(_context: object, _option: object, text: str) -> tuple[int, int]:
     "--threshold",
     type=click.FloatRange(0, 1),
     metavar="SCORE",
-    help="Boxes or classes must score more. Default: 0.5 for boxes.",
+    help="Keep only boxes or classes that score above this. Default: 0.5 for boxes.",
 )
-@click.option("--normalize/--no-normalize", default=None, help="Give embeddings a length of 1.")
+@click.option("--normalize/--no-normalize", default=None, help="Scale embeddings to length 1.")
 @click.option(
     "--candidate-label",
     "candidate_labels",
     multiple=True,
     metavar="TEXT",
-    help="A two-tower model classifies among these. Repeat it for each.",
+    help="A label for zero-shot classification by a model such as SigLIP; repeatable.",
 )
 @click.option(
     "--output",
     metavar="DIR/ or FILE.npy",
-    help="DIR/, also in a bucket, gets Parquet files, and a second run goes on where the first "
-    "stopped. FILE.npy gets the embeddings, and FILE.txt a list of their files.",
+    help="DIR/, local or in a bucket, gets Parquet files, and a rerun resumes where the last one "
+    "stopped. FILE.npy gets the embeddings, and FILE.txt beside it lists their files.",
 )
 @click.option(
     "--shard",
     default="0/1",
     callback=_shard,
     metavar="I/N",
-    help="Take the I-th of N disjoint parts of the files, from 0. Shards share one DIR/.",
+    help="Take the I-th of N disjoint parts of the files, counting from 0. Shards share one DIR/.",
 )
 @click.option(
     "--draw",
@@ -86,7 +86,7 @@ def predict(
 ) -> None:
     """Label image files, and folders or buckets of them.
 
-    Folders are read to any depth, without their hidden files. Every file gets one record, in
+    Folders are read recursively, skipping hidden files. Every file gets one record, in
     order: its answer, or why it has none. The exit status is 1 if any file has no answer. With
     --output DIR/, a bad file is a row too, and the status is 0 once every file has a row.
 
