@@ -41,7 +41,7 @@ run: install-serving
 test: install
 	$(BIN)/pytest $(PARALLEL) -m 'not large' $(ARGS)
 
-# Published models such as DETR, DINOv2 and ViT, against their own libraries.
+# Published models such as DETR, DINOv2 and ViT, against their own libraries, and further slow cases.
 test-large: install
 	$(BIN)/pytest $(PARALLEL) -m large $(ARGS)
 

@@ -1,3 +1,4 @@
+import compileall
 import os
 import sys
 
@@ -11,6 +12,15 @@ from tests.support.theatre import _theatre, colours, stage, theatre  # noqa: F40
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
+# As in the predictor. Idle OpenMP threads would spin on the cores that the other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile our source."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("src", "transformer/src", "predictor/src"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from tests.support.marks import large
 from tests.support.requests import ok, png
 from tests.support.services import run
 from tests.torchserve.archives import by_hand
@@ -36,10 +37,10 @@ def test_it_prints_each_decision_and_the_answers(tiny_folder, tiny_fronts, tmp_p
     ("flags", "env"),
     [
         (["--labels", "examples/coffee.jpg"], {}),
-        (["--tls-cert", "README.md", "--tls-key", "README.md"], {}),
-        (["--forward-header", "host"], {}),
+        large(["--tls-cert", "README.md", "--tls-key", "README.md"], {}),
+        large(["--forward-header", "host"], {}),
         (["--preprocess", "README.md"], {}),
-        (["--weights-key", "ema"], {}),
+        large(["--weights-key", "ema"], {}),
         ([], {"STORAGE_URI": "ftp://127.0.0.1/fraud", "PIXRELAY_MODEL": ""}),
     ],
 )

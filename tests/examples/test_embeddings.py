@@ -6,6 +6,7 @@ import transformers
 from PIL import Image
 
 import pixrelay
+from tests.support.bulk import write_model
 from tests.support.requests import b64, ok
 from tests.support.services import HOPS, every_front, run, running, transformer_for
 
@@ -85,16 +86,20 @@ def test_a_classifier_writes_no_vectors(tiny_fronts, tmp_path):
     assert not output.exists()
 
 
-@pytest.mark.parametrize("hop", HOPS)
-def test_the_option_reaches_a_predictor_with_a_hook(tmp_path, coffee, hop):
-    (hook := tmp_path / "hook.py").write_text(
+@pytest.fixture(scope="module")
+def hooked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hooked")
+    (hook := folder / "hook.py").write_text(
         "class Preprocess:\n def preprocess(self, body, *_): return body"
     )
-    model = "--model", "m=tests/predictor/small_models.py:convnet", "--task", "embedding"
-    with (
-        running("predictor", *model, "--recipe", "imagenet", "--preprocess", hook) as predictor,
-        transformer_for(predictor, hop) as front,
-    ):
+    model = write_model(folder / "model", 0, "embedding")
+    with running("predictor", "--model", f"m={model}", "--preprocess", hook) as predictor:
+        yield predictor
+
+
+@pytest.mark.parametrize("hop", HOPS)
+def test_the_option_reaches_a_predictor_with_a_hook(hooked, coffee, hop):
+    with transformer_for(hooked, hop) as front:
         unit, whole = (
             np.array(ok(front.http.post(f"/serve/m{query}", content=coffee)))
             for query in ("", "?normalize=false")

@@ -11,6 +11,7 @@ from pixrelay.imaging.geometry import place
 from pixrelay.imaging.masks import classes_in_photo, plane_in_photo
 from pixrelay.imaging.recipe import Recipe
 from tests.imaging.pictures import PREPROCESSOR, encode, exif
+from tests.support.marks import large
 
 RECIPES = [
     {"mode": "crop"},
@@ -31,8 +32,16 @@ def extent(plane):
 
 
 @pytest.mark.parametrize("upright", [True, False])
-@pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("fields", RECIPES, ids=str)
+@pytest.mark.parametrize(
+    ("fields", "orientation"),
+    [
+        # In `make test`, each recipe meets two orientations, of which one swaps the sides.
+        large(fields, orientation) if (number - orientation) % 4 else (fields, orientation)
+        for number, fields in enumerate(RECIPES)
+        for orientation in range(1, 9)
+    ],
+    ids=str,
+)
 def test_a_box_and_its_mask_come_back(fields, orientation, upright):
     random = np.random.default_rng([orientation, RECIPES.index(fields), upright])
     recipe = Recipe(size=(128, 160), background=0, upright=upright, **fields)

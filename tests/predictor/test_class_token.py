@@ -11,6 +11,7 @@ from pixrelay_predictor.engines.openvino_engine import core
 from pixrelay_predictor.formats.hub.transformers_models import Vision
 from pixrelay_predictor.openvino.capture import capture
 from pixrelay_predictor.openvino.class_token import with_class_token_only
+from tests.support.marks import large
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 SMALL |= {"image_size": 32, "patch_size": 8}
@@ -50,7 +51,7 @@ def timm_vit(pool):
     return timm.create_model("vit_tiny_patch16_224", **small)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [large(1), 3])
 @pytest.mark.parametrize(
     ("build", "spared"),
     [

@@ -33,6 +33,15 @@ def assert_embeds(model, library):
 
 
 def test_timm_and_the_cache_of_its_classifier(tmp_path):
+    library, spec = timm.create_model("test_resnet", num_classes=2).eval(), tmp_path / "model"
+    timm.models.save_for_hf(library, spec, {"label_names": ["a", "b"]}, safe_serialization=True)
+    assert load(spec, cache_dir=tmp_path).info.labels
+    library.reset_classifier(0)
+    assert_embeds(load(spec, cache_dir=tmp_path, task="embedding"), library)
+
+
+@pytest.mark.large
+def test_a_published_timm_model_and_the_cache_of_its_classifier(tmp_path):
     spec = "timm/resnet18.a1_in1k"
     assert load(spec, cache_dir=tmp_path).info.labels
     library = timm.create_model(f"hf-hub:{spec}", pretrained=True, num_classes=0).eval()
@@ -89,12 +98,17 @@ def test_an_output_that_does_not_fit_stops_start_up(tmp_path):
     assert_embeds(load(file, config=config), lambda images: images.amax((2, 3)))
 
 
-def test_a_classifiers_folder_is_no_embedder(tiny_folder, tmp_path):
+def test_a_classifiers_folder_is_no_embedder(tiny_folder):
+    with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
+        load(tiny_folder, task="embedding")
+
+
+@pytest.mark.large
+def test_the_folder_of_a_classifier_without_labels_is_no_embedder(tmp_path):
     torch.save(torchvision.models.resnet18(num_classes=3).state_dict(), file := tmp_path / "w.pth")
     optimize(ModelSettings(model=("torchvision:resnet18",), weights=file), tmp_path / "o", None, 0)
-    for folder in (tiny_folder, tmp_path / "o"):
-        with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
-            load(folder, task="embedding")
+    with pytest.raises(StartupError, match="scores of classes, which are no embedding"):
+        load(tmp_path / "o", task="embedding")
 
 
 def test_a_tower_with_a_head_takes_labels_as_names(tmp_path):

@@ -13,13 +13,12 @@ from torch import nn
 from torch.export import Dim
 
 from pixrelay.errors import StartupError
-from pixrelay_predictor.loading import subprocess
-from tests.predictor import warm_children
 from tests.predictor.fresh_process import load_afresh
 from tests.predictor.small_models import PHOTO, Function, contract, convnet, load, our_tensor, run
 from tests.support import services
 from tests.support.requests import ok
 
+pytestmark = pytest.mark.usefixtures("quick_children")
 FREE_ROWS, FREE_SIZES = {0: Dim("n")}, {0: Dim("n"), 2: Dim.AUTO, 3: Dim.AUTO}
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGES = "g (float[n,3,8,8] x) => (float[n,3,1,1] y) { y = GlobalAveragePool(x) }"
@@ -53,11 +52,6 @@ def assert_agrees(model, module, images):
     np.testing.assert_allclose(run(model, images.numpy())["scores"], expected, atol=1e-4)
 
 
-@pytest.fixture(autouse=True)
-def quick_children(monkeypatch):
-    monkeypatch.setattr(subprocess, "start", warm_children.starter("forkserver"))
-
-
 @pytest.fixture(scope="module")
 def resnet(tmp_path_factory):
     torch.manual_seed(0)
@@ -83,6 +77,7 @@ def test_it_needs_no_torch(resnet, tmp_path):
     np.testing.assert_allclose(loaded["output"], expected, atol=1e-4)
 
 
+@pytest.mark.large  # test_detectors.py and test_recipe_rule.py optimize smaller files
 def test_it_is_optimized_and_served(resnet, tmp_path):
     module, file = resnet
     (labels := tmp_path / "labels.txt").write_text("a\nb\nc\nd\n")

@@ -15,8 +15,9 @@ from pixrelay_predictor.loading import subprocess
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.optimize import optimize
 from tests.predictor.small_models import load, run
-from tests.predictor.test_onnx import IMAGES, quick_children, written  # noqa: F401
+from tests.predictor.test_onnx import IMAGES, written
 
+pytestmark = pytest.mark.usefixtures("quick_children")
 NEGATES = "g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }"
 CROPS = "g (float[4] x) => (float[a] y) <int64[2] p = {-1, -1}> { y = Pad(x, p) }"
 ANTIALIASES = 'Resize<mode="linear", exclude_outside=1, antialias=1>(x, , , to)'

@@ -17,10 +17,12 @@ from pixrelay.protocol.request import Reply
 from pixrelay.tasks.classification import Classification, top_classes
 from pixrelay_predictor.analysis.torch_labels import with_proved_labels
 from tests.predictor.small_models import PHOTO, Function, convnet, exported, load, traced
+from tests.support.marks import large
 from tests.support.requests import ok, v1_base64
 from tests.support.services import every_front, running
 from tests.support.spatial import answer
 
+pytestmark = pytest.mark.usefixtures("quick_children")
 both_engines = pytest.mark.parametrize("engine", ["torch", "openvino"])
 LABELS = ["a", "b", "c"]
 
@@ -98,7 +100,7 @@ def test_a_row_of_another_shape(tmp_path, shaped, squash, scores):
     )
 
 
-@pytest.mark.parametrize("shaped", [lambda y: y.squeeze(1), torch.squeeze])
+@pytest.mark.parametrize("shaped", [large(lambda y: y.squeeze(1)), torch.squeeze])
 def test_one_logit_without_a_dimension_of_its_own(tmp_path, shaped):
     module = Function(lambda x: shaped(module.net(x)))
     module.net = head([-4.0], weight=0)

@@ -15,6 +15,8 @@ from tests.support.requests import ok, png
 from tests.support.services import running, transformer_for
 from tests.support.spatial import answer, assert_same_mask, mask_of, photos
 
+pytestmark = pytest.mark.usefixtures("quick_children")
+
 
 def enlarged(scores, picture):
     return interpolate(scores.detach(), picture.size[::-1], mode="bilinear")[0]

@@ -1,4 +1,4 @@
-"""Forks the loader's child from a process that has its imports, which saves a second each time."""
+"""Forks the loader's child from a process that has its imports, which saves seconds each time."""
 
 import multiprocessing
 from types import SimpleNamespace
@@ -10,12 +10,17 @@ IMPORTS = [
     "pixrelay_predictor.onnx.examination",
     "pixrelay_predictor.analysis.onnx_preprocessing",
 ]
+# These read the files beside an export, and bring torch and transformers with them.
+FOR_SIDECARS = [
+    "pixrelay_predictor.formats.hub.detectors",
+    "pixrelay_predictor.formats.hub.processors",
+]
 
 
 def starter(method):
     """In place of `subprocess.start`. Only a process without threads may use the method `fork`."""
     context = multiprocessing.get_context(method)
-    multiprocessing.set_forkserver_preload([*IMPORTS, __name__])
+    multiprocessing.set_forkserver_preload([*IMPORTS, *FOR_SIDECARS, __name__])
 
     def start(pipe):
         (child := context.Process(target=_work_for, args=(pipe,))).start()

@@ -21,6 +21,7 @@ from tests.repository.support import (
 )
 from tests.support.balancer import Balancer
 from tests.support.calls import metric
+from tests.support.marks import HOPS_BY_TRANSPORT, large
 from tests.support.requests import ok
 from tests.support.services import (
     HOPS,
@@ -39,7 +40,8 @@ def predictor_for(repository, mode, *flags, **options):
     return running("predictor", *flags, **options)
 
 
-def test_twenty_swaps_on_each_hop_fail_nothing_and_keep_no_memory(tmp_path):
+@pytest.mark.parametrize("swaps", [6, large(20)])
+def test_swaps_on_each_hop_fail_nothing_and_keep_no_memory(tmp_path, swaps):
     add_version(models := tmp_path / "models", 1)
     memory, cache = {}, tmp_path / "cache"
     with (
@@ -47,13 +49,13 @@ def test_twenty_swaps_on_each_hop_fail_nothing_and_keep_no_memory(tmp_path):
         every_front(predictor) as fronts,
         steady_load(fronts.values()) as seen,
     ):
-        for version in range(2, 22):
+        for version in range(2, swaps + 2):
             add_version(models, version)
             ok(control(predictor, "load"))
             assert {answering_version(front) for front in fronts.values()} == {version}
             wait_until(lambda v=version: seen[v] > 8, "the load to reach it", 30)
             memory[version - 1] = mib(predictor)
-    assert memory[20] < 1.1 * memory[2]
+    assert memory[swaps] < 1.1 * memory[2]
     assert len([*cache.rglob("model.xml")]) <= 2  # room is made while the old one still serves
 
 
@@ -64,7 +66,7 @@ def two_pods(tmp_path_factory):
         yield models, (first, second)
 
 
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_predictors_that_reload_at_different_times(two_pods, hop):
     models, pods = two_pods
     newest = answering_version(pods[0])

@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.imaging.pictures import encode
 from tests.support.calls import PROTOCOLS, connect, metric, samples, send
+from tests.support.marks import HOPS_BY_TRANSPORT, large
 from tests.support.services import HOPS, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
@@ -23,7 +24,7 @@ def keyed(colours):
         yield service
 
 
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_keys_that_differ(keyed, hop):
     flags = "--api-key", "other", "--workers", 1
     with transformer_for(keyed, hop, *flags, wait_for="/v2/health/live") as front:
@@ -35,8 +36,14 @@ def test_keys_that_differ(keyed, hop):
         assert front.log.count("the same --api-key") == 1
 
 
-@pytest.mark.parametrize("flags", [(), ("--model-name", "colours"), ("--api-key", "right")])
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize(
+    ("hop", "flags"),
+    [
+        (hop, flags) if hop == "grpc-v2" or not flags else large(hop, flags)
+        for hop in HOPS
+        for flags in ((), ("--model-name", "colours"), ("--api-key", "right"))
+    ],
+)
 def test_a_caller_without_the_key_learns_nothing_of_the_models(keyed, hop, flags):
     with transformer_for(keyed, hop, "--workers", 1, *flags) as front:
         assert send(front, "v2", "colours", ONE, headers=KEY).rows == [ROW]  # now it is cached

@@ -10,7 +10,8 @@ import pytest
 
 from pixrelay.settings import MIB
 from tests.support.calls import PROTOCOLS, channel_to, metric, send
-from tests.support.services import HOPS, every_front, mib, running, transformer_for, wait_until
+from tests.support.marks import HOPS_BY_TRANSPORT, large
+from tests.support.services import every_front, mib, running, transformer_for, wait_until
 from tests.support.theatre import HOLD, PUPPET, pictures
 
 ROW = [1, 2, 3]
@@ -31,7 +32,7 @@ def lines_with(service, words):
     "method",
     [
         "def preprocess(self, body, state, collect):\n  time.sleep(600)",
-        "async def preprocess(self, body, state, collect):\n  await asyncio.sleep(600)",
+        large("async def preprocess(self, body, state, collect):\n  await asyncio.sleep(600)"),
     ],
     ids=["plain", "async"],
 )
@@ -44,9 +45,9 @@ def test_a_hook_that_hangs_on_a_transformer(predictor, tmp_path, method):
         (line,) = lines_with(front, "--hang-timeout")
         assert f"preprocess ({hook}:4)" in line
         assert {caller.result().status for caller in waiting} == {504}
-        before, large = mib(front), [ONE[0].ljust(10 * MIB, b"\0")]
+        before, padded = mib(front), [ONE[0].ljust(10 * MIB, b"\0")]
         for _ in range(40):
-            assert send(front, "grpc", "colours", large, deadline=0.1).status == 504
+            assert send(front, "grpc", "colours", padded, deadline=0.1).status == 504
         wait_until(lambda: mib(front) < before + 200, "the bodies to be freed", 10)
 
 
@@ -70,7 +71,7 @@ def test_a_model_that_hangs_costs_only_its_own_callers(colours, tmp_path):
             hold.unlink()
 
 
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_a_frozen_predictor_is_passed_over_from_the_first_request(predictor, colours, hop):
     with running("predictor", "--model", colours) as frozen:
         both = SimpleNamespace(

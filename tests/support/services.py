@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 # Another environment's Python keeps the services at versions that the test tools would raise.
 PIXRELAY = [os.environ.get("PIXRELAY_TEST_PYTHON", sys.executable), "-m", "pixrelay"]
 HOPS = ("grpc-v2", "v2", "v1")
+_TLS = ssl.create_default_context()  # or each client would read every authority's certificate
 
 
 def wait_until(condition, what, timeout=120):
@@ -49,7 +51,7 @@ class Running:
         self.host = f"127.0.0.1:{self.http_port}"
         self.grpc_host = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://{self.host}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=_TLS)
         self._log = tempfile.NamedTemporaryFile(prefix="pixrelay-test-")  # noqa: SIM115
         listen = ("--http-port", self.http_port, "--grpc-port", self.grpc_port)
         pinned = ("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()

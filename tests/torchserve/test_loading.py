@@ -10,6 +10,7 @@ import pytest
 from pixrelay.errors import StartupError
 from pixrelay.process.ports import free_ports
 from pixrelay_predictor.formats.torchserve.archive import read_manifest, unpack
+from tests.support.marks import large
 from tests.support.services import run
 from tests.torchserve.archives import by_hand
 
@@ -83,8 +84,8 @@ def test_what_is_no_archive(tmp_path, target):
             {"requirementsFile": "r.txt"},
             "h.py, line 2: ModuleNotFoundError: No module named 'not_installed'; install what",
         ),
-        ({}, {"handler": "clasifier"}, "'clasifier' is neither in the archive nor built in"),
-        ({"h.py": "x = 1"}, {}, "must define a function handle, or one class"),
+        large({}, {"handler": "clasifier"}, "'clasifier' is neither in the archive nor built in"),
+        large({"h.py": "x = 1"}, {}, "must define a function handle, or one class"),
         ({"c.yaml": "batchSize: 0"}, {"configFile": "c.yaml"}, "expected a batchSize from 1"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 from pixrelay.process.ports import free_ports
 from tests.support.balancer import Balancer
 from tests.support.calls import PROTOCOLS, all_answered, metric, send
+from tests.support.marks import HOPS_BY_TRANSPORT
 from tests.support.services import HOPS, running, transformer_for, wait_until
 from tests.support.theatre import QUEUE, pictures
 
@@ -86,7 +87,7 @@ def test_pods_come_and_go_and_no_request_fails(colours):
                 wait_until(lambda f=front: metric(f, "predictors_ready") == 1, "one pod")
 
 
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_a_broken_connection_is_retried(theatre, hop):
     predictor = theatre.predictor
     with Balancer(predictor.grpc_port if hop == "grpc-v2" else predictor.http_port) as wire:
@@ -116,7 +117,7 @@ def test_a_full_pod_is_passed_over(theatre, colours):
         assert metric(theatre.predictor, "requests_total", status=429) > refused
 
 
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_the_wrong_port_gives_503_and_the_settings_to_change(theatre, hop):
     swapped = SimpleNamespace(host=theatre.predictor.grpc_host, grpc_host=theatre.predictor.host)
     with transformer_for(swapped, hop, wait_for="/v2/health/live") as front:

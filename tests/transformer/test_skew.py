@@ -9,6 +9,7 @@ import pytest
 from tests.support.balancer import Balancer
 from tests.support.calls import metric, send
 from tests.support.colours import PRIMARIES, write_colours
+from tests.support.marks import large
 from tests.support.services import HOPS, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
@@ -68,7 +69,7 @@ def test_versions_behind_one_address(pods, hop):
             assert_right(front, images)
 
 
-@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("hop", ["grpc-v2", large("v2"), large("v1")])
 def test_versions_at_addresses_of_their_own(pods, hop):
     hosts = ",".join(f"127.0.0.1:{port_of(pod, hop)}" for pod in pods.values())
     with transformer_for(SimpleNamespace(host=hosts, grpc_host=hosts), hop) as front:
