@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from bench.load import PATIENCE
 from bench.workloads import Workload
 
 if TYPE_CHECKING:
@@ -26,9 +27,11 @@ def duel(
     runners: Mapping[str, "Server"], workload: Workload, seconds: float
 ) -> dict[str, list[float]]:
     """Each contestant's rate in each part. Each runs for `seconds` in all."""
+    # Each side's callers must also outlast the others' warm-ups, which are long for a slow model.
+    longest = (seconds + PATIENCE) * len(runners)
     with ExitStack() as stack:
         turns = {
-            name: stack.enter_context(runner.in_turns(workload, seconds * len(runners)))
+            name: stack.enter_context(runner.in_turns(workload, longest))
             for name, runner in runners.items()
         }
         # No pause may outlast a round of turns: Triton takes a second's silence for a dead model.
