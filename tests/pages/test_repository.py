@@ -28,7 +28,8 @@ def test_the_snippets_can_name_the_version_that_answered(page, live_repository):
 
 def test_the_page_says_that_the_chosen_model_has_gone(page, live_repository):
     name = live_repository.add()
-    open_model(page, live_repository.predictor, name)
+    with page.expect_response(f"**/v2/models/{name}"):  # The page must first see it loaded.
+        open_model(page, live_repository.predictor, name)
     ok(control(live_repository.predictor, "unload", name))
     choose(page, png("red"))
     expect(page.locator("#result")).to_be_visible()

@@ -28,6 +28,7 @@ from pixrelay_predictor.engines.adapters import Adapter
 from pixrelay_predictor.loading import opened
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.openvino import folder as conversions
+from pixrelay_predictor.openvino.tuning import has_bf16
 from tests.predictor.small_models import PHOTO, load
 from tests.support.tasks import towers_folder
 from tests.support.towers import FAMILIES, TEXTS, shared_reference
@@ -255,7 +256,7 @@ def test_the_fastest_precision_keeps_the_vectors(clip, tmp_path):
     in_bf16 = replace(clip.artifact.conversion, texts=replace(chosen, precision="BF16"))
     conversions.write(in_bf16, "m", tmp_path)
     model = load(tmp_path)
-    assert model.artifact.texts.precision == "BF16"
+    assert model.artifact.texts.precision == ("BF16" if has_bf16() else "FP32")
     ours, exact = (np.array(answers(each, *TEXTS).answers) for each in (model, clip))
     assert (ours * exact).sum(1).min() > 0.999
 
