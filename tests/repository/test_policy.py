@@ -108,6 +108,8 @@ CASES = [
     case("1'", serving="1", steps="load 1', serve 1':100, unload 1"),
     case("1 2", {1: 50, 2: 50}, **CANARY, steps="serve 1:50 2:50"),
     case("1 2", {1: 90, 2: 10}, **CANARY, steps=""),
+    case("1 2 3", {1: 100}, **CANARY, broken="3", steps="serve 1:100 2:0, fail 3"),
+    case("1 2 3", {1: 100}, **CANARY, steps="serve 1:100 2:0, load 3, serve 1:100 3:0, unload 2"),
     # A new predictor.
     case("", steps="refuse"),
     case("1", broken="1", steps="fail 1, refuse"),
@@ -138,13 +140,13 @@ CASES = [
     # Rollbacks.
     case("1", serving="2", steps="load 1, serve 1:100, unload 2"),
     case("1 2", {1: 100}, serving="2", steps="load 1, serve 1:100 2:0"),
-    case("1 2 3", {1: 100}, **CANARY, stuck="3", steps="serve 1:100, unload 2, load 3..."),
+    case("1 2 3", {1: 100}, **CANARY, stuck="3", steps="serve 1:100 2:0, load 3..."),
     case(
         "1 2 3",
         {1: 90, 3: 10},
         serving="2",
         stuck="3",
-        steps="load 1, serve 1:100, unload 2, load 3...",
+        steps="load 1, serve 1:100 2:0, load 3...",
     ),
     case("1 3", serving="2", slow="3", steps="load 1, serve 1:100, unload 2"),
     case("0 1", serving="2", slow="1", steps="load 1..."),

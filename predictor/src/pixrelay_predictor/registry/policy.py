@@ -143,7 +143,8 @@ def next_step(wanted: Wanted, loaded: Loaded, faults: Faults) -> Step:
         urgent = [b for b in missing if b == plan.main or b.version in choice.required]
         is_serving = standing and all(build in loaded.ready for build in standing.values())
         if is_serving and not (urgent or wanted.is_explicit):  # rule 4: don't wait for the rest
-            at_hand = {version: standing[version] for version in plan.builds if version in standing}
+            # A version that the missing one would replace stays, as that load may fail.
+            at_hand = {v: b for v, b in standing.items() if v in plan.builds or v in wanted.builds}
             at_hand |= {build.version: build for build in builds if build not in missing}
             if (interim := choice.plan_for(at_hand, plan.traffic)) != loaded.plan:
                 return Serve(interim)
