@@ -36,7 +36,7 @@ def test_a_job_whose_pods_are_killed_gives_a_row_each(release, namespace, seawee
 
     photo = PHOTO.read_bytes()
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda p: seaweed.bucket.put(p, b"junk" if p == BAD else photo), PATHS))
+        list(pool.map(lambda p: seaweed.put(p, b"junk" if p == BAD else photo), PATHS))
     release.install()
     namespace.kubectl("apply", "--filename=-", input=job_for(release))
     killed = set()

@@ -69,6 +69,9 @@ def test_bad_uploads_and_a_rollback_fail_no_request(release, namespace, seaweed,
     release.install(values={"predictor": predictor})
     old_pods = restarts()
     with load(release, "colour") as replies:
+        # The node learns a new Service's route a moment after its pods are ready.
+        wait_for("the Service's route", lambda: all(reply.right for reply in replies[-100:]))
+        replies.clear()
         started = time.monotonic()
         put("colour/2/model.onnx", colour_model(1001))
         put("colour/config.yaml", CONFIG + b"traffic: {2: 100}")

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -20,7 +19,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import uvloop
-from obstore.exceptions import BaseError
 from PIL import Image
 
 from pixrelay.settings import DEFAULT_MODEL
@@ -89,13 +87,7 @@ async def upload_photos(store, photo, count):
 
     async def uploader():
         for key in waiting:
-            for pause in (0.1, 1, 5):  # SeaweedFS may refuse some while it adds a volume.
-                with suppress(BaseError):
-                    await store.bucket.put_async(key, content)
-                    break
-                await asyncio.sleep(pause)
-            else:
-                await store.bucket.put_async(key, content)
+            await asyncio.to_thread(store.put, key, content)
 
     await asyncio.gather(*(uploader() for _ in range(4)))
 

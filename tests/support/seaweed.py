@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,14 @@ class Seaweed:
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+    def put(self, key, content):
+        """SeaweedFS may refuse some uploads while it adds a volume."""
+        for pause in (0.1, 1, 5):
+            with suppress(BaseError):
+                return self.bucket.put(key, content)
+            time.sleep(pause)
+        return self.bucket.put(key, content)
 
     def upload(self, folder, prefix):
         for file in filter(Path.is_file, folder.rglob("*")):
