@@ -28,7 +28,11 @@ REQUIREMENTS = {
     "bentoml": ["bentoml==1.4.40"],
     # Its extra `torch` would install another torch. It can't read transformers 5's features.
     "infinity": ["infinity-emb[server]==0.0.78", "transformers[sentencepiece]==4.57.6"],
+    # The libraries that `make test-large` compares with. Ultralytics is under the AGPL, so nothing
+    # of ours depends on it.
+    "references": ["ultralytics==8.4.190", "sahi==0.12.8", "supervision==0.34.3", "pycocotools"],
 }
+_EXTEND_OURS = {"references"}  # they see all of our packages, pixrelay too, and so install no torch
 
 
 def python_of(name: str) -> Path:
@@ -46,10 +50,13 @@ def ensure(name: str) -> None:
         print(f"Installing {', '.join(REQUIREMENTS[name])} in {folder}", flush=True)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
         pip = ["nice", str(python_of(name)), "-m", "pip", "--disable-pip-version-check"]
+        link = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)})) / "project.pth"
+        ours = sysconfig.get_path("purelib")
+        if name in _EXTEND_OURS:
+            link.write_text(f"import site; site.addsitedir({ours!r})\n")
         subprocess.run([*pip, "install", "--quiet", *REQUIREMENTS[name]], check=True)
-        # Linked last, so that pip chose the peer's dependencies without seeing ours.
-        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-        (packages / "project.pth").write_text(sysconfig.get_path("purelib") + "\n")
+        if name not in _EXTEND_OURS:  # linked last, so that pip chose without seeing our packages
+            link.write_text(ours + "\n")
         stamp.write_text(wanted)
 
 

@@ -1,12 +1,17 @@
 FUZZ_SECONDS ?= 600
 
-.PHONY: kserve-venv fuzz
+.PHONY: kserve-venv references-venv fuzz
 
 # tests/interop runs KServe, whose protobuf messages clash with tritonclient's in one process.
 test: kserve-venv
 
 kserve-venv: install
 	$(BIN)/python -m bench.venvs kserve
+
+test-large: references-venv
+
+references-venv: install
+	$(BIN)/python -m bench.venvs references
 
 fuzz: install
 	$(BIN)/pip install --quiet atheris
