@@ -1,5 +1,6 @@
 """Converts between the Python values of hooks, and payloads and tensors."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -25,6 +26,11 @@ def from_tensors(tensors: Tensors) -> Any:
     """One array, or a list of them, as in ClearML. They are copies, since hooks may modify them."""
     arrays = [array.copy() for array in tensors.values()]
     return arrays[0] if len(arrays) == 1 else arrays
+
+
+def from_answer(answer: Any) -> Any:
+    """The lists, dicts and numbers that a caller would read. An answer may hold arrays or JSON."""
+    return json.loads(jsontext.dumps(answer))
 
 
 def is_heavy(value: Any) -> bool:

@@ -26,6 +26,7 @@ from pixrelay.serving.servable import Servable, listed_payloads, make_answers
 from pixrelay.serving.split import in_parts, join
 from pixrelay.settings import ServerSettings
 from pixrelay.tasks import task_of
+from pixrelay.tasks.base import Task
 from pixrelay.tensors import Tensors, byte_total, row_count
 
 T = TypeVar("T")
@@ -45,6 +46,12 @@ class HookedModel(Servable):
         self._max_payloads = settings.max_images
         self._max_pixels = settings.max_pixels
         self._keys = Keys(settings)
+        self._reads_outputs = hooks.has("postprocess") and not hooks.takes_answer
+        self._is_spatial = task_of(info).is_spatial
+        # Only the inner Servable can make boxes and masks, since it may run several models or
+        # tiles. Unlike ANSWERS, this also gives answers for tensors that `preprocess` made.
+        asks = hooks.takes_answer or (self._is_spatial and not self._reads_outputs)
+        self._wants = Wants.ANSWERS_AS_TENSOR if asks else Wants.TENSORS
 
     async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
         return ({}, {}) if isinstance(text, Body) else await super().parse(call, text)
@@ -102,9 +109,11 @@ class HookedModel(Servable):
         else:
             options = from_envelope(value := await _hook_value(body))
         # No output becomes text if postprocess takes them as arrays, or if they become a mask.
-        binary = hooks.has("postprocess") or task_of(self.info).is_spatial
+        binary = self._reads_outputs or self._is_spatial
         options = {**options, **outer.options}
-        request = Request(inputs, binary=binary, options=options, crops=outer.crops, lone=True)
+        request = Request(
+            inputs, binary=binary, wants=self._wants, options=options, crops=outer.crops, lone=True
+        )
         task = await self.task_for(call, options)
         state: State = {}
         if self._inner and inputs:
@@ -112,20 +121,30 @@ class HookedModel(Servable):
         else:
             result, state = await self._run(call, request, index, value)
         reply: Reply = result if self._inner else Reply(self.info)
-        if self._inner and not hooks.has("postprocess"):
-            answers = await make_answers(call, task, reply)
-            rows = len(answers) if task_of(self.info).is_spatial else row_count(reply.outputs)
-            return replace(reply, answers=answers if rows == 1 else [answers])
-        value = hook_values.from_tensors(reply.outputs) if self._inner else result
-        value = await hooks.run(
-            "postprocess", call, value, state, self._about(call, request, reply)
-        )
+        keywords = {}
+        if not self._inner:
+            value = result
+        elif self._reads_outputs:
+            value = hook_values.from_tensors(reply.outputs)
+        elif hooks.takes_answer:
+            own = await self._one_answer(call, task, reply)
+            value, keywords["answer"] = None, await offload_if(True, hook_values.from_answer, own)
+        else:
+            return replace(reply, answers=[await self._one_answer(call, task, reply)])
+        about = self._about(call, request, reply)
+        value = await hooks.run("postprocess", call, value, state, about, **keywords)
         if value is None and hooks.has("postprocess"):
             raise HookError("postprocess returned nothing; it must return the answer")
         answer = await offload_if(True, hook_values.to_json, value)
         call.ticket.release(OUTPUT_COPIES * byte_total(reply.outputs))
         call.ticket.claim(BUFFER_COPIES * len(answer))
         return replace(reply, outputs={}, answers=[answer])
+
+    async def _one_answer(self, call: Call, task: Task, reply: Reply) -> Any:
+        """The task's answer for a payload. It is a list if the payload became several images."""
+        answers = await make_answers(call, task, reply) if reply.answers is None else reply.answers
+        rows = row_count(reply.outputs) if reply.outputs and not self._is_spatial else len(answers)
+        return answers[0] if rows == 1 else answers
 
     async def _run(self, call: Call, request: Request, index: int, value: Any) -> tuple[Any, State]:
         """The inner Servable's reply, or what `process` returned."""

@@ -67,9 +67,16 @@ class Hooks:
             kind.send_request = staticmethod(_send_request_async if is_async else _send_request)
             self._instance = kind()
             stages = {name: getattr(self._instance, name) for name in filter(self.has, _STAGES)}
-            self.taking_request = {name for name in stages if _takes_request(stages[name])}
+            self.taking_request = {name for name in stages if _takes(stages[name], "request")}
+            self.takes_answer = (
+                "postprocess" in stages
+                and "process" not in stages  # it replaces the model, and so the task
+                and _takes(stages["postprocess"], "answer")
+            )
             for name, function in stages.items():
-                _check_arguments(path, name, function)
+                keywords = ["request"] if name in self.taking_request else []
+                keywords += ["answer"] if name == "postprocess" and self.takes_answer else []
+                _check_arguments(path, name, function, keywords)
             if self.has("load"):
                 # ClearML's template says that the result is kept here.
                 loaded = self._call_now("load", model_path)
@@ -86,15 +93,17 @@ class Hooks:
         value: Any,
         state: dict[str, Any],
         request: Callable[[], HookRequest],
+        **keywords: Any,
     ) -> Any:
         """Runs one stage. If the class lacks the method, `value` is returned unchanged."""
         if not self.has(method):
             return value
         collect = partial(metrics.record_statistics, call.model)
-        about = {"request": request()} if method in self.taking_request else {}
+        if method in self.taking_request:
+            keywords["request"] = request()
         try:
             with call.stage(method):
-                return await self._off_loop(method, value, state, collect, **about)
+                return await self._off_loop(method, value, state, collect, **keywords)
         except errors.PixrelayError:
             raise
         except (Exception, asyncio.CancelledError) as error:
@@ -141,22 +150,25 @@ class Hooks:
         return result
 
 
-def _takes_request(function: Callable[..., Any]) -> bool:
-    """Whether the method takes `request`. If it is decorated, the wrapper must accept it too."""
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    """Whether the method has this keyword-only parameter. A decorator must accept it too."""
     outer = inspect.signature(function, follow_wrapped=False).parameters
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in outer.values())
-    asked = outer.get("request") or inspect.signature(function).parameters.get("request")
-    return bool(asked and asked.kind is asked.KEYWORD_ONLY and ("request" in outer or passes_on))
+    asked = outer.get(name) or inspect.signature(function).parameters.get(name)
+    return bool(asked and asked.kind is asked.KEYWORD_ONLY and (name in outer or passes_on))
 
 
-def _check_arguments(path: Path, method: str, function: Callable[..., Any]) -> None:
-    about = {"request": None} if _takes_request(function) else {}
+def _check_arguments(
+    path: Path, method: str, function: Callable[..., Any], keywords: list[str]
+) -> None:
+    signature = inspect.signature(function, follow_wrapped=False)
     try:
-        inspect.signature(function, follow_wrapped=False).bind(None, None, None, **about)
+        signature.bind(None, None, None, **dict.fromkeys(keywords))
     except TypeError:
-        raise errors.StartupError(
-            f"{path}: {method} must take (self, value, state, collect_custom_statistics_fn)"
-        ) from None
+        problem = f"{path}: {method} must take (self, value, state, collect_custom_statistics_fn)"
+        if "answer" in signature.parameters and "answer" not in keywords:
+            problem += "; answer goes after a *, in the postprocess of a class without process"
+        raise errors.StartupError(problem) from None
 
 
 # These would stop the event loop, and a future can't carry StopIteration.
