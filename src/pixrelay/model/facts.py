@@ -37,6 +37,8 @@ class Traits:
     box_layout: BoxLayout | None = None  # None: the outputs' names must tell
     nms_iou: float | None = None  # None: the layout's default
     text_tower: TextTower | None = None
+    # An Ultralytics export's own metadata, as the Python literal that Ultralytics' client reads.
+    yolo_metadata: str = ""
     # Where each value came from. It is text for the log, and nothing is decided by it.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 

@@ -88,6 +88,8 @@ class ModelInfo(Traits):
             properties["scores_undecided"] = "true"
         if self.has_built_in_labels:
             properties["built_in_labels"] = "true"
+        if self.yolo_metadata:
+            properties["yolo_metadata"] = self.yolo_metadata
         if self.traffic:
             properties["traffic"] = orjson.dumps(self.traffic).decode()
         return {
@@ -137,6 +139,7 @@ class ModelInfo(Traits):
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
             text_tower=TypeAdapter(TextTower).validate_json(tower) if tower else None,
+            yolo_metadata=properties.get("yolo_metadata", ""),
             digest=properties.get("digest", ""),
             traffic=orjson.loads(properties.get("traffic", "{}")),
         )

@@ -22,7 +22,7 @@ SERVER_METADATA: dict[str, Any] = {
 
 
 def model_config(info: ModelInfo, max_images: int) -> dict[str, Any]:
-    """Triton's model configuration, which perf_analyzer and Triton's image client read."""
+    """Triton's model configuration, which perf_analyzer, Ultralytics and others read."""
     batched = bool(info.inputs) and all(
         spec.shape[:1] == (-1,) for spec in (*info.inputs, *info.outputs)
     )
@@ -34,6 +34,7 @@ def model_config(info: ModelInfo, max_images: int) -> dict[str, Any]:
     inputs = [entry(spec) | {"format": "FORMAT_NONE"} for spec in info.inputs]
     if info.recipe and inputs:
         inputs[0]["format"] = f"FORMAT_N{info.recipe.layout}"
+    parameters = {"metadata": {"string_value": info.yolo_metadata}} if info.yolo_metadata else {}
     return {
         "name": info.name,
         "platform": info.platform,
@@ -42,4 +43,5 @@ def model_config(info: ModelInfo, max_images: int) -> dict[str, Any]:
         "max_batch_size": max(info.max_batch_size, max_images) if batched else 0,
         "input": inputs,
         "output": [entry(spec) for spec in info.outputs],
+        "parameters": parameters,
     }

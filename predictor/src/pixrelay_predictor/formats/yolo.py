@@ -37,6 +37,9 @@ def described_by_metadata(
     if not (shape := input_shape(metadata)):
         return None
     facts = replace(facts, inputs=facts.inputs or (TensorSpec("FP32", (-1, *shape[1:])),))
+    if "task" in metadata:  # The description names a path on the machine that trained it.
+        public = {key: value for key, value in metadata.items() if key != "description"}
+        facts = replace(facts, yolo_metadata=repr(public))
     first = next(iter(output_shapes.values()), ())
     task = metadata.get("task") or _yolov5s_task(output_shapes)
     with _reading():
