@@ -18,7 +18,7 @@ def calls_for(count, root):
     (file := root / "boxes.json").write_text(json.dumps(stated))
     photos = sorted(str(root / name) for name in names)
     with cProfile.Profile() as profile:
-        assert Coco(file, root, photos, ModelInfo("m", labels=("cat",))).photos == photos
+        assert Coco(file, root, photos, [ModelInfo("m", labels=("cat",))]).photos == photos
     return pstats.Stats(profile).total_calls
 
 

@@ -1,37 +1,53 @@
 """The command that measures how right a server's answers are."""
 
-import json
 import math
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 from pixrelay.cli.calling import format_option, server_options
-from pixrelay.cli.records import printable
+from pixrelay.cli.files import is_writable
 from pixrelay.settings import FILE
 
-_WIDEST_SURE_INTERVAL = 0.15
-_VERDICTS = {
-    "above": "It is at least",
-    "below": "It is below",
-    "undecided": "Too few photos to decide whether it is at least",
-}
+
+class _Share(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(share := super().convert(value, param, ctx)):  # NaN passes any range.
+            self.fail("expected a number from 0 to 1", param, ctx)
+        return share
 
 
 @click.command()
-@click.argument("photos", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("photos")
 @click.option(
     "--against",
     metavar="URL",
-    help="Compare with this server's answers, which needs no labels. Either URL may end in "
-    "/v2/models/NAME or /v2/models/NAME/versions/N, and both get --api-key.",
+    help="A candidate to compare with --url: by agreement, and by accuracy if there are labels. "
+    "Either URL may end in /v2/models/NAME or /v2/models/NAME/versions/N. This one's model "
+    "defaults to that of --url, and both get --api-key.",
+)
+@click.option(
+    "--max-drop",
+    type=_Share(),
+    metavar="SHARE",
+    help="Fail unless the 95% interval shows that the accuracy or mAP of --against is at most this "
+    "much below that of --url. 0.01 is one point.",
+)
+@click.option(
+    "--min-accuracy",
+    type=_Share(),
+    metavar="SHARE",
+    help="Fail unless the lower end of the 95% interval of the accuracy or mAP is at least this. "
+    "With --against, it judges that model.",
 )
 @click.option(
     "--min-agreement",
-    type=click.FloatRange(0, 1),
+    type=_Share(),
     metavar="SHARE",
     help="Fail unless the lower end of the agreement's 95% interval is at least this.",
 )
@@ -40,55 +56,62 @@ _VERDICTS = {
     type=FILE,
     help="A detector's true boxes, in COCO's format. Default: the only JSON file in PHOTOS.",
 )
+@click.option(
+    "--mistakes",
+    type=click.Path(path_type=Path),
+    metavar="FILE.csv",
+    help="List here the photos that a model answered wrongly.",
+)
 @format_option("json")
 @server_options
 def evaluate(
-    photos: Path,
+    photos: str,
     against: str | None,
+    max_drop: float | None,
+    min_accuracy: float | None,
     min_agreement: float | None,
     annotations: Path | None,
+    mistakes: Path | None,
     form: str,
     **server: Any,
 ) -> None:
-    """Measure a model's accuracy, or its agreement with another, with 95% intervals.
+    """Measure a model's accuracy, or compare two models, with 95% intervals.
 
-    For a classifier's accuracy, PHOTOS has a subfolder for each class. The exit status is 1 if any
-    photo has no answer.
+    PHOTOS is a folder or a bucket. For a classifier's accuracy, it has a subfolder for each class.
+    The exit status is 1 if a gate fails, or if any photo has no answer.
 
     \b
-      pixrelay evaluate val/ --url http://HOST:8080
+      pixrelay evaluate val/ --url http://HOST:8080 --mistakes mistakes.csv
       pixrelay evaluate val2017/ --annotations instances_val2017.json
-      pixrelay evaluate photos/ --url http://HOST:8080/v2/models/pets/versions/1 \\
-                            --against http://HOST:8080/v2/models/pets/versions/2
+      pixrelay evaluate val/ --url http://HOST:8080/v2/models/pets/versions/1 \\
+                         --against http://HOST:8080/v2/models/pets/versions/2 --max-drop 0.01
     """
     import asyncio
 
-    from pixrelay.cli.scoring import score
+    from pixrelay.cli.mistakes import write_mistakes
+    from pixrelay.cli.report import Report
+    from pixrelay.cli.scoring import Job, score
+    from pixrelay.stores.places import is_url
 
-    if against and annotations:
-        raise click.UsageError("--against compares two answers, and takes no --annotations")
-    if min_agreement is not None and not against:
-        raise click.UsageError("--min-agreement needs --against")
-    found, stopped = asyncio.run(score(photos, against, annotations, **server))
-    verdict = None if min_agreement is None else found.figures[0].against(min_agreement)
-    is_unknown = math.isnan(found.figures[0].value)
-    if stopped:
-        verdict = verdict and "undecided"
-        found.notes.append("This result is partial: the first photos may be unlike the rest.")
-    elif is_unknown:
-        found.notes.append("These photos gave nothing to measure; give others.")
-    elif verdict:
-        found.notes.append(f"{_VERDICTS[verdict]} {min_agreement}.")
-    elif any(each.high - each.low > _WIDEST_SURE_INTERVAL for each in found.figures):
-        found.notes.append("Too few photos to decide much: a few hundred give a surer figure.")
-
-    if form == "json":
-        known = [asdict(each) for each in found.figures if not math.isnan(each.value)]
-        click.echo(json.dumps({**asdict(found), "figures": known, "verdict": verdict}, indent=2))
-    else:
-        title = f"{' against '.join(found.models)}, on {found.answered} photos"
-        for line in (title, *map(str, found.figures), *found.notes):
-            click.echo(printable(line))
-    if stopped:
-        raise stopped
-    sys.exit(1 if found.failed or is_unknown or verdict in ("below", "undecided") else 0)
+    if not (is_url(photos) or Path(photos).is_dir()):
+        raise click.BadParameter(f"there is no folder {photos!r}", param_hint="PHOTOS")
+    for flag, value in (("--max-drop", max_drop), ("--min-agreement", min_agreement)):
+        if value is not None and not against:
+            raise click.UsageError(f"{flag} needs --against")
+    if mistakes and (mistakes.suffix.lower() != ".csv" or not is_writable(mistakes)):
+        raise click.BadParameter("expected FILE.csv in a writable folder", param_hint="--mistakes")
+    need_labels = {
+        "--max-drop": max_drop,
+        "--min-accuracy": min_accuracy,
+        "--mistakes": mistakes,
+        "--annotations": annotations,
+    }
+    label_flags = [flag for flag, value in need_labels.items() if value is not None]
+    found = asyncio.run(score(Job(photos, against, annotations, {}, label_flags), **server))
+    report = Report(found, min_agreement, min_accuracy, max_drop)
+    click.echo(report.as_json() if form == "json" else report.as_text())
+    if mistakes:
+        write_mistakes(mistakes, found)
+    if found.stopped:
+        raise found.stopped
+    sys.exit(0 if report.has_passed else 1)

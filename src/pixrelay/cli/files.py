@@ -2,12 +2,24 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from pixrelay.errors import StartupError
+
+
+def is_writable(file: Path) -> bool:
+    may_replace = not file.exists() or (not file.is_dir() and os.access(file, os.W_OK))
+    return may_replace and os.access(f"{file.parent}/", os.W_OK)
+
+
+def unused_names(file: Path) -> Iterator[Path]:
+    """Numbered names beside the file, for a result that must not replace it."""
+    names = (file.with_suffix(f".{number}{file.suffix}") for number in count(1))
+    return (name for name in names if not os.path.lexists(name))
 
 
 def write_atomically(writers: Mapping[Path, Callable[[BinaryIO], object]]) -> None:

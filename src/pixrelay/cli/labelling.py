@@ -154,7 +154,7 @@ class Labeller:
         self._images_only = bool(info.recipe and not info.hooked)
         return info
 
-    async def pin(self, photo: str) -> ModelInfo:
+    async def pin(self, photo: File) -> ModelInfo:
         """Pins the model, and describes it, before a run that depends on its labels.
 
         It sends a photo first, since a transformer's cached metadata may be a few seconds old, and

@@ -1,7 +1,6 @@
 """The command that labels files and folders."""
 
 import io
-import os
 import re
 import sys
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pixrelay.cli.calling import format_option, progress_bar, server_options
+from pixrelay.cli.files import is_writable
 from pixrelay.cli.records import Csv, Jsonl, Record, Table, printable
 from pixrelay.errors import StartupError
 from pixrelay.process.optional import require
@@ -119,7 +119,7 @@ def predict(
         uvloop.run(bulk.run())
         return
     file = None if output is None else Path(output)
-    if file and (file.suffix != ".npy" or file.is_dir() or not _is_writable(file)):
+    if file and (file.suffix != ".npy" or not is_writable(file)):
         expected = "expected FILE.npy in a writable folder, or DIR/ with its final slash"
         raise click.BadParameter(expected, param_hint="--output")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -127,10 +127,6 @@ def predict(
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     work = _label(paths, Shard(*shard), form, options, file, draw, concurrency, **server)
     sys.exit(0 if uvloop.run(work) else 1)
-
-
-def _is_writable(file: Path) -> bool:
-    return os.access(f"{file.parent}/", os.W_OK) and (not file.exists() or os.access(file, os.W_OK))
 
 
 async def _label(

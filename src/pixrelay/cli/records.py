@@ -80,6 +80,13 @@ def _json(value: Any) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def csv_row(cells: Sequence[Any]) -> str:
+    row = io.StringIO()
+    safe = (printable(_FORMULA.sub(r"\1'", c)) if isinstance(c, str) else c for c in cells)
+    csv.writer(row, lineterminator="").writerow(safe)
+    return row.getvalue()
+
+
 class Jsonl:
     header = None
 
@@ -92,7 +99,7 @@ class Csv:
     def __init__(self, top_k: int) -> None:
         ranks = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
         self._class_columns = [f"{field}{rank}" for rank in ranks for field in _CLASS]
-        self.header = self._row(
+        self.header = csv_row(
             ["path", *self._class_columns, "prediction", "error", "model_version"]
         )
 
@@ -102,17 +109,7 @@ class Csv:
         # With --threshold, there may be more classes than columns.
         other = None if 0 < len(cells) <= width or record.error else _json(record.answer)
         classes = (cells + [None] * width)[:width]
-        return self._row([record.path, *classes, other, record.error, record.version])
-
-    def _row(self, cells: Sequence[Any]) -> str:
-        row = io.StringIO()
-        csv.writer(row, lineterminator="").writerow(map(self._cell, cells))
-        return row.getvalue()
-
-    def _cell(self, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return printable(_FORMULA.sub(r"\1'", value))
+        return csv_row([record.path, *classes, other, record.error, record.version])
 
 
 class Table:

@@ -1,71 +1,73 @@
-"""Sends a folder of photos to one server or two, and scores the answers."""
+"""Sends a folder of photos to one model or two, and scores the answers."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import click
 
 from pixrelay.cli.calling import progress_bar
-from pixrelay.cli.labelling import PHOTO_NAME, Labeller, Stopped, run_in_order
+from pixrelay.cli.labelling import PHOTO_NAME, Stopped, run_in_order
 from pixrelay.cli.records import Record, printable
-from pixrelay.cli.sources import Walk, path_of
-from pixrelay.client.api import AsyncClient
+from pixrelay.cli.sides import Side, connect, notes_on
+from pixrelay.cli.sources import File, Walk, path_of
 from pixrelay.errors import ModelError, StartupError
+from pixrelay.evaluation.accuracy import SIDES, Accuracy, NoLabelsError
+from pixrelay.evaluation.agreement import Agreement
 from pixrelay.evaluation.class_folders import ClassFolders
-from pixrelay.evaluation.figures import Accuracy, Figure
 from pixrelay.imaging.payload import media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
 from pixrelay.tasks import task_of
 
-_ROUTE = re.compile(r"(.+)/v[12]/models/([^/:]+)(?:/versions/([^/:]+))?(?::predict|/infer|/)?")
+_MISSHAPEN = LookupError, TypeError, ValueError  # what reading an answer of another form raises
+
+
+@dataclass(frozen=True)
+class Job:
+    place: str
+    against: str | None
+    annotations: Path | None
+    options: dict[str, Any]  # the user's, for each request
+    label_flags: list[str]  # those that were given, and mean nothing without labels
 
 
 @dataclass
 class Findings:
     models: list[str]
-    answered: int = 0
-    failed: int = 0
-    partial: bool = False
-    figures: list[Figure] = field(default_factory=list)
+    agreement: Agreement | None = None
+    accuracy: Accuracy | None = None
+    answered: int = 0  # by every model
+    failures: dict[str, list[str | None]] = field(default_factory=dict)  # each model's error
+    stopped: Stopped | None = None  # why the findings are partial
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Side:
-    title: str
-    labeller: Labeller
-    info: ModelInfo
-
-
-async def score(
-    folder: Path, against: str | None, annotations: Path | None, url: str, **server: Any
-) -> tuple[Findings, Stopped | None]:
-    """The findings, and why they are partial if they are."""
-    paths = [*map(path_of, Walk([str(folder)]))]
-    if not (photos := [path for path in paths if not _is_other_file(path)]):
-        raise StartupError(f"no photos in {folder}")
+async def score(job: Job, url: str, **server: Any) -> Findings:
+    files = [*Walk([job.place])]
+    if not (photos := {path_of(f): f for f in files if not _is_other_file(path_of(f))}):
+        raise StartupError(f"no photos in {job.place}")
     async with AsyncExitStack() as stack:
-        sides = [await _connect(stack, url, server, photos[0])]
-        info = sides[0].info
-        run = partial(_run, sides, server["concurrency"])
-        if not against:
-            accuracy = _accuracy(folder, photos, annotations, paths, info)
-            found, stopped = await run(accuracy.photos, accuracy.options, accuracy.add)
-            found.figures, found.notes = accuracy.figures(), accuracy.notes + found.notes
-            return found, stopped
-        sides.append(await _connect(stack, against, server | {"version": None}, photos[0]))
-        _check_comparable(info, sides[1].info)
-        agreement = task_of(info).agreement(info)
-        found, stopped = await run(photos, agreement.options, lambda _, *two: agreement.add(*two))
-        found.figures = [agreement.figure()]
-        return found, stopped
+        sides = await connect(stack, url, job.against, server, next(iter(photos.values())))
+        models = [side.info for side in sides]
+        found = Findings([side.title for side in sides], notes=notes_on(sides))
+        if job.against:
+            if sides[0].address == sides[1].address and "--max-drop" in job.label_flags:
+                raise StartupError(
+                    f"--url and --against are both {sides[0].title}; name two versions"
+                )
+            _check_comparable(*models)
+            found.agreement = task_of(models[0]).agreement(models[0])
+        try:
+            found.accuracy = _accuracy(job, [*photos], [*map(path_of, files)], models)
+        except StartupError as error:
+            _do_without_labels(job, found, error)
+        if found.accuracy and not found.agreement:
+            photos = {path: photos[path] for path in found.accuracy.photos}
+        await _run(job, sides, server["concurrency"], [*photos.values()], found)
+    return found
 
 
 def _is_other_file(path: str) -> bool:
@@ -79,33 +81,38 @@ def _is_other_file(path: str) -> bool:
     return False
 
 
-async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any], photo: str) -> _Side:
-    concurrency = (server := flags.copy()).pop("concurrency")
-    if route := _ROUTE.fullmatch(url):
-        url, name, version = route.groups()
-        server |= {"model": unquote(name), "version": version or server["version"]}
-    client = await stack.enter_async_context(AsyncClient(url, **server))
-    labeller = Labeller(client, concurrency, server["timeout"])
-    await labeller.connect()
-    info = await labeller.pin(photo)
-    version = server["version"] or (info.traffic and info.version)
-    which = f", version {version}," if version else ""
-    return _Side(f"{info.name}{which} at {url}", labeller, info)
-
-
-def _accuracy(
-    folder: Path, photos: list[str], annotations: Path | None, files: list[str], info: ModelInfo
-) -> Accuracy:
-    if info.task == "classification" and not annotations:
-        return ClassFolders(folder, photos, info)
-    if info.task != "detection":
-        what = "--annotations is for a detector" if annotations else "give --against"
-        raise StartupError(f"{info.name} has the task {info.task}, so {what}")
-    found = [annotations] if annotations else [f for f in files if f.lower().endswith(".json")]
+def _accuracy(job: Job, photos: list[str], files: list[str], models: list[ModelInfo]) -> Accuracy:
+    name, task = models[0].name, models[0].task
+    if job.annotations and task != "detection":
+        raise StartupError(f"{name} has the task {task}, and --annotations is for a detector")
+    if task == "classification":
+        return ClassFolders(job.place, photos, models)
+    if task != "detection":
+        raise NoLabelsError(f"{name} has the task {task}, which has no measure of accuracy")
+    found = [str(job.annotations)] if job.annotations else [*filter(_is_json, files)]
     if len(found) != 1:
-        raise StartupError(f"{folder} has {len(found)} JSON files; give --annotations or --against")
-    coco: Accuracy = require("pixrelay.evaluation.coco").Coco(Path(found[0]), folder, photos, info)
-    return coco
+        raise NoLabelsError(f"{job.place} has {len(found)} JSON files, and no --annotations")
+    coco = require("pixrelay.evaluation.coco").Coco
+    accuracy: Accuracy = coco(Path(found[0]), job.place, photos, models)
+    return accuracy
+
+
+def _is_json(path: str) -> bool:
+    return path.lower().endswith(".json")
+
+
+def _do_without_labels(job: Job, found: Findings, error: Exception) -> None:
+    """Agreement needs no labels, so it goes on alone unless a flag asked for more."""
+    is_unlabelled = isinstance(error, NoLabelsError)
+    if is_unlabelled and job.label_flags:
+        raise StartupError(f"{job.label_flags[0]} needs labels, but {error}")
+    if is_unlabelled and not job.against:
+        raise StartupError(f"{error}; to need no labels, give --against")
+    if job.label_flags or not job.against:
+        raise error
+    found.accuracy = None
+    if not is_unlabelled:
+        found.notes.append(f"Accuracy was not measured: {error}.")
 
 
 def _check_comparable(first: ModelInfo, second: ModelInfo) -> None:
@@ -116,42 +123,57 @@ def _check_comparable(first: ModelInfo, second: ModelInfo) -> None:
         raise StartupError("the two models have no label in common; give both the same --labels")
 
 
-async def _run(
-    sides: list[_Side],
-    concurrency: int,
-    photos: list[str],
-    options: dict[str, Any],
-    add: Callable[..., None],
-) -> tuple[Findings, Stopped | None]:
-    """`add` gets each photo with its answer from every side."""
-    found = Findings([side.title for side in sides])
+def _as_asked(answer: Any, agreement: Agreement) -> Any:
+    """Leaves out the boxes that only mAP asks for, so that labels don't change the agreement."""
+    if (threshold := agreement.options.get("threshold")) is None:
+        return answer
+    return [entry for entry in answer if entry["score"] > threshold]
 
-    async def send(photo: str) -> list[Record]:
+
+async def _run(
+    job: Job, sides: Sequence[Side], concurrency: int, photos: list[File], found: Findings
+) -> None:
+    # Accuracy asks for all that agreement does, and more.
+    asked = [each.options for each in (found.agreement, found.accuracy) if each]
+    options = asked[-1] | job.options
+    labelled = {*found.accuracy.photos} if found.accuracy else set()
+
+    async def send(photo: File) -> list[Record]:
         return [await side.labeller.record(photo, options) for side in sides]
 
+    def misshapen(photo: str) -> ModelError:
+        return ModelError(
+            f"an answer for {photo} is not that of the task {sides[0].info.task}; "
+            "a hook may have changed it"
+        )
+
     async def keep(records: list[Record]) -> None:
-        photo = records[0].path
+        photo, errors = records[0].path, [record.error for record in records]
         progress.advance(task)
-        if error := next((record.error for record in records if record.error), None):
-            click.echo(printable(f"{photo}: {error}"), err=True)
-            found.failed += 1
-            return
-        try:
-            add(photo, *(record.answer for record in records))
-        except (LookupError, TypeError, ValueError):
-            raise ModelError(
-                f"an answer for {photo} is not that of the task {sides[0].info.task}; "
-                "a hook may have changed it"
-            ) from None
-        found.answered += 1
+        answers: list[Any] = [[] if record.error else record.answer for record in records]
+        if found.agreement and not any(errors):
+            try:
+                found.agreement.add(*(_as_asked(each, found.agreement) for each in answers))
+            except _MISSHAPEN:
+                raise misshapen(photo) from None
+        # A model that alone refuses a photo must not look better for it.
+        if found.accuracy and photo in labelled and not all(errors):
+            try:
+                found.accuracy.add(photo, answers)
+            except _MISSHAPEN:
+                _do_without_labels(job, found, misshapen(photo))
+        if any(errors):
+            found.failures[photo] = errors
+            side, error = next((s, e) for s, e in zip(SIDES, errors, strict=False) if e)
+            which = "" if all(errors) else f"{side}: "
+            click.echo(printable(f"{photo}: {which}{error}"), err=True)
+        else:
+            found.answered += 1
 
     with progress_bar(counts=True) as progress:
         task = progress.add_task("", total=len(photos))
         stopped = await run_in_order(photos, send, keep, concurrency)
     if stopped:
-        found.partial, stopped = True, stopped.after(found.answered + found.failed, len(photos))
+        found.stopped = stopped.after(found.answered + len(found.failures), len(photos))
         if not found.answered:
-            raise stopped
-    if found.failed:
-        found.notes.append(f"Left out {found.failed} photos that got no answer.")
-    return found, stopped
+            raise found.stopped

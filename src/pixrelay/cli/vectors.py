@@ -2,13 +2,12 @@
 
 import os
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import click
 import numpy as np
 
-from pixrelay.cli.files import write_atomically
+from pixrelay.cli.files import unused_names, write_atomically
 from pixrelay.cli.labelling import PHOTO_NAME
 from pixrelay.cli.records import Record, is_vector, printable
 from pixrelay.errors import BadInputError, StartupError
@@ -47,8 +46,7 @@ class Vectors:
         # A partial result must not replace an earlier one. Also recheck FILE.txt, which the user
         # may have created during the run.
         if (is_partial and output.exists()) or not _may_replace_listing(output):
-            names = (output.with_suffix(f".{number}.npy") for number in count(1))
-            output = next(n for n in names if not (n.exists() or n.with_suffix(".txt").exists()))
+            output = next(n for n in unused_names(output) if not n.with_suffix(".txt").exists())
         listing, vectors = output.with_suffix(".txt"), np.stack(self._rows)
         lines = (f"{path}\n".encode() for path in self._paths)
         write_atomically(

@@ -1,19 +1,21 @@
 """A detector's mean average precision, against annotations in COCO's format."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
+from faster_coco_eval import mask
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.evaluation.figures import Accuracy, Figure
+from pixrelay.evaluation.accuracy import Accuracy, ClassScore, Confusion, Grade, Measurement
+from pixrelay.evaluation.agreement import LIKELY, Entry
+from pixrelay.evaluation.average_precision import THRESHOLDS, Matches, MeanAveragePrecision, match
 from pixrelay.evaluation.names import classes_named
 from pixrelay.imaging.formats import header_of
 from pixrelay.imaging.geometry import EDGES
@@ -22,9 +24,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.model.text_files import read_text
 from pixrelay.tensors import Array
 
-_MEASURES = ("mAP at IoU 0.50 to 0.95", "mAP at IoU 0.50")
-_GROUPS, _STUDENTS_T = 10, 2.262  # for a jackknife's 95% interval
-_FEWEST_PHOTOS = 30  # for an interval
+_MOST_BOXES = 100  # for each photo, as in COCO's own evaluation
 
 
 class _Record(BaseModel):
@@ -57,8 +57,12 @@ class _Annotations(_Record):
 
 
 class Coco(Accuracy):
-    def __init__(self, file: Path, root: Path, photos: Sequence[str], info: ModelInfo) -> None:
-        self.options, self.notes = {"threshold": 0.001, "top_k": 100}, []
+    unit = "boxes"
+
+    def __init__(
+        self, file: Path, root: str, photos: Sequence[str], models: Sequence[ModelInfo]
+    ) -> None:
+        super().__init__({"threshold": 0.001, "top_k": _MOST_BOXES})
         try:
             stated = _Annotations.model_validate_json(read_text(file))
         except ValueError as error:
@@ -79,93 +83,113 @@ class Coco(Accuracy):
                 del paths[image.id]
         self.photos = sorted({*paths.values()})
         boxes = [each for each in stated.annotations if each.image_id in paths]
-        self._categories = self._known_categories(stated, boxes, info, file)
-        numbers = {category: number for number, category in self._categories.values()}
-        used = len({each.category_id for each in boxes})
-        self._scope = f", over {len(numbers)} of {used} categories" * (len(numbers) < used)
-        self._truth: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for each in boxes:
-            if each.category_id in numbers:
-                box = _box(numbers[each.category_id], each.bbox, iscrowd=int(each.iscrowd))
-                self._truth[paths[each.image_id]].append(box)
-        self._found: dict[str, list[dict[str, Any]]] = {}
-
-    def add(self, photo: str, answer: Any) -> None:
-        found = []
-        for entry in answer:
-            if entry["index"] in self._categories:
-                left, top, right, bottom = (entry["box"][edge] for edge in EDGES)
-                sides = left, top, right - left, bottom - top
-                found.append(_box(self._categories[entry["index"]][0], sides, score=entry["score"]))
-        self._found[photo] = found
-
-    def figures(self) -> list[Figure]:
-        photos = [*self._found]
-        values, margins = self._precisions(photos), np.ones(len(_MEASURES))
-        excess = np.zeros(len(_MEASURES))
-        if len(photos) >= _FEWEST_PHOTOS:
-            without = [
-                self._precisions([p for n, p in enumerate(photos) if n % _GROUPS != group])
-                for group in range(_GROUPS)
-            ]
-            spread = math.sqrt(_GROUPS - 1) * np.std(without, axis=0)
-            # A sample with no errors has no spread, so the rule of three gives its margin.
-            margins = np.nan_to_num(_STUDENTS_T * spread, nan=1)
-            margins[margins == 0] = 3 / len(photos)
-            # AP is biased upwards when a category has few boxes. That bias falls with the square
-            # root of the sample size, so a jackknife estimates only half of it.
-            excess = 2 * (_GROUPS - 1) * np.fmax(np.mean(without, axis=0) - values, 0)
-        bounds = np.stack([values, values - margins - excess, values + margins], 1).clip(0, 1)
-        return [
-            Figure(measure + self._scope, *each)
-            for measure, each in zip(_MEASURES, bounds.tolist(), strict=True)
-        ]
-
-    def _precisions(self, photos: Sequence[str]) -> Array:
-        def data_set(boxes: dict[str, list[dict[str, Any]]]) -> COCO:
-            placed = [b | {"image_id": n} for n, photo in enumerate(photos) for b in boxes[photo]]
-            return COCO(
-                {
-                    "images": [{"id": number} for number in range(len(photos))],
-                    "categories": [{"id": n} for n, _ in {*self._categories.values()}],
-                    "annotations": [box | {"id": n} for n, box in enumerate(placed, 1)],
-                }
-            )
-
-        if not any(self._truth[photo] for photo in photos):
-            return np.full(len(_MEASURES), math.nan)
-        scorer = COCOeval_faster(data_set(self._truth), data_set(self._found), "bbox")
-        scorer.run()
-        return np.array(scorer.stats[: len(_MEASURES)])
-
-    def _known_categories(
-        self, stated: _Annotations, boxes: list[_Annotation], info: ModelInfo, file: Path
-    ) -> dict[int, tuple[int, str]]:
-        """Maps each of the model's class indexes to its category's number and id."""
-        if not info.labels:
-            raise StartupError("the model has no labels to find the categories by; see --labels")
         used = {each.category_id for each in boxes}
         categories = [each for each in stated.categories if each.id in used]
         if unlisted := used - {each.id for each in categories}:
             raise StartupError(f"{file}: the category {quoted(min(unlisted))} is not listed")
-        classes = classes_named([each.name for each in categories], info.labels)
-        unknown = quoted([each.name for each in categories if each.name not in classes], 300)
-        if not classes:
-            raise StartupError(f"{file}: no category with a box is a label of the model: {unknown}")
-        if any(each.name not in classes for each in categories):
-            self.notes.append(f"Left out the categories that the model lacks: {unknown}.")
-        known: dict[int, tuple[int, str]] = {}
-        for number, each in enumerate(categories):
-            for index in classes.get(each.name, ()):
-                if index in known:
-                    both = quoted([categories[known[index][0]].name, each.name])
+        self._names = [each.name for each in categories]
+        self._categories = [self._categories_of(model.labels, file) for model in models]
+        known = self._known_categories(file)
+        self._numbers = {each.id: n for n, each in enumerate(categories) if n in known}
+        self._scope = f", over {len(known)} of {len(used)} categories" * (len(known) < len(used))
+        self._truth: dict[str, list[_Annotation]] = defaultdict(list)
+        for each in boxes:
+            if each.category_id in self._numbers:
+                self._truth[paths[each.image_id]].append(each)
+        self._matches: list[list[Matches]] = [[] for _ in models]
+
+    def _grade(self, side: int, photo: str, answer: Any) -> Grade:
+        truth, categories = self._truth[photo], self._categories[side]
+        entries = [entry for entry in answer if entry["index"] in categories]
+        entries.sort(key=lambda entry: -entry["score"])
+        found = [categories[entry["index"]] for entry in entries]
+        true = [self._numbers[each.category_id] for each in truth]
+        scores = [entry["score"] for entry in entries]
+        overlaps, crowds = _overlaps(entries, truth), [each.iscrowd for each in truth]
+        self._matches[side].append(match(found, scores, true, overlaps, crowds))
+
+        likely = [self._names[n] for n, score in zip(found, scores, strict=True) if score > LIKELY]
+        names = [self._names[number] for number in true]
+        confusions = _confusions(names, likely, overlaps[: len(likely)], crowds)
+        return Grade(", ".join(likely), confusions=confusions)
+
+    def truth(self, photo: str) -> str:
+        return ", ".join(self._names[self._numbers[box.category_id]] for box in self._truth[photo])
+
+    def measurements(self) -> list[Measurement]:
+        first, *others = self._precisions
+        return first.measurements("mAP", self._scope, *others)
+
+    def classes(self) -> list[ClassScore]:
+        counts = self._precisions[0].true_boxes().tolist()
+        values = np.transpose([each.by_category() for each in self._precisions]).tolist()
+        return [ClassScore(*row) for row in zip(self._names, counts, values, strict=True) if row[1]]
+
+    @cached_property
+    def _precisions(self) -> list[MeanAveragePrecision]:
+        """Made when the results are first asked for, after the last photo."""
+        return [MeanAveragePrecision(each, len(self._names)) for each in self._matches]
+
+    def _categories_of(self, labels: Sequence[str] | None, file: Path) -> dict[int, int]:
+        """Maps each of a model's class indexes to its category's number."""
+        if not labels:
+            raise StartupError("the model has no labels to find the categories by; see --labels")
+        classes = classes_named(self._names, labels)
+        numbers: dict[int, int] = {}
+        for number, name in enumerate(self._names):
+            for index in classes.get(name, ()):
+                if index in numbers:
+                    both = quoted([self._names[numbers[index]], name])
                     raise StartupError(f"{file}: the categories {both} are one class of the model")
-                known[index] = number, each.id
+                numbers[index] = number
+        return numbers
+
+    def _known_categories(self, file: Path) -> set[int]:
+        """Those that either model has, so that a model gains nothing by dropping a hard one."""
+        known = {number for each in self._categories for number in each.values()}
+        unknown = quoted([name for n, name in enumerate(self._names) if n not in known], 300)
+        if not known:
+            raise StartupError(f"{file}: no category with a box is a label of the model: {unknown}")
+        if len(known) < len(self._names):
+            self.notes.append(f"Left out the categories that the model lacks: {unknown}.")
+        for side, each in enumerate(self._categories):
+            self._note_lacking(side, [self._names[n] for n in sorted(known - {*each.values()})])
         return known
 
 
-def _box(category: int, sides: Sequence[float], **more: float) -> dict[str, Any]:
-    return {"category_id": category, "bbox": [*sides], "area": sides[2] * sides[3], **more}
+def _overlaps(entries: Sequence[Entry], truth: Sequence[_Annotation]) -> Array:
+    """Each found box's IoU with each true one. For a crowd, it is the share that lies inside."""
+    if not (entries and truth):
+        return np.zeros((len(entries), len(truth)))
+    found = np.array([[entry["box"][edge] for edge in EDGES] for entry in entries], float)
+    found[:, 2:] -= found[:, :2]
+    true = np.array([each.bbox for each in truth])
+    return np.asarray(mask.iou(found, true, [int(each.iscrowd) for each in truth]))
+
+
+def _confusions(
+    true: Sequence[str], found: Sequence[str], overlaps: Array, crowds: Sequence[bool]
+) -> list[Confusion]:
+    """Pairs boxes at the same place, first those of one class. What is left is missed or extra."""
+    free, left = set(range(len(true))), dict(enumerate(found))
+    confusions: list[Confusion] = []
+    for is_right in (True, False):
+        for row, name in [*left.items()]:
+            near = [
+                column
+                for column in np.flatnonzero(overlaps[row] >= THRESHOLDS[0]).tolist()
+                if column in free and (true[column] == name) == is_right
+                if is_right or not crowds[column]
+            ]
+            if near:
+                column = max(near, key=lambda each: (not crowds[each], overlaps[row, each]))
+                del left[row]
+                if not crowds[column]:
+                    free.remove(column)
+                if not is_right:
+                    confusions.append((true[column], name))
+    confusions += [(true[column], None) for column in sorted(free) if not crowds[column]]
+    return confusions + [(None, name) for name in left.values()]
 
 
 def _differs(image: _Image, photo: str) -> bool:
@@ -177,7 +201,7 @@ def _differs(image: _Image, photo: str) -> bool:
     return False
 
 
-def _paths(images: list[_Image], root: Path, photos: Sequence[str]) -> dict[str, str]:
+def _paths(images: list[_Image], root: str, photos: Sequence[str]) -> dict[str, str]:
     """The photos by image id. A `file_name` may be relative to the root or to any other folder."""
     by_name = defaultdict(list)
     for photo in photos:

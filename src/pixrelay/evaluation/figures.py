@@ -1,13 +1,13 @@
 """A proportion measured on a sample of photos, with its confidence interval."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 Count = tuple[float, float]  # For one photo: how many items were right, and how many there were.
-_Z = 1.96  # for 95%
+Verdict = Literal["above", "below", "undecided"]
+Z = 1.96  # for 95%
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Figure:
             return f"unknown ({self.measure}), as these photos gave nothing to compare"
         return f"{self.value:.3f} ({self.measure}), 95% interval {self.low:.3f} to {self.high:.3f}"
 
-    def against(self, least: float) -> Literal["above", "below", "undecided"]:
+    def against(self, least: float) -> Verdict:
         return "above" if self.low >= least else "below" if self.high < least else "undecided"
 
 
@@ -36,23 +36,9 @@ def share(measure: str, counts: Sequence[Count]) -> Figure:
     if not (whole := sum(of for _, of in counts)):
         return Figure(measure, math.nan)
     value = float(sum(right for right, _ in counts) / whole)
-    doubt = _Z**2 * sum(of**2 for _, of in counts) / whole**2
+    doubt = Z**2 * sum(of**2 for _, of in counts) / whole**2
     centre = (value + doubt / 2) / (1 + doubt)
     margin = math.sqrt(doubt * value * (1 - value) + doubt**2 / 4) / (1 + doubt)
     low, high = max(0.0, min(value, centre - margin)), min(1.0, max(value, centre + margin))
     error = math.sqrt(sum((right - value * of) ** 2 for right, of in counts)) / whole
     return Figure(measure, value, low, high, error)
-
-
-class Accuracy(ABC):
-    """Scores answers against their photos' labels."""
-
-    photos: list[str]
-    options: dict[str, Any]  # for each request
-    notes: list[str]  # what the user should know of how the labels were read
-
-    @abstractmethod
-    def add(self, photo: str, answer: Any) -> None: ...
-
-    @abstractmethod
-    def figures(self) -> list[Figure]: ...
