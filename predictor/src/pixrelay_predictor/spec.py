@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pixrelay.errors import StartupError
+from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.settings import CACHE_BYTES, ModelSettings
 from pixrelay.stores.cache import Holder
@@ -91,6 +92,14 @@ class ModelSpec:
     def check_openvino_is_allowed(self, what: str) -> None:
         if self.run.engine == "torch" or self.run.device.lower() not in ("auto", "cpu"):
             raise StartupError(f"{self.location} is {what}: it runs on OpenVINO, on the CPU")
+
+
+@dataclass(frozen=True)
+class PipelineSpec:
+    """A pipeline has no weights, so its config says all that there is to load."""
+
+    info: ModelInfo
+    hook: Path | None
 
 
 def cache_folder(settings: ModelSettings) -> Path:

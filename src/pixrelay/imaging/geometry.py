@@ -12,6 +12,7 @@ from pixrelay.imaging.recipe import CROP_RATIO, Recipe
 from pixrelay.tensors import Array
 
 EDGES = ("xmin", "ymin", "xmax", "ymax")  # of a box
+Rectangle = tuple[int, int, int, int]  # those edges, in whole pixels
 # libpng's limit. Each row has a memory overhead that a limit on pixels doesn't bound.
 MAX_SIDE = 1_000_000
 # The EXIF orientations in which the upright x, or y, runs against the stored axis that it lies on.
@@ -31,6 +32,9 @@ class Span(NamedTuple):
 
     def shrunk(self, factor: int) -> "Span":
         return Span(self.start / factor, self.stop / factor, self.length)
+
+    def moved(self, offset: int) -> "Span":
+        return Span(self.start + offset, self.stop + offset, self.length)
 
 
 class Placement(NamedTuple):
@@ -65,6 +69,21 @@ class Placement(NamedTuple):
         """A value for each pixel of the photo as the model saw it, turned upright."""
         down, across = (-1 if self.turn in reverse else 1 for reverse in (_REVERSE_Y, _REVERSE_X))
         return (plane.T if self.turn > 4 else plane)[::down, ::across]
+
+
+def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """A stored image's upright size, or the reverse."""
+    return size[::-1] if orientation > 4 else size
+
+
+def as_stored(rectangle: Rectangle, upright: tuple[int, int], orientation: int) -> Rectangle:
+    """Where a rectangle of the upright photo lies in the stored image."""
+    (left, top, right, bottom), (width, height) = rectangle, upright
+    if orientation in _REVERSE_X:
+        left, right = width - right, width - left
+    if orientation in _REVERSE_Y:
+        top, bottom = height - bottom, height - top
+    return (top, left, bottom, right) if orientation > 4 else (left, top, right, bottom)
 
 
 @lru_cache(256)  # cameras make few sizes

@@ -6,8 +6,9 @@ management and padding work on the crop. Normalising is a step of its own.
 
 import io
 import math
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +18,13 @@ from pixrelay.errors import BadInputError, LimitError, PixrelayError
 from pixrelay.imaging import colour, geometry, payload
 from pixrelay.imaging.formats import OPENERS
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.regions import Region
 from pixrelay.imaging.resample import best_shrink, resample, sample
 from pixrelay.imaging.source import Source, check_pixels
 
+T = TypeVar("T")
+
+_MOST_COPIED_PIXELS = 1 << 21
 _ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -61,10 +66,14 @@ class Preprocessor:
 
         Raises NeedsMemoryError, before it decodes, if that would take more bytes than `memory`.
         """
+        return self.read(data, partial(self._prepare, recipe=recipe, memory=memory))
+
+    def read(self, data: bytes, work: Callable[[Source], T]) -> T:
+        """Opens an image for `work`, and turns a decoder's failure into an error for the caller."""
         data, media_type = payload.image_file(data)
         name, open_source = OPENERS[media_type]
         try:
-            crop, placement = self._crop(open_source(data), recipe, memory)
+            return work(self._within_limits(open_source(data)))
         except (PixrelayError, NeedsMemoryError, KeyboardInterrupt):
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -73,15 +82,31 @@ class Preprocessor:
             refusal = LimitError(f"no memory to decode this {name}; lower --max-pixels")
         except BaseException as error:  # Decoders raise nearly every type, and Rust may panic.
             refusal = _undecodable(name, data, error)
-        else:
-            return Prepared(_planes(_padded(crop, placement, recipe), recipe), placement)
         # Raised outside `except`, so that it doesn't keep the decoder's frames and pixels alive.
         raise refusal
 
-    def _crop(
-        self, source: Source, recipe: Recipe, memory: float
-    ) -> tuple[Image.Image, geometry.Placement]:
+    def prepare_region(self, region: Region, recipe: Recipe) -> Prepared:
+        """As `prepare` would give it for a file that held only this region. Blocks."""
+        photo = region.photo
+        image, correct = photo.images[recipe.background]
+        stored = geometry.as_stored(region.rectangle, photo.size, photo.orientation)
+        left, top, right, bottom = stored
+        size = right - left, bottom - top
+        x, y = geometry.window(size, photo.orientation if recipe.upright else 1, recipe)
+        # A copy keeps the pixels around the region out of the filter's reach. In a large region
+        # they count for little, and the copy would take memory that nobody has claimed.
+        if size != image.size and math.prod(size) <= _MOST_COPIED_PIXELS:
+            image = image.crop(stored)
+        else:
+            x, y = x.moved(left), y.moved(top)
+        image = self._resized(image, x, y, recipe)
+        return _finished(image, correct, size, photo.orientation, recipe)
+
+    def _within_limits(self, source: Source) -> Source:
         self.check_size(*source.size)
+        return source
+
+    def _prepare(self, source: Source, recipe: Recipe, memory: float) -> Prepared:
         orientation = source.orientation if recipe.upright else 1
         x, y = geometry.window(source.size, orientation, recipe)
         may_shrink = recipe.antialias and not self._is_exact
@@ -94,14 +119,15 @@ class Preprocessor:
             x, y = x.shrunk(shrink), y.shrunk(shrink)
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
+        image = self._resized(image, x, y, recipe)
+        return _finished(image, correct, size, source.orientation, recipe)
+
+    def _resized(
+        self, image: Image.Image, x: geometry.Span, y: geometry.Span, recipe: Recipe
+    ) -> Image.Image:
         if recipe.antialias:
-            image = resample(image, x, y, recipe.interpolation, is_exact=self._is_exact)
-        else:
-            image = sample(image, x, y, recipe.interpolation)
-        image = correct(image) if correct else image
-        if orientation in _ORIENTATIONS:
-            image = image.transpose(_ORIENTATIONS[orientation])
-        return image, geometry.place(size, source.orientation, recipe)
+            return resample(image, x, y, recipe.interpolation, is_exact=self._is_exact)
+        return sample(image, x, y, recipe.interpolation)
 
     def check_size(self, width: int, height: int) -> None:
         check_pixels(width, height, self._max_pixels)
@@ -126,6 +152,21 @@ def _undecodable(name: str, data: bytes, error: BaseException) -> BadInputError:
     if not explained or isinstance(error.__cause__, LookupError) or "truncated" in cause.lower():
         cause = "it is truncated or corrupt"
     return BadInputError(f"can't decode this {name}: {cause}{payload.curl_hint(data)}")
+
+
+def _finished(
+    image: Image.Image,
+    correct: colour.Correction | None,
+    stored: tuple[int, int],
+    orientation: int,
+    recipe: Recipe,
+) -> Prepared:
+    """The steps that follow resizing. `stored` is the size before it."""
+    image = correct(image) if correct else image
+    if recipe.upright and orientation in _ORIENTATIONS:
+        image = image.transpose(_ORIENTATIONS[orientation])
+    placement = geometry.place(stored, orientation, recipe)
+    return Prepared(_planes(_padded(image, placement, recipe), recipe), placement)
 
 
 def _padded(image: Image.Image, placement: geometry.Placement, recipe: Recipe) -> Image.Image:

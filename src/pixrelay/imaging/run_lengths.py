@@ -4,7 +4,7 @@ COCO reads a mask column by column, and gives the lengths of its runs, beginning
 the mask. An *edge* is the position, in that order, of a pixel that differs from the one before it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +64,29 @@ def decode(mask: Mapping[str, Any]) -> Window:
     lengths = np.diff(edges.ravel(), prepend=0, append=(right - left) * (bottom - top))
     pixels = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
     return Window(pixels.reshape(right - left, bottom - top).T, left, top)
+
+
+def union(masks: Iterable[tuple[Mapping[str, Any], int, int]], size: Size) -> RunLengths:
+    """Of masks over parts of the photo, each with its part's left and top."""
+    runs = np.concatenate([_moved_runs(*each, size[1]) for each in masks])
+    starts, stops = runs[runs[:, 0].argsort()].T
+    reach = np.maximum.accumulate(stops)
+    is_first = starts > np.append(-1, reach[:-1])
+    return encode_edges(
+        np.column_stack([starts[is_first], reach[np.roll(is_first, -1)]]).ravel(), size
+    )
+
+
+def _moved_runs(mask: Mapping[str, Any], left: int, top: int, photo_height: int) -> Array:
+    """Each run's start and stop in the photo. One that goes on in the next column is cut there."""
+    height, counts = mask["size"][0], _numbers(mask["counts"])
+    runs = counts.cumsum()[: len(counts) // 2 * 2].reshape(-1, 2)
+    first, last = ((runs - (0, 1)) // height).T
+    pieces = last - first + 1
+    columns = np.arange(pieces.sum()) + (first - (pieces.cumsum() - pieces)).repeat(pieces)
+    rows = (runs.repeat(pieces, axis=0) - height * columns[:, np.newaxis]).clip(0, height)
+    moved: Array = rows + top + photo_height * (columns[:, np.newaxis] + left)
+    return moved
 
 
 def _text(counts: Array) -> str:

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pixrelay.errors import StartupError, quoted
+from pixrelay.imaging.geometry import MAX_SIDE
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.model.pipelines import Pipeline
 from pixrelay.model.text_files import parse_yaml, read_text
 from pixrelay.settings import BoxLayout, DescriptionSettings, Scores, TaskName
 
@@ -64,6 +66,15 @@ class ModelKeys(_Keys):
     transform_input: bool | None = None
     batch_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     trial_photo: Path | None = None
+    tile: Annotated[int, Field(ge=0, le=MAX_SIDE)] | None = None
+    overlap: Annotated[float, Field(ge=0, lt=1)] | None = None
+    pipeline: Pipeline | None = None
+
+    @property
+    def tiling(self) -> dict[str, str]:
+        """These keys are defaults for the options of the same names."""
+        said = self.model_dump(include={"tile", "overlap"}, exclude_none=True)
+        return {name: str(value) for name, value in said.items()}
 
 
 class FileKeys(ModelKeys):
@@ -92,7 +103,9 @@ Keys = TypeVar("Keys", bound=FileKeys)
 @cache
 def read_config(path: Path) -> _Config:
     """Reads the file of --config, once for the life of the process."""
-    return parse_config(read_text(path), _Config, path)
+    if (config := parse_config(read_text(path), _Config, path)).pipeline:
+        raise StartupError(f"{path}: a pipeline needs a name: write it under models.NAME")
+    return config
 
 
 def sections_for(name: str, settings: DescriptionSettings) -> list[Section]:
@@ -106,6 +119,11 @@ def sections_for(name: str, settings: DescriptionSettings) -> list[Section]:
 
 def section_names(settings: DescriptionSettings) -> list[str]:
     return list(read_config(settings.config).models) if settings.config else []
+
+
+def pipeline_names(settings: DescriptionSettings) -> list[str]:
+    sections = read_config(settings.config).models if settings.config else {}
+    return [name for name, keys in sections.items() if keys.pipeline]
 
 
 def check_sections(settings: DescriptionSettings, names: Sequence[str]) -> None:

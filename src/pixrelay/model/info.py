@@ -14,9 +14,12 @@ from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.facts import TextTower, Traits
+from pixrelay.model.pipelines import Pipeline
 from pixrelay.settings import TASKS, TaskName
 
-_SCHEMA = 2  # the version of the published properties
+# The version of the published properties. A transformer relays the photos of a model whose version
+# is above its own, so only a model that needs the newest one states it.
+_SCHEMA, _PLAIN_SCHEMA = 3, 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,19 @@ class ModelInfo(Traits):
     has_built_in_labels: bool = False  # as in a zero-shot classifier; they can't be replaced
     # Each version's traffic share, for requests that name none. Empty outside a repository.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
+    tiling: Mapping[str, str] = field(default_factory=dict, compare=False)  # defaults of options
+    pipeline: Pipeline | None = None
+    # A pipeline's two models, each as NAME/VERSION, once they have been chosen. Its labels are
+    # then the detector's, and its digest stands for both models.
+    members: tuple[str, ...] = ()
+
+    @property
+    def takes_photos(self) -> bool:
+        """Whether we decode images for it. A hook or handler may do that itself."""
+        return bool(self.recipe or self.pipeline)
+
+    def without_members(self) -> Self:
+        return replace(self, members=(), labels=None, digest="")
 
     @property
     def version(self) -> str:
@@ -48,15 +64,23 @@ class ModelInfo(Traits):
     @cached_property
     def fingerprint(self) -> str:
         """A hash that changes whenever work prepared for the old model would be wrong."""
+        if self.members:  # it begins as the definition's does, which is all that a registry knows
+            return self.without_members().fingerprint + self.digest[-16:]
         identity = orjson.dumps([self._properties, self.version, self.digest])
         return hashlib.sha256(identity).hexdigest()[:16]
+
+    def accepts(self, fingerprint: str | None) -> bool:
+        """Whether a request with this fingerprint, or with none, was prepared for this model."""
+        if fingerprint and self.pipeline and not self.members:
+            return fingerprint.startswith(self.fingerprint)
+        return fingerprint in (None, self.fingerprint)
 
     @cached_property
     def _properties(self) -> dict[str, str]:
         contract = {"inputs": self.inputs, "outputs": self.outputs}
         boxes = {"box_layout": self.box_layout, "nms_iou": self.nms_iou}
         return {
-            "schema": str(_SCHEMA),
+            "schema": str(_SCHEMA if self.pipeline or self.tiling else _PLAIN_SCHEMA),
             "task": self.task,
             "scores": self.scores or "softmax",
             "recipe": self.recipe.model_dump_json() if self.recipe else "null",
@@ -66,6 +90,8 @@ class ModelInfo(Traits):
             "hooked": orjson.dumps(self.hooked).decode(),
             **{key: str(value) for key, value in boxes.items() if value is not None},
             **({"text_tower": orjson.dumps(self.text_tower).decode()} if self.text_tower else {}),
+            **({"tiling": orjson.dumps(self.tiling).decode()} if self.tiling else {}),
+            **({"pipeline": self.pipeline.model_dump_json()} if self.pipeline else {}),
         }
 
     def check_version(self, version: str) -> None:
@@ -90,6 +116,8 @@ class ModelInfo(Traits):
             properties["built_in_labels"] = "true"
         if self.yolo_metadata:
             properties["yolo_metadata"] = self.yolo_metadata
+        if self.members:
+            properties["members"] = orjson.dumps(self.members).decode()
         if self.traffic:
             properties["traffic"] = orjson.dumps(self.traffic).decode()
         return {
@@ -119,6 +147,7 @@ class ModelInfo(Traits):
             orjson.loads(properties[key]) for key in ("contract", recipe_key, "labels")
         )
         shown, tower = properties.get("shown_recipe"), properties.get("text_tower")
+        pipeline = properties.get("pipeline")
         # We can't reproduce a newer predictor's answers, so relay the photos as if it had a hook.
         is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
         return replace(
@@ -142,6 +171,9 @@ class ModelInfo(Traits):
             yolo_metadata=properties.get("yolo_metadata", ""),
             digest=properties.get("digest", ""),
             traffic=orjson.loads(properties.get("traffic", "{}")),
+            tiling=orjson.loads(properties.get("tiling", "{}")),
+            pipeline=Pipeline.model_validate_json(pipeline) if pipeline else None,
+            members=tuple(orjson.loads(properties.get("members", "[]"))),
         )
 
 

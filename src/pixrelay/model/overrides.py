@@ -41,6 +41,8 @@ class Overrides:
     imagenet_origin: str = ""  # the setting that asks for ImageNet's recipe, if any does
     drops_stated_recipe: bool = False  # that setting is for this model alone, so it wins
     has_hook: bool = False  # a hook may make the tensors, so no recipe is needed
+    tiling: dict[str, str] = field(default_factory=dict, repr=False)  # it needs no new conversion
+    must_tile: bool = field(default=False, repr=False)  # `tile` is set for this model alone
 
     @property
     def task(self) -> TaskName | None:
@@ -79,6 +81,11 @@ def read_overrides(
             raise StartupError(f"{section.file}: {explain(error)}") from None
         is_own = is_only_model or not section.is_shared
         overrides = _with_edit(overrides, edit, section.keys.recipe, is_own=is_own)
+        overrides = replace(
+            overrides,
+            tiling=overrides.tiling | section.keys.tiling,
+            must_tile=overrides.must_tile or bool(is_own and section.keys.tile),
+        )
     if (recipe := read_recipe_flag(settings)) is not None:
         edit = TensorEdit(None, None, None, "--recipe", "--recipe")
         overrides = _with_edit(overrides, edit, recipe, is_own=is_only_model)

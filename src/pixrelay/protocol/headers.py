@@ -10,6 +10,7 @@ API_KEY = "x-api-key"
 TIMEOUT = "x-request-timeout"  # seconds; gRPC has a deadline of its own
 MODEL_VERSION = "x-model-version"
 MODEL_DIGEST = "x-model-digest"
+PIPELINE_MODELS = "x-pipeline-models"  # the two that answered, each as NAME/VERSION
 IDENTIFIERS = (REQUEST_ID, "traceparent", "tracestate")  # of one request, in logs and traces
 
 # From our transformer or client to a pixrelay server.

@@ -125,8 +125,10 @@ class Request(NamedTuple):
         )
 
     def with_named_answers(self, info: ModelInfo) -> Self:
-        """On v2, a caller asks for answers by naming the output `answers`."""
-        if ANSWERS_OUTPUT in self.outputs and all(s.name != ANSWERS_OUTPUT for s in info.outputs):
+        """On v2, a caller asks for answers by naming that output. A pipeline has no other."""
+        if info.pipeline or (
+            ANSWERS_OUTPUT in self.outputs and all(s.name != ANSWERS_OUTPUT for s in info.outputs)
+        ):
             return self._replace(wants=Wants.ANSWERS_AS_TENSOR)
         return self
 

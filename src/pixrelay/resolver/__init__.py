@@ -27,6 +27,19 @@ from pixrelay.tasks import TASK_CLASSES, task_of
 
 def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     """The model as it will be served. It must have been run, so that its outputs are known."""
+    return with_tiling(_resolved(name, facts, overrides), overrides)
+
+
+def with_tiling(info: ModelInfo, overrides: Overrides) -> ModelInfo:
+    """A `tile` that several models share applies to the detectors among them."""
+    if info.task == "detection":
+        return replace(info, tiling={**info.tiling, **overrides.tiling})
+    if overrides.must_tile:
+        raise StartupError(f"tile needs a detector, and this model's task is {info.task}")
+    return info
+
+
+def _resolved(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
     model, stated_task = resolve_task(facts, overrides), _stated_task(facts, overrides)
     if not (model.recipe_problem or model.has_unknown_levels):
         return _fitted(name, model)

@@ -25,6 +25,11 @@ class Decision(NamedTuple):
 
 
 def decisions(info: ModelInfo) -> list[Decision]:
+    tiles = [Decision(key, text, "its config", "--config") for key, text in info.tiling.items()]
+    if pipeline := info.pipeline:
+        parts = pipeline.model_dump(mode="json", exclude_defaults=True)
+        steps = ", ".join(f"{key} {value}" for key, value in parts.items())
+        return [Decision("pipeline", steps, "its config", "--config"), *tiles]
     origin = info.origins.get
     engine = f"{info.platform} on {device}" if (device := origin("device")) else info.platform
     if info.platform in _PLATFORMS_OF_CODE:
@@ -51,7 +56,11 @@ def decisions(info: ModelInfo) -> list[Decision]:
             Decision("texts", f"up to {tower.max_tokens} tokens", "its text tower", "--model")
         )
     labels = _labels(info.labels or ())
-    return [*made, Decision("labels", labels, origin("labels", "it states none"), "--labels")]
+    return [
+        *made,
+        *tiles,
+        Decision("labels", labels, origin("labels", "it states none"), "--labels"),
+    ]
 
 
 def scores_of(info: ModelInfo) -> Decision:

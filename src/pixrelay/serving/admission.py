@@ -126,11 +126,11 @@ class Ticket:
     raises LimitError if it could never fit, and NoRoomError if it doesn't fit now.
     """
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, prepaid: int = 0) -> None:
         self.admission = admission
         self.model: str | None = None  # None until it is admitted; empty until the model is known
-        self.memory = Claim(admission.account)
-        self.buffers = Claim(admission.buffered)
+        self.memory = Claim(admission.account, prepaid)
+        self.buffers = Claim(admission.buffered, prepaid)
         self._reserved = 0
         self._for_parsing = 0
 

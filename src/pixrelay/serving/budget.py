@@ -34,17 +34,18 @@ class Budget:
 
 
 class Claim:
-    """One holder's part of a budget."""
+    """One holder's part of a budget. Its first `prepaid` bytes are covered by another claim."""
 
-    __slots__ = ("_budget", "counted", "size")
+    __slots__ = ("_budget", "_prepaid", "counted", "size")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, prepaid: int = 0) -> None:
         self._budget = budget
+        self._prepaid = prepaid
         self.size = 0
         self.counted = 0
 
     def grow(self, more: int) -> None:
-        budget, size = self._budget, self.size + more
+        budget, size = self._budget, self.size + more - self._prepaid
         if more and budget.size < math.inf:
             budget.check_size(size)
             growth = min(size, int(budget.largest)) - self.counted
@@ -57,12 +58,12 @@ class Claim:
                     f"{in_mib(budget.held)} of {in_mib(budget.size)}{beside} ({budget.flag}); "
                     "retry soon"
                 )
-        self.set(size)
+        self.set(self.size + more)
 
     def set(self, size: int) -> None:
         """Sets the size with no check. Use it to shrink, or for memory that is already in use."""
         budget = self._budget
-        counted = size if size <= budget.largest else int(budget.largest)
+        counted = int(min(max(0, size - self._prepaid), budget.largest))
         budget.held += counted - self.counted
         self.size, self.counted = size, counted
 

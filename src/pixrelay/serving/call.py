@@ -1,6 +1,7 @@
 """The state of one inference request in a service: its identity, deadline and timings."""
 
 import asyncio
+import copy
 import math
 import random
 import re
@@ -19,6 +20,9 @@ from pixrelay.serving.admission import Ticket
 
 _SAFE_ID = re.compile(r"[ -~]{1,128}")  # it is echoed in a header and written to logs
 _PAUSE = 0.05
+# The seconds for which a later step of a request waits for room. It must give up in the end, since
+# others that wait may be what holds the memory.
+_STEP_PATIENCE = 10.0
 
 
 class Call:
@@ -38,11 +42,13 @@ class Call:
         self.model = ""  # set once the name is known to exist, which bounds the metrics' labels
         self.asked_version = ""
         self.version = self.digest = ""  # of the model that answers, if known
+        self.members: tuple[str, ...] = ()  # of a pipeline
         self.started = started or monotonic()
         self.deadline = self.started + timeout
         self.timer = asyncio.timeout(self.remaining)
         self.stages: list[tuple[str, float, float]] = []  # name, start, end
         self.parts_admitted = 0  # parts of the request that a Runner has taken
+        self._waits_until = 0.0
         self.attempts = 0  # on the hop, since the predictor last answered
         self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # hook results, by payload
         self.abandoned = False
@@ -56,8 +62,19 @@ class Call:
         """Records which model answers, and refuses a request that was prepared for another."""
         version = self.asked_version if self.asked_version in info.versions else info.version
         self.model, self.version, self.digest = info.name, version, info.digest
-        if self.headers.get(names.FINGERPRINT) not in (None, info.fingerprint):
+        self.members = info.members
+        if not info.accepts(self.headers.get(names.FINGERPRINT)):
             raise StaleModelError("the request was prepared for another model; read its metadata")
+
+    def step(self, model: str, version: str, ticket: Ticket) -> "Call":
+        """A call to one model on this request's behalf, with the same id, deadline and timings.
+
+        It waits for room, since a refusal would waste the work that the request has done.
+        """
+        step = copy.copy(self)
+        step.model, step.asked_version, step.ticket = model, version, ticket
+        step._waits_until = monotonic() + _STEP_PATIENCE
+        return step
 
     def limit_to(self, seconds: float | None) -> None:
         """A caller may shorten the deadline, never lengthen it."""
@@ -89,9 +106,9 @@ class Call:
         Once one part of a request is admitted, the others wait, since that part may be what fills
         the queue.
         """
-        if is_partly_admitted := self.parts_admitted > 0:
+        if waits := self.parts_admitted > 0 or monotonic() < self._waits_until:
             await asyncio.sleep(_PAUSE)
-        return is_partly_admitted
+        return waits
 
     async def when_there_is_room(self, claim: Callable[..., None], *sizes: int) -> None:
         while True:
@@ -119,15 +136,20 @@ class Call:
     def reply_headers(self) -> tuple[tuple[str, str], ...]:
         stages = {**self.stage_seconds(), "total": monotonic() - self.started}
         timing = ", ".join(f"{name};dur={seconds * 1000:.2f}" for name, seconds in stages.items())
-        of_model = _model_headers(self.version, self.digest)
+        of_model = _model_headers(self.version, self.digest, self.members)
         return (names.REQUEST_ID, self.id), ("server-timing", timing), *of_model
 
 
 @lru_cache(256)
-def _model_headers(version: str, digest: str) -> tuple[tuple[str, str], ...]:
+def _model_headers(
+    version: str, digest: str, members: tuple[str, ...]
+) -> tuple[tuple[str, str], ...]:
     """Escapes and truncates the values, since an archive or another server may set any text."""
     known = (names.MODEL_VERSION, version), (names.MODEL_DIGEST, digest)
-    return tuple((name, quote(text[:128], safe=":+")) for name, text in known if text)
+    sent = [(name, quote(text[:128], safe=":+")) for name, text in known if text]
+    if members:
+        sent.append((names.PIPELINE_MODELS, ", ".join(quote(each[:256]) for each in members)))
+    return tuple(sent)
 
 
 @dataclass(slots=True)

@@ -15,9 +15,13 @@ from pixrelay.serving.handler_model import HandlerModel
 from pixrelay.serving.hooked_model import HookedModel
 from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.image_model import ImageModel
+from pixrelay.serving.members import Models
+from pixrelay.serving.pipeline_model import PipelineModel
 from pixrelay.serving.relay import Relay
+from pixrelay.serving.scanning import Scanner
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
 from pixrelay.serving.texts import DormantTower, LocalEncoder, RemoteEncoder
+from pixrelay.serving.tiled_model import TiledModel
 from pixrelay.serving.two_tower_model import TwoTowerModel
 from pixrelay.settings import ServerSettings
 
@@ -35,6 +39,7 @@ class Composer:
         self._preprocessor = Preprocessor(settings.max_pixels)
         self._exact_preprocessor = Preprocessor(settings.max_pixels, is_exact=True)
         self._decoders = Decoders()
+        self._scanner = Scanner(self._preprocessor, self._decoders, settings.max_images)
         import_decoders()
 
     async def load_hooks(self, model_path: str | None, models: Sequence[str] = ()) -> None:
@@ -73,20 +78,38 @@ class Composer:
         if self.is_a_model:
             return self.hook_as_model(info)
         servable: Servable = self._image_model(info, runner, text_tower)
+        if info.task == "detection" and info.recipe:
+            servable = TiledModel(servable, self._scanner)
         if info.platform == handler.PLATFORM:
             servable = HandlerModel(info, runner, self._settings)
         elif isinstance(runner, RemoteRunner) and runner.reads_payloads:
             servable = Relay(servable, runner)
+        return self._with_hooks(servable, own_hooks)
+
+    def pipeline(self, info: ModelInfo, models: Models, own_hooks: Hooks | None = None) -> Servable:
+        servable = PipelineModel(info, models, self._scanner, self._preprocessor_for)
+        return self._with_hooks(servable, own_hooks)
+
+    def _with_hooks(self, servable: Servable, own_hooks: Hooks | None) -> Servable:
+        info = servable.info
         of_config = own_hooks or self._model_hooks.get(info.name) or self._model_hooks.get("")
         hooks = self.hooks or of_config
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
 
-    def _image_model(self, info: ModelInfo, runner: Runner, own: DormantTower | None) -> ImageModel:
+    def _preprocessor_for(self, info: ModelInfo) -> Preprocessor:
         # These models' logits are cosines times about 100, so rounding a pixel by one level can
         # move a score by 0.01.
         has_towers = info.text_tower or info.has_built_in_labels
-        preprocessor = self._exact_preprocessor if has_towers else self._preprocessor
-        parts = info, runner, preprocessor, self._decoders, self._settings.max_images
+        return self._exact_preprocessor if has_towers else self._preprocessor
+
+    def _image_model(self, info: ModelInfo, runner: Runner, own: DormantTower | None) -> ImageModel:
+        parts = (
+            info,
+            runner,
+            self._preprocessor_for(info),
+            self._decoders,
+            self._settings.max_images,
+        )
         if (tower := info.text_tower) and own:
             return TwoTowerModel(tower, LocalEncoder(tower, own, runner), *parts)
         if tower and isinstance(runner, RemoteRunner) and not runner.reads_payloads:

@@ -18,9 +18,11 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.metadata import SERVER_METADATA
 from pixrelay.protocol.repository import READY, UNAVAILABLE, Index
 from pixrelay.protocol.request import Reply, Request
+from pixrelay.resolver.pipelines import with_members
 from pixrelay.serving.admission import BYTES_AS_TEXT, Admission, Ticket
 from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
+from pixrelay.serving.members import members_of
 from pixrelay.serving.registry import Registry
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import ServerSettings
@@ -172,7 +174,10 @@ class DataPlane:
         return SERVER_METADATA | {"extensions": extensions}
 
     async def model_info(self, name: str, version: str, headers: Headers) -> ModelInfo:
-        return await self.registry.describe(name, version, headers)
+        info = await self.registry.describe(name, version, headers)
+        if info.pipeline and not info.members:
+            return with_members(info, *await members_of(info, self.registry.for_pipelines, headers))
+        return info
 
     async def model_ready(self, name: str, version: str, headers: Headers) -> bool:
         try:

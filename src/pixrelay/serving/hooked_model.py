@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from pixrelay.errors import HookError, PixrelayError
+from pixrelay.errors import HookError, PixrelayError, StartupError
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
@@ -27,6 +27,7 @@ from pixrelay.serving.split import in_parts, join
 from pixrelay.settings import ServerSettings
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
+from pixrelay.tasks.tiles import Tiling
 from pixrelay.tensors import Tensors, byte_total, row_count
 
 T = TypeVar("T")
@@ -47,6 +48,11 @@ class HookedModel(Servable):
         self._max_pixels = settings.max_pixels
         self._keys = Keys(settings)
         self._reads_outputs = hooks.has("postprocess") and not hooks.takes_answer
+        if self._reads_outputs and (info.pipeline or Tiling.asked_in(info.tiling)):
+            raise StartupError(
+                f"{info.name} has no raw outputs for its hook, as it is a pipeline or uses tiles; "
+                "give postprocess the keyword-only parameter answer"
+            )
         self._is_spatial = task_of(info).is_spatial
         # Only the inner Servable can make boxes and masks, since it may run several models or
         # tiles. Unlike ANSWERS, this also gives answers for tensors that `preprocess` made.

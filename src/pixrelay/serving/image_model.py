@@ -4,7 +4,7 @@ Each request is decoded and checked here, before any batching, so that a bad one
 """
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from pixrelay.resolver.recipes import how_to_state_one
 from pixrelay.serving.admission import BUFFER_COPIES, BYTES_AS_TEXT, OUTPUT_COPIES
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
-from pixrelay.serving.photos import Photos
+from pixrelay.serving.photos import Photos, Picture
 from pixrelay.serving.pixels import PIXELS, normalised
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
@@ -84,6 +84,14 @@ class ImageModel(Servable):
                 reply.answers = [reply.answers]  # the body was JSON with several images
         return reply
 
+    async def predict_pictures(
+        self, call: Call, pictures: Sequence[Picture], request: Request
+    ) -> Reply:
+        assert self.info.recipe
+        task = await self.task_for(call, request.options)
+        photos = self._photos(pictures, request, "", self.info.recipe, Reply(self.info))
+        return await self._predict_photos(call, task, photos, {})
+
     async def _predict_payloads(
         self, call: Call, request: Request, task: Task, name: str, recipe: Recipe
     ) -> Reply:
@@ -92,8 +100,13 @@ class ImageModel(Servable):
             if is_text(file):
                 raise request.locate(no_text_tower(self.info), name, index)
         others = self._companions(request.inputs, name, len(files))
-        reply = Reply(self.info)
-        photos = self._photos(files, request, name, recipe, reply)
+        photos = self._photos(files, request, name, recipe, Reply(self.info))
+        return await self._predict_photos(call, task, photos, others)
+
+    async def _predict_photos(
+        self, call: Call, task: Task, photos: Photos, others: Tensors
+    ) -> Reply:
+        request, recipe, reply = photos.request, photos.recipe, photos.reply
         wants_answers = request.wants_answers(has_payloads=True)
         if wants_answers and (task.is_spatial or recipe.varies) and not request.names_a_tensor:
             # Each photo's outputs may be huge and have their own shape, so they are never joined.
@@ -125,7 +138,7 @@ class ImageModel(Servable):
         return reply
 
     def _photos(
-        self, files: list[bytes], request: Request, name: str, recipe: Recipe, reply: Reply
+        self, files: Sequence[Picture], request: Request, name: str, recipe: Recipe, reply: Reply
     ) -> Photos:
         return Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
 

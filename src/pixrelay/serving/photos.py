@@ -1,11 +1,13 @@
 """One request's photos, which become tensors a part at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from pixrelay.errors import BadInputError, PixrelayError, quoted
 from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.regions import Region
 from pixrelay.model.contract import TensorSpec
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.call import Call
@@ -13,10 +15,12 @@ from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.pixels import as_input, empty_batch, fill
 from pixrelay.tensors import Array, JsonText
 
+Picture = bytes | Region | Prepared  # a caller's file, a tile, or a pipeline's crop
+
 
 @dataclass(slots=True)
 class Photos:
-    files: list[bytes]
+    files: Sequence[Picture]
     request: Request
     input_name: str
     recipe: Recipe
@@ -42,14 +46,25 @@ class Photos:
 
     def _prepared(self, index: int, memory: float) -> Prepared:
         try:
-            if isinstance(file := self.files[index], JsonText):
-                raise BadInputError(
-                    f'expected {{"b64": IMAGE}} or {{"data": TENSOR}}, got {quoted(file.decode())}'
-                )
-            prepared = self.preprocessor.prepare(file, self.recipe, memory)
+            match self.files[index]:
+                case bytes() as file:
+                    prepared = self.preprocessor.prepare(image_in(file), self.recipe, memory)
+                case Region() as region:
+                    prepared = self.preprocessor.prepare_region(region, self.recipe)
+                case Prepared() as crop:
+                    prepared = crop
         except PixrelayError as error:
             raise self.request.locate(error, self.input_name, index) from None
         self.reply.placements[index] = prepared.placement
         if self.request.crops:
             self.reply.crops[index] = prepared.to_png(self.recipe)
         return prepared
+
+
+def image_in(payload: bytes) -> bytes:
+    """Refuses an instance of v1 that is other JSON, before it could be taken for base64."""
+    if isinstance(payload, JsonText):
+        raise BadInputError(
+            f'expected {{"b64": IMAGE}} or {{"data": TENSOR}}, got {quoted(payload.decode())}'
+        )
+    return payload

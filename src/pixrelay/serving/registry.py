@@ -8,6 +8,7 @@ from pixrelay.errors import BadInputError, NotFoundError, quoted
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import Action, Index
+from pixrelay.serving.members import Models
 from pixrelay.serving.servable import Servable
 
 _MOST_NAMES = 20  # model names listed in an error message
@@ -16,6 +17,7 @@ _MOST_NAMES = 20  # model names listed in an error message
 class Registry(ABC):
     after_change: Callable[[], None]  # set by the data plane; call it after a load or an unload
     extensions: tuple[str, ...] = ()  # added to the extensions in the server's metadata
+    for_pipelines: Models
 
     @abstractmethod
     async def start(self) -> None:

@@ -1,6 +1,7 @@
 """The two interfaces behind the data plane: a Servable takes requests, and a Runner tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from pixrelay.errors import BadInputError, LimitError, ModelError
@@ -14,6 +15,7 @@ from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.protocol.texts import no_text_tower
 from pixrelay.serving.admission import BUFFER_COPIES, drop_json
 from pixrelay.serving.call import Call
+from pixrelay.serving.photos import Picture
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
 from pixrelay.tensors import Array, JsonText, Tensors, element_total
@@ -66,6 +68,13 @@ class Servable(ABC):
 
     @abstractmethod
     async def predict(self, call: Call, request: Request) -> Reply: ...
+
+    async def predict_pictures(
+        self, call: Call, pictures: Sequence[Picture], request: Request
+    ) -> Reply:
+        """Answers for tiles or crops, which stand in for the request's inputs. No hook runs."""
+        assert isinstance(self._behind, Servable)
+        return await self._behind.predict_pictures(call, pictures, request)
 
     async def task_for(self, call: Call, options: Options) -> Task:
         """The Task that makes the answers for these options. Raises if an option is bad."""

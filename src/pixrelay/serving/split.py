@@ -15,8 +15,10 @@ WIDTH = max(2, min(cpu_count(), 16))  # parts of one request that can be worked 
 WINDOW = WIDTH + 1  # one extra, so no core idles while a part is in transit
 
 
-async def in_parts(count: int, size: int, run: Callable[[int, int], Awaitable[T]]) -> list[T]:
-    """`run(start, stop)` for each `size` of `count` rows; the results in order."""
+async def in_parts(
+    count: int, size: int, run: Callable[[int, int], Awaitable[T]], window: int = WINDOW
+) -> list[T]:
+    """`run(start, stop)` for each `size` of `count` rows, `window` at once; results in order."""
     if count <= size:
         return [await run(0, count)]
     starts = range(0, count, size)
@@ -28,7 +30,7 @@ async def in_parts(count: int, size: int, run: Callable[[int, int], Awaitable[T]
             results[start] = await run(start, min(start + size, count))
             await asyncio.sleep(0)  # parts that never wait would keep the event loop to themselves
 
-    workers = [asyncio.create_task(work()) for _ in starts[:WINDOW]]
+    workers = [asyncio.create_task(work()) for _ in starts[:window]]
     try:
         await asyncio.gather(*workers)
     except BaseException:

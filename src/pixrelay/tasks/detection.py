@@ -14,6 +14,7 @@ from pixrelay.protocol.options import share_of
 from pixrelay.protocol.request import Reply, top_k_of
 from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
 from pixrelay.settings import BoxLayout
+from pixrelay.tasks import tiles
 from pixrelay.tasks.base import Shapes, Specs, Task, shapes_of
 from pixrelay.tasks.box_checks import impossible_values, nonsense_in
 from pixrelay.tasks.box_layouts import LAYOUTS, advice, layout_of
@@ -33,12 +34,13 @@ class Detection(Task):
     parameters = (
         query_parameter("threshold", "Boxes must score more.", _THRESHOLD, minimum=0, maximum=1),
         query_parameter("top_k", "Most boxes for each image.", _TOP_K, minimum=1),
+        *tiles.PARAMETERS,
     )
     is_spatial = drops_outputs = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        self._threshold = share_of(options, "threshold", default=_THRESHOLD)
-        self._top_k = top_k_of(options, _TOP_K)
+        self.threshold = share_of(options, "threshold", default=_THRESHOLD)
+        self.top_k = top_k_of(options, _TOP_K)
 
     @classmethod
     def fit(cls, info: ModelInfo, observed: Specs) -> ModelInfo:
@@ -71,7 +73,7 @@ class Detection(Task):
         return [self._answer(name, *image, reply.info) for image in _images(reply, used)]
 
     def memory(self, reply: Reply) -> int:
-        return _BYTES_A_BOX * min(element_total(reply.outputs), self._top_k * len(reply.placements))
+        return _BYTES_A_BOX * min(element_total(reply.outputs), self.top_k * len(reply.placements))
 
     def _answer(
         self, name: BoxLayout, rows: Sequence[Array], placement: Placement, info: ModelInfo
@@ -79,7 +81,7 @@ class Detection(Task):
         layout = LAYOUTS[name]
         if problem := impossible_values(found := layout.candidates(rows, placement.tensor)):
             raise ModelError(f"with box_layout {name}, {problem}; see box_layout in --config")
-        (passing,) = np.nonzero(found.scores > self._threshold)
+        (passing,) = np.nonzero(found.scores > self.threshold)
         best_first = passing[np.argsort(-found.scores[passing], kind="stable")]
         boxes, scores, classes = (values[best_first] for values in found)
         if not np.isfinite(boxes).all():
@@ -88,7 +90,7 @@ class Detection(Task):
         # Drop boxes in the padding.
         (kept,) = np.nonzero((in_photo[:, 2:] > in_photo[:, :2]).all(1))
         if (iou := layout.nms_iou if info.nms_iou is None else info.nms_iou) is not None:
-            kept = _without_duplicates(boxes, classes, kept, iou, min(self._top_k, _MOST_KEPT))
+            kept = _without_duplicates(boxes, classes, kept, iou, min(self.top_k, _MOST_KEPT))
         return [
             {
                 "label": _label(classes[i], info.labels),
@@ -96,7 +98,7 @@ class Detection(Task):
                 "score": scores[i],
                 "box": dict(zip(EDGES, in_photo[i].tolist(), strict=True)),
             }
-            for i in kept[: self._top_k]
+            for i in kept[: self.top_k]
         ]
 
 

@@ -12,7 +12,7 @@ from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.protocol.headers import Headers
-from pixrelay.resolver import overridden, with_defaults
+from pixrelay.resolver import overridden, with_defaults, with_tiling
 from pixrelay.resolver.decisions import scores_of
 from pixrelay.resolver.doubted_levels import with_doubted_levels
 from pixrelay.resolver.recipes import default_recipe, layouts_recipe
@@ -76,9 +76,7 @@ async def describe_model(
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
     try:
-        info = (_our_model if fingerprint else _foreign_model)(
-            stated, overrides_for(name, settings)
-        )
+        info = _as_served(stated, overrides_for(name, settings), is_ours=bool(fingerprint))
     except StartupError as error:
         log.error("%s", error)
         raise UnavailableError(
@@ -87,7 +85,7 @@ async def describe_model(
     if stated.recipe and info.recipe != stated.recipe:
         given = "--recipe" if settings.recipe else "--config"
         log.warning("%s: %s overrides the recipe that the predictor publishes", name, given)
-    if not info.recipe and not info.hooked and default_recipe(info):
+    if not info.takes_photos and not info.hooked and default_recipe(info):
         log.info("%s: it takes tensors, and refuses photos until --recipe is given", name)
     if task_of(info).uses_scores and not fingerprint:
         log.info("%s: %s", name, scores_of(info))
@@ -151,6 +149,14 @@ def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
 def overrides_for(name: str, settings: TransformerSettings) -> Overrides:
     is_only_model = settings.model_name is not None
     return read_overrides(sections_for(name, settings), settings, is_only_model=is_only_model)
+
+
+def _as_served(stated: ModelInfo, overrides: Overrides, *, is_ours: bool) -> ModelInfo:
+    if not stated.pipeline:
+        model = (_our_model if is_ours else _foreign_model)(stated, overrides)
+    else:  # We choose its models' versions ourselves, unless the predictor's hook runs it.
+        model = stated if stated.hooked else stated.without_members()
+    return with_tiling(model, overrides)
 
 
 def _our_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:

@@ -2,16 +2,19 @@
 
 import asyncio
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import lru_cache
 
-from pixrelay.errors import BadInputError, ModelError, NotFoundError, UnavailableError
-from pixrelay.model.config_file import section_names
+from pixrelay.errors import BadInputError, ModelError, NotFoundError, StartupError, UnavailableError
+from pixrelay.model.config_file import hook_for, section_names, sections_for
 from pixrelay.model.facts import Facts
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.headers import FINGERPRINT, Headers
 from pixrelay.protocol.repository import Action, Index
 from pixrelay.resolver import overridden
+from pixrelay.resolver.pipelines import pipeline_in
 from pixrelay.serving.compose import Composer
+from pixrelay.serving.members import Models, members_of
 from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import TransformerSettings
@@ -31,6 +34,13 @@ class RemoteRegistry(Registry):
         self._forwarding = Forwarding(settings)
         self._composer = Composer(settings)
         self._composed = lru_cache(MAX_MODELS)(self._compose)
+        # A pipeline's models needn't be the one that --model-name offers to callers.
+        self.for_pipelines = Models(self._describe, self._lease_member, bool(settings.preprocess))
+        self._own_pipelines = {  # of our --config, where the predictor may be any server
+            name: replace(info, hooked=bool(settings.preprocess or hook_for(name, settings)))
+            for name in section_names(settings)
+            if (info := pipeline_in(name, sections_for(name, settings)))
+        }
         self._maintenance: asyncio.Task[None] | None = None
         # Fail on a bad config at start-up, rather than on the first request.
         overridden(Facts(), overrides_for(settings.model_name or "", settings))
@@ -58,7 +68,8 @@ class RemoteRegistry(Registry):
                 with suppress(NotFoundError, UnavailableError, ModelError, BadInputError):
                     await self._find(name, "", headers)
             return [name]
-        return await on_any(self._pool, "", lambda e: e.connection.names(sent)) or []
+        names = await on_any(self._pool, "", lambda e: e.connection.names(sent)) or []
+        return [*dict.fromkeys([*names, *self._own_pipelines])]
 
     async def lease(
         self, name: str, version: str, headers: Headers
@@ -68,13 +79,17 @@ class RemoteRegistry(Registry):
 
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
         await self._check_serves(name, headers)
-        return (await self._choose(name, version, headers, draws=False)).info
+        return await self._describe(name, version, headers)
 
     def must_load(self, name: str) -> bool:
         return self._pool.is_converting(name)
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
         await self._check_serves(name, headers)
+        if name in self._own_pipelines:
+            info = await self._describe(name, version, headers)
+            await members_of(info, self.for_pipelines, headers)
+            return
         sent = self._forwarding.headers(headers)
         await on_any(self._pool, name, lambda e: e.check_ready(name, version, sent))
 
@@ -105,7 +120,21 @@ class RemoteRegistry(Registry):
         if self._settings.model_name not in (None, name):
             raise unknown_model(name, await self.names(headers))
 
+    async def _describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        if info := self._own_pipelines.get(name):
+            info.check_version(version)
+            return info
+        return (await self._choose(name, version, headers, draws=False)).info
+
+    async def _lease_member(
+        self, name: str, version: str, headers: Headers
+    ) -> AbstractContextManager[Servable]:
+        """Not a RemoteModel: if one of its models is replaced, the whole pipeline starts again."""
+        return nullcontext(await self._find(name, version, headers))
+
     async def _find(self, name: str, version: str, headers: Headers) -> Servable:
+        if name in self._own_pipelines:
+            return self._composed(await self._describe(name, version, headers))
         # A caller that sends a fingerprint has prepared for the version that `describe` gives.
         draws = FINGERPRINT not in headers
         return self._composed(await self._choose(name, version, headers, draws=draws))
@@ -117,9 +146,16 @@ class RemoteRegistry(Registry):
         await self._pool.locate(name, sent)
         return await on_any(self._pool, name, lambda e: e.choose(name, version, sent, draws=draws))
 
-    def _compose(self, description: Description) -> Servable:
-        hop = Hop(self._pool, description, self._forwarding, self._settings.input_name)
-        return self._composer.compose(description.info, hop)
+    def _compose(self, model: Description | ModelInfo) -> Servable:
+        try:
+            if isinstance(model, ModelInfo):
+                return self._composer.pipeline(model, self.for_pipelines)
+            if model.info.pipeline and not model.reads_payloads:
+                return self._composer.pipeline(model.info, self.for_pipelines)
+            hop = Hop(self._pool, model, self._forwarding, self._settings.input_name)
+            return self._composer.compose(model.info, hop)
+        except StartupError as error:
+            raise UnavailableError(str(error)) from None
 
 
 create = RemoteRegistry

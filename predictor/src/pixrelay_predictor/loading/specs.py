@@ -7,13 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from pixrelay.errors import StartupError, first_line
-from pixrelay.model.config_file import WEIGHTS_OPTIONS, Section, file_for, sections_for
+from pixrelay.model.config_file import (
+    WEIGHTS_OPTIONS,
+    Section,
+    file_for,
+    pipeline_names,
+    sections_for,
+)
 from pixrelay.model.overrides import Overrides, read_overrides
 from pixrelay.process.user_code import split_name
+from pixrelay.resolver.pipelines import pipeline_in
 from pixrelay.settings import DEFAULT_MODEL, ModelSettings
 from pixrelay_predictor.formats import format_of, likely_formats
 from pixrelay_predictor.formats.torchserve.model_store import stored_archives
-from pixrelay_predictor.spec import MODEL_NAME, ModelSpec, RunOptions, Weights, cache_folder
+from pixrelay_predictor.spec import (
+    MODEL_NAME,
+    ModelSpec,
+    PipelineSpec,
+    RunOptions,
+    Weights,
+    cache_folder,
+)
 
 
 def model_specs(settings: ModelSettings) -> list[ModelSpec]:
@@ -32,7 +46,18 @@ def model_specs(settings: ModelSettings) -> list[ModelSpec]:
                 "name them with --model NAME=SPEC"
             )
         specs[name] = spec_for(name, location, settings, is_only_model=len(found) == 1)
+    for name in specs.keys() & pipeline_names(settings):
+        raise StartupError(f"{name} is a pipeline in {settings.config}, so it takes no --model")
     return list(specs.values())
+
+
+def pipeline_spec(
+    name: str, settings: ModelSettings, own_sections: Sequence[Section] = (), version: str = "1"
+) -> PipelineSpec | None:
+    """None unless the model's config defines a pipeline."""
+    sections = [*sections_for(name, settings), *own_sections]
+    info = pipeline_in(name, sections, version)
+    return PipelineSpec(info, file_for("preprocess", sections)) if info else None
 
 
 def spec_for(

@@ -14,8 +14,8 @@ from pixrelay.settings import ModelSettings
 from pixrelay.stores import Entry
 from pixrelay_predictor.formats import likely_formats
 from pixrelay_predictor.formats.hub import Hub
-from pixrelay_predictor.loading.specs import locations_in, spec_for
-from pixrelay_predictor.spec import MODEL_NAME, ModelSpec
+from pixrelay_predictor.loading.specs import locations_in, pipeline_spec, spec_for
+from pixrelay_predictor.spec import MODEL_NAME, ModelSpec, PipelineSpec
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, VERSION, Listing
 from pixrelay_predictor.storage.pbtxt import TritonConfig, VersionPolicy, read_pbtxt
 
@@ -89,12 +89,15 @@ def spec_of_version(folder: Path, settings: ModelSettings) -> ModelSpec | None:
         for file in (TRITON_CONFIG, CONFIG)
     )
     config = read_model_config(name, listing, pbtxt, yaml)
-    return version_spec(model.parent, name, folder.name, config, settings)
+    spec = version_spec(model.parent, name, folder.name, config, settings)
+    if isinstance(spec, PipelineSpec):
+        raise StartupError(f"{folder} is a pipeline, which has no weights; name one of its models")
+    return spec
 
 
 def version_spec(
     copy: Path, name: str, version: str, config: ModelConfig, settings: ModelSettings
-) -> ModelSpec:
+) -> ModelSpec | PipelineSpec:
     """`copy` holds the version's files, as they lie in the repository."""
     folder, triton = copy / name / version, config.triton
     _check_spelling([str(file) for file in folder.iterdir()])
@@ -106,6 +109,10 @@ def version_spec(
     said = {f"{name}/{TRITON_CONFIG}": triton.keys, f"{name}/{CONFIG}": config.keys}
     said[f"{name}/{version}/{CONFIG}"] = own
     sections = [Section(said[path], copy / path, f"--model-repository's {path}") for path in said]
+    if pipeline := pipeline_spec(name, settings, sections, version):
+        for file in filter(likely_formats, [folder, *folder.iterdir()]):
+            raise StartupError(f"{name} is a pipeline, so it can't hold a model too, as in {file}")
+        return pipeline
     written = own.model or config.keys.model or triton.file_name
     location, *others = locations_in(_model_of(folder, written, triton.suffix)).values()
     if others:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,13 +21,13 @@ from pixrelay_predictor.loading.memory import Footprint, estimate
 from pixrelay_predictor.loading.room import TooLargeError
 from pixrelay_predictor.loading.version_specs import version_spec
 from pixrelay_predictor.registry import metrics
-from pixrelay_predictor.registry.opener import Opener
+from pixrelay_predictor.registry.opener import Opener, PipelineError
 from pixrelay_predictor.registry.policy import Traits
 from pixrelay_predictor.registry.space import Space
 from pixrelay_predictor.registry.traits import traits_of
 from pixrelay_predictor.registry.versions import LoadedVersion
 from pixrelay_predictor.registry.wanted import Source
-from pixrelay_predictor.spec import ModelSpec
+from pixrelay_predictor.spec import ModelSpec, PipelineSpec
 from pixrelay_predictor.storage.copies import Copies
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,14 @@ class Built(NamedTuple):
 
 class Builder:
     def __init__(
-        self, settings: PredictorSettings, copies: Copies, opener: Opener, space: Space
+        self,
+        settings: PredictorSettings,
+        copies: Copies,
+        opener: Opener,
+        space: Space,
+        build_pipeline: Callable[[PipelineSpec, Job], Awaitable[Built]],
     ) -> None:
+        self._build_pipeline = build_pipeline
         self._settings, self._copies, self._opener, self._space = settings, copies, opener, space
         self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._conversions = asyncio.Semaphore(_CONVERSIONS_AT_ONCE)
@@ -84,13 +90,20 @@ class Builder:
             if any(file.path.endswith(".py") for file in job.source.files):
                 held.enter_context(self._using_code_in(copy))
             with _without_path(copy):
-                spec, need = await in_daemon_thread(self._spec, job, copy, files)
-                if not job.compiles:
-                    info = await self._describe(job, spec, need)
-                    return Built(info, traits_of(info, spec), None)
-                loaded = await self._load(job, spec, need, held)
-            loaded.held.push_async_exit(held.pop_all())
-            return Built(info := loaded.servable.info, traits_of(info, spec), loaded)
+                spec = await in_daemon_thread(self._spec, job, copy, files)
+                if isinstance(spec, PipelineSpec):
+                    built = await self._build_pipeline(spec, job)
+                else:
+                    built = await self._build_model(job, spec, held)
+            if built.loaded:
+                built.loaded.held.push_async_exit(held.pop_all())
+            return built
+
+    async def _build_model(self, job: Job, spec: ModelSpec, held: AsyncExitStack) -> Built:
+        need = await in_daemon_thread(estimate, spec)
+        loaded = await self._load(job, spec, need, held) if job.compiles else None
+        info = loaded.servable.info if loaded else await self._describe(job, spec, need)
+        return Built(info, traits_of(info, spec), loaded)
 
     async def _copy(self, job: Job, files: ExitStack) -> Path:
         entries, patience = job.source.files, job.patience
@@ -99,12 +112,13 @@ class Builder:
             job.check_wanted()
             return await in_daemon_thread(hold)
 
-    def _spec(self, job: Job, copy: Path, files: ExitStack) -> tuple[ModelSpec, Footprint]:
+    def _spec(self, job: Job, copy: Path, files: ExitStack) -> ModelSpec | PipelineSpec:
         source = job.source
         spec = version_spec(copy, source.name, source.version, source.config, self._settings)
-        spec = self._opener.completed(replace(spec, is_reload=job.is_reload))
-        files.enter_context(spec.held)
-        return spec, estimate(spec)
+        if isinstance(spec, ModelSpec):
+            spec = self._opener.completed(replace(spec, is_reload=job.is_reload))
+            files.enter_context(spec.held)
+        return spec
 
     async def _describe(self, job: Job, spec: ModelSpec, need: Footprint) -> ModelInfo:
         if not job.is_examination:
@@ -172,4 +186,5 @@ def _without_path(copy: Path) -> Iterator[None]:
     except Exception as error:
         cause = str(error) if isinstance(error, StartupError) else first_line(error)
         cause = cause.replace(f"{copy}/", "")
-        raise (TooLargeError if isinstance(error, TooLargeError) else StartupError)(cause) from None
+        kind = type(error) if isinstance(error, TooLargeError | PipelineError) else StartupError
+        raise kind(cause) from None

@@ -13,6 +13,7 @@ from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, UNLOADED, 
 from pixrelay.stores import StoreError
 from pixrelay_predictor.loading.room import TooLargeError
 from pixrelay_predictor.registry import metrics
+from pixrelay_predictor.registry.opener import PipelineError
 from pixrelay_predictor.registry.policy import Build, Rest
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Fault:
         pause = _RETRY_BROKEN_AFTER
         if isinstance(error, StoreError | TooLargeError):
             pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else _FIRST_PAUSE
+        elif isinstance(error, PipelineError):  # its models may be on their way, and a try is cheap
+            pause = _FIRST_PAUSE
         # Copy the error, since the original's traceback may keep a model in memory.
         return cls(type(error)(str(error)), pause, monotonic())
 

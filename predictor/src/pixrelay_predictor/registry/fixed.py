@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pixrelay.errors import PixrelayError, StartupError, UnavailableError
-from pixrelay.model.config_file import check_sections
+from pixrelay.model.config_file import check_sections, pipeline_names, section_names
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading.digests import digest_of_files
 from pixrelay_predictor.loading.memory import estimate
-from pixrelay_predictor.loading.specs import model_specs, storage_path
+from pixrelay_predictor.loading.specs import model_specs, pipeline_spec, storage_path
 from pixrelay_predictor.registry.local import LocalRegistry
-from pixrelay_predictor.registry.opener import Opener
+from pixrelay_predictor.registry.opener import Opener, check_pipeline
 from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
 from pixrelay_predictor.storage.urls import has_urls, with_downloads
 
@@ -28,7 +28,8 @@ class FixedRegistry(LocalRegistry):
         self._is_downloading = has_urls(settings)
         # With a hook, --model may be any file, and only the loaded class can tell.
         if not (settings.preprocess or self._is_downloading):
-            self._models = dict.fromkeys(spec.name for spec in model_specs(settings))
+            names = [spec.name for spec in model_specs(settings)]
+            self._models = dict.fromkeys([*names, *pipeline_names(settings)])
 
     async def start(self) -> None:
         settings = self._settings
@@ -42,14 +43,21 @@ class FixedRegistry(LocalRegistry):
         specs = [*map(self._opener.completed, model_specs(settings))]
         if not (settings.model or storage_path()):
             log.info("neither --model nor STORAGE_URI is set, so the default model is served")
-        self._models, self._is_downloading = dict.fromkeys(s.name for s in specs), False
-        check_sections(settings, list(self._models))
+        pipelines = [*filter(None, (pipeline_spec(n, settings) for n in section_names(settings)))]
+        names = [*(spec.name for spec in specs), *(spec.info.name for spec in pipelines)]
+        self._models, self._is_downloading = dict.fromkeys(names), False
+        check_sections(settings, names)
         for spec in specs:
             log.info("loading %s from %s", spec.name, spec.location)
             self._files.enter_context(spec.held)
             need = await in_daemon_thread(estimate, spec)
             self._opener.room.check_named(spec.name, need)
             self._add(await self._opener.load(spec, need))
+        # Nothing waits between adding and checking them, so no probe sees a bad one as ready.
+        for each in [await self._opener.load_pipeline(p, self.for_pipelines) for p in pipelines]:
+            self._add(each)
+        for pipeline in pipelines:
+            await check_pipeline(pipeline.info, self.for_pipelines)
 
     async def close(self) -> None:
         await super().close()

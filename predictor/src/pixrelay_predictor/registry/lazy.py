@@ -68,6 +68,13 @@ class LazyRegistry(RepositoryRegistry):
         if not is_ready:
             raise self._absent(name)
 
+    async def _check_members(self, pipeline: ModelInfo, headers: Headers) -> None:
+        """Describing them might start a conversion."""
+        for name, version in pipeline.pipeline.members if pipeline.pipeline else ():
+            if name not in self._listings.models:
+                raise UnavailableError(f"the pipeline's model {name} has gone")
+            await self.check_ready(name, version, headers)
+
     @asynccontextmanager
     async def _deadline(self, name: str) -> AsyncIterator[None]:
         """Applies the request timeout to metadata and readiness calls, which have no deadline."""
@@ -100,9 +107,18 @@ class LazyRegistry(RepositoryRegistry):
             raise self._absent(follower.name)
         return follower.description
 
+    async def _member(self, name: str, version: str) -> ModelInfo:
+        """A pipeline's models are only described, and each is loaded when a request needs it."""
+        follower = self._on_demand(name)
+        with follower.awaited():
+            return (await self._description(follower)).of(version)
+
     def _known(self, name: str) -> Follower:
         if not self._has_started or name not in self._listings.models:
             raise self._absent(name)
+        return self._on_demand(name)
+
+    def _on_demand(self, name: str) -> Follower:
         return self._follower(name, is_on_demand=not self._is_pinned(name))
 
     def _names(self) -> list[str]:

@@ -7,6 +7,7 @@ from pixrelay.errors import PixrelayError, UnavailableError
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import read_recipe_flag
 from pixrelay.protocol.headers import FINGERPRINT, Headers
+from pixrelay.serving.members import Models, members_of
 from pixrelay.serving.registry import Registry, unknown_model
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import PredictorSettings
@@ -25,6 +26,7 @@ class LocalRegistry(Registry):
         self._composer = opener.composer
         self._has_lost_a_gpu = False
         self._models: dict[str, Versions | None] = {}  # None while it loads
+        self.for_pipelines = Models(self.describe, self.lease, bool(settings.preprocess))
 
     async def close(self) -> None:
         while self._models:
@@ -50,6 +52,13 @@ class LocalRegistry(Registry):
 
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
         return self._versions(name).description.of(version)
+
+    async def check_ready(self, name: str, version: str, headers: Headers) -> None:
+        if (info := await self.describe(name, version, headers)).pipeline:
+            await self._check_members(info, headers)
+
+    async def _check_members(self, pipeline: ModelInfo, headers: Headers) -> None:
+        await members_of(pipeline, self.for_pipelines, headers)
 
     def _versions(self, name: str) -> Versions:
         self._composer.check_loaded()

@@ -6,19 +6,21 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
-from pixrelay.errors import StartupError
+from pixrelay.errors import StartupError, UnavailableError
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import hook_model
 from pixrelay.resolver.decisions import decisions
+from pixrelay.resolver.pipelines import Member
 from pixrelay.serving.compose import Composer, config_hooks
+from pixrelay.serving.members import Models, members_of
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.memory import Footprint
 from pixrelay_predictor.loading.room import Room
 from pixrelay_predictor.registry.versions import LoadedVersion
-from pixrelay_predictor.spec import ModelSpec
+from pixrelay_predictor.spec import ModelSpec, PipelineSpec
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ class Opener:
 
     async def describe(self, spec: ModelSpec, need: Footprint) -> ModelInfo:
         """What `load` would serve, without compiling it."""
-        return self._as_served(await in_daemon_thread(self.room.describe, spec, need), spec)
+        return self.as_served(await in_daemon_thread(self.room.describe, spec, need), spec)
 
     async def load(self, spec: ModelSpec, need: Footprint) -> LoadedVersion:
         """Loads and warms a model, which nothing serves yet."""
@@ -57,7 +59,7 @@ class Opener:
             if hooks := await config_hooks(spec.hook, settings, path):
                 held.push_async_callback(in_daemon_thread, hooks.close)
             loaded = await in_daemon_thread(load)
-            info = self._as_served(loaded.info, spec)
+            info = self.as_served(loaded.info, spec)
             batcher = Batcher(loaded.engine, info, settings.max_queue_size, loaded.lane_warm_up)
             await in_daemon_thread(batcher.wait_until_warm)
             self.devices.add(loaded.device)
@@ -67,5 +69,27 @@ class Opener:
             servable = self.composer.compose(info, batcher, hooks, loaded.text_tower)
             return LoadedVersion(servable, held.pop_all())
 
-    def _as_served(self, info: ModelInfo, spec: ModelSpec) -> ModelInfo:
+    async def load_pipeline(self, spec: PipelineSpec, models: Models) -> LoadedVersion:
+        """It finds its two models for each request, so `check_pipeline` is a step of its own."""
+        async with AsyncExitStack() as held:
+            if hooks := await config_hooks(spec.hook, self._settings, None):
+                held.push_async_callback(in_daemon_thread, hooks.close)
+            servable = self.composer.pipeline(self.as_served(spec.info, spec), models, hooks)
+            return LoadedVersion(servable, held.pop_all())
+
+    def as_served(self, info: ModelInfo, spec: ModelSpec | PipelineSpec) -> ModelInfo:
         return replace(info, hooked=True) if spec.hook or self.composer.hooks else info
+
+
+class PipelineError(StartupError):
+    """A pipeline's models don't suit it. That may change while its own files stay the same."""
+
+
+async def check_pipeline(info: ModelInfo, models: Models) -> tuple[Member, Member]:
+    try:
+        members = await members_of(info, models, {})
+    except UnavailableError as error:
+        raise PipelineError(str(error)) from None
+    for decision in decisions(info):
+        log.info("%s: %s", info.name, decision)
+    return members

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from pixrelay import errors
 from pixrelay.errors import StartupError
-from pixrelay.model.config_file import check_sections
+from pixrelay.model.config_file import check_sections, pipeline_names
+from pixrelay.model.info import ModelInfo
 from pixrelay.process import malloc
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import UNAVAILABLE, UNLOADED, Action, Index
@@ -21,9 +22,11 @@ from pixrelay_predictor.registry.faults import WHOLE_MODEL, public_reason
 from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.listings import Listings
 from pixrelay_predictor.registry.local import LocalRegistry
-from pixrelay_predictor.registry.opener import Opener
+from pixrelay_predictor.registry.opener import Opener, check_pipeline
 from pixrelay_predictor.registry.space import Space
+from pixrelay_predictor.registry.traits import traits_of_pipeline
 from pixrelay_predictor.registry.versions import Versions
+from pixrelay_predictor.spec import PipelineSpec
 from pixrelay_predictor.storage.copies import Copies, cache_of
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,14 @@ class RepositoryRegistry(LocalRegistry):
         self._is_polled = settings.model_control in ("poll", "lazy")
         self._listings = Listings(self._store, is_polled=self._is_polled)
         space = Space(opener.room, self._evictable, settings.max_loaded_models)
-        self._builder = Builder(settings, Copies(self._store, cache_of(settings)), opener, space)
+        copies = Copies(self._store, cache_of(settings))
+        self._builder = Builder(settings, copies, opener, space, self._build_pipeline)
+        self._checking: list[str] = []  # the pipelines that wait for their models
+        for name in pipeline_names(settings):
+            raise StartupError(
+                f"{settings.config}: beside --model-repository, the pipeline {name} belongs in the "
+                f"repository, as {name}/1/config.yaml"
+            )
         self._followers: dict[str, Follower] = {}
         # Serialises each model's load and unload calls.
         self._calls: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -135,6 +145,35 @@ class RepositoryRegistry(LocalRegistry):
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
+
+    async def _build_pipeline(self, spec: PipelineSpec, job: Job) -> Built:
+        """A pipeline takes no memory of its own, so it counts against no limit."""
+        self._checking.append(name := spec.info.name)
+        try:
+            models = self.for_pipelines._replace(describe=self._describe_member)
+            _, second = await check_pipeline(spec.info, models)
+        finally:
+            self._checking.remove(name)
+        traits = traits_of_pipeline(spec, second.info)
+        if not job.compiles:
+            return Built(self._opener.as_served(spec.info, spec), traits, None)
+        loaded = await self._opener.load_pipeline(spec, self.for_pipelines)
+        return Built(loaded.servable.info, traits, loaded)
+
+    async def _describe_member(self, name: str, version: str, headers: Headers) -> ModelInfo:
+        if name in self._checking:  # two that name each other would wait for ever
+            raise errors.UnavailableError(f"{name} is a pipeline itself")
+        if name not in self._listings.models:
+            raise unknown_model(name, [*self._listings.models])
+        return await self._member(name, version)
+
+    async def _member(self, name: str, version: str) -> ModelInfo:
+        """Loads the model if need be, as Triton loads those of an ensemble."""
+        if name not in self._models:
+            await self._followed(name)
+        if not (versions := self._models.get(name)):
+            raise errors.UnavailableError(f"{name} can't be loaded")
+        return versions.description.of(version)
 
     async def _load_at_start(self) -> None:
         settings, names = self._settings, [*self._listings.models]

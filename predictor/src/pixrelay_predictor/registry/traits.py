@@ -4,8 +4,8 @@ from pixrelay.model.config_file import ModelKeys
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import handler
 from pixrelay.resolver.recipes import default_recipe
-from pixrelay_predictor.registry.policy import HOOK, LABELS, OWN_RECIPE, RECIPE, Traits
-from pixrelay_predictor.spec import ModelSpec
+from pixrelay_predictor.registry.policy import HOOK, LABELS, OWN_RECIPE, PARTS, RECIPE, Traits
+from pixrelay_predictor.spec import ModelSpec, PipelineSpec
 
 
 def traits_of(info: ModelInfo, spec: ModelSpec) -> Traits:
@@ -23,6 +23,12 @@ def traits_of(info: ModelInfo, spec: ModelSpec) -> Traits:
         f"scores: {info.scores or 'softmax'}": True,
     }
     return Traits(frozenset(filter(has.get, has)), info.task == "embedding")
+
+
+def traits_of_pipeline(spec: PipelineSpec, second: ModelInfo) -> Traits:
+    """Its recipes and labels are those of its models, which are checked for themselves."""
+    parts = {*PARTS, "task: detection", *([HOOK] if spec.hook else [])}
+    return Traits(frozenset(parts), second.task == "embedding")
 
 
 def parts_stated_in(keys: ModelKeys) -> frozenset[str]:

@@ -113,7 +113,7 @@ def _model_paths(info: ModelInfo | None) -> Json:
     model = info or ModelInfo(tag, task="classification", hooked=True)
     bodies = Bodies(model)
     contract = _contract(info, bodies.note) if info else ""
-    crops = [_CROPS, _PREVIEWS] if info and info.recipe else []
+    crops = [_CROPS, _PREVIEWS] if info and info.takes_photos else []
 
     def post(summary: str, request: Json, reply: Json, query: Sequence[Json] = ()) -> Json:
         parameters = list(map(_without_default, query))

@@ -90,16 +90,16 @@ class Bodies:
 
     def __init__(self, info: ModelInfo) -> None:
         self._info = info
-        self._images = info.recipe is not None and not info.hooked
+        self._images = info.takes_photos and not info.hooked
         self.takes_files = info.hooked or (self._images and len(info.inputs) < 2)
         self._answer = task_of(info).schema if self._images else None
-        self.options = parameters_of(info) if info.hooked or info.recipe else []
+        self.options = parameters_of(info) if info.hooked or info.takes_photos else []
         self.note = "- An image file may stand in for the first input." if self._images else ""
         if info.hooked:
             self.note = "- The model's own code reads each file or JSON value and makes its answer."
         samples = {spec: _sample(spec) for spec in info.inputs}
         self._tensors = samples if all(s is not None for s in samples.values()) else {}
-        if info.recipe and info.inputs and -1 in info.inputs[0].shape[-3:]:
+        if info.takes_photos and info.inputs and -1 in info.inputs[0].shape[-3:]:
             self._tensors = {}  # no size but the recipe's is known to work
         self._companions = dict(list(samples.items())[1:])
         self._has_image_example = self._images and all(

@@ -49,7 +49,7 @@ class V2(HttpExchange):
             return await offload_if(heavy, v2.decode_request, body, json_length)
         if parts := await self.parts(body):
             return Request({"image": bytes_tensor(uploaded_files(parts))})
-        if body and not jsontext.looks_like_json(body) and (info.recipe or media_type(body)):
+        if body and not jsontext.looks_like_json(body) and (info.takes_photos or media_type(body)):
             return Request({"image": bytes_tensor([body])})
         request = await offload_if(len(body) > LARGE_TEXT, v2.decode_request, body, None)
         drop_json(self.call.ticket, body, request.inputs)

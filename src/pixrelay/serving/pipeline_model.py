@@ -1,0 +1,123 @@
+"""The Servable of a pipeline: it detects, cuts each box out, and asks a second model about it.
+
+The two models are leased one after the other, so a request never holds one while it waits for the
+other to load. Crops are cut to the second model's size while the photo is in memory, and a whole
+request's crops then go to that model together.
+"""
+
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+from pixrelay.errors import LimitError, NotFoundError, StaleModelError, UnavailableError
+from pixrelay.imaging.geometry import EDGES, Rectangle
+from pixrelay.imaging.preprocess import Prepared, Preprocessor
+from pixrelay.imaging.regions import DecodedPhoto, Region
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import offload_if, stop_if_abandoned
+from pixrelay.protocol.headers import FINGERPRINT
+from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.resolver.pipelines import ANSWER_KEYS, Member, kept_classes, with_members
+from pixrelay.serving.call import Call
+from pixrelay.serving.members import Models, members_of
+from pixrelay.serving.scanning import Scan, Scanner
+from pixrelay.serving.servable import Servable
+from pixrelay.tasks.tiles import Entry
+
+_MAX_ATTEMPTS = 12  # old and new pods may alternate behind one address
+_FOR_CROPS = Request({}, wants=Wants.ANSWERS, lone=True)
+
+
+class PipelineModel(Servable):
+    def __init__(
+        self,
+        info: ModelInfo,
+        models: Models,
+        scanner: Scanner,
+        preprocessor_for: Callable[[ModelInfo], Preprocessor],
+    ) -> None:
+        assert info.pipeline
+        super().__init__(info, None)
+        self._pipeline = info.pipeline
+        self._models = models
+        self._scanner = scanner
+        self._preprocessor_for = preprocessor_for
+
+    async def predict(self, call: Call, request: Request) -> Reply:
+        """Starts again if one of the models is replaced meanwhile, so no answer mixes versions."""
+        # A caller that sends a fingerprint has prepared for the versions that the metadata gives.
+        draws = FINGERPRINT not in call.headers
+        for _ in range(_MAX_ATTEMPTS):
+            members = await members_of(self.info, self._models, call.headers, draws=draws)
+            call.route_to(info := with_members(self.info, *members))
+            with suppress(StaleModelError):
+                return replace(await self._run(call, request, *members), info=info)
+        raise UnavailableError("the pipeline's models are being replaced; retry soon")
+
+    async def _run(self, call: Call, request: Request, detector: Member, second: Member) -> Reply:
+        recipe, preprocessor = second.info.recipe, self._preprocessor_for(second.info)
+        assert recipe
+        options = {**detector.info.tiling, **self.info.tiling, **request.options}
+        scan = Scan(
+            self._scanner, call, request, options, kept_classes(self._pipeline, detector.info)
+        )
+        entries: list[Entry] = []
+        crops: list[Prepared] = []
+        count = 0
+
+        def cut(photo: DecodedPhoto, entry: Entry) -> Prepared:
+            stop_if_abandoned()
+            rectangle = _widened(entry, self._pipeline.margin, photo.size)
+            return preprocessor.prepare_region(Region(photo, rectangle), recipe)
+
+        async def cut_all(photo: DecodedPhoto, boxes: list[Entry]) -> None:
+            nonlocal count
+            self._check_count(count := count + len(boxes))
+            claim.grow(len(boxes) * math.prod(recipe.shape))
+            with call.stage("preprocess"):
+                crops.extend(await offload_if(bool(boxes), lambda: [cut(photo, b) for b in boxes]))
+            entries.extend(boxes)
+
+        with call.ticket.borrow() as claim:
+            async with self._leased(call, detector) as (model, step):
+                model.check_room()
+                reply = await scan.run(model, step, cut_all, recipe)
+            if crops:
+                async with self._leased(call, second) as (model, step):
+                    answers = (await model.predict_pictures(step, crops, _FOR_CROPS)).answers
+                for entry, answer in zip(entries, answers, strict=True):
+                    entry[ANSWER_KEYS[second.info.task]] = answer
+        return reply
+
+    @asynccontextmanager
+    async def _leased(self, call: Call, member: Member) -> AsyncIterator[tuple[Servable, Call]]:
+        """Raises StaleModelError if the model is no longer the one that was described."""
+        name, version = member.info.name, member.version
+        try:
+            with await self._models.lease(name, version, call.headers) as model:
+                if model.info.fingerprint != member.info.fingerprint:
+                    raise StaleModelError(f"{member} has been replaced")
+                yield model, call.step(name, version, call.ticket)
+        except NotFoundError:
+            raise StaleModelError(f"{member} has gone") from None
+
+    def _check_count(self, crops: int) -> None:
+        if crops > (most := self._scanner.max_images):
+            raise LimitError(
+                f"the request needs {crops} crops so far; the limit is {most} (--max-images). "
+                "Lower top_k, raise threshold, or send fewer photos"
+            )
+
+
+def _widened(entry: Entry, margin: float, size: tuple[int, int]) -> Rectangle:
+    """The box with its margin, rounded as Pillow's `crop` does, and at least one pixel wide."""
+
+    def span(low: float, high: float, length: int) -> tuple[int, int]:
+        extra = margin * (high - low)
+        start = min(max(0, round(low - extra)), length - 1)
+        return start, min(max(start + 1, round(high + extra)), length)
+
+    xmin, ymin, xmax, ymax = (entry["box"][edge] for edge in EDGES)
+    (left, right), (top, bottom) = span(xmin, xmax, size[0]), span(ymin, ymax, size[1])
+    return left, top, right, bottom

@@ -1,0 +1,175 @@
+"""Decodes each of a request's photos once, and shows it to a detector whole or in tiles.
+
+A decoded photo is large, and is held for as long as the detector works on it. The memory for its
+tiles' tensors is claimed together with it, so that a photo that has begun never waits for memory
+that others hold while they wait for it.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+from pixrelay.errors import BadInputError, LimitError, PixrelayError
+from pixrelay.imaging.geometry import Rectangle
+from pixrelay.imaging.preprocess import Preprocessor
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.regions import Colour, DecodedPhoto, Header, Region
+from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import offload_if
+from pixrelay.protocol import jsontext
+from pixrelay.protocol.options import Options
+from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES, Ticket
+from pixrelay.serving.call import Call
+from pixrelay.serving.decoders import Decoders
+from pixrelay.serving.photos import image_in
+from pixrelay.serving.servable import Servable, listed_payloads
+from pixrelay.serving.split import WINDOW, in_parts
+from pixrelay.settings import MIB
+from pixrelay.tasks.detection import Detection
+from pixrelay.tasks.tiles import Entry, Found, Tiling, merged
+from pixrelay.tensors import JsonText
+
+OnBoxes = Callable[[DecodedPhoto, list[Entry]], Awaitable[None]]
+
+_MOST_IN_A_REGION = 1000  # boxes, where tiles or classes mean that `top_k` applies only later
+_BYTES_AS_OBJECTS = 8  # for each byte of a box's JSON
+_SHARE_FOR_TILES = 1 / 8  # of the memory that one request may have
+
+
+@dataclass(frozen=True)
+class Scanner:
+    """What a service's scans share."""
+
+    preprocessor: Preprocessor
+    decoders: Decoders
+    max_images: int
+
+
+class Scan:
+    """One request's scan. Making it checks the request, and does no work."""
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        call: Call,
+        request: Request,
+        options: Options,
+        classes: Collection[int] = (),
+    ) -> None:
+        """With `classes`, only their boxes are kept."""
+        self._scanner, self._call, self._request = scanner, call, request
+        self._task, self._tiling, self._classes = (
+            Detection(options),
+            Tiling.asked_in(options),
+            classes,
+        )
+        (self._name, payloads), *others = request.inputs.items()
+        if others or payloads.dtype != object or request.names_a_tensor:
+            raise BadInputError("tiles and pipelines take only photos, and give no tensors")
+        self._files = listed_payloads(payloads, scanner.max_images)
+        if self._tiling or classes:
+            options = {**options, "top_k": str(_MOST_IN_A_REGION)}
+        self._of_region = Request({}, wants=Wants.ANSWERS, options=options, lone=True)
+        self._crops: dict[int, bytes] = {}
+
+    async def run(
+        self, detector: Servable, step: Call, on_boxes: OnBoxes | None = None, *also_for: Recipe
+    ) -> Reply:
+        """`on_boxes` is called while each photo is held, to cut crops by the recipes `also_for`."""
+        assert detector.info.recipe
+        backgrounds = {recipe.background for recipe in (detector.info.recipe, *also_for)}
+        self._check_count(headers := await self._headers(backgrounds))
+        ticket, for_one = self._call.ticket, _working_memory(detector.info)
+        fitting = min(WINDOW, ticket.admission.account.largest * _SHARE_FOR_TILES / for_one)
+        window = max(1, int(fitting)) if self._tiling else 1
+
+        async def scan(index: int, _: int) -> list[Entry]:
+            size = headers[index].memory + window * for_one
+            decode = partial(self._decode, self._files[index], backgrounds)
+            try:
+                async with self._scanner.decoders.holding(ticket, size, decode) as photo:
+                    boxes = await self._boxes(detector, step, index, photo, window)
+                    if on_boxes:
+                        await on_boxes(photo, boxes)
+                    return boxes
+            except (BadInputError, LimitError) as error:
+                raise self._request.locate(error, self._name, index) from None
+
+        # One photo's tiles keep the detector busy, and a second photo would only take memory.
+        answers = await in_parts(len(self._files), 1, scan, WINDOW // window)
+        # A bare body gets exactly one answer, even if it is JSON with several images.
+        is_nested = self._request.lone and self._request.wants is Wants.ANSWERS and answers[1:]
+        return Reply(detector.info, answers=[answers] if is_nested else answers, crops=self._crops)
+
+    def _decode(self, file: bytes, backgrounds: set[Colour]) -> DecodedPhoto:
+        decode = partial(DecodedPhoto.of, backgrounds=backgrounds)
+        with self._call.stage("preprocess"):
+            return self._scanner.preprocessor.read(file, decode)
+
+    async def _headers(self, backgrounds: set[Colour]) -> list[Header]:
+        header_of = partial(Header.of, backgrounds=backgrounds)
+        headers: list[Header] = []
+
+        def read(index: int, _: float) -> None:
+            try:
+                file = image_in(self._files[index])
+                headers.append(self._scanner.preprocessor.read(file, header_of))
+            except PixrelayError as error:
+                raise self._request.locate(error, self._name, index) from None
+
+        reads = [partial(read, index) for index in range(len(self._files))]
+        await self._scanner.decoders.run(self._call.ticket, reads)
+        return headers
+
+    def _check_count(self, headers: list[Header]) -> None:
+        most = self._scanner.max_images
+        if self._tiling and (count := sum(self._tiling.count(h.size) for h in headers)) > most:
+            raise LimitError(
+                f"the request needs {count} tiles, counting each whole photo as one; "
+                f"the limit is {most} (--max-images). Give a larger tile"
+            )
+
+    async def _boxes(
+        self, detector: Servable, step: Call, index: int, photo: DecodedPhoto, window: int
+    ) -> list[Entry]:
+        async def look(rectangle: Rectangle) -> list[Entry]:
+            shows_crop = self._request.crops and rectangle == photo.whole
+            request = self._of_region._replace(crops=shows_crop)
+            ticket = Ticket(step.ticket.admission, prepaid=_working_memory(detector.info))
+            try:
+                call = step.step(step.model, step.asked_version, ticket)
+                reply = await detector.predict_pictures(call, [Region(photo, rectangle)], request)
+            finally:
+                ticket.keep(0)
+            if shows_crop:
+                self._call.ticket.claim(BUFFER_COPIES * len(reply.crops[0]))
+                self._crops[index] = reply.crops[0]
+            return self._kept(reply.answers[0])
+
+        task = self._task
+        if not self._tiling:
+            return (await look(photo.whole))[: task.top_k]
+        tiles = self._tiling.rectangles(photo.size)
+        seen = await in_parts(len(tiles), 1, lambda at, _: look(tiles[at]), window)
+        found = [
+            Found(entry, *tile[:2])
+            for tile, each in zip(tiles, seen, strict=True)
+            for entry in each
+        ]
+        with self._call.stage("postprocess"):
+            return await offload_if(True, merged, found, photo.size, task.threshold, task.top_k)
+
+    def _kept(self, answer: list[Entry] | JsonText) -> list[Entry]:
+        text = answer if isinstance(answer, JsonText) else jsontext.dumps(answer)
+        self._call.ticket.claim(_BYTES_AS_OBJECTS * len(text))
+        entries: list[Entry] = jsontext.plain(text)
+        return [each for each in entries if not self._classes or each["index"] in self._classes]
+
+
+def _working_memory(detector: ModelInfo) -> int:
+    """What a detector claims for one tile: its tensor, its outputs, and its boxes."""
+    assert detector.recipe
+    outputs = sum(abs(math.prod(spec.shape)) for spec in detector.outputs)
+    return 4 * (BUFFER_COPIES * math.prod(detector.recipe.shape) + OUTPUT_COPIES * outputs) + MIB

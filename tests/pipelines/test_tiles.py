@@ -1,0 +1,139 @@
+"""Tiles find what one look at the whole photo misses, and their boxes are merged."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pixrelay import Client
+from pixrelay.imaging import run_lengths
+from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.regions import DecodedPhoto, Region
+from pixrelay.tasks.tiles import Found, Tiling, merged
+from tests.imaging.pictures import PREPROCESSOR, encode, exif, photo
+from tests.pipelines.scenes import edges, scene, upright
+from tests.support.requests import b64, ok, v1_base64, v1_raw
+
+# The red one is too small for a whole look, and the green one lies in four tiles.
+OBJECTS = ("red", None, (301, 203, 305, 207)), ("green", None, (40, 50, 150, 130))
+PHOTO = scene((420, 300), *OBJECTS)
+
+
+def assert_finds_both(answer):
+    assert sorted(box["label"] for box in answer) == ["green", "red"]
+    for colour, _, drawn in OBJECTS:
+        (box,) = (each for each in answer if each["label"] == colour)
+        assert edges(box) == pytest.approx(drawn, abs=1.6 if colour == "red" else 4)
+
+
+def test_tiles_find_a_small_object_and_merge_a_large_one(front):
+    assert [box["label"] for box in v1_raw(front, "patches", PHOTO)[0]] == ["green"]
+    for orientation in 1, 3, 6:
+        file = scene((420, 300), *OBJECTS, orientation=orientation)
+        assert_finds_both(*v1_raw(front, "patches", file, "?tile=100"))
+    assert len(v1_raw(front, "patches", PHOTO, "?tile=100&top_k=1")[0]) == 1
+    with Client(front.url, "patches") as client:
+        assert_finds_both(client.predict(PHOTO, tile=100, overlap=0.1))
+
+
+def test_a_configs_tile_is_the_default_also_in_a_pipeline(front):
+    assert_finds_both(*v1_raw(front, "tiled", PHOTO))
+    assert v1_raw(front, "tiled", PHOTO, "?tile=0") == v1_raw(front, "patches", PHOTO)
+    for model, query in ("named-tiles", ""), ("named", "?tile=100"):
+        assert_finds_both(answer := v1_raw(front, model, PHOTO, query)[0])
+        assert all(box["classes"][0]["label"] == box["label"] for box in answer)
+    assert sorted(v1_base64(front, "counted", [PHOTO], "?tile=100")[0]) == ["green", "red"]
+
+
+def test_too_many_tiles_are_refused_before_any_decoding(front):
+    cut_short = {"b64": b64(encode(photo(420, 300), "JPEG")[:-2000])}  # only decoding shows that
+    body = {"instances": [cut_short] * 2, "parameters": {"tile": 100}}
+    reply = front.http.post("/v1/models/patches:predict", json=body)
+    assert (reply.status_code, "needs 42 tiles" in reply.text) == (413, True)
+    for query in "tile=-1", "tile=big", "tile=64&overlap=1", "overlap=2":
+        reply = front.http.post(f"/v1/models/patches:predict?{query}", content=PHOTO)
+        assert (reply.status_code, query.split("&")[-1].split("=")[0] in reply.text) == (400, True)
+    assert front.http.post("/v1/models/colours:predict?tile=64", content=PHOTO).status_code == 400
+
+
+def test_the_whole_look_is_what_the_model_saw(front):
+    tiled, plain = (
+        ok(front.http.post(f"/v1/models/{model}:predict?crops=true", content=PHOTO))["crops"]
+        for model in ("named-tiles", "patches")
+    )
+    assert tiled == plain
+
+
+def test_tiles_cover_the_photo_and_overlap():
+    chance = random.Random(0)
+    for _ in range(200):
+        size, side = (chance.randint(1, 90), chance.randint(1, 90)), chance.randint(5, 60)
+        tiling = Tiling.asked_in({"tile": str(side), "overlap": str(chance.random() * 0.8)})
+        rectangles = tiling.rectangles(size)
+        assert (len(rectangles), rectangles[-1]) == (tiling.count(size), (0, 0, *size))
+        covered = np.zeros(size, bool)
+        for left, top, right, bottom in rectangles[:-1] or rectangles:
+            assert (right - left, bottom - top) == (min(side, size[0]), min(side, size[1]))
+            covered[left:right, top:bottom] = True
+        assert covered.all()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA", "P", "I;16"])
+def test_a_region_is_prepared_as_a_file_of_it_would_be(mode):
+    chance, image = random.Random(mode), photo(96, 72).convert(mode.partition(";")[0]).convert(mode)
+    if mode == "RGBA":
+        image.putalpha(photo(96, 72).convert("L"))
+    recipes = [
+        Recipe(size=24),
+        Recipe(size=32, mode="pad", antialias=False, background=114),
+        Recipe(size=(20, 40), mode="fit", channels="BGR"),
+    ]
+    backgrounds = {recipe.background for recipe in recipes}
+    for orientation in range(1, 9):
+        file = encode(image, exif=exif(orientation))
+        decoded = PREPROCESSOR.read(file, lambda source: DecodedPhoto.of(source, backgrounds))
+        for recipe in recipes:
+            (left, right), (top, bottom) = (
+                sorted(chance.sample(range(n), 2)) for n in decoded.size
+            )
+            ours = PREPROCESSOR.prepare_region(Region(decoded, (left, top, right, bottom)), recipe)
+            alone = PREPROCESSOR.prepare(
+                encode(upright(file).crop((left, top, right, bottom))), recipe
+            )
+            assert ours.placement == alone.placement
+            assert np.abs(ours.pixels.astype(int) - alone.pixels).max() <= 2
+
+
+def test_a_large_region_is_resized_where_it_lies():
+    file, recipe = encode(photo(2000, 1600), "JPEG", exif=exif(8)), Recipe(size=32, mode="squash")
+    decoded = PREPROCESSOR.read(file, lambda source: DecodedPhoto.of(source, [recipe.background]))
+    ours = PREPROCESSOR.prepare_region(Region(decoded, rectangle := (90, 300, 1590, 1900)), recipe)
+    theirs = upright(file).crop(rectangle).resize((32, 32), Image.BILINEAR)
+    assert np.abs(np.asarray(Image.open(io.BytesIO(ours.to_png(recipe))), int) - theirs).mean() < 1
+
+
+def test_a_merged_box_has_every_parts_mask_and_the_largest_parts_keypoints():
+    chance, size = np.random.default_rng(0), (30, 20)
+    for _ in range(50):
+        expected, found = np.zeros(size[::-1], bool), []
+        for score, left, top, width, height in (
+            (0.9, 5, 4, 9, 8),
+            (0.8, 7, 0, 23, 20),
+            (0.7, 6, 5, 4, 3),
+        ):
+            pixels = chance.random((height, width)) < chance.choice([0, 0.5, 1])
+            expected[top : top + height, left : left + width] |= pixels
+            entry = {
+                "index": 0,
+                "score": score,
+                "box": {"xmin": 0, "ymin": 0, "xmax": width, "ymax": height},
+                "mask": run_lengths.encode(run_lengths.Window(pixels), (width, height)),
+                "keypoints": [{"name": "nose", "x": 1, "y": 2, "score": score}],
+            }
+            found.append(Found(entry, left, top))
+        (entry,) = merged(found, size, threshold=0.5, top_k=9)
+        assert (entry["score"], [*edges(entry)]) == (0.9, [5, 0, 30, 20])
+        assert entry["mask"] == run_lengths.encode(run_lengths.Window(expected), size)
+        assert entry["keypoints"] == [{"name": "nose", "x": 8, "y": 2, "score": 0.8}]
