@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.evaluation import models
+from tests.evaluation.support import fill
 from tests.repository.support import add_version
 from tests.support.colours import PRIMARIES
 from tests.support.requests import png
@@ -21,14 +22,6 @@ def evaluate(folder, url, *flags):
     return found | {"status": done.returncode, "notes": " ".join(found["notes"])}
 
 
-def fill(folder, colours_by_folder):
-    for name, colours in colours_by_folder.items():
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        for number, colour in enumerate(colours):
-            (folder / name / f"{number}.png").write_bytes(png(colour))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
@@ -39,6 +32,9 @@ def server(tmp_path_factory):
     for name, key in (("Detector", "box_layout: yolov8"), ("OneLogit", "")):
         (root / name / "1").mkdir(parents=True)
         (root / name / "1/config.yaml").write_text(f"model: {models.__file__}:{name}\n{key}")
+    (root / "Swapped/1").mkdir(parents=True)
+    detector = (root / "Detector/1/config.yaml").read_text()
+    (root / "Swapped/1/config.yaml").write_text(f"{detector}\nlabels: [blue, green, red]")
     with running("serve", "--model-repository", root) as both:
         yield f"{both.url}/v2/models"
 
@@ -141,6 +137,17 @@ def test_map_comes_from_cocos_annotations(tmp_path, server, coco):
     file.write_text('{"images": []}')
     for flags, cause in (((), "has 2 JSON files"), (("--annotations", file), "COCO's format")):
         assert cause in run("evaluate", tmp_path, "--url", f"{server}/Detector", *flags).stderr
+
+
+def test_two_detectors_are_compared_by_map(tmp_path, server, coco):
+    (tmp_path / "boxes.json").write_text(json.dumps(coco))
+    flags = "--against", f"{server}/Swapped", "--max-drop", "0.01", "--mistakes", tmp_path / "m.csv"
+    found = evaluate(tmp_path, f"{server}/Detector", *flags)
+    assert (found["comparisons"][0]["url"]["value"], found["verdict"]) == (1, "below")
+    assert [each["values"][1] > 0.5 for each in found["classes"]] == [False, False, True]
+    confused = {(each["truth"], each["answer"]) for each in found["confusions"]}
+    assert confused == {("Red", "Blue"), ("Blue", "Red")}
+    assert "Red taken for Blue" in (tmp_path / "m.csv").read_text()
 
 
 @pytest.mark.parametrize(
