@@ -1,17 +1,25 @@
-"""Random boxes, through every mode and orientation into the tensor, and back."""
+"""Boxes, masks and keypoints, through every mode and orientation into the tensor, and back."""
 
 import io
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from pixrelay.imaging.geometry import place
+from pixrelay.imaging.instance_masks import patch_of
 from pixrelay.imaging.masks import classes_in_photo, plane_in_photo
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.run_lengths import empty
+from pixrelay.model.facts import BoxDetails, MaskLayout
+from pixrelay.model.info import ModelInfo
+from pixrelay.protocol.request import Reply
+from pixrelay.tasks.detection import Detection
 from tests.imaging.pictures import PREPROCESSOR, encode, exif
 from tests.support.marks import large
+from tests.support.spatial import instance_mask, overlap
 
 RECIPES = [
     {"mode": "crop"},
@@ -25,14 +33,7 @@ RECIPES = [
     {"mode": "corner"},
     {"mode": "squash", "antialias": False, "interpolation": "bicubic"},
 ]
-
-
-def extent(plane):
-    return np.array(Image.fromarray(plane > 127).getbbox(), float)
-
-
-@pytest.mark.parametrize("upright", [True, False])
-@pytest.mark.parametrize(
+EACH_RECIPE_AND_ORIENTATION = pytest.mark.parametrize(
     ("fields", "orientation"),
     [
         # In `make test`, each recipe meets two orientations, of which one swaps the sides.
@@ -42,6 +43,14 @@ def extent(plane):
     ],
     ids=str,
 )
+
+
+def extent(plane):
+    return np.array(Image.fromarray(plane > 127).getbbox(), float)
+
+
+@pytest.mark.parametrize("upright", [True, False])
+@EACH_RECIPE_AND_ORIENTATION
 def test_a_box_and_its_mask_come_back(fields, orientation, upright):
     random = np.random.default_rng([orientation, RECIPES.index(fields), upright])
     recipe = Recipe(size=(128, 160), background=0, upright=upright, **fields)
@@ -62,6 +71,70 @@ def test_a_box_and_its_mask_come_back(fields, orientation, upright):
         masks = plane_in_photo(pixels[0], placement), classes_in_photo(scores, placement) == 1
         assert [mask.shape for mask in masks] == [as_sent.shape] * 2
         assert [extent(masks[0]), extent(masks[1] * 255)] == [expected] * 2
+        for layout in get_args(MaskLayout):
+            entry = instance_in(pixels[0], layout, placement)
+            assert entry["mask"]["size"] == [*as_sent.shape]
+            # Ultralytics' way of cutting a mask, and torchvision's of pasting it, cost a pixel.
+            slack = 0.75 * max(placement.scale) + 0.5 + (layout != "tensor")
+            assert extent(instance_mask(entry) * 255) == pytest.approx(extent(as_sent), abs=slack)
+
+
+def instance_in(plane, layout, placement, point=(0, 0)):
+    """The answer of a detector that finds the plane's bright part, and gives it that keypoint."""
+    box, chances = extent(plane), plane / np.float32(254)
+    if layout == "prototypes":
+        table = np.array([[[*box, 1, 0, 1]]])
+        outputs = {"table": table, "prototypes": chances[None, None] - 0.5}
+        details = BoxDetails(masks=layout)
+    else:
+        outputs = {"boxes": [box], "scores": [1], "labels": [0], "keypoints": [[[*point, 1]]]}
+        outputs |= {"keypoints_scores": [[0]], "masks": [[chances]], "box_masks": [chances]}
+        outputs |= {"mask_boxes": [[0, 0, *placement.tensor]]}
+        outputs = {name: np.array([rows], np.float32) for name, rows in outputs.items()}
+        details = BoxDetails(masks=layout, keypoints=(("dot",),))
+    boxes = "yolov10" if layout == "prototypes" else "torchvision"
+    info = ModelInfo("m", "detection", box_layout=boxes, box_details=details)
+    ((entry,),) = Detection({}).answers(Reply(info, outputs, placements={0: placement}))
+    return entry
+
+
+@pytest.mark.parametrize("upright", [True, False])
+@EACH_RECIPE_AND_ORIENTATION
+def test_a_keypoint_and_a_lopsided_mask_come_back(fields, orientation, upright):
+    """A triangle, unlike a box, shows a mask that is mirrored in its place."""
+    random = np.random.default_rng([orientation, RECIPES.index(fields), upright])
+    recipe = Recipe(size=(128, 160), background=0, upright=upright, **fields)
+    size = random.integers(150, 400, 2)
+    corners = size / 2 + size.min() * np.array([(-0.3, -0.3), (0.3, -0.2), (-0.1, 0.3)])
+    x, y = size / 2 + size.min() * random.uniform(0.1, 0.25, 2)
+    stored = Image.new("RGB", tuple(size))
+    ImageDraw.Draw(stored).polygon([*corners.flat], "red")
+    stored.paste((0, 255, 0), (int(x) - 4, int(y) - 4, int(x) + 4, int(y) + 4))
+    data = encode(stored, "PNG", exif=exif(orientation))
+    as_sent = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+    pixels, placement = PREPROCESSOR.prepare(data, recipe)
+    for layout in get_args(MaskLayout):
+        entry = instance_in(pixels[0], layout, placement, centre(pixels[1]))
+        assert overlap(instance_mask(entry), as_sent[..., 0] > 127) > 0.9
+    (point,) = entry["keypoints"]
+    assert (point["x"], point["y"]) == pytest.approx(centre(as_sent[..., 1]), abs=1)
+
+
+def centre(plane):
+    rows, columns = np.indices(plane.shape) + 0.5
+    return np.average(columns, weights=plane), np.average(rows, weights=plane)
+
+
+@pytest.mark.parametrize("size", [(301, 417), (2000, 30), (9, 5), (1, 1)], ids=str)
+def test_an_instances_mask_is_that_of_enlarging_its_map(size):
+    scores = torch.randn(1, 1, 13, 22, generator=torch.Generator().manual_seed(3)) + 0.5
+    expected = torch.nn.functional.interpolate(scores, size[::-1], mode="bilinear")[0, 0] > 0
+    whole, placement = np.array([(0, 0), size]), place(size, 1, Recipe(mode="squash"))
+    patch = patch_of(scores[0].numpy(), np.ones(1), 0, whole, whole, placement)
+    mask = instance_mask({"mask": patch.run_lengths() or empty(size)})
+    assert (mask != expected.numpy()).mean() < 1e-4
+    assert np.diff(mask.T.ravel()).sum() <= patch.most_edges()
 
 
 @pytest.mark.parametrize("classes", [2, 40, 300])

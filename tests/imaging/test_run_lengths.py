@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from pixrelay.imaging.run_lengths import Window, decode, encode
+from pixrelay.imaging.run_lengths import Window, decode, encode, overlap
 
 SIDES = st.integers(1, 12)
 CORNERS = st.integers(-4, 12)
@@ -33,6 +33,13 @@ def test_a_window_is_written_as_coco_writes_the_whole_mask(pixels, left, top, wi
     assert (window.left, window.top) == (columns.min(), rows.min())
     tight = whole[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     np.testing.assert_array_equal(window.pixels, tight)
+
+
+@given(arrays(bool, (2, 5, 7)))
+def test_the_overlap_is_that_of_the_pixels(pair):
+    one, other = pair
+    expected = (one & other).sum() / pair.any(0).sum() if pair.any() else 1
+    assert overlap(*(encode(Window(each), (7, 5)) for each in pair)) == pytest.approx(expected)
 
 
 def test_a_photo_too_large_to_hold_costs_only_its_window():

@@ -1,11 +1,14 @@
 """Small detectors, each served as detectors.py:NAME."""
 
+from pathlib import Path
+
 import torch
 from PIL import Image, ImageDraw
 from torch import nn
 from torchvision.models import detection
 from torchvision.transforms.functional import to_tensor
 
+PHOTO = Path(__file__).parents[2] / "examples" / "coffee.jpg"
 COLOURS = ("background", "red", "lime", "blue")
 
 
@@ -41,7 +44,7 @@ def _features():
 def _lively(model):
     """torchvision starts its heads so near to 0 that all scores would be alike."""
     for layer in model.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             layer.reset_parameters()
     return model.eval()
 
@@ -50,7 +53,7 @@ def _anchors():
     return detection.anchor_utils.AnchorGenerator(((16,), (32,), (64,)), ((0.5, 1.0),) * 3)
 
 
-def faster_rcnn(**options):
+def faster_rcnn(kind=detection.FasterRCNN, **options):
     backbone, parts = _features(), detection.faster_rcnn
     options["rpn_post_nms_top_n_test"] = 40
     heads = {
@@ -58,9 +61,41 @@ def faster_rcnn(**options):
         "box_predictor": parts.FastRCNNPredictor(16, 4),
     }
     return _lively(
-        detection.FasterRCNN(
-            backbone, None, 96, 160, rpn_anchor_generator=_anchors(), **heads, **options
-        )
+        kind(backbone, None, 96, 160, rpn_anchor_generator=_anchors(), **heads, **options)
+    )
+
+
+def mask_rcnn(**options):
+    parts = detection.mask_rcnn
+    head, predictor = parts.MaskRCNNHeads(8, (16, 16), 1), parts.MaskRCNNPredictor(16, 16, 4)
+    options |= {"mask_head": head, "mask_predictor": predictor, "box_detections_per_img": 20}
+    model = faster_rcnn(detection.MaskRCNN, **options)
+    last = predictor.mask_fcn_logits
+    predictor.conv5_mask.weight.data[:] = predictor.conv5_mask.weight.data[..., :1, :1].clone()
+    with torch.no_grad(), last.register_forward_hook(_centre_on_0):
+        model([to_tensor(Image.open(PHOTO).resize((128, 96)))])
+    return model
+
+
+def _centre_on_0(layer, _, logits):
+    """Or its bias would decide every pixel."""
+    if len(logits):
+        gain = 2 / logits.std((0, 2, 3))
+        layer.weight *= gain.view(-1, 1, 1, 1)
+        layer.bias[:] = (layer.bias - logits.mean((0, 2, 3))) * gain + 1
+
+
+def no_masks():
+    return mask_rcnn(box_score_thresh=1)
+
+
+def keypoint_rcnn(points=17):
+    parts = detection.keypoint_rcnn
+    return faster_rcnn(
+        detection.KeypointRCNN,
+        keypoint_head=parts.KeypointRCNNHeads(8, (16, 16)),
+        keypoint_predictor=parts.KeypointRCNNPredictor(16, points),
+        box_detections_per_img=20,
     )
 
 
@@ -162,9 +197,35 @@ def end_to_end():
 class YoloSeg(Yolo):
     """With 32 prototypes, and a weight of each for every box."""
 
+    def __init__(self, layout="yolov8"):
+        super().__init__(layout)
+        self.prototypes, self.weights = nn.Conv2d(3, 32, 4, 4), nn.Conv2d(3, 32, 32, 32)
+
     def forward(self, images):
-        prototypes = images[:, :1, ::4, ::4].repeat(1, 32, 1, 1)
-        return torch.nn.functional.pad(super().forward(images), (0, 0, 0, 32)), prototypes
+        weights = self.weights(images - 0.4).flatten(2).transpose(1, 2)
+        table = _with_fields(super().forward(images), weights, self.layout)
+        return table, self.prototypes(4 * (images - 0.5))
+
+
+class YoloPose(Yolo):
+    """Each keypoint lies within 20 pixels of its cell."""
+
+    def __init__(self, layout="yolov8", shape=(17, 3)):
+        super().__init__(layout)
+        self.shape, self.points = shape, nn.Conv2d(3, shape[0] * shape[1], 32, 32)
+
+    def forward(self, images):
+        points = self.points(4 * (images - 0.4)).flatten(2).transpose(1, 2).sigmoid()
+        points = points.reshape(-1, len(self.grid), *self.shape)
+        places = self.grid[:, None] + 40 * points[..., :2] - 20
+        fields = torch.cat([places, points[..., 2:]], 3).flatten(2)
+        return _with_fields(super().forward(images), fields, self.layout)
+
+
+def _with_fields(table, fields, layout):
+    if layout == "yolov8":
+        return torch.cat([table, fields.transpose(1, 2)], 1)
+    return torch.cat([table[0] if layout == "yolov5" else table, fields], 2)
 
 
 class ForTwoImages(Yolo):

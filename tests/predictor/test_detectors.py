@@ -148,20 +148,27 @@ def with_metadata(folder, form, module, metadata, shape=(1, 3, 192, 256)):
     return file
 
 
-def yolo_reference(layout, picture, threshold, iou):
-    """With torch's resizing and torchvision's suppression."""
+def letterboxed(picture):
+    """The tensor, and the left, top, width and height of the picture in it."""
     scale = min(256 / picture.width, 192 / picture.height)
     width, height = (round(side * scale) for side in picture.size)
     left, top = (256 - width) // 2, (192 - height) // 2
     image = interpolate(to_tensor(picture)[None], (height, width), mode="bilinear")
     image = pad(image, (left, 256 - width - left, top, 192 - height - top), value=114 / 255)
+    return image, (left, top, width, height)
+
+
+def yolo_reference(layout, picture, threshold, iou):
+    """With torch's resizing and torchvision's suppression."""
+    image, (left, top, width, height) = letterboxed(picture)
     table = detectors.Yolo("yolov5")(image)[0][0].detach()
     scores, labels = (table[:, 5:] * (table[:, 4:5] if layout == "yolov5" else 1)).max(1)
     boxes = box_convert(table[:, :4], "cxcywh", "xyxy")
     kept = batched_nms(boxes, scores, labels, iou)
     boxes = (boxes - torch.tensor([left, top] * 2)) * torch.tensor(picture.size * 2)
     boxes /= torch.tensor([width, height] * 2)
-    return above({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}, threshold)
+    found = {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept], "cells": kept}
+    return above(found, threshold)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -278,14 +285,11 @@ def test_a_yolo_semantic_segmenter_by_its_metadata(tmp_path):
 @pytest.mark.parametrize("about", [V8 | {"task": "segment"}, METADATA["yolov5"]])
 def test_prototypes_are_no_classes(tmp_path, form, about):
     file = with_metadata(tmp_path, form, detectors.YoloSeg(), about)
-    for task in ("segmentation", "detection"):
-        with pytest.raises(StartupError, match=r"instance masks.*prototypes.*--task raw.*hook"):
-            load(file, task=task, config=config(tmp_path, "recipe: {mode: pad}"))
+    with pytest.raises(StartupError, match=r"instance masks.*--task detection.*--task raw.*hook"):
+        load(file, task="segmentation", config=config(tmp_path, "recipe: {mode: pad}"))
 
 
-@pytest.mark.parametrize(
-    ("task", "kind"), [("pose", "keypoints"), ("obb", "oriented boxes"), ("new", "task new")]
-)
+@pytest.mark.parametrize(("task", "kind"), [("obb", "oriented boxes"), ("new", "task new")])
 def test_yolos_other_tasks_give_only_tensors(tmp_path, task, kind):
     file = yolo_file(tmp_path, "onnx", "yolov8", V8 | {"task": task})
     info = load(file).info

@@ -4,6 +4,7 @@ import base64
 import io
 
 import numpy as np
+from faster_coco_eval import mask as coco
 from PIL import Image, ImageOps
 
 from pixrelay.imaging.preprocess import normalise
@@ -38,6 +39,39 @@ def assert_same_boxes(entries, theirs, size, *, pixels=1, score=0.02, least=5):
     for box, own_score, label in zip(boxes.clip(0, size * 2), scores, labels, strict=True):
         is_alike = [e["index"] == label and abs(e["score"] - own_score) < score for e in entries]
         assert np.abs(ours - box).max(1)[is_alike].min(initial=np.inf) <= pixels, (box, label)
+
+
+def instance_mask(entry):
+    mask = entry["mask"]
+    return coco.decode(mask | {"counts": mask["counts"].encode()}).astype(bool)
+
+
+def overlap(one, other):
+    return (one & other).sum() / (one | other).sum() if (one | other).any() else 1
+
+
+def details_apart(entries, theirs, size):
+    """For each of their boxes: its mask's IoU, and its keypoints' distances."""
+    ours, overlaps, distances = np.array([[*e["box"].values()] for e in entries]), [], []
+    for index, box in enumerate(np.asarray(theirs["boxes"]).clip(0, size * 2)):
+        apart = np.abs(ours - box).max(1)
+        apart += [100 * (e["index"] != theirs["labels"][index]) for e in entries]
+        apart += [10 * abs(e["score"] - float(theirs["scores"][index])) for e in entries]
+        entry = entries[apart.argmin()]
+        if "masks" in theirs:
+            overlaps.append(overlap(instance_mask(entry), np.asarray(theirs["masks"][index])))
+        if "keypoints" in theirs:
+            places = np.asarray(theirs["keypoints"][index])[:, :2].clip(0, size)
+            points = [(point["x"], point["y"]) for point in entry["keypoints"]]
+            distances += np.linalg.norm(points - places, axis=1).tolist()
+    return np.array(overlaps), np.array(distances)
+
+
+def assert_same_details(entries, theirs, size, **tolerances):
+    assert_same_boxes(entries, theirs, size, **tolerances)
+    overlaps, distances = details_apart(entries, theirs, size)
+    assert len(overlaps) or len(distances)
+    assert overlaps.min(initial=1) > 0.95 and distances.max(initial=0) < 1
 
 
 def mask_of(entry):

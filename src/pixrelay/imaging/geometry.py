@@ -57,13 +57,24 @@ class Placement(NamedTuple):
 
     def boxes_to_photo(self, boxes: Array) -> Array:
         """Rows of xmin, ymin, xmax and ymax, in the upright photo and cut at its edges."""
-        points = ((boxes.reshape(-1, 2, 2) - self.corner) * self.scale).clip(0, self.size)
-        if self.turn > 4:
-            points = points[..., ::-1]
+        points = self.upright_points(self.seen(boxes.reshape(-1, 2, 2)).clip(0, self.size))
         for axis, reverse in enumerate((_REVERSE_X, _REVERSE_Y)):
             if self.turn in reverse:
-                points[..., axis] = self.upright_size[axis] - points[:, ::-1, axis]
+                points[..., axis] = points[:, ::-1, axis]
         return points.reshape(boxes.shape)
+
+    def seen(self, points: Array) -> Array:
+        """Points of the tensor, in the photo as the model saw it. They may lie outside it."""
+        in_photo: Array = (points - self.corner) * self.scale
+        return in_photo
+
+    def upright_points(self, points: Array) -> Array:
+        """Points of the photo as the model saw it, in the upright photo."""
+        points = (points[..., ::-1] if self.turn > 4 else points).copy()
+        for axis, reverse in enumerate((_REVERSE_X, _REVERSE_Y)):
+            if self.turn in reverse:
+                points[..., axis] = self.upright_size[axis] - points[..., axis]
+        return points
 
     def upright(self, plane: Array) -> Array:
         """A value for each pixel of the photo as the model saw it, turned upright."""

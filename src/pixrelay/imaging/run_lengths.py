@@ -47,14 +47,14 @@ def encode_edges(edges: Array, size: Size) -> RunLengths:
     return {"size": [height, width], "counts": _text(counts.astype(np.int64))}
 
 
+def empty(size: Size) -> RunLengths:
+    return encode_edges(np.zeros(0, int), size)
+
+
 def decode(mask: Mapping[str, Any]) -> Window:
     """The smallest window that holds the mask. Raises ValueError if the counts are malformed."""
-    height, width = mask["size"]
-    counts = _numbers(mask["counts"])
-    if (counts < 0).any() or counts.sum() != width * height:
-        raise ValueError(f"a mask's run lengths don't add up to its size, {width} x {height}")
-    runs = counts.cumsum()[: len(counts) // 2 * 2].reshape(-1, 2)
-    if not len(runs := runs[runs[:, 1] > runs[:, 0]]):
+    height, _ = mask["size"]
+    if not len(runs := _runs(mask)):
         return Window(np.zeros((0, 0), bool))
     columns, rows = np.divmod(runs - (0, 1), height)  # of each run's first and last pixel
     left, right = int(columns[0, 0]), int(columns[-1, 1]) + 1
@@ -79,14 +79,34 @@ def union(masks: Iterable[tuple[Mapping[str, Any], int, int]], size: Size) -> Ru
 
 def _moved_runs(mask: Mapping[str, Any], left: int, top: int, photo_height: int) -> Array:
     """Each run's start and stop in the photo. One that goes on in the next column is cut there."""
-    height, counts = mask["size"][0], _numbers(mask["counts"])
-    runs = counts.cumsum()[: len(counts) // 2 * 2].reshape(-1, 2)
+    height, runs = mask["size"][0], _runs(mask)
     first, last = ((runs - (0, 1)) // height).T
     pieces = last - first + 1
     columns = np.arange(pieces.sum()) + (first - (pieces.cumsum() - pieces)).repeat(pieces)
     rows = (runs.repeat(pieces, axis=0) - height * columns[:, np.newaxis]).clip(0, height)
     moved: Array = rows + top + photo_height * (columns[:, np.newaxis] + left)
     return moved
+
+
+def overlap(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
+    """The intersection over the union of two masks of one photo. Two empty ones have 1."""
+    runs = np.vstack([_runs(one), _runs(other)])
+    order = np.argsort(edges := runs.ravel(), kind="stable")
+    depths = np.where(order % 2, -1, 1).cumsum()[:-1]  # how many masks cover each stretch
+    lengths = np.diff(edges[order])
+    either = lengths[depths > 0].sum()
+    return float(lengths[depths == 2].sum() / either) if either else 1
+
+
+def _runs(mask: Mapping[str, Any]) -> Array:
+    """The start and stop of each run inside the mask."""
+    height, width = mask["size"]
+    counts = _numbers(mask["counts"])
+    if (counts < 0).any() or counts.sum() != width * height:
+        raise ValueError(f"a mask's run lengths don't add up to its size, {width} x {height}")
+    runs = counts.cumsum()[: len(counts) // 2 * 2].reshape(-1, 2)
+    filled: Array = runs[runs[:, 1] > runs[:, 0]]
+    return filled
 
 
 def _text(counts: Array) -> str:

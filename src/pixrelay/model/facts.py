@@ -2,11 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
 from pixrelay.settings import BoxLayout, Scores, TaskName
+
+# A box's mask is a weighted sum of an image's prototypes, as in YOLO; a small map that is stretched
+# over the box, as in Mask R-CNN; or a map of the whole tensor, as in Mask R-CNN's ONNX export.
+MaskLayout = Literal["prototypes", "boxes", "tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxDetails:
+    """What a detector gives for each box, beside its place and class."""
+
+    masks: MaskLayout | None = None
+    keypoints: tuple[tuple[str, ...], ...] = ()  # their names: for each class, or once for all
+    keypoint_fields: int = 0  # for each keypoint in a YOLO's table; 0 if they have their own output
+
+    def keypoint_names(self, index: int) -> tuple[str, ...]:
+        return self.keypoints[index if len(self.keypoints) > 1 else 0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +52,16 @@ class Traits:
     scores: Scores | None = None  # None: not stated, and not yet observed
     box_layout: BoxLayout | None = None  # None: the outputs' names must tell
     nms_iou: float | None = None  # None: the layout's default
+    box_details: BoxDetails | None = None
     text_tower: TextTower | None = None
     # An Ultralytics export's own metadata, as the Python literal that Ultralytics' client reads.
     yolo_metadata: str = ""
     # Where each value came from. It is text for the log, and nothing is decided by it.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def has_instance_masks(self) -> bool:
+        return bool(self.box_details and self.box_details.masks)
 
     def decided(self, origin: str, **values: Any) -> Self:
         """With new values, and a note of where they came from."""

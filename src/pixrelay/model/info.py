@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from pixrelay.errors import NotFoundError, quoted
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.facts import TextTower, Traits
+from pixrelay.model.facts import BoxDetails, TextTower, Traits
 from pixrelay.model.pipelines import Pipeline
 from pixrelay.settings import TASKS, TaskName
 
@@ -79,8 +79,10 @@ class ModelInfo(Traits):
     def _properties(self) -> dict[str, str]:
         contract = {"inputs": self.inputs, "outputs": self.outputs}
         boxes = {"box_layout": self.box_layout, "nms_iou": self.nms_iou}
+        parts = {"text_tower": self.text_tower, "box_details": self.box_details}
+        is_new = self.pipeline or self.tiling or self.box_details
         return {
-            "schema": str(_SCHEMA if self.pipeline or self.tiling else _PLAIN_SCHEMA),
+            "schema": str(_SCHEMA if is_new else _PLAIN_SCHEMA),
             "task": self.task,
             "scores": self.scores or "softmax",
             "recipe": self.recipe.model_dump_json() if self.recipe else "null",
@@ -89,7 +91,7 @@ class ModelInfo(Traits):
             "max_batch_size": str(self.max_batch_size),
             "hooked": orjson.dumps(self.hooked).decode(),
             **{key: str(value) for key, value in boxes.items() if value is not None},
-            **({"text_tower": orjson.dumps(self.text_tower).decode()} if self.text_tower else {}),
+            **{key: orjson.dumps(value).decode() for key, value in parts.items() if value},
             **({"tiling": orjson.dumps(self.tiling).decode()} if self.tiling else {}),
             **({"pipeline": self.pipeline.model_dump_json()} if self.pipeline else {}),
         }
@@ -147,7 +149,7 @@ class ModelInfo(Traits):
             orjson.loads(properties[key]) for key in ("contract", recipe_key, "labels")
         )
         shown, tower = properties.get("shown_recipe"), properties.get("text_tower")
-        pipeline = properties.get("pipeline")
+        pipeline, details = properties.get("pipeline"), properties.get("box_details")
         # We can't reproduce a newer predictor's answers, so relay the photos as if it had a hook.
         is_newer = int(properties.get("schema", 1)) > _SCHEMA or properties["task"] not in TASKS
         return replace(
@@ -167,6 +169,9 @@ class ModelInfo(Traits):
             else properties.get("scores", "softmax"),
             box_layout=properties.get("box_layout"),
             nms_iou=float(properties["nms_iou"]) if "nms_iou" in properties else None,
+            box_details=TypeAdapter(BoxDetails).validate_json(details)
+            if details and not is_newer
+            else None,
             text_tower=TypeAdapter(TextTower).validate_json(tower) if tower else None,
             yolo_metadata=properties.get("yolo_metadata", ""),
             digest=properties.get("digest", ""),

@@ -56,9 +56,13 @@ class Overrides:
     def box_layout(self) -> BoxLayout | None:
         return self.values.get("box_layout")
 
+    @property
+    def lists_outputs(self) -> bool:
+        return any(edit.outputs for edit in self.edits)
+
     def allows(self, task: TaskName) -> bool:
         """Whether a model may get this task. If the user lists outputs, callers expect tensors."""
-        return self.task == task if self.task else not any(edit.outputs for edit in self.edits)
+        return self.task == task if self.task else not self.lists_outputs
 
 
 def read_overrides(

@@ -12,6 +12,7 @@ import pybase64
 from PIL import Image
 
 from pixrelay.errors import BadInputError
+from pixrelay.imaging import run_lengths
 from pixrelay.imaging.geometry import EDGES
 from pixrelay.imaging.payload import decode_base64, is_base64_image
 from pixrelay.protocol import files, jsontext, options
@@ -25,6 +26,7 @@ from pixrelay.tensors import Array, JsonText, Tensors
 # that is too long gets a 400.
 _AS_WE_DO: dict[str, dict[str, tuple[object, ...]]] = {
     "segmentation": {"subtask": ("semantic",)},
+    "instance_segmentation": {"subtask": ("instance",)},
     "embedding": {
         "encoding_format": ("float",),
         "truncate": (False, True),
@@ -32,6 +34,7 @@ _AS_WE_DO: dict[str, dict[str, tuple[object, ...]]] = {
     },
 }
 _OPENING = 64  # enough base64 characters to hold any image's signature
+_BYTES_TO_DECODE = 100  # for each character of a mask's run lengths
 
 
 class TaskRequest(NamedTuple):
@@ -126,8 +129,29 @@ def class_map_in(answer: Any) -> ClassMap | None:
 
 def segment(pixels: Array, entry: Json) -> JsonText:
     """As in transformers, a semantic class has no score."""
-    mask = (pixels == entry["index"]).view(np.uint8)
+    mask = _png(pixels == entry["index"])
+    return JsonText(jsontext.dumps({"label": _label(entry), "score": None, "mask": mask}))
+
+
+def instance_memory(entry: Any) -> int:
+    """The bytes that `instance` needs for this box. 0 if it has no run lengths."""
+    match entry:
+        case {"mask": {"size": [int(height), int(width)], "counts": str(counts)}}:
+            return 2 * height * width + _BYTES_TO_DECODE * len(counts)
+    return 0
+
+
+def instance(entry: Json) -> JsonText:
+    """The box, with its mask as a PNG. The two tasks' requests are alike, so this answers both."""
+    window, left, top = run_lengths.decode(entry["mask"])
+    pixels = np.zeros(entry["mask"]["size"], bool)
+    pixels[top : top + len(window), left : left + window.shape[1]] = window
+    return JsonText(jsontext.dumps(entry | {"mask": _png(pixels)}))
+
+
+def _png(pixels: Array) -> str:
+    """In base64. It overwrites the booleans, to save a copy."""
+    mask = pixels.view(np.uint8)
     mask *= 255
     Image.fromarray(mask).save(file := io.BytesIO(), "PNG", compress_level=1)
-    text = pybase64.b64encode_as_string(file.getbuffer())
-    return JsonText(jsontext.dumps({"label": _label(entry), "score": None, "mask": text}))
+    return pybase64.b64encode_as_string(file.getbuffer())

@@ -17,6 +17,13 @@ def array_of(items: Json, size: int = -1) -> Json:
     return {"type": "array", "items": items, **bounds}
 
 
+def with_optional(schema: Json, **properties: Json) -> Json:
+    return schema | {"properties": schema["properties"] | properties}
+
+
+KEYPOINTS = array_of(record(name=STRING, x=NUMBER, y=NUMBER, score=NUMBER))
+
+
 def query_parameter(name: str, description: str, default: float, **bounds: int) -> Json:
     schema = {"type": _TYPES[type(default)], "default": default}
     return optional_parameter(name, description, schema | bounds)

@@ -49,6 +49,11 @@ def decisions(info: ModelInfo) -> list[Decision]:
         made.append(scores_of(info))
     if layout := task_of(info).is_spatial and info.box_layout:
         made.append(Decision("box_layout", layout, origin("box_layout", "its outputs"), "--config"))
+    if details := task_of(info).is_spatial and info.box_details:
+        parts = ["a mask"] if details.masks else []
+        parts += (f"{len(names)} keypoints" for names in details.keypoints[:1])
+        reason = origin("box_details", "its outputs")
+        made.append(Decision("each box has", " and ".join(parts), reason, "--model"))
     if template := origin("texts"):
         made.append(Decision("texts", repr(template), "it is a zero-shot classifier", "--labels"))
     if tower := info.text_tower:

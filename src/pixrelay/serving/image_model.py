@@ -155,7 +155,8 @@ class ImageModel(Servable):
     ) -> Any:
         if isinstance(self._runner, RemoteRunner) and self._runner.makes_masks:
             part = await self._part(call, photos, others, index, stop)
-            return (await self._runner.answers(call, part, {}, photos.reply.placements[index]))[0]
+            placement = photos.reply.placements[index]
+            return (await self._runner.answers(call, part, task.options, placement))[0]
         outputs = await self._run_part(call, photos, others, index, stop)
         reply = Reply(self.info, outputs, placements={0: photos.reply.placements[index]})
         answers = await make_answers(call, task, reply)

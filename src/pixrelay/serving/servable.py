@@ -136,7 +136,7 @@ async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
             "put hooks on one service only, or give this one a postprocess"
         )
     call.ticket.claim(task.memory(reply))
-    if scratch := task.scratch(reply):
+    if scratch := await offload_if(reply.info.has_instance_masks, task.scratch, reply):
         with call.ticket.borrow() as claim, call.stage("postprocess"):
             await call.when_there_is_room(claim.grow, scratch)
             texts = await offload_if(True, _as_texts, task, reply)

@@ -29,8 +29,9 @@ class Task:
     is_spatial: ClassVar[bool] = False  # its answers are positions, so it needs the whole photo
     wants_features: ClassVar[bool] = False  # a classifier is built without its head
     uses_scores: ClassVar[bool] = False  # --scores applies
-    answers_on_predictor: ClassVar[bool] = False  # its outputs are too large to cross the hop
     drops_outputs: ClassVar[bool] = False  # only `outputs_used` are served, unless more are listed
+
+    options: Mapping[str, str] = {}  # those with which the predictor would make the same answers
 
     def __init__(self, options: Mapping[str, str]) -> None:
         """Reads the request's options."""
@@ -66,6 +67,11 @@ class Task:
         """Raises ModelError if the model's outputs don't fit the task."""
         return list(shapes)
 
+    @staticmethod
+    def answers_on_predictor(model: Traits) -> bool:
+        """Whether its outputs are too large to cross the hop."""
+        return False
+
     @classmethod
     def check_trial(cls, reply: Reply) -> None:
         """Raises ModelError if the outputs for a trial photo make no sense as this task's."""
@@ -84,7 +90,10 @@ class Task:
         return 0
 
     def scratch(self, reply: Reply) -> int:
-        """Temporary bytes for `answers`. If nonzero, the JSON is claimed at its real size later."""
+        """Temporary bytes for `answers`. If nonzero, the JSON is claimed at its real size later.
+
+        For a model with instance masks it reads the outputs' values, so it runs in a thread.
+        """
         return 0
 
 

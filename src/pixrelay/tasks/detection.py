@@ -1,36 +1,76 @@
 """Each image's answer is the boxes that were found in it, the best first."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from pixrelay.errors import ModelError
 from pixrelay.evaluation.agreement import LIKELY, Agreement, Entry, class_of
+from pixrelay.imaging import run_lengths
 from pixrelay.imaging.geometry import EDGES, Placement
-from pixrelay.model.facts import Traits
+from pixrelay.imaging.instance_masks import Patch
+from pixrelay.model.facts import BoxDetails, Traits
 from pixrelay.model.info import ModelInfo
+from pixrelay.process.threads import stop_if_abandoned
 from pixrelay.protocol.options import share_of
 from pixrelay.protocol.request import Reply, top_k_of
-from pixrelay.protocol.schema import INTEGER, LABEL, NUMBER, array_of, query_parameter, record
+from pixrelay.protocol.schema import (
+    INTEGER,
+    KEYPOINTS,
+    LABEL,
+    NUMBER,
+    STRING,
+    array_of,
+    query_parameter,
+    record,
+    with_optional,
+)
 from pixrelay.settings import BoxLayout
 from pixrelay.tasks import tiles
 from pixrelay.tasks.base import Shapes, Specs, Task, shapes_of
 from pixrelay.tasks.box_checks import impossible_values, nonsense_in
+from pixrelay.tasks.box_details import (
+    box_outputs,
+    box_shapes,
+    detail_outputs,
+    detail_rows,
+    keypoints_for,
+    named_details,
+    patch_for,
+)
 from pixrelay.tasks.box_layouts import LAYOUTS, advice, layout_of
-from pixrelay.tensors import Array, element_total
+from pixrelay.tensors import Array, Tensors, byte_total, element_total
 
 _THRESHOLD, _TOP_K = 0.5, 100
 _MOST_KEPT = 1000  # by NMS, which costs this many passes over the candidates
-_BYTES_A_BOX = 1000  # in an answer
+_BYTES_A_BOX, _BYTES_A_KEYPOINT = 1000, 500  # in an answer
+_BYTES_A_RUN = 12  # of a mask: up to three characters, as a string and on their way into JSON
+_BYTES_TO_ENCODE_A_RUN = 120
+_BYTES_FOR_A_BAND = 4 << 20  # of a mask's columns
 _NEAR_SCORES = 0.1  # a box with 0.53 in one build and 0.48 in the other was found by both
 _SAME_PLACE = 0.5  # the least IoU for two boxes to match
+_SAME_SHAPE = 0.75  # the least IoU of their masks, and the least share of keypoints that are near
+_NEAR_POINTS = 0.05  # of the box's diagonal
+
+_BOX = record(label=LABEL, index=INTEGER, score=NUMBER, box=record(**dict.fromkeys(EDGES, NUMBER)))
+_MASK = record(size=array_of(INTEGER, 2), counts=STRING) | {
+    "description": "COCO's compressed run lengths over the upright photo. `size` is [H, W]."
+}
+
+
+class _Found(NamedTuple):
+    """A box of an answer, and where its details are in the outputs."""
+
+    entry: dict[str, Any]
+    candidate: int
+    in_tensor: Array
 
 
 class Detection(Task):
-    schema = array_of(
-        record(label=LABEL, index=INTEGER, score=NUMBER, box=record(**dict.fromkeys(EDGES, NUMBER)))
-    )
+    schema = array_of(with_optional(_BOX, mask=_MASK, keypoints=KEYPOINTS))
     parameters = (
         query_parameter("threshold", "Boxes must score more.", _THRESHOLD, minimum=0, maximum=1),
         query_parameter("top_k", "Most boxes for each image.", _TOP_K, minimum=1),
@@ -41,43 +81,78 @@ class Detection(Task):
     def __init__(self, options: Mapping[str, str]) -> None:
         self.threshold = share_of(options, "threshold", default=_THRESHOLD)
         self.top_k = top_k_of(options, _TOP_K)
+        self.options = {"threshold": str(self.threshold), "top_k": str(self.top_k)}
 
     @classmethod
     def fit(cls, info: ModelInfo, observed: Specs) -> ModelInfo:
+        shapes = shapes_of(info.outputs or observed)
+        layout, _ = layout_of(info, box_shapes(info, shapes))
+        if layout == "torchvision" and not info.box_details:
+            info = replace(info, box_details=named_details(info, shapes))
         info = super().fit(info, observed)
-        layout, _ = layout_of(info, shapes_of(info.outputs))
         return info if info.box_layout else info.decided("its outputs' names", box_layout=layout)
 
     @staticmethod
     def outputs_used(model: Traits, shapes: Shapes) -> list[str]:
-        return list(layout_of(model, shapes)[1])
+        return [*layout_of(model, box_shapes(model, shapes))[1], *detail_outputs(model, shapes)]
+
+    @staticmethod
+    def answers_on_predictor(model: Traits) -> bool:
+        return model.has_instance_masks
 
     @staticmethod
     def agreement(info: ModelInfo) -> Agreement:
-        return _SameBoxes(info)
+        return _SameInstances(info) if info.box_details else _SameBoxes(info)
 
     @classmethod
     def check_trial(cls, reply: Reply) -> None:
-        name, used = layout_of(reply.info, shapes := shapes_of(reply.outputs))
-        if problem := _nonsense(reply, name, used):
+        plain = _without_details(reply)
+        name, used = layout_of(reply.info, shapes := shapes_of(plain.outputs))
+        if problem := _nonsense(plain, name, used):
             likely = [
                 other
                 for other, layout in LAYOUTS.items()
-                if (read := layout.outputs(shapes, 0)) and not _nonsense(reply, other, read)
+                if (read := layout.outputs(shapes, 0)) and not _nonsense(plain, other, read)
             ]
             raise ModelError(f"with box_layout {name}, {problem}. {advice(likely)}")
         cls({}).answers(reply)  # each class that it finds must have a label
 
     def answers(self, reply: Reply) -> Any:
-        name, used = layout_of(reply.info, shapes_of(reply.outputs))
-        return [self._answer(name, *image, reply.info) for image in _images(reply, used)]
+        if not (details := reply.info.box_details):
+            return [[box.entry for box in boxes] for boxes, *_ in self._found(reply)]
+        return [[*_with_details(details, *image)] for image in self._found(reply)]
 
     def memory(self, reply: Reply) -> int:
-        return _BYTES_A_BOX * min(element_total(reply.outputs), self.top_k * len(reply.placements))
+        details = reply.info.box_details
+        points = len(details.keypoints[0]) if details and details.keypoints else 0
+        most = min(self.top_k, _MOST_KEPT) if details else self.top_k
+        boxes = min(element_total(reply.outputs), most * len(reply.placements))
+        return boxes * (_BYTES_A_BOX + points * _BYTES_A_KEYPOINT)
 
-    def _answer(
+    def scratch(self, reply: Reply) -> int:
+        """A ragged mask takes a hundred times a smooth one's text, so each is measured first."""
+        if not (details := reply.info.box_details) or not details.masks:
+            return 0
+        runs = [
+            patch.most_edges()
+            for boxes, rows, placement in self._found(reply)
+            for box in boxes
+            if (patch := _patch(details, box, rows, placement))
+        ]
+        for_masks = _BYTES_A_RUN * sum(runs) + _BYTES_TO_ENCODE_A_RUN * max(runs, default=0)
+        return for_masks + _BYTES_FOR_A_BAND + byte_total(reply.outputs)
+
+    def _found(self, reply: Reply) -> Iterator[tuple[list[_Found], Tensors, Placement]]:
+        """For each image: its boxes, the rows of their details, and its place in the tensor."""
+        plain, info = _without_details(reply), reply.info
+        name, used = layout_of(info, shapes_of(plain.outputs))
+        for image, (rows, placement) in enumerate(_images(plain, used)):
+            boxes = self._boxes(name, rows, placement, info)
+            yield boxes, detail_rows(info, reply.outputs, image), placement
+
+    def _boxes(
         self, name: BoxLayout, rows: Sequence[Array], placement: Placement, info: ModelInfo
-    ) -> list[dict[str, Any]]:
+    ) -> list[_Found]:
         layout = LAYOUTS[name]
         if problem := impossible_values(found := layout.candidates(rows, placement.tensor)):
             raise ModelError(f"with box_layout {name}, {problem}; see box_layout in --config")
@@ -92,14 +167,45 @@ class Detection(Task):
         if (iou := layout.nms_iou if info.nms_iou is None else info.nms_iou) is not None:
             kept = _without_duplicates(boxes, classes, kept, iou, min(self.top_k, _MOST_KEPT))
         return [
-            {
-                "label": _label(classes[i], info.labels),
-                "index": int(classes[i]),
-                "score": scores[i],
-                "box": dict(zip(EDGES, in_photo[i].tolist(), strict=True)),
-            }
+            _Found(
+                {
+                    "label": _label(classes[i], info.labels),
+                    "index": int(classes[i]),
+                    "score": scores[i],
+                    "box": dict(zip(EDGES, in_photo[i].tolist(), strict=True)),
+                },
+                best_first[i],
+                boxes[i],
+            )
             for i in kept[: self.top_k]
         ]
+
+
+def _without_details(reply: Reply) -> Reply:
+    return replace(reply, outputs=box_outputs(reply.info, reply.outputs))
+
+
+def _with_details(
+    details: BoxDetails, boxes: list[_Found], rows: Tensors, placement: Placement
+) -> Iterator[dict[str, Any]]:
+    for box in boxes:
+        entry = box.entry
+        if details.masks:
+            patch = _patch(details, box, rows, placement)
+            mask = patch.run_lengths() if patch else None
+            if not mask and details.masks == "prototypes":
+                continue  # Ultralytics drops such a box, and torchvision keeps it
+            entry["mask"] = mask or run_lengths.empty(placement.upright_size)
+        if details.keypoints:
+            names = details.keypoint_names(entry["index"])
+            entry["keypoints"] = keypoints_for(names, rows, box.candidate, placement)
+        yield entry
+
+
+def _patch(details: BoxDetails, box: _Found, rows: Tensors, placement: Placement) -> Patch | None:
+    assert details.masks
+    stop_if_abandoned()
+    return patch_for(details.masks, rows, box.candidate, box.in_tensor, placement)
 
 
 def _images(reply: Reply, used: Sequence[str]) -> list[tuple[Sequence[Array], Placement]]:
@@ -155,8 +261,46 @@ class _SameBoxes(Agreement):
                 unmatched.remove(match)
             low, high = sorted((entry["score"], match["score"] if match else 0))
             if high > LIKELY:
-                both, either = both + (low > min(LIKELY, high - _NEAR_SCORES)), either + 1
+                both += bool(match and _both_find(low, high) and self._are_alike(entry, match))
+                either += 1
         self._counts.append((both, either + sum(each["score"] > LIKELY for each in unmatched)))
+
+    def _are_alike(self, entry: Entry, match: Entry) -> bool:
+        return True
+
+
+class _SameInstances(_SameBoxes):
+    measure = "share of boxes that both find, with the same mask or keypoints"
+
+    def _are_alike(self, entry: Entry, match: Entry) -> bool:
+        measures = {"mask": _mask_overlap, "keypoints": _share_of_near_points}
+        return all(
+            key in match and measure(entry, match) >= _SAME_SHAPE
+            for key, measure in measures.items()
+            if key in entry
+        )
+
+
+def _mask_overlap(entry: Entry, match: Entry) -> float:
+    return run_lengths.overlap(entry["mask"], match["mask"])
+
+
+def _share_of_near_points(entry: Entry, match: Entry) -> float:
+    """Of those that either build sees. A hidden point's place is a guess."""
+    box, others = entry["box"], {point["name"]: point for point in match["keypoints"]}
+    reach = _NEAR_POINTS * math.hypot(box["xmax"] - box["xmin"], box["ymax"] - box["ymin"])
+    are_near = []
+    for point in entry["keypoints"]:
+        other = others.get(point["name"], {"x": math.inf, "y": math.inf, "score": 0})
+        low, high = sorted((point["score"], other["score"]))
+        if high > LIKELY:
+            distance = math.hypot(point["x"] - other["x"], point["y"] - other["y"])
+            are_near.append(distance <= reach and _both_find(low, high))
+    return sum(are_near) / len(are_near) if are_near else 1
+
+
+def _both_find(low: float, high: float) -> bool:
+    return low > min(LIKELY, high - _NEAR_SCORES)
 
 
 def _best_match(entry: Entry, others: list[Entry]) -> Entry | None:

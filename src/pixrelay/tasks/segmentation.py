@@ -35,7 +35,7 @@ class Segmentation(Task):
         classes=array_of(record(label=LABEL, index=INTEGER, share=NUMBER)),
     )
     evidence = "it gives a map with a label for each channel"
-    is_spatial = uses_scores = answers_on_predictor = drops_outputs = True
+    is_spatial = uses_scores = drops_outputs = True
 
     @classmethod
     def recognises(cls, model: Traits, observed: Specs) -> bool:
@@ -78,6 +78,10 @@ class Segmentation(Task):
         raise ModelError(
             f"a segmenter gives [N, C, H, W]{counted}, and the model gives {listed(shapes)}{turn}"
         )
+
+    @staticmethod
+    def answers_on_predictor(model: Traits) -> bool:
+        return True
 
     @classmethod
     def check_trial(cls, reply: Reply) -> None:

@@ -106,7 +106,7 @@ async def describe_model(
         version,
         remote_outputs=stated.outputs,
         reads_payloads=stated.hooked,
-        makes_masks=task_of(stated).answers_on_predictor
+        makes_masks=task_of(stated).answers_on_predictor(stated)
         and replace(info, recipe=stated.recipe) == stated,
         image_input=image_input,
     )

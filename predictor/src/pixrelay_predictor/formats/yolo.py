@@ -9,21 +9,23 @@ from typing import Any
 from pixrelay.errors import StartupError, first_line
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.facts import Facts
+from pixrelay.model.facts import BoxDetails, Facts
 from pixrelay.model.labels import labels_from
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.recipes import default_recipe
 from pixrelay.settings import BoxLayout
 from pixrelay.tasks.base import Shapes
+from pixrelay.tasks.box_details import default_keypoint_names
 from pixrelay.tasks.box_layouts import LAYOUTS, LETTERBOX
 
 Metadata = Mapping[str, Any]
 
 _ORIGIN = "its metadata"
-# What the export gives, for each YOLO task whose outputs we can't decode.
+_PROTOTYPES = 32  # unless the export's shapes say otherwise
+# What the export gives, for each YOLO task that we serve as detection with details.
+_DETAILED = {"segment": "boxes with instance masks", "pose": "boxes with keypoints"}
+# The same for each task whose outputs we can't decode.
 _UNREAD = {
-    "segment": "instance masks, as boxes and prototypes that are no classes",
-    "pose": "keypoints",
     "obb": "oriented boxes",
     "semantic": "a map of class indexes, where its TorchScript export gives their scores",
     "depth": "a depth map",
@@ -44,10 +46,11 @@ def described_by_metadata(
     task = metadata.get("task") or _yolov5s_task(output_shapes)
     with _reading():
         labels = labels_from(_value(metadata["names"]))
-        if task == "detect":
-            layout = overrides.box_layout or _layout(metadata, first, len(labels))
+        if task == "detect" or (task in _DETAILED and overrides.allows("detection")):
+            details, extra = _details(task, metadata, output_shapes, len(labels))
+            layout = overrides.box_layout or _layout(metadata, first, len(labels), extra)
             recipe = _recipe(facts, shape, LAYOUTS[layout].recipe or LETTERBOX)
-            facts = facts.decided(_ORIGIN, task="detection", box_layout=layout)
+            facts = facts.decided(_ORIGIN, task="detection", box_layout=layout, box_details=details)
         elif task == "classify":
             recipe = _classifiers_recipe(facts, shape, is_yolov5="task" not in metadata)
             facts = facts.decided(_ORIGIN, task="classification")
@@ -83,7 +86,32 @@ def _yolov5s_task(output_shapes: Shapes) -> str:
     return "detect"
 
 
-def _layout(metadata: Metadata, shape: Sequence[int], classes: int) -> BoxLayout:
+def _details(
+    task: str, metadata: Metadata, output_shapes: Shapes, classes: int
+) -> tuple[BoxDetails | None, int]:
+    """What each box has, and the number of fields that this takes in the table."""
+    if task == "segment":
+        counts = (shape[1] for shape in output_shapes.values() if len(shape) == 4 and shape[1] > 0)
+        return BoxDetails(masks="prototypes"), next(counts, _PROTOTYPES)
+    if task != "pose":
+        return None, 0
+    count, fields = _value(metadata.get("kpt_shape")) or (0, 0)
+    if count < 1 or fields not in (2, 3):
+        raise ValueError("kpt_shape must give the number of keypoints, and 2 or 3")
+    stated = {int(key): each for key, each in (_value(metadata.get("kpt_names")) or {}).items()}
+    names = [_keypoint_names(stated.get(index) or (), count) for index in range(classes)]
+    names = names if len({*names}) > 1 else names[:1]
+    return BoxDetails(keypoints=(*names,), keypoint_fields=fields), count * fields
+
+
+def _keypoint_names(stated: Sequence[Any], count: int) -> tuple[str, ...]:
+    """Where a data set has no names, Ultralytics numbers them."""
+    names = tuple(map(str, stated))
+    are_names = len(names) == count and names != tuple(map(str, range(count)))
+    return names if are_names else default_keypoint_names(count)
+
+
+def _layout(metadata: Metadata, shape: Sequence[int], classes: int, extra: int) -> BoxLayout:
     if "task" not in metadata:
         return "yolov5"
     # Older exports name their family only in the description, before the data set's path.
@@ -96,9 +124,9 @@ def _layout(metadata: Metadata, shape: Sequence[int], classes: int) -> BoxLayout
         return "yolov8"
     # Ultralytics' detectors have only these two output shapes, and no grid has just six cells.
     match shape:
-        case [_, _, 6]:
+        case [_, _, fields] if fields == 6 + extra:
             return "yolov10"
-        case [_, fields, _] if fields == 4 + classes:
+        case [_, fields, _] if fields == 4 + classes + extra:
             return "yolov8"
     return "yolov10" if "V10" in family else "yolov8"
 
@@ -124,8 +152,11 @@ def _classifiers_recipe(facts: Facts, shape: Sequence[int], *, is_yolov5: bool) 
 def _as_tensors(facts: Facts, task: str, overrides: Overrides) -> Facts:
     """For outputs that no task decodes. Photos are refused unless the user asks for --task raw."""
     problem = f"it is a YOLO export for the task {task}"
-    problem += f", and gives {_UNREAD[task]}" if task in _UNREAD else ""
-    problem += ". No --task reads that: give --task raw, and decode its tensors in a hook"
+    problem += f", and gives {gives}" if (gives := (_DETAILED | _UNREAD).get(task)) else ""
+    reader = (
+        "Only --task detection reads that; or" if task in _DETAILED else "No --task reads that:"
+    )
+    problem += f". {reader} give --task raw, and decode its tensors in a hook"
     if overrides.task == "raw":
         return facts
     if overrides.task or overrides.labels:

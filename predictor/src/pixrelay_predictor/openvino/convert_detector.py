@@ -14,6 +14,7 @@ from pixrelay_predictor.openvino.capture import capture, has_script, reads_value
 from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleError
 from pixrelay_predictor.openvino.detector import Part, parts_in, side_by_side
 from pixrelay_predictor.pytorch.detector_parts import (
+    BOX_HEADS,
     OnEngine,
     TakesList,
     arrays_in,
@@ -22,6 +23,7 @@ from pixrelay_predictor.pytorch.detector_parts import (
     parts_of,
     replace_parts,
     watching,
+    with_rows,
 )
 from pixrelay_predictor.pytorch.detectors import detector_in
 from pixrelay_predictor.pytorch.eager import Eager
@@ -43,11 +45,10 @@ def graph_of_parts(eager: Eager) -> ov.Model:
     parts = []
     for path, ((argument,), result) in calls.items():
         module = TakesList(modules[path]) if isinstance(argument, list) else modules[path]
-        example = arrays_in(argument)
+        example = arrays_in(with_rows(argument) if path in BOX_HEADS else argument)
         if not eager.model.from_library and reads_values(module, example, or_selects=True):
             raise NotConvertibleError(f"the Python code of its {path} reads tensor values")
-        # The box head's rows are the proposals, each pooled to one size.
-        has_free_sides = not (detector.transform.fixed_size or path == "roi_heads.box_head")
+        has_free_sides = not (detector.transform.fixed_size or path in BOX_HEADS)
         shapes = [
             (-1, channels, *(-1 if has_free_sides else side for side in sides))
             for _, channels, *sides in shapes_in(example)
@@ -69,6 +70,8 @@ def prove_parts(eager: Eager, conversion: Conversion, info: ModelInfo, photo: Pa
     }
 
     def compare(path: str, arguments: Any, result: Any) -> None:
+        if path in BOX_HEADS and not len(arguments[0]):
+            originals[path](with_rows(arguments[0]))  # which calls this again
         got = arrays_in(replacements[path](*arguments))
         if problem := difference(got, arrays_in(result), _ROUNDING):
             shape = [*shapes_in(arrays_in(arguments[0]))[0]]

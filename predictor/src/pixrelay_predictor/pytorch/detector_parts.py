@@ -15,9 +15,11 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.torch_engine import named_outputs, to_array
 from pixrelay_predictor.pytorch.box_pooling import BoxPooling
 
-_POOLING = "roi_heads.box_roi_pool"
-# One-stage detectors have `head`, and two-stage ones the last two.
-_PATHS = ("backbone", "head", "rpn.head", "roi_heads.box_head")
+_KINDS = "box", "mask", "keypoint"
+_POOLINGS = [f"roi_heads.{kind}_roi_pool" for kind in _KINDS]
+BOX_HEADS = [f"roi_heads.{kind}_head" for kind in _KINDS]  # their rows are boxes, of one size
+# One-stage detectors have `head`, and two-stage ones what follows it.
+_PATHS = ("backbone", "head", "rpn.head", *BOX_HEADS)
 
 
 def parts_of(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -27,9 +29,10 @@ def parts_of(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def faster_pooling(detector: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """By path, the replacement for a two-stage detector's RoI pooling, if there is one."""
-    original = dict(detector.named_modules()).get(_POOLING)
-    return {_POOLING: BoxPooling(original)} if BoxPooling.can_replace(original) else {}
+    """By path, the replacements for a two-stage detector's RoI pooling."""
+    modules = dict(detector.named_modules())
+    paths = (path for path in _POOLINGS if BoxPooling.can_replace(modules.get(path)))
+    return {path: BoxPooling(modules[path]) for path in paths}
 
 
 def replace_parts(detector: torch.nn.Module, parts: Mapping[str, torch.nn.Module]) -> None:
@@ -50,6 +53,13 @@ def watching(
         for path, part in parts.items():
             hooks.enter_context(part.register_forward_hook(partial(hook, path)))
         yield
+
+
+def with_rows(pooled: torch.Tensor) -> torch.Tensor:
+    """Where the detector found no box, noise stands in, as no rows would prove nothing."""
+    if len(pooled):
+        return pooled
+    return torch.randn(2, *pooled.shape[1:], generator=torch.Generator().manual_seed(0))
 
 
 def arrays_in(value: Any) -> Tensors:

@@ -28,7 +28,9 @@ class HuggingFace(HttpExchange):
         if not jsontext.looks_like_json(body):
             return await model.read(self.call, Body(body, await self.parts(body)), query)
         is_zero_shot = CANDIDATE_LABELS in query and model.info.text_tower
-        task = "classification" if is_zero_shot else model.info.task
+        task: str = "classification" if is_zero_shot else model.info.task
+        if task == "detection" and model.info.has_instance_masks:
+            task = "instance_segmentation"
         with self.call.stage("parse"):
             asked = await offload_if(heavy, huggingface.decode_request, body, task)
             check_known(asked.options, model.info)
@@ -47,7 +49,9 @@ class HuggingFace(HttpExchange):
             return vector_in(answer, self._dimensions)
         heavy = isinstance(answer, JsonText) and len(answer) > LARGE_TEXT
         if task != "segmentation":
-            return await offload_if(heavy, huggingface.scored_entries, answer)
+            entries = await offload_if(heavy, huggingface.scored_entries, answer)
+            has_boxes = task == "detection" and isinstance(entries, list)
+            return [await self._with_png(entry) for entry in entries] if has_boxes else entries
         class_map = await offload_if(heavy, huggingface.class_map_in, answer)
         return await self._segments(class_map) if class_map else answer
 
@@ -61,6 +65,15 @@ class HuggingFace(HttpExchange):
                 segments.append(await offload_if(True, huggingface.segment, pixels, entry))
                 call.ticket.claim(BUFFER_COPIES * len(segments[-1]))
         return segments
+
+    async def _with_png(self, box: Any) -> Any:
+        if not (memory := huggingface.instance_memory(box)):
+            return box
+        with self.call.ticket.borrow() as claim, self.call.stage("postprocess"):
+            await self.call.when_there_is_room(claim.grow, memory)
+            text = await offload_if(True, huggingface.instance, box)
+        self.call.ticket.claim(BUFFER_COPIES * len(text))
+        return text
 
     def encode_error(self, error: PixrelayError) -> Response:
         return error_response(located_in("inputs" if self._is_list else None, error))

@@ -6,7 +6,16 @@ from pixrelay.fronts.http.openapi_bodies import SAMPLE_TEXT, Bodies, any_of, con
 from pixrelay.imaging.geometry import EDGES
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.openai import ENCODINGS, MODALITIES
-from pixrelay.protocol.schema import INTEGER, NUMBER, STRING, Json, array_of, record
+from pixrelay.protocol.schema import (
+    INTEGER,
+    KEYPOINTS,
+    NUMBER,
+    STRING,
+    Json,
+    array_of,
+    record,
+    with_optional,
+)
 
 _STRINGS = any_of([STRING, array_of(STRING)])
 _VECTOR = array_of(NUMBER)
@@ -14,7 +23,11 @@ _PNG = {**STRING, "description": "A black-and-white PNG, in base64."}
 _TASK_ANSWERS = {
     "classification": array_of(record(label=STRING, score=NUMBER)),
     "detection": array_of(
-        record(label=STRING, score=NUMBER, box=record(**dict.fromkeys(EDGES, INTEGER)))
+        with_optional(
+            record(label=STRING, score=NUMBER, box=record(**dict.fromkeys(EDGES, INTEGER))),
+            mask=_PNG,
+            keypoints=KEYPOINTS,
+        )
     ),
     "segmentation": array_of(record(label=STRING, score={"type": "null"}, mask=_PNG)),
     "embedding": _VECTOR,
