@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from faster_coco_eval import COCO, COCOeval_faster
 
+from pixrelay.evaluation.accuracy import BoxLabels
 from pixrelay.evaluation.coco import Coco
-from pixrelay.model.info import ModelInfo
 
 NAMES = ("cat", "dog", "owl")
 
@@ -25,8 +25,7 @@ def scorer(folder, truth, *labels):
     }
     (file := folder / "boxes.json").write_text(json.dumps(stated))
     photos = [str(folder / image["file_name"]) for image in stated["images"]]
-    models = [ModelInfo("m", labels=each) for each in labels]
-    return Coco(file, str(folder), photos, models), stated
+    return Coco(file, str(folder), photos, [*map(BoxLabels, labels)]), stated
 
 
 def entry(index, sides, score=0.9, labels=NAMES):

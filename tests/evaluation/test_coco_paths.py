@@ -4,8 +4,8 @@ import cProfile
 import json
 import pstats
 
+from pixrelay.evaluation.accuracy import BoxLabels
 from pixrelay.evaluation.coco import Coco
-from pixrelay.model.info import ModelInfo
 
 
 def calls_for(count, root):
@@ -18,7 +18,7 @@ def calls_for(count, root):
     (file := root / "boxes.json").write_text(json.dumps(stated))
     photos = sorted(str(root / name) for name in names)
     with cProfile.Profile() as profile:
-        assert Coco(file, root, photos, [ModelInfo("m", labels=("cat",))]).photos == photos
+        assert Coco(file, root, photos, [BoxLabels(("cat",))]).photos == photos
     return pstats.Stats(profile).total_calls
 
 

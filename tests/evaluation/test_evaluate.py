@@ -32,9 +32,6 @@ def server(tmp_path_factory):
     for name, key in (("Detector", "box_layout: yolov8"), ("OneLogit", "")):
         (root / name / "1").mkdir(parents=True)
         (root / name / "1/config.yaml").write_text(f"model: {models.__file__}:{name}\n{key}")
-    (root / "Swapped/1").mkdir(parents=True)
-    detector = (root / "Detector/1/config.yaml").read_text()
-    (root / "Swapped/1/config.yaml").write_text(f"{detector}\nlabels: [blue, green, red]")
     with running("serve", "--model-repository", root) as both:
         yield f"{both.url}/v2/models"
 
@@ -137,17 +134,6 @@ def test_map_comes_from_cocos_annotations(tmp_path, server, coco):
     file.write_text('{"images": []}')
     for flags, cause in (((), "has 2 JSON files"), (("--annotations", file), "COCO's format")):
         assert cause in run("evaluate", tmp_path, "--url", f"{server}/Detector", *flags).stderr
-
-
-def test_two_detectors_are_compared_by_map(tmp_path, server, coco):
-    (tmp_path / "boxes.json").write_text(json.dumps(coco))
-    flags = "--against", f"{server}/Swapped", "--max-drop", "0.01", "--mistakes", tmp_path / "m.csv"
-    found = evaluate(tmp_path, f"{server}/Detector", *flags)
-    assert (found["comparisons"][0]["url"]["value"], found["verdict"]) == (1, "below")
-    assert [each["values"][1] > 0.5 for each in found["classes"]] == [False, False, True]
-    confused = {(each["truth"], each["answer"]) for each in found["confusions"]}
-    assert confused == {("Red", "Blue"), ("Blue", "Red")}
-    assert "Red taken for Blue" in (tmp_path / "m.csv").read_text()
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,23 @@ def server_options(command: F) -> F:
     return command
 
 
+def tile_options(command: F) -> F:
+    """The arguments `tile` and `overlap`, which are None unless they are given."""
+    tile = click.option(
+        "--tile",
+        type=click.IntRange(0),
+        metavar="PIXELS",
+        help="Have a detector also look at square tiles of this side. 0 turns tiles off.",
+    )
+    overlap = click.option(
+        "--overlap",
+        type=click.FloatRange(0, 1, max_open=True),
+        metavar="SHARE",
+        help="The share of a tile that the next covers too. Default: 0.2.",
+    )
+    return tile(overlap(command))
+
+
 def format_option(*others: str) -> Callable[[F], F]:
     kind = choice("table", *others)
     return click.option("--format", "form", type=kind, default="table", help="Output format.")

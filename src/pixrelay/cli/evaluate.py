@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pixrelay.cli.calling import format_option, server_options
+from pixrelay.cli.calling import format_option, server_options, tile_options
 from pixrelay.cli.files import is_writable
 from pixrelay.settings import FILE
 
@@ -62,6 +62,7 @@ class _Share(click.FloatRange):
     metavar="FILE.csv",
     help="List here the photos that a model answered wrongly.",
 )
+@tile_options
 @format_option("json")
 @server_options
 def evaluate(
@@ -72,6 +73,8 @@ def evaluate(
     min_agreement: float | None,
     annotations: Path | None,
     mistakes: Path | None,
+    tile: int | None,
+    overlap: float | None,
     form: str,
     **server: Any,
 ) -> None:
@@ -95,19 +98,21 @@ def evaluate(
 
     if not (is_url(photos) or Path(photos).is_dir()):
         raise click.BadParameter(f"there is no folder {photos!r}", param_hint="PHOTOS")
-    for flag, value in (("--max-drop", max_drop), ("--min-agreement", min_agreement)):
-        if value is not None and not against:
-            raise click.UsageError(f"{flag} needs --against")
+    comparing = _given({"--max-drop": max_drop, "--min-agreement": min_agreement})
+    if comparing and not against:
+        raise click.UsageError(f"{min(comparing)} needs --against")
     if mistakes and (mistakes.suffix.lower() != ".csv" or not is_writable(mistakes)):
         raise click.BadParameter("expected FILE.csv in a writable folder", param_hint="--mistakes")
-    need_labels = {
-        "--max-drop": max_drop,
-        "--min-accuracy": min_accuracy,
-        "--mistakes": mistakes,
-        "--annotations": annotations,
-    }
-    label_flags = [flag for flag, value in need_labels.items() if value is not None]
-    found = asyncio.run(score(Job(photos, against, annotations, {}, label_flags), **server))
+    label_flags = _given(
+        {
+            "--max-drop": max_drop,
+            "--min-accuracy": min_accuracy,
+            "--mistakes": mistakes,
+            "--annotations": annotations,
+        }
+    )
+    options = _given({"tile": tile, "overlap": overlap})
+    found = asyncio.run(score(Job(photos, against, annotations, options, [*label_flags]), **server))
     report = Report(found, min_agreement, min_accuracy, max_drop)
     click.echo(report.as_json() if form == "json" else report.as_text())
     if mistakes:
@@ -115,3 +120,7 @@ def evaluate(
     if found.stopped:
         raise found.stopped
     sys.exit(0 if report.has_passed else 1)
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

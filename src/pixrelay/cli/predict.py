@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pixrelay.cli.calling import format_option, progress_bar, server_options
+from pixrelay.cli.calling import format_option, progress_bar, server_options, tile_options
 from pixrelay.cli.files import is_writable
 from pixrelay.cli.records import Csv, Jsonl, Record, Table, printable
 from pixrelay.errors import StartupError
@@ -43,6 +43,7 @@ def _shard(_context: object, _option: object, text: str) -> tuple[int, int]:
     metavar="SCORE",
     help="Keep only boxes or classes that score above this. Default: 0.5 for boxes.",
 )
+@tile_options
 @click.option("--normalize/--no-normalize", default=None, help="Scale embeddings to length 1.")
 @click.option(
     "--candidate-label",
@@ -76,6 +77,8 @@ def predict(
     form: str,
     top_k: int | None,
     threshold: float | None,
+    tile: int | None,
+    overlap: float | None,
     normalize: bool | None,
     candidate_labels: tuple[str, ...],
     output: str | None,
@@ -105,6 +108,8 @@ def predict(
     given = {
         "top_k": top_k,
         "threshold": threshold,
+        "tile": tile,
+        "overlap": overlap,
         "normalize": normalize,
         "candidate_labels": [*candidate_labels] or None,
     }

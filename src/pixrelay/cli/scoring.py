@@ -18,7 +18,6 @@ from pixrelay.evaluation.accuracy import SIDES, Accuracy, NoLabelsError
 from pixrelay.evaluation.agreement import Agreement
 from pixrelay.evaluation.class_folders import ClassFolders
 from pixrelay.imaging.payload import media_type
-from pixrelay.model.info import ModelInfo
 from pixrelay.process.optional import require
 from pixrelay.tasks import task_of
 
@@ -51,17 +50,19 @@ async def score(job: Job, url: str, **server: Any) -> Findings:
         raise StartupError(f"no photos in {job.place}")
     async with AsyncExitStack() as stack:
         sides = await connect(stack, url, job.against, server, next(iter(photos.values())))
-        models = [side.info for side in sides]
+        info = sides[0].info
+        if job.options and info.task != "detection":
+            raise StartupError(f"{info.name} is no detector, so it takes no tiles")
         found = Findings([side.title for side in sides], notes=notes_on(sides))
         if job.against:
             if sides[0].address == sides[1].address and "--max-drop" in job.label_flags:
                 raise StartupError(
                     f"--url and --against are both {sides[0].title}; name two versions"
                 )
-            _check_comparable(*models)
-            found.agreement = task_of(models[0]).agreement(models[0])
+            _check_comparable(*sides)
+            found.agreement = task_of(info).agreement(info)
         try:
-            found.accuracy = _accuracy(job, [*photos], [*map(path_of, files)], models)
+            found.accuracy = _accuracy(job, [*photos], [*map(path_of, files)], sides)
         except StartupError as error:
             _do_without_labels(job, found, error)
         if found.accuracy and not found.agreement:
@@ -81,19 +82,19 @@ def _is_other_file(path: str) -> bool:
     return False
 
 
-def _accuracy(job: Job, photos: list[str], files: list[str], models: list[ModelInfo]) -> Accuracy:
-    name, task = models[0].name, models[0].task
+def _accuracy(job: Job, photos: list[str], files: list[str], sides: list[Side]) -> Accuracy:
+    name, task = sides[0].info.name, sides[0].info.task
     if job.annotations and task != "detection":
         raise StartupError(f"{name} has the task {task}, and --annotations is for a detector")
     if task == "classification":
-        return ClassFolders(job.place, photos, models)
+        return ClassFolders(job.place, photos, [side.info for side in sides])
     if task != "detection":
         raise NoLabelsError(f"{name} has the task {task}, which has no measure of accuracy")
     found = [str(job.annotations)] if job.annotations else [*filter(_is_json, files)]
     if len(found) != 1:
         raise NoLabelsError(f"{job.place} has {len(found)} JSON files, and no --annotations")
     coco = require("pixrelay.evaluation.coco").Coco
-    accuracy: Accuracy = coco(Path(found[0]), job.place, photos, models)
+    accuracy: Accuracy = coco(Path(found[0]), job.place, photos, [side.labels for side in sides])
     return accuracy
 
 
@@ -115,16 +116,16 @@ def _do_without_labels(job: Job, found: Findings, error: Exception) -> None:
         found.notes.append(f"Accuracy was not measured: {error}.")
 
 
-def _check_comparable(first: ModelInfo, second: ModelInfo) -> None:
-    if first.task != second.task:
-        raise StartupError(f"one model has the task {first.task}, and the other {second.task}")
-    one, other = set(first.labels or ()), set(second.labels or ())
-    if (one or other) and not one & other and first.task not in ("embedding", "raw"):
+def _check_comparable(first: Side, second: Side) -> None:
+    if (task := first.info.task) != second.info.task:
+        raise StartupError(f"one model has the task {task}, and the other {second.info.task}")
+    one, other = ({*(s.info.labels or ()), *(s.labels.classifier or ())} for s in (first, second))
+    if (one or other) and not one & other and task not in ("embedding", "raw"):
         raise StartupError("the two models have no label in common; give both the same --labels")
 
 
 def _as_asked(answer: Any, agreement: Agreement) -> Any:
-    """Leaves out the boxes that only mAP asks for, so that labels don't change the agreement."""
+    """Leaves out the boxes that only mAP asks for, which could take a likely box's partner."""
     if (threshold := agreement.options.get("threshold")) is None:
         return answer
     return [entry for entry in answer if entry["score"] > threshold]

@@ -9,11 +9,12 @@ from urllib.parse import unquote
 
 from pixrelay.cli.labelling import Labeller
 from pixrelay.cli.sources import File
-from pixrelay.client.api import AsyncClient
+from pixrelay.client.api import AsyncClient, Pin
 from pixrelay.client.connection import Target
 from pixrelay.errors import BadInputError, NotFoundError
-from pixrelay.evaluation.accuracy import SIDES
+from pixrelay.evaluation.accuracy import SIDES, BoxLabels
 from pixrelay.model.info import ModelInfo
+from pixrelay.resolver.pipelines import kept_classes
 
 _ROUTE = re.compile(r"(.+)/v[12]/models/([^/:]+)(?:/versions/([^/:]+))?(?::predict|/infer|/)?")
 
@@ -25,6 +26,14 @@ class Side:
     info: ModelInfo
     address: tuple[Target, str, str]  # its server, name and version, however they were written
     names_version: bool
+    second: ModelInfo | None  # the model that sees a pipeline's crops
+
+    @property
+    def labels(self) -> BoxLabels:
+        """What its answers can name."""
+        own, pipeline, second = self.info.labels or (), self.info.pipeline, self.second
+        classifier = (second.labels or ()) if second and second.task == "classification" else None
+        return BoxLabels(own, classifier, kept_classes(pipeline, self.info) if pipeline else ())
 
 
 async def connect(
@@ -56,6 +65,8 @@ def notes_on(sides: Sequence[Side]) -> list[str]:
         notes.append("Both URLs reach the same version, so it was compared with itself.")
     elif len(sides) == 2 and _are_copies(sides[0].info, sides[1].info):
         notes.append("The two have the same weights, recipe and labels.")
+    if len(sides) == 2 and any(side.second and side.second.task == "embedding" for side in sides):
+        notes.append("Only the boxes were compared, and not their vectors.")
     return notes
 
 
@@ -79,4 +90,12 @@ async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any], photo
     if target.host in ("localhost", "::1"):
         target = replace(target, host="127.0.0.1")
     address = target, server["model"] or info.name, server["version"] or info.version
-    return Side(f"{info.name}{which} at {url}", labeller, info, address, bool(server["version"]))
+    second = await _describe(url, server, info.members[1]) if info.members else None
+    title = f"{info.name}{which} at {url}"
+    return Side(title, labeller, info, address, bool(server["version"]), second)
+
+
+async def _describe(url: str, server: dict[str, Any], member: str) -> ModelInfo:
+    name, _, version = member.partition("/")
+    async with AsyncClient(url, **server | {"model": name, "version": version}) as client:
+        return await Pin(client).describe()

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pixrelay.errors import StartupError, quoted
 from pixrelay.evaluation.differences import Difference
@@ -14,6 +14,14 @@ SIDES = ("--url", "--against")  # what reports call the two models
 
 # The true class and the answer. A missed box has no answer, and an extra one no true class.
 Confusion = tuple[str | None, str | None]
+
+
+class BoxLabels(NamedTuple):
+    """A detector's labels, and in a pipeline those of the classifier that follows it."""
+
+    detector: Sequence[str]
+    classifier: Sequence[str] | None = None
+    kept: Collection[int] = ()  # the detector's classes that a pipeline keeps; empty for all
 
 
 class NoLabelsError(StartupError):

@@ -13,14 +13,21 @@ from faster_coco_eval import mask
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from pixrelay.errors import StartupError, quoted
-from pixrelay.evaluation.accuracy import Accuracy, ClassScore, Confusion, Grade, Measurement
+from pixrelay.evaluation.accuracy import (
+    SIDES,
+    Accuracy,
+    BoxLabels,
+    ClassScore,
+    Confusion,
+    Grade,
+    Measurement,
+)
 from pixrelay.evaluation.agreement import LIKELY, Entry
 from pixrelay.evaluation.average_precision import THRESHOLDS, Matches, MeanAveragePrecision, match
 from pixrelay.evaluation.names import classes_named
 from pixrelay.imaging.formats import header_of
 from pixrelay.imaging.geometry import EDGES
 from pixrelay.model.config_file import explain
-from pixrelay.model.info import ModelInfo
 from pixrelay.model.text_files import read_text
 from pixrelay.tensors import Array
 
@@ -60,7 +67,7 @@ class Coco(Accuracy):
     unit = "boxes"
 
     def __init__(
-        self, file: Path, root: str, photos: Sequence[str], models: Sequence[ModelInfo]
+        self, file: Path, root: str, photos: Sequence[str], models: Sequence[BoxLabels]
     ) -> None:
         super().__init__({"threshold": 0.001, "top_k": _MOST_BOXES})
         try:
@@ -88,7 +95,11 @@ class Coco(Accuracy):
         if unlisted := used - {each.id for each in categories}:
             raise StartupError(f"{file}: the category {quoted(min(unlisted))} is not listed")
         self._names = [each.name for each in categories]
-        self._categories = [self._categories_of(model.labels, file) for model in models]
+        self._by_top_class = [self._uses_classifier(side, each) for side, each in enumerate(models)]
+        self._categories = [
+            self._categories_of(labels.classifier if by_top_class else _kept(labels), file)
+            for labels, by_top_class in zip(models, self._by_top_class, strict=True)
+        ]
         known = self._known_categories(file)
         self._numbers = {each.id: n for n, each in enumerate(categories) if n in known}
         self._scope = f", over {len(known)} of {len(used)} categories" * (len(known) < len(used))
@@ -100,6 +111,8 @@ class Coco(Accuracy):
 
     def _grade(self, side: int, photo: str, answer: Any) -> Grade:
         truth, categories = self._truth[photo], self._categories[side]
+        if self._by_top_class[side]:
+            answer = [entry | {"index": entry["classes"][0]["index"]} for entry in answer]
         entries = [entry for entry in answer if entry["index"] in categories]
         entries.sort(key=lambda entry: -entry["score"])
         found = [categories[entry["index"]] for entry in entries]
@@ -130,6 +143,16 @@ class Coco(Accuracy):
         """Made when the results are first asked for, after the last photo."""
         return [MeanAveragePrecision(each, len(self._names)) for each in self._matches]
 
+    def _uses_classifier(self, side: int, labels: BoxLabels) -> bool:
+        """A pipeline's classifier has the last word, unless its detector knows more categories."""
+        if labels.classifier is None:
+            return False
+        by_detector = len(classes_named(self._names, labels.detector))
+        uses = len(classes_named(self._names, labels.classifier)) >= by_detector
+        which = "classifier's top class" if uses else "detector's label"
+        self.notes.append(f"The boxes of {SIDES[side]} are judged by its {which}.")
+        return uses
+
     def _categories_of(self, labels: Sequence[str] | None, file: Path) -> dict[int, int]:
         """Maps each of a model's class indexes to its category's number."""
         if not labels:
@@ -155,6 +178,12 @@ class Coco(Accuracy):
         for side, each in enumerate(self._categories):
             self._note_lacking(side, [self._names[n] for n in sorted(known - {*each.values()})])
         return known
+
+
+def _kept(labels: BoxLabels) -> list[str]:
+    """The detector's labels, with blanks for the classes that a pipeline drops."""
+    kept = labels.kept or range(len(labels.detector))
+    return [label if index in kept else "" for index, label in enumerate(labels.detector)]
 
 
 def _overlaps(entries: Sequence[Entry], truth: Sequence[_Annotation]) -> Array:

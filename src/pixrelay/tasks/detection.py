@@ -303,8 +303,14 @@ def _both_find(low: float, high: float) -> bool:
     return low > min(LIKELY, high - _NEAR_SCORES)
 
 
+def _have_one_class(entry: Entry, other: Entry) -> bool:
+    """Two pipelines' classifiers must give the same top class too."""
+    tops = {class_of(each["classes"][0]) for each in (entry, other) if each.get("classes")}
+    return class_of(entry) == class_of(other) and len(tops) < 2
+
+
 def _best_match(entry: Entry, others: list[Entry]) -> Entry | None:
-    if not (alike := [other for other in others if class_of(other) == class_of(entry)]):
+    if not (alike := [other for other in others if _have_one_class(entry, other)]):
         return None
     boxes = np.array([[each["box"][edge] for edge in EDGES] for each in (entry, *alike)])
     shared = _overlaps(boxes[0], boxes[1:])
