@@ -31,7 +31,7 @@ GUIDES = [
     page
     for page in sorted(ROOT.glob("docs/*.md"))
     if page != TUTORIAL and re.search("^```sh$", page.read_text(), re.MULTILINE)
-]
+] + [ROOT / "examples/recording/README.md"]
 WAIT_FOR_A_POLL = 60  # seconds, since a change to a repository doesn't show at once
 
 
@@ -84,6 +84,6 @@ def after_the_tutorial(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", GUIDES, ids=lambda p: p.stem.replace("README", p.parent.name))
 def test_a_guide_works_after_the_tutorial(page, after_the_tutorial, tmp_path):
     follow(page, shutil.copytree(after_the_tutorial, tmp_path / "clone", symlinks=True))

@@ -30,7 +30,7 @@ COPY . /src
 RUN export PIP_CONSTRAINT=/src/requirements-lock.txt PIP_BUILD_CONSTRAINT=/src/requirements-lock.txt \
  && SOURCE_DATE_EPOCH=1600000000 python -m pip install --no-deps --root /code /src /src/transformer
 
-# This image also runs `pixrelay predict` in a Job.
+# This image also records to buckets, and runs `pixrelay predict` in a Job.
 FROM base AS bulk-list
 COPY pyproject.toml /src/
 RUN python -c "import tomllib; core = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \

@@ -131,6 +131,7 @@ def _stop_requested() -> asyncio.Future[None]:
 
 
 async def _start(plane: DataPlane, announce: bool) -> None:
+    await plane.start_recording()
     await plane.registry.start()
     plane.settle()
     if not (plane.ready() and announce):

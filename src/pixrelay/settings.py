@@ -39,6 +39,7 @@ KEY = re.compile(r"[ -~]+")  # it must fit in a header; an empty key would leave
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0, min_open=True)
+_SHARE = click.FloatRange(0, 1)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -191,8 +192,28 @@ class ServerSettings(DescriptionSettings):
         variables=("OTEL_EXPORTER_OTLP_ENDPOINT",),
         metavar="URL",
     )
+    record: str | None = setting(
+        None,
+        str,
+        "Folder, or s3://, gs:// or az:// URL, that gets a sample of the callers' photos with "
+        "their answers.",
+        metavar="PLACE",
+    )
+    record_share: float = setting(0.01, _SHARE, "Share of requests that --record keeps.")
+    record_below: float | None = setting(
+        None, _SHARE, "Top score below which --record always keeps a photo."
+    )
+    record_limit: int = setting(
+        1024 * MIB, size, "Size at which a --record folder takes no more photos."
+    )
 
     def __post_init__(self) -> None:
+        for name in ("record_share", "record_below"):
+            value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            if not 0 <= (value or 0) <= 1:
+                raise StartupError(f"{flag}: expected a number from 0 to 1, got {value}")
+            if value != getattr(ServerSettings, name) and not self.record:
+                raise StartupError(f"{flag} needs --record")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key must be given together")
         if self.api_key is not None and not KEY.fullmatch(self.api_key.strip()):

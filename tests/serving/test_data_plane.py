@@ -5,43 +5,17 @@ import gc
 import json
 import threading
 import weakref
-from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 
-from pixrelay.fronts.http.app import create_app
-from pixrelay.fronts.http.body import SENDER, Sender
-from pixrelay.serving.data_plane import DataPlane
-from pixrelay.settings import PredictorSettings
-from pixrelay_predictor.registry import create
 from tests.support.calls import rest_request
 from tests.support.colours import PRIMARIES, write_colours
+from tests.support.in_process import serving
 from tests.support.requests import b64
 from tests.support.theatre import pictures
 
 RED, GREEN, BLUE = pictures(PRIMARIES.values())
 V1 = "/v1/models/colours:predict"
-
-
-@asynccontextmanager
-async def serving(model, **settings):
-    settings = PredictorSettings(model=(str(model),) if model else (), **settings)
-    plane = DataPlane("predictor", settings, create(settings))
-    app = create_app(plane)
-
-    async def listener(scope, receive, send):
-        scope["extensions"] = {SENDER: Sender(asyncio.Future())}
-        await app(scope, receive, send)
-
-    await plane.registry.start()
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(listener)) as http:
-        http.base_url = "http://test"
-        yield plane, http
-    admission = plane.admission
-    budgets = admission.account, admission.buffered, admission.decoding
-    assert (admission.requests, *(budget.held for budget in budgets)) == (0, 0, 0, 0)
-    await plane.close()
 
 
 def post(model, path, settings=None, **sent):

@@ -70,6 +70,10 @@ class Seaweed:
                     pytest.fail((self._folder / "log").read_text())
                 time.sleep(0.2)
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def stop(self):
         self._process.kill()
         self._process.wait()

@@ -24,8 +24,10 @@ from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
+from pixrelay.protocol.headers import RECORDED
 from pixrelay.settings import MIB
 from pixrelay.stores import NoSuchFileError, StoreError, StoreUnavailableError, retried
+from pixrelay.stores.recordings import is_recorded_photo
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -176,7 +178,8 @@ class Labeller:
     async def record(self, file: File, options: dict[str, Any]) -> Record:
         if isinstance(file, Record):
             return file
-        path = path_of(file)
+        if is_recorded_photo(path := path_of(file)):
+            self._pin.seen = RECORDED  # or each run would add copies to the recording
         try:
             answer = await self._read_and_answer(file, options)
         except (*SERVER_ERRORS, StoreUnavailableError):

@@ -19,6 +19,7 @@ from pixrelay.evaluation.agreement import Agreement
 from pixrelay.evaluation.class_folders import ClassFolders
 from pixrelay.imaging.payload import media_type
 from pixrelay.process.optional import require
+from pixrelay.stores.recordings import is_recorded_photo
 from pixrelay.tasks import task_of
 
 _MISSHAPEN = LookupError, TypeError, ValueError  # what reading an answer of another form raises
@@ -87,6 +88,8 @@ def _accuracy(job: Job, photos: list[str], files: list[str], sides: list[Side]) 
     if job.annotations and task != "detection":
         raise StartupError(f"{name} has the task {task}, and --annotations is for a detector")
     if task == "classification":
+        if any(map(is_recorded_photo, photos)):
+            raise NoLabelsError(f"{job.place} is a recording, whose folders are no classes")
         return ClassFolders(job.place, photos, [side.info for side in sides])
     if task != "detection":
         raise NoLabelsError(f"{name} has the task {task}, which has no measure of accuracy")

@@ -99,6 +99,9 @@ def serve(**values: Any) -> None:
         tls_cert=None,
         tls_key=None,
         drain_delay=0,
+        record=None,  # the transformer receives the photos
+        record_share=PredictorSettings.record_share,
+        record_below=None,
         # The user's limit is for callers: tensors are larger than the photos that they come from.
         max_body_bytes=max(back.max_body_bytes * 8, PredictorSettings.max_body_bytes),
     )

@@ -12,6 +12,7 @@ from pixrelay.cli.records import Record
 from pixrelay.process.optional import require
 from pixrelay.stores import PATIENCE, StoreError, retried
 from pixrelay.stores.places import is_url
+from pixrelay.stores.recordings import is_sidecar
 
 if TYPE_CHECKING:
     from pixrelay.stores.remote import Bucket
@@ -67,7 +68,7 @@ class Walk:
                 for name in sorted(names) if self._is_sorted else names:
                     if name.startswith("."):
                         self.hidden += 1
-                    else:
+                    elif not is_sidecar(name):
                         yield from self._file_or_folder(Path(folder, name), (*above, real))
         except OSError as error:
             yield Record(folder, error=error.strerror, is_final=False)
@@ -95,7 +96,7 @@ def _in_bucket(url: str) -> Iterator[File]:
         path, is_empty = f"{bucket.address}/{entry.path}", False
         if entry.fault:
             yield Record(path, error=entry.fault, is_final=False)
-        else:
+        elif not is_sidecar(entry.path):
             yield Stored(path, bucket, entry.path, entry.size)
     if is_empty:
         parent, _, name = bucket.address.rpartition("/")

@@ -270,6 +270,7 @@ class Pin:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
         self._model: _Model | None = None
+        self.seen = ""  # as in `Inference`
 
     @property
     def version(self) -> str | None:
@@ -294,7 +295,12 @@ class Pin:
         version = self.version if was_pinned and model.info.traffic else self._client._version
         try:
             answers = await self._client._answers(
-                files, options, model, version=version, fingerprint=model.fingerprint
+                files,
+                options,
+                model,
+                version=version,
+                fingerprint=model.fingerprint,
+                seen=self.seen,
             )
         except (errors.StaleModelError, errors.NotFoundError):
             if was_pinned:

@@ -19,7 +19,7 @@ from pixrelay.errors import (
 )
 from pixrelay.imaging.geometry import Placement
 from pixrelay.model.contract import TensorSpec
-from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT, Headers
+from pixrelay.protocol.headers import ANSWERS, FINGERPRINT, OPTIONS, PLACEMENT, SEEN, Headers
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options
 from pixrelay.protocol.repository import LAZY_LOADING, Action, Index
 from pixrelay.tensors import Tensors
@@ -70,6 +70,7 @@ class Inference:
     wants_answers: bool = False  # ask a pixrelay server for answers, as one tensor of JSON
     placement: Placement | None = None  # where the photo lies in the tensor, for those answers
     claim: Callable[[int], None] | None = None  # claims memory for the reply as it arrives
+    seen: str = ""  # for a pixrelay server: why the photos are not new traffic
 
     @property
     def parameters(self) -> Options:
@@ -87,6 +88,8 @@ class Inference:
             headers[ANSWERS] = "5"  # 0.2.0 would take any other value for a top_k
         if self.placement:
             headers[PLACEMENT] = json.dumps(self.placement)
+        if self.seen:
+            headers[SEEN] = self.seen
         return headers
 
 

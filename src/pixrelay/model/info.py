@@ -35,6 +35,7 @@ class ModelInfo(Traits):
     digest: str = ""  # of its weights; empty where the predictor gives none
     recipe_problem: str = ""  # why it has no recipe, if ImageNet's is known to be wrong
     has_built_in_labels: bool = False  # as in a zero-shot classifier; they can't be replaced
+    is_foreign: bool = False  # it runs on a third-party server, behind our transformer
     # Each version's traffic share, for requests that name none. Empty outside a repository.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
     tiling: Mapping[str, str] = field(default_factory=dict, compare=False)  # defaults of options

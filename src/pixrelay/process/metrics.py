@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cache
 from http.client import HTTPConnection, HTTPException
@@ -26,6 +26,7 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SCORES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1)
 _REPOSITORY_LINE = re.compile(rb"(?m)^(?:# \w+ )?pixrelay_(?:repository|store|models?)_.*\n")
 _WAIT_FOR_PREDICTOR = 5.0
 
@@ -43,6 +44,12 @@ _VERSION_REQUESTS = Counter(
 _VERSION_LATENCY = Histogram(
     "pixrelay_version_request_seconds", "Time to an answer.", _BY_VERSION, buckets=_SECONDS
 )
+_TOP_SCORE = Histogram(
+    "pixrelay_version_top_score", "The highest score for a photo.", _BY_VERSION, buckets=_SCORES
+)
+RECORDED = Counter("pixrelay_recorded_photos", "Photos that --record wrote, with their answers.")
+_DROPPED = Counter("pixrelay_recording_dropped_photos", "Photos that --record lost.", ["reason"])
+DROPPED = {reason: _DROPPED.labels(reason) for reason in ("queue", "full", "store")}
 IN_PROGRESS = Gauge("pixrelay_requests_in_progress", "Admitted.", multiprocess_mode="livesum")
 QUEUE_ROWS = Gauge("pixrelay_queue_rows", "Rows waiting for the model.", ["model"])
 WAITED = Counter("pixrelay_row_wait_seconds", "Its rate is the mean of rows waiting.", ["model"])
@@ -68,7 +75,7 @@ _versions: set[tuple[str, str]] = set()
 # Recording requests 32 at a time saves about 2% of the CPU with a trivial model. A scrape flushes
 # the backlog, but only its own worker's, so several workers record at once instead.
 _HAS_OTHER_WORKERS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
-_waiting: list[tuple[str, str, str, int, float, dict[str, float]]] = []
+_waiting: list[tuple[str, str, str, int, float, dict[str, float], Sequence[float | None]]] = []
 
 
 def model_label(name: str) -> str:
@@ -78,15 +85,21 @@ def model_label(name: str) -> str:
 
 
 def record(
-    name: str, version: str, protocol: str, status: int, seconds: float, stages: dict[str, float]
+    name: str,
+    version: str,
+    protocol: str,
+    status: int,
+    seconds: float,
+    stages: dict[str, float],
+    top_scores: Sequence[float | None],
 ) -> None:
-    _waiting.append((name, version, protocol, status, seconds, stages))
+    _waiting.append((name, version, protocol, status, seconds, stages, top_scores))
     if _HAS_OTHER_WORKERS or len(_waiting) > 32:
         _count_waiting()
 
 
 def _count_waiting() -> None:
-    for name, version, protocol, status, seconds, stages in _waiting:
+    for name, version, protocol, status, seconds, stages, top_scores in _waiting:
         model = model_label(name)
         _labelled(_REQUESTS, model, protocol, status).inc()
         if status == 200:  # quick refusals would flatter the percentiles
@@ -94,17 +107,21 @@ def _count_waiting() -> None:
             for stage, spent in stages.items():
                 _labelled(_STAGES, model, stage).observe(spent)
         if version:
-            _count_version(model, version, status, seconds)
+            version = _version_label(model, version)
+            _labelled(_VERSION_REQUESTS, model, version, status).inc()
+            if status == 200:
+                _labelled(_VERSION_LATENCY, model, version).observe(seconds)
+        for score in top_scores:
+            if score is not None:
+                _labelled(_TOP_SCORE, model, version).observe(score)
     _waiting.clear()
 
 
-def _count_version(model: str, version: str, status: int, seconds: float) -> None:
+def _version_label(model: str, version: str) -> str:
     if (model, version) not in _versions and len(_versions) >= _MOST_VERSIONS:
         version = "other"
     _versions.add((model, version))
-    _labelled(_VERSION_REQUESTS, model, version, status).inc()
-    if status == 200:
-        _labelled(_VERSION_LATENCY, model, version).observe(seconds)
+    return version
 
 
 _MOST_CUSTOM_SERIES = 1000

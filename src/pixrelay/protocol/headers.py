@@ -18,3 +18,6 @@ FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prep
 ANSWERS = "x-pixrelay-answers"  # reply with v1's answers, as one BYTES output of JSON
 OPTIONS = "x-pixrelay-options"  # the request's options, as a query string
 PLACEMENT = "x-pixrelay-placement"  # where the photo lies in the tensor, as JSON
+SEEN = "x-pixrelay-seen"  # the photos are not new traffic; one of the two values below
+COUNTED = "counted"  # a transformer counts their top scores
+RECORDED = "recorded"  # they come from a recording, so they are neither counted nor recorded

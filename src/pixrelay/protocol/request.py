@@ -3,7 +3,7 @@
 A payload is an element of a BYTES input: usually an image file, or else a text (see `texts.py`).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -160,6 +160,7 @@ class Reply:
     crops: dict[int, bytes] = field(default_factory=dict)  # PNGs of what the model saw, if wanted
     tokens: int = 0  # in the request's texts, without padding
     response: HandlerReply | None = None  # a TorchServe handler's own, on TorchServe's route
+    instances: Sequence[list[bytes]] = ()  # the payloads of each, if a handler read v1's JSON
 
     @property
     def outcome(self) -> tuple[int, str]:

@@ -5,7 +5,7 @@ import copy
 import math
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -51,6 +51,7 @@ class Call:
         self._waits_until = 0.0
         self.attempts = 0  # on the hop, since the predictor last answered
         self.preprocessed: dict[object, asyncio.Future[Any]] = {}  # hook results, by payload
+        self.top_scores: Sequence[float | None] = ()  # of its photos, once it is answered
         self.abandoned = False
         self.outcome = 499, "the caller hung up"  # nginx's status; it is counted, never sent
 

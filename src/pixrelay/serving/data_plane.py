@@ -24,6 +24,7 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.keys import Keys
 from pixrelay.serving.members import members_of
 from pixrelay.serving.registry import Registry
+from pixrelay.serving.sampler import Sampler
 from pixrelay.serving.servable import Servable
 from pixrelay.settings import ServerSettings
 from pixrelay.tensors import element_total
@@ -56,12 +57,16 @@ class DataPlane:
         registry.after_change = self._settle_again
         self.keys = Keys(settings)
         self.admission = Admission(settings)
+        self._sampler = Sampler(settings)
         self.draining = False
         self.is_closing = False  # the ports are shut, and only accepted work goes on
         self._was_ready = False
         self._tracing: Tracing | None = None
         if endpoint := settings.otlp_endpoint:
             self._tracing = require("pixrelay.serving.tracing").Tracing(service, endpoint)
+
+    async def start_recording(self) -> None:
+        await self._sampler.start_recording(self.admission.account)
 
     def settle(self) -> None:
         """Excludes what is loaded now from garbage collection and from the requests' budget."""
@@ -132,8 +137,11 @@ class DataPlane:
             reply = await model.predict(call, request)
         if not request.wants_only_bytes:
             call.ticket.claim(BYTES_AS_TEXT * element_total(reply.outputs))
+        answered = self._sampler.look_at(call, request, reply)
         response = await exchange.encode(request, reply)
         call.outcome = reply.outcome
+        if answered:
+            self._sampler.take(call, request, reply.info, answered)
         return response
 
     async def _lease(self, call: Call, name: str) -> AbstractContextManager[Servable]:
@@ -152,8 +160,8 @@ class DataPlane:
     def _record(self, call: Call) -> None:
         (status, message), seconds = call.outcome, monotonic() - call.started
         if self.settings.metrics:
-            stages = call.stage_seconds()
-            metrics.record(call.model, call.version, call.protocol, status, seconds, stages)
+            stages, scores = call.stage_seconds(), call.top_scores
+            metrics.record(call.model, call.version, call.protocol, status, seconds, stages, scores)
         level = logging.ERROR if status == 500 else logging.DEBUG
         if log.isEnabledFor(level):
             about = {"request_id": call.id, "model": call.model, "protocol": call.protocol}
@@ -206,7 +214,7 @@ class DataPlane:
         return [entry for entry in index if entry["state"] == READY or not ready_only]
 
     async def close(self) -> None:
-        await self.registry.close()
+        await asyncio.gather(self.registry.close(), self._sampler.close())
         if self._tracing:
             await in_daemon_thread(self._tracing.close)
 

@@ -57,7 +57,8 @@ class HandlerModel(Servable):
                 with call.stage("parse"):
                     heavy = len(text) > LARGE_TEXT
                     rows = await offload_if(heavy, handler_rows.from_instances, text, most)
-                return await self._reply(call, rows, answers=False)
+                reply = await self._reply(call, rows, answers=False)
+                return replace(reply, instances=[[field.data for field in row] for row in rows])
             case Instances() as instances:
                 inputs, _ = await super().parse(call, instances)
         first = next(iter(inputs.values()))

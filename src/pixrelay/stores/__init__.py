@@ -25,6 +25,10 @@ class StoreUnavailableError(StoreError):
     """The store is down or overloaded, so the same request is worth retrying."""
 
 
+class StoreFullError(StoreError):
+    """The disk has no room, or the folder has reached its limit."""
+
+
 class NoSuchFileError(StoreError):
     """The store answered, and has no such file."""
 

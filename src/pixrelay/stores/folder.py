@@ -4,53 +4,67 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from pixrelay.settings import MIB
-from pixrelay.stores import Entry, NoSuchFileError, Place, StoreError, is_hidden
+from pixrelay.stores import Entry, NoSuchFileError, Place, StoreError, StoreFullError, is_hidden
 
 _Identity = tuple[int, int]
 _LEADS_NOWHERE = errno.ENOENT, errno.ELOOP, errno.ENOTDIR  # it is being deleted, or is a bad link
+_KINDS: dict[int | None, type[StoreError]] = {
+    errno.ENOENT: NoSuchFileError,
+    errno.ENOSPC: StoreFullError,
+    errno.EDQUOT: StoreFullError,
+}
 
 
 class Folder(Place):
     """Symlinks are followed but never resolved: a path through /proc/PID/root has no real path."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, is_private: bool = False) -> None:
+        """If it `is_private`, only this user may read the files and folders that are created."""
         self._root = root.expanduser().absolute()
+        self._mode = 0o700 if is_private else 0o777
         self.address = str(self._root)
 
     def entries(self) -> list[Entry]:
         return sorted(self.walk())
 
     def walk(self, patience: float = 0) -> Iterator[Entry]:
-        with self._as_store_error("read"):
+        with self.as_store_error("read"):
             yield from self._walk("", _folder_and_parents(self._root))
 
     def read(self, entry: Entry, start: int = 0) -> Iterator[bytes]:
-        with self._as_store_error("read"), (self._root / entry.path).open("rb") as file:
+        with self.as_store_error("read"), (self._root / entry.path).open("rb") as file:
             file.seek(start)
             yield from iter(lambda: file.read(8 * MIB), b"")
             if _entry(entry.path, os.fstat(file.fileno())) != entry:
                 raise StoreError(f"{entry.path} changed while it was being read")
 
     def get(self, path: str, span: range | None = None) -> bytes:
-        with self._as_store_error("read"), (self._root / path).open("rb") as file:
+        with self.as_store_error("read"), (self._root / path).open("rb") as file:
             return os.pread(file.fileno(), len(span), span.start) if span else file.read()
 
     def create(self, path: str, content: bytes) -> bool:
         target = self._root / path
         draft = target.with_name(f".pixrelay-{os.urandom(8).hex()}")
-        with self._as_store_error("write"):
-            target.parent.mkdir(parents=True, exist_ok=True)
+        with self.as_store_error("write"):
+            self.make_folder(target.parent)
             try:
-                with draft.open("xb") as file:
+                with open(draft, "xb", opener=partial(os.open, mode=self._mode & 0o666)) as file:
                     file.write(content)
                     file.flush()
                     os.fsync(file.fileno())
                 return _rename_unless_taken(draft, target)
             finally:
                 draft.unlink(missing_ok=True)
+
+    def make_folder(self, folder: Path) -> None:
+        """Unlike `mkdir`, it gives the mode to the parents within the store too."""
+        if folder != self._root and not folder.parent.is_dir():
+            self.make_folder(folder.parent)
+        folder.mkdir(self._mode, parents=True, exist_ok=True)
 
     def _walk(self, prefix: str, above: frozenset[_Identity]) -> Iterator[Entry]:
         with os.scandir(f"{self.address}/{prefix}") as listing:
@@ -75,11 +89,11 @@ class Folder(Place):
                     yield Entry(f"{path}/", 0, "", fault=error.strerror or str(error))
 
     @contextmanager
-    def _as_store_error(self, verb: str) -> Iterator[None]:
+    def as_store_error(self, verb: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            kind = NoSuchFileError if isinstance(error, FileNotFoundError) else StoreError
+            kind = _KINDS.get(error.errno, StoreError)
             raise kind(f"can't {verb} {error.filename or self._root}: {error.strerror}") from None
 
 

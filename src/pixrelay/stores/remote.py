@@ -1,5 +1,6 @@
 """Buckets and files on the web, through obstore, which finds each cloud's credentials."""
 
+import asyncio
 import os
 import re
 import uuid
@@ -104,6 +105,15 @@ class Bucket(Place):
             return True
         return False
 
+    async def put_async(self, path: str, content: bytes, media_type: str, timeout: float) -> None:
+        """For a name that is new. Unlike `create`, it has the store check nothing."""
+        attributes = {"Content-Type": media_type}
+        with _as_store_error(f"{self.address}/{path}", "write"):
+            async with asyncio.timeout(timeout):
+                await self._store.put_async(
+                    path, content, attributes=attributes, use_multipart=False
+                )
+
     def _objects(self, backoff: Backoff, folder: str = "", after: str = "") -> Iterator[Entry]:
         """The objects in and below a folder. A failed listing resumes after its last key."""
         while True:
@@ -187,7 +197,8 @@ def _as_store_error(address: str, verb: str = "read") -> Iterator[None]:
     try:
         yield
     except (exceptions.BaseError, OSError, ValueError) as error:
-        raise _kind_of(error)(f"can't {verb} {address}: {_cause(str(error))}") from None
+        cause = _cause(str(error) or "it timed out")
+        raise _kind_of(error)(f"can't {verb} {address}: {cause}") from None
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # the class can't be imported
             raise

@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any, ClassVar, cast, get_args
 from weakref import WeakValueDictionary
 
@@ -42,6 +41,13 @@ _ROUNDING = 1e-3
 _FUNCTIONS = get_args(Scores)
 # Third-party models, by id(), that have returned a value outside 0 to 1 and so give logits.
 _GIVE_LOGITS: WeakValueDictionary[int, ModelInfo] = WeakValueDictionary()
+
+
+class NoClasses(list[dict[str, Any]]):
+    """The empty answer of a photo whose classes all fell below the request's threshold."""
+
+    def __init__(self, top_score: float) -> None:
+        self.top_score = top_score
 
 
 class Classification(Task):
@@ -172,10 +178,13 @@ def top_classes(
     heaviest = _heaviest(weights, k)
     if scores == "sigmoid":  # after ranking, since large logits all round to 1
         heaviest = ((i, np.exp(-np.logaddexp(0, -logit))) for i, logit in heaviest)
-    return [
-        {"label": labels[i] if labels else None, "index": i, "score": np.float32(weight / total)}
-        for i, weight in takewhile(lambda each: each[1] / total > threshold, heaviest)
-    ]
+    classes: list[dict[str, Any]] = []
+    for i, weight in heaviest:
+        if (score := weight / total) <= threshold:
+            return classes or NoClasses(score)
+        label = labels[i] if labels else None
+        classes.append({"label": label, "index": i, "score": np.float32(score)})
+    return classes
 
 
 def adds_up_to_1(row: Array) -> bool:

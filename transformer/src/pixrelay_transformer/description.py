@@ -72,7 +72,7 @@ async def describe_model(
         return known
     with reading_reply():
         fingerprint = published_fingerprint(metadata)
-        stated = replace(_read(metadata, fingerprint), name=name)
+        stated = replace(_read(metadata, fingerprint), name=name, is_foreign=not fingerprint)
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
     try:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from pixrelay import errors
 from pixrelay.client.connection import Inference
 from pixrelay.imaging.geometry import Placement
-from pixrelay.protocol.headers import REQUEST_ID, Headers
+from pixrelay.protocol.headers import COUNTED, RECORDED, REQUEST_ID, SEEN, Headers
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.protocol.v1 import Decoded
@@ -115,9 +115,12 @@ class Hop(RemoteRunner):
             inputs = {self._input_name: next(iter(inputs.values()))}
         headers = self._forwarding.headers(call.headers) | {REQUEST_ID: call.id}
         name, outputs = description.remote_name, description.remote_outputs
-        return Inference(
+        sent = Inference(
             name, inputs, headers, outputs, call.asked_version, description.fingerprint, options
         )
+        if sent.fingerprint and any(array.dtype.hasobject for array in inputs.values()):
+            sent.seen = RECORDED if call.headers.get(SEEN) == RECORDED else COUNTED
+        return sent
 
     async def _infer(self, call: Call, sent: Inference) -> Tensors:
         with call.stage("predictor"):

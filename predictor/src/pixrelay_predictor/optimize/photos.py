@@ -13,6 +13,7 @@ from pixrelay.imaging.recipe import Recipe
 from pixrelay.settings import ServerSettings
 from pixrelay.stores import Entry, StoreError, StoreUnavailableError, retried
 from pixrelay.stores.places import open_store
+from pixrelay.stores.recordings import is_sidecar
 from pixrelay.tensors import Array
 from pixrelay_predictor.optimize.spool import Spool
 
@@ -27,7 +28,8 @@ class Photo:
 class Album:
     def __init__(self, place: str) -> None:
         self._store, self._preprocessor = open_store(place), Preprocessor(ServerSettings.max_pixels)
-        self._entries = sorted(entry for entry in self._store.entries() if not entry.fault)
+        listed = self._store.entries()
+        self._entries = sorted(e for e in listed if not (e.fault or is_sidecar(e.path)))
         if not self._entries:
             raise StartupError(f"--calibration {redact(place)} holds no photos")
         random.Random(0).shuffle(self._entries)  # such folders are often sorted by class

@@ -1,0 +1,1 @@
+from tests.support.stores import variables  # noqa: F401

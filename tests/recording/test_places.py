@@ -1,0 +1,130 @@
+"""The bounds of a folder and of the queue, and places that are wrong."""
+
+import asyncio
+import fcntl
+import json
+import shutil
+from datetime import UTC, datetime
+
+import pytest
+from prometheus_client import REGISTRY
+
+from pixrelay.errors import StartupError
+from pixrelay.serving.recording import recorder, writers
+from pixrelay.serving.recording.samples import Sample, photos_of
+from pixrelay.settings import MIB, PredictorSettings
+from pixrelay.stores import StoreFullError
+from pixrelay.stores.recordings import folder_for, is_recorded_photo
+from tests.support.in_process import serving
+from tests.support.recordings import bytes_in, heavy_photo, lines_in
+
+PHOTO = heavy_photo(50_000)
+
+
+def write(*each, photos=4, times=1):
+    """All the writers at once, each in a thread of its own. Returns the batches' outcomes."""
+
+    async def batches(writer):
+        sample = Sample([PHOTO], "m", datetime.now(UTC), {}, b"[]")
+        return [await writer.write(photos_of([sample] * photos)) for _ in range(times)]
+
+    async def together():
+        return [one for its in await asyncio.gather(*map(batches, each)) for one in its]
+
+    return asyncio.run(together())
+
+
+def test_writers_that_share_a_folder_keep_to_its_limit_and_delete_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "_COUNT_EVERY", 0)
+    (own := tmp_path / "notes.txt").write_text("the user's own")
+    outcomes = write(*(writers.writer_for(str(tmp_path), MIB) for _ in range(4)), times=3)
+    kept = lines_in(tmp_path)
+    assert sum(outcome.written for outcome in outcomes) == len(kept)
+    assert 0.8 * MIB < bytes_in(tmp_path) <= MIB
+
+    (tmp_path / "pixrelay-recording.json").write_text('{"format_version": 1, "bytes": 0}')
+    [(_, error)] = write(restarted := writers.writer_for(str(tmp_path), MIB))
+    assert isinstance(error, StoreFullError) and "--record-limit" in str(error)
+    assert bytes_in(tmp_path) <= MIB
+    assert all(line["path"].exists() for line in kept) and own.exists()
+
+    shutil.rmtree(tmp_path / "m")
+    restarted._next_count = 1  # as if a few seconds had passed
+    assert write(restarted) == [(4, None)]
+    shutil.rmtree(tmp_path)
+    assert write(restarted) == [(4, None)]
+    assert json.loads((tmp_path / "pixrelay-recording.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.parametrize("name", ["..", "a/../b", ".hidden", "", "é\n", "x" * 300, "_other2"])
+def test_any_models_name_gives_one_visible_folder_of_its_own(name):
+    now = datetime.now(UTC)
+    model, _ = folder_for(name, now).split("/")
+    assert model.isascii() and model.isprintable() and model[0] != "." and len(model) < 128
+    assert folder_for(name, now) != folder_for(f"{name}/", now)
+
+
+def test_a_photo_that_is_moved_to_a_class_folder_is_no_longer_a_recorded_one(tmp_path):
+    write(writers.writer_for(str(tmp_path), MIB), photos=1)
+    [line] = lines_in(tmp_path)
+    assert is_recorded_photo(str(line["path"]))
+    assert not is_recorded_photo(f"labelled/cat/{line['file']}")
+
+
+def test_a_writer_that_is_stuck_holds_up_no_request_and_no_stop(colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "_FLUSH_SECONDS", 0.1)
+    photo, settings = heavy_photo(2 * MIB), {"record_share": 1, "memory_limit": 64 << 30}
+
+    def dropped():
+        name = "pixrelay_recording_dropped_photos_total"
+        return REGISTRY.get_sample_value(name, {"reason": "queue"})
+
+    async def scenario(marker):
+        async with serving(colours, record=str(tmp_path), **settings) as (plane, http):
+            fcntl.flock(marker, fcntl.LOCK_EX)  # as a pod would that froze while it wrote
+            before = dropped()
+            for _ in range(50):
+                assert (await http.post("/serve/colours", content=photo)).status_code == 200
+            assert 60 * MIB < plane.admission.account.held <= 64 * MIB
+            assert dropped() - before == 50 - 31
+
+    with (tmp_path / "pixrelay-recording.json").open("w") as marker:
+        asyncio.run(scenario(marker))
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("s3:/bucket/photos", "expected a folder, or a URL"),
+        ("s4://bucket/photos", "expected s3://, gs:// or az://"),
+        ("{}/file/photos", "can't write .*file/photos: Not a directory"),
+        ("{}/newer", "doesn't state format version 1"),
+    ],
+)
+def test_a_wrong_place_stops_the_start(colours, tmp_path, monkeypatch, place, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    (tmp_path / "newer").mkdir()
+    (marker := tmp_path / "newer/pixrelay-recording.json").write_text('{"format_version": 2}')
+
+    async def start():
+        async with serving(colours, record=place.format(tmp_path)):
+            pass
+
+    with pytest.raises(StartupError, match=f"^--record: .*{message}"):
+        asyncio.run(start())
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["file", "newer"]
+    assert marker.read_text() == '{"format_version": 2}'
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"record_below": 0.5}, "--record-below needs --record"),
+        ({"record_share": 1}, "--record-share needs --record"),
+        ({"record": "x", "record_share": float("nan")}, "expected a number from 0 to 1"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(settings, message):
+    with pytest.raises(StartupError, match=message):
+        PredictorSettings(**settings)
