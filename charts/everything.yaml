@@ -3,6 +3,7 @@ imageRegistry: registry.example.com/team
 imagePullSecrets: [{name: pull}]
 apiKey: {secretName: key}
 tls: {secretName: tls}
+record: {volume: {persistentVolumeClaim: {claimName: photos}}, limit: 50Gi, share: 0.05, below: 0.5}
 ingress: {enabled: true, className: example, host: example.com, tlsSecretName: site, annotations: {a: b}}
 networkPolicy:
   enabled: true

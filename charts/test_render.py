@@ -382,3 +382,71 @@ CLAIM = "modelVolume.persistentVolumeClaim.claimName=c"
 def test_a_repository_is_refused_only_if_it_could_not_work(values, cause):
     done = template(*(f"--set=predictor.{value}" for value in values.split(",")))
     assert cause in done.stderr if cause else done.returncode == 0, done.stderr
+
+
+def settings_of(resources, service):
+    return {e["name"]: e["value"] for e in variables(resources, service) if "RECORD" in e["name"]}
+
+
+@pytest.mark.parametrize("service", ["transformer", "predictor"])
+def test_only_the_service_that_callers_reach_records_and_has_the_credentials(service):
+    alone = ["--set=transformer.enabled=false"] if service == "predictor" else []
+    values = "place=s3://photos", "share=0", "below=0.5", "storageSecretName=keys"
+    values += ("serviceAccountName=writer",)
+    before, after = render(*alone), render(*alone, *(f"--set=record.{each}" for each in values))
+    assert settings_of(after, service) == {
+        "PIXRELAY_RECORD": "s3://photos",
+        "PIXRELAY_RECORD_SHARE": "0",
+        "PIXRELAY_RECORD_BELOW": "0.5",
+    }
+    spec = pod(after, service)["spec"]
+    sources = pod(before, service)["spec"]["containers"][0].get("envFrom", [])
+    assert spec["containers"][0]["envFrom"] == [*sources, {"secretRef": {"name": "keys"}}]
+    assert {"name": "pixrelay-storage", "secret": {"secretName": "keys"}} in spec["volumes"]
+    assert spec["serviceAccountName"] == "writer"
+    assert [key for key in after if after[key] != before[key]] == [
+        ("Deployment", f"pixrelay-{service}")
+    ]
+
+
+def test_a_recording_has_a_writable_volume_and_stays_within_it():
+    resources = render("--set=record.volume.emptyDir.sizeLimit=1000Mi")
+    settings, spec = settings_of(resources, "transformer"), pod(resources, "transformer")["spec"]
+    assert size(settings.pop("PIXRELAY_RECORD_LIMIT")) == 900 << 20
+    assert settings == {"PIXRELAY_RECORD": "/mnt/recording"}
+    mount = {"name": "pixrelay-recording", "mountPath": "/mnt/recording"}
+    assert mount in spec["containers"][0]["volumeMounts"]
+    assert {"name": mount["name"], "emptyDir": {"sizeLimit": "1000Mi"}} in spec["volumes"]
+    assert spec["securityContext"]["fsGroup"] == 10001
+    assert pod(resources, "predictor") == pod(render(), "predictor")
+
+
+@pytest.mark.parametrize("values", ["record=null", "record.share=1,record.storageSecretName=keys"])
+def test_without_a_place_nothing_is_recorded(values):
+    assert render(f"--set={values}") == render()
+
+
+ALONE = "transformer.enabled=false,record.place=s3://photos"
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("record.place=/photos", "no volume is mounted"),
+        ("record.place=/mnt/recording/a,record.volume.emptyDir.medium=Memory", None),
+        ("record.place=s3://photos,record.share=1.5", "share"),
+        ("record.place=s3://photos,record.share=5", "share"),
+        (f"{ALONE},record.storageSecretName=a,predictor.storageSecretName=b", "the same Secret"),
+        (f"{ALONE},record.storageSecretName=a,predictor.storageSecretName=a", None),
+        (f"{ALONE},record.serviceAccountName=a,{ROLE}", "a pod has one account"),
+    ],
+)
+def test_a_recording_is_refused_only_if_it_could_not_work(values, cause):
+    done = template(f"--set={values}")
+    assert cause in done.stderr if cause else done.returncode == 0, done.stderr
+
+
+def test_the_dashboard_never_adds_up_two_services_top_scores():
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    queries = [t["expr"] for p in panels for t in p["targets"] if "top_score" in t["expr"]]
+    assert queries and all("sum by (job, model, version, le)" in each for each in queries)

@@ -137,6 +137,20 @@ predictor:
 drainDelay: 5
 requestTimeout: 60
 
+# Keeps a sample of the callers' photos. Only the service that callers reach gets these.
+record:
+  # A bucket's URL. Default: /mnt/recording if there is a volume, and else nothing is recorded.
+  place: ""
+  # A volume source, mounted at /mnt/recording.
+  volume: {}
+  # The most that a folder holds, such as 50Gi. Default: 1Gi, or just below an emptyDir's sizeLimit.
+  limit: ""
+  share: null # of the requests; default: 0.01
+  below: null # a top score below which a photo is always kept
+  # A Secret with the bucket's variables, or an existing account with a cloud role.
+  storageSecretName: ""
+  serviceAccountName: ""
+
 apiKey: {secretName: "", key: api-key}
 tls: {secretName: "", caKey: ca.crt}
 

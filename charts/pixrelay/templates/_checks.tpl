@@ -25,3 +25,24 @@ differ from each other. It is called with the predictor's values. */}}
 {{- fail "with predictor.modelControl=explicit, a call to load a model reaches only one of several pods: use poll or lazy, or name every pod's models in predictor.loadModels" }}
 {{- end }}
 {{- end }}
+
+{{/* Refuses values with which nothing could be recorded, or the models could no longer be read.
+It is called with (list $ SERVICE RECORD), the values of the service that records. */}}
+{{- define "pixrelay.checkRecord" -}}
+{{- $ := first . }}
+{{- $service := index . 1 }}
+{{- $record := last . }}
+{{- $place := trimPrefix "file://" $record.place }}
+{{- $isOnVolume := or $service.volumeMounts (and $record.volume (hasPrefix "/mnt/recording/" (print $place "/"))) }}
+{{- if not (or (contains "://" $place) $isOnVolume) }}
+{{- fail (printf "record.place is the folder %s, where no volume is mounted: set record.volume, which appears at /mnt/recording" $place) }}
+{{- end }}
+{{- if gt (list $service.storageSecretName $record.storageSecretName | compact | uniq | len) 1 }}
+{{- fail "without a transformer the predictor records, and it has one set of variables: give record.storageSecretName and predictor.storageSecretName the same Secret" }}
+{{- end }}
+{{- $account := include "pixrelay.newAccount" $ | default $.Values.serviceAccountName }}
+{{- $isAlone := not (contains " " (include "pixrelay.services" $)) }}
+{{- if and $isAlone (gt (list $account $record.serviceAccountName | compact | uniq | len) 1) }}
+{{- fail "a pod has one account, and this release has one service: leave out record.serviceAccountName, and give the release's account both roles" }}
+{{- end }}
+{{- end }}

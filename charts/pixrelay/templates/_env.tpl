@@ -29,6 +29,18 @@ PIXRELAY_{{ splitList "." . | first | upper }}: {value: /etc/pixrelay/files/{{ .
 PIXRELAY_TLS_CERT: {value: /etc/pixrelay/tls/tls.crt}
 PIXRELAY_TLS_KEY: {value: /etc/pixrelay/tls/tls.key}
 {{- end }}
+{{- with include "pixrelay.record" . | fromYaml }}
+{{- include "pixrelay.checkRecord" (list $ $service .) }}
+PIXRELAY_RECORD: {value: {{ quote .place }}}
+{{- range $name, $value := pick . "share" "below" }}
+{{- if not (kindIs "invalid" $value) }}
+PIXRELAY_RECORD_{{ upper $name }}: {value: {{ quote $value }}}
+{{- end }}
+{{- end }}
+{{- with .limit | default (include "pixrelay.belowSizeLimit" .volume) }}
+PIXRELAY_RECORD_LIMIT: {value: {{ quote . }}}
+{{- end }}
+{{- end }}
 {{- include "pixrelay.env.apiKey" $ }}
 {{- $hasOwnKey := regexMatch `PIXRELAY_API_KEY"|--api[-_]key["=]` (toJson (list $service.env $service.args)) }}
 {{- if and $.Values.apiKey.secretName (not $hasOwnKey) }}

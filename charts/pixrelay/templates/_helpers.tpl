@@ -97,11 +97,23 @@ prefixes: [/v1, /v2/models, /v2/health, /serve, /predictions, /models, /static]
 {{- end }}
 {{- end }}
 
+{{/* The values under `record`, with the place filled in, for the service that records. Else nothing. */}}
+{{- define "pixrelay.record" -}}
+{{- $ := first . }}
+{{- $record := $.Values.record | default dict }}
+{{- if and (or $record.place $record.volume) (eq (last .) (include "pixrelay.entry" $)) }}
+{{- set (deepCopy $record) "place" ($record.place | default "/mnt/recording") | toYaml }}
+{{- end }}
+{{- end }}
+
 {{/* A pod's account. Annotations grant a cloud role, which only the service that reads models needs. */}}
 {{- define "pixrelay.account" -}}
 {{- $ := first . }}
 {{- $reader := include "pixrelay.services" $ | splitList " " | last }}
-{{- if or (not ($.Values.serviceAccount).annotations) (eq (last .) $reader) }}
+{{- $record := include "pixrelay.record" . | fromYaml }}
+{{- if $record.serviceAccountName }}
+{{- $record.serviceAccountName }}
+{{- else if or (not ($.Values.serviceAccount).annotations) (eq (last .) $reader) }}
 {{- include "pixrelay.newAccount" $ | default $.Values.serviceAccountName | default "" }}
 {{- end }}
 {{- end }}

@@ -3,6 +3,8 @@
 {{- $service := get $.Values $name }}
 {{- $isPredictor := eq $name "predictor" }}
 {{- $maps := include "pixrelay.configNames" $this | fromYaml }}
+{{- $record := include "pixrelay.record" $this | fromYaml }}
+{{- $storageSecret := $service.storageSecretName | default $record.storageSecretName }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty $.Values.tls.secretName) }}
 {{- $replicas := toString (int $service.replicas) }}
 {{- if or $service.autoscaling.enabled (kindIs "invalid" $service.replicas) }}
@@ -38,7 +40,7 @@ spec:
       {{- include "pixrelay.podDefaults" $this | nindent 6 }}
       {{- /* A new volume belongs to root. */}}
       {{- $writable := dict }}
-      {{- if and $service.cacheVolume (not $.Values.openShift) }}
+      {{- if and (or $service.cacheVolume $record.volume) (not $.Values.openShift) }}
       {{- $writable = dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" }}
       {{- end }}
       securityContext: {{- mergeOverwrite $writable ($.Values.podSecurityContext | default dict) | toYaml | nindent 8 }}
@@ -57,7 +59,7 @@ spec:
           env: {{- include "pixrelay.env" $this | nindent 12 }}
           {{- $sources := list }}
           {{- with $maps.hop }}{{ $sources = list (dict "configMapRef" (dict "name" .)) }}{{ end }}
-          {{- with $service.storageSecretName }}{{ $sources = list (dict "secretRef" (dict "name" .)) }}{{ end }}
+          {{- with $storageSecret }}{{ $sources = append $sources (dict "secretRef" (dict "name" .)) }}{{ end }}
           {{- with concat $sources ($service.envFrom | default list) }}
           envFrom: {{- toYaml . | nindent 12 }}
           {{- end }}
@@ -93,7 +95,10 @@ spec:
             {{- if $service.modelVolume }}
             - {name: model, mountPath: /mnt/models, readOnly: true}
             {{- end }}
-            {{- if $service.storageSecretName }}
+            {{- if $record.volume }}
+            - {name: pixrelay-recording, mountPath: /mnt/recording}
+            {{- end }}
+            {{- if $storageSecret }}
             - {name: pixrelay-storage, mountPath: /etc/pixrelay/storage, readOnly: true}
             {{- end }}
             {{- if $maps.files }}
@@ -121,7 +126,11 @@ spec:
         - name: model
           {{- toYaml . | nindent 10 }}
         {{- end }}
-        {{- with $service.storageSecretName }}
+        {{- with $record.volume }}
+        - name: pixrelay-recording
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with $storageSecret }}
         - {name: pixrelay-storage, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- with $maps.files }}
