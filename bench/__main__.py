@@ -1,5 +1,6 @@
 """`python -m bench run` and `duels` measure and save; `report` writes that into the docs."""
 
+import shutil
 import signal
 import sys
 import time
@@ -209,6 +210,8 @@ def _possible(
                 notes.append(
                     f"{workload.model.name}-{each.folder} was left out: it needs `CALIBRATION`."
                 )
+            elif each.record_share and not shutil.which("weed"):
+                notes.append(f"{each.title} was left out: it needs SeaweedFS's `weed`.")
             elif each.kind == "released" and not released:
                 notes.append(f"{each.title} was left out: it needs `RELEASED`.")
             else:

@@ -3,6 +3,7 @@
 The peers' settings are the fastest found on two cores, with "two" read as "one for each core".
 """
 
+import os
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Literal
 
 from bench import apis
-from bench.venvs import python_of
+from bench.venvs import ROOT, python_of
 from bench.workloads import NEAR_EMPTY, PEER_APPS, Model
 from pixrelay.process.cpus import cpu_count
+from pixrelay.settings import ServerSettings
 
 CORES = cpu_count()
 PIXRELAY = str(Path(sys.executable).with_name("pixrelay"))
@@ -44,6 +46,7 @@ class Contestant:
     venv: str | None = None
     workloads: tuple[str, ...] = _USUAL
     folder: str | None = None  # the build of the `optimize` folder that it serves
+    record_share: float = 0  # of the requests, which it records to SeaweedFS
 
     def run_by(self, command: Path) -> "Contestant":
         """One of ours, from the `pixrelay` command of another install."""
@@ -144,6 +147,16 @@ def _ours(
     return Contestant(name, title, "ours", launch, apis.PIXRELAY_RAW, None, workloads, folder)
 
 
+def _recording(name: str, title: str, share: float) -> Contestant:
+    def launch(model: Model, port: int) -> list[Command]:
+        (service,) = serve(f"--record-share={share}")(model, port)
+        path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+        argv = [sys.executable, "-m", "bench.recording", *service.argv]
+        return [Command(argv, {"PYTHONPATH": path})]
+
+    return Contestant(name, title, "ours", launch, workloads=("recording",), record_share=share)
+
+
 _UINT8 = "--wire-dtype=UINT8"
 _REPLICAS = f"--device-id={','.join(map(str, range(CORES)))}"
 # Triton's Python backend links to libpython.
@@ -152,7 +165,9 @@ _TRITON_PATHS = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "PYTRITO
 # fmt: off
 _ALL = (
     Contestant("pixrelay", "pixrelay", "ours", serve(),
-               workloads=(*_USUAL, "faster-rcnn", *_SIGLIP)),
+               workloads=(*_USUAL, "faster-rcnn", *_SIGLIP, "recording")),
+    _recording("pixrelay-record", "pixrelay, recording", ServerSettings.record_share),
+    _recording("pixrelay-record-all", "pixrelay, recording every request", 1),
     _ours("pixrelay-uint8", "pixrelay, UINT8 hop", _UINT8, "resnet18", "12mp", "near-empty"),
     _tuned("tuned", "Tuned server", "fp32", 1, "resnet18", "12mp"),
     _tuned("tuned-batches", "Tuned server, batches", "fp32", 4, "resnet18", "12mp"),

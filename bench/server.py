@@ -18,6 +18,7 @@ from bench.contestants import PORTS_EACH, Contestant
 from bench.duel import Turn
 from bench.load import DisqualifiedError
 from bench.processes import ProcessTree, end, signal_groups, wait_until_idle
+from bench.recording import check_nothing_dropped
 from bench.workloads import OUTPUT, Model, Workload
 
 START_LIMIT = 300
@@ -36,7 +37,7 @@ def check_answer(found: Answer, expected: Answer) -> None:
 class Server:
     def __init__(self, contestant: Contestant, model: Model, port: int, scratch: Path) -> None:
         self.api, self._port = contestant.api, port
-        self._name = contestant.name
+        self._name, self._record_share = contestant.name, contestant.record_share
         log = OUTPUT / "logs" / f"{model.name}-{contestant.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -92,6 +93,8 @@ class Server:
                 load.watch(answers, warm_up=0, seconds=0.1)  # connections spread over its workers
                 yield turn
                 finish()
+            if self._record_share:
+                check_nothing_dropped(self._metrics, self._record_share)
         finally:
             signal_groups(groups, signal.SIGSTOP)
 
@@ -108,6 +111,11 @@ class Server:
             link.request("POST", api.path, body, headers)
             response = link.getresponse()
             return response.status, response.read()
+
+    def _metrics(self) -> str:
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port, load.PATIENCE)) as link:
+            link.request("GET", "/metrics")
+            return link.getresponse().read().decode()
 
     def _request(self, workload: Workload) -> tuple[str, Payload]:
         api = workload.api or self.api

@@ -73,6 +73,7 @@ _ALL = (
     Workload("resnet18", "ResNet-18", RESNET18, seconds=4),
     Workload("12mp", "ResNet-18, 12 MP photo", RESNET18, seconds=4, file=LARGE_PHOTO),
     Workload("one-caller", "ResNet-18, one caller", RESNET18, seconds=2, connections=1),
+    Workload("recording", "ResNet-18, recording", RESNET18, seconds=0, duel_factor=4),
     Workload("resnet50", "ResNet-50", RESNET50, seconds=4, finalists=2),
     Workload("near-empty", "Near-empty model", NEAR_EMPTY, seconds=3),
     Workload("crowd", "Near-empty model, 64 connections", NEAR_EMPTY, seconds=0, connections=64,
