@@ -9,6 +9,7 @@ from PIL import Image
 
 from pixrelay import Client
 from tests.pipelines.scenes import edges, scene, stored, upright
+from tests.support.calls import metric
 from tests.support.requests import b64, ok, png, v1_base64, v1_raw
 from tests.support.services import run, transformer_for
 
@@ -123,3 +124,15 @@ def test_check_shows_a_pipeline_and_a_bad_one_stops_the_start(members, tmp_path)
     config.write_text("models: {p: {pipeline: {detect: patches, then: species}}}")
     done = run("check", *flags, "--config", config)
     assert (done.returncode, "then: no model named 'species'" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("query", ["", "?tile=200"])
+def test_a_pipelines_top_score_is_its_best_boxs_and_is_counted_once(pipeline_fronts, query):
+    def totals():
+        fronts = pipeline_fronts["grpc-v2"], pipeline_fronts["predictor"]
+        parts = "version_top_score_count", "version_top_score_sum"
+        return np.array([metric(front, part) for front in fronts for part in parts])
+
+    before = totals()
+    (boxes,) = v1_raw(pipeline_fronts["grpc-v2"], "named", PHOTO, query)
+    assert totals() - before == pytest.approx([1, max(box["score"] for box in boxes), 0, 0])
