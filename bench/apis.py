@@ -55,6 +55,12 @@ def _our_answer(reply: Any) -> Answer:
     return answer[0]["index"] if isinstance(answer[0], dict) else answer
 
 
+def _class_of_boxes(reply: Any) -> Answer:
+    """The class that all 20 boxes have, or else -1."""
+    first, *others = (box["classes"][0]["index"] for box in reply["predictions"][0])
+    return first if others == [first] * 19 else -1
+
+
 def _text_to_embed(text: bytes) -> Payload:
     body = json.dumps({"model": "m", "input": [text.decode().strip()]})
     return {"Content-Type": "application/json"}, body.encode()
@@ -71,6 +77,7 @@ _v2_base64 = _in_json(
 
 PIXRELAY = Api(_V1, _v1_base64, _our_answer)
 PIXRELAY_RAW = Api(_V1, _raw, PIXRELAY.answer)
+PIPELINE = Api(_V1, _raw, _class_of_boxes)
 KSERVE_PAIR = Api(_V1, _v1_base64, lambda reply: _row_answer(reply["predictions"][0]))
 KSERVE_ALONE = Api(_V1, _raw, KSERVE_PAIR.answer)
 TRITON = Api(_V2, _v2_binary, _v2_answer)

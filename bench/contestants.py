@@ -84,6 +84,20 @@ def _two_commands(model: Model, port: int) -> list[Command]:
     return [*serve(service="predictor")(model, port + 2), transformer]
 
 
+def _pipeline(name: str, title: str, folder: str, *, is_by_client: bool = False) -> Contestant:
+    """The client calls the same command's two models by their own names."""
+
+    def launch(model: Model, port: int) -> list[Command]:
+        shelf, own_port = PEER_APPS.with_name("shelf"), port + 2 * is_by_client
+        models = f"--model=shelf={shelf}.py:Detector", f"--model=species={model.folder(folder)}"
+        argv = [PIXRELAY, "serve", *models, f"--config={shelf}.yaml", *_listening_on(own_port)]
+        wiring: dict[str, object] = {"PORT": port, "SERVER": f"127.0.0.1:{own_port}"}
+        client = Command([sys.executable, str(PEER_APPS / "cropping_client.py")], wiring)
+        return [Command(argv), *[client] * is_by_client]
+
+    return Contestant(name, title, "ours", launch, workloads=("pipeline",), folder=folder)
+
+
 def _peer(venv: str, argv: list[str], model: Model, port: int, **settings: object) -> Command:
     defaults = {"MODEL": model.name, "WEIGHTS": model.weights, "PORT": port, "OMP_NUM_THREADS": 1}
     if model == NEAR_EMPTY:  # a second thread would only spin
@@ -208,6 +222,10 @@ _ALL = (
               threads=1),
     _infinity("infinity-int8", "Infinity, INT8", "--batch-size=4", _REPLICAS, "--dtype=int8",
               threads=1, workloads=("siglip-photos",)),  # its vectors of texts are too far off
+    _pipeline("pipeline", "pixrelay's pipeline", "fp32"),
+    _pipeline("cropping-client", "A client that crops", "fp32", is_by_client=True),
+    _pipeline("pipeline-int8", "pixrelay's pipeline, INT8", "int8"),
+    _pipeline("cropping-client-int8", "A client that crops", "int8", is_by_client=True),
     Contestant("pair", "pixrelay", "ours", _two_commands, apis.PIXRELAY_RAW, None, ("crowd",)),
     Contestant("released-pair", "pixrelay 0.2.0", "released",
                _two_commands, apis.PIXRELAY_RAW, None, ("crowd",)),

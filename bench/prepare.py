@@ -10,7 +10,7 @@ from PIL import Image
 from bench import venvs
 from bench.contestants import PIXRELAY, model_flags
 from bench.run import Plan
-from bench.workloads import INPUTS, LARGE_PHOTO, NEAR_EMPTY, PHOTO, Model
+from bench.workloads import INPUTS, LARGE_PHOTO, NEAR_EMPTY, PHOTO, SHELF_PHOTO, Model
 
 NEEDS_PHOTOS = ("int8", "optimized")  # the builds
 
@@ -21,6 +21,10 @@ def prepare(plan: Plan, calibration: Path | None) -> None:
         venvs.ensure(name)
     if not LARGE_PHOTO.exists():
         large_photo().save(LARGE_PHOTO, quality=90)
+    if not SHELF_PHOTO.exists():
+        from bench.shelf import stocked  # it imports torch
+
+        stocked(large_photo(), Image.open(PHOTO)).save(SHELF_PHOTO, quality=90)
     to_convert = {}
     for workload, lineup in plan.lineups.items():
         if not workload.answer_file.exists():

@@ -9,7 +9,7 @@ from torchvision.transforms.functional import to_tensor
 
 from bench.apis import Answer
 from bench.peers import common
-from bench.workloads import DINOV2, SIGLIP, TEXT, Workload
+from bench.workloads import DINOV2, PHOTO, SHELF_PHOTO, SIGLIP, TEXT, Workload
 
 
 @torch.no_grad()
@@ -25,7 +25,8 @@ def right_answer(workload: Workload) -> Answer:
     if model.spec.startswith("timm/"):
         module = timm.create_model(f"hf-hub:{model.spec}", pretrained=True)
         torch.save(module.state_dict(), model.weights)
-    batch = common.to_tensor(workload.file.read_bytes(), model.name)[None]
+    seen = PHOTO if workload.file == SHELF_PHOTO else workload.file  # what each box holds
+    batch = common.to_tensor(seen.read_bytes(), model.name)[None]
     scores, classes = common.top5(common.load_model(model.name, model.weights), batch, model.name)
     return scores[0].tolist() if model == DINOV2 else int(classes[0, 0])
 

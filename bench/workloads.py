@@ -12,6 +12,7 @@ CACHE = INPUTS / "cache"  # of pixrelay's conversions
 PEER_APPS = ROOT / "bench" / "peers"
 PHOTO = ROOT / "examples" / "coffee.jpg"
 LARGE_PHOTO = INPUTS / "coffee-12mp.jpg"
+SHELF_PHOTO = INPUTS / "shelf-12mp.jpg"
 # It fills SigLIP's 64 tokens. Infinity doesn't pad a shorter text, and so gives another vector.
 TEXT = ROOT / "bench" / "text.txt"
 
@@ -74,6 +75,8 @@ _ALL = (
     Workload("12mp", "ResNet-18, 12 MP photo", RESNET18, seconds=4, file=LARGE_PHOTO),
     Workload("one-caller", "ResNet-18, one caller", RESNET18, seconds=2, connections=1),
     Workload("recording", "ResNet-18, recording", RESNET18, seconds=0, duel_factor=4),
+    Workload("pipeline", "Pipeline, 12 MP photo with 20 boxes", RESNET18, seconds=0,
+             file=SHELF_PHOTO, connections=4, duel_factor=2, api=apis.PIPELINE),
     Workload("resnet50", "ResNet-50", RESNET50, seconds=4, finalists=2),
     Workload("near-empty", "Near-empty model", NEAR_EMPTY, seconds=3),
     Workload("crowd", "Near-empty model, 64 connections", NEAR_EMPTY, seconds=0, connections=64,

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from stress import bulk, fairness, faults, limits, many, memory, overload, soak
+from stress import bulk, fairness, faults, limits, many, memory, overload, soak, tiles
 from stress.report import Report
 
 SCENARIOS = {
@@ -17,6 +17,7 @@ SCENARIOS = {
     "swap": faults.swap,
     "limits": limits.limits,
     "memory": memory.memory,
+    "tiles": tiles.tiles,
     "lazy": many.lazy,
     "many": many.many,
     "fairness": fairness.fairness,

@@ -1,18 +1,19 @@
 """A real memory limit, as a container has."""
 
+import math
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
 from pixrelay.process import cgroups
+from pixrelay.settings import MIB
 from tests.support.services import wait_until
 
 
 @contextmanager
 def container(limit):
     """Options that start a service in a new cgroup, beneath this process's own."""
-    groups = dict(line.split(":", 2)[1:] for line in cgroups.MEMBERSHIP.read_text().splitlines())
-    own = cgroups.CGROUPS / "memory" / groups.get("memory", "").lstrip("/")
-    if not os.access(own, os.W_OK):
+    if not os.access(own := _group_in(cgroups.MEMBERSHIP), os.W_OK):
         print("       no cgroup (version 1) can be made, so --memory-limit stands in for one")
         yield {"env": {"PIXRELAY_MEMORY_LIMIT": limit}}
         return
@@ -23,3 +24,16 @@ def container(limit):
     finally:
         wait_until(lambda: not (group / "cgroup.procs").read_text(), "an empty cgroup")
         group.rmdir()
+
+
+def peak_mib_of_container(service):
+    """Of all its processes together. NaN if it has no cgroup of its own."""
+    group = _group_in(Path(f"/proc/{service.process.pid}/cgroup"))
+    if group == _group_in(cgroups.MEMBERSHIP):
+        return math.nan
+    return int((group / "memory.max_usage_in_bytes").read_text()) / MIB
+
+
+def _group_in(membership):
+    groups = dict(line.split(":", 2)[1:] for line in membership.read_text().splitlines())
+    return cgroups.CGROUPS / "memory" / groups.get("memory", "").lstrip("/")

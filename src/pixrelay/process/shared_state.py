@@ -9,6 +9,8 @@ class ProcessState(ctypes.Structure):
     _fields_ = (
         ("pid", ctypes.c_int),
         ("idle_rss", ctypes.c_int64),  # in bytes, while it serves no request
+        ("claimed", ctypes.c_int64),  # by its requests
+        ("unclaimed", ctypes.c_int64),  # the RSS above idle that no claim explains
         ("has_hung", ctypes.c_bool),
     )
 

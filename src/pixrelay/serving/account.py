@@ -1,4 +1,8 @@
-"""A process's share of --memory-limit, from which requests claim memory before they use it."""
+"""The part of --memory-limit from which requests claim memory before they use it.
+
+A command's processes share it, since one of them may need most of it for a large photo. Each is
+guaranteed a small part, so that the transformer can't starve the predictor that it waits for.
+"""
 
 import asyncio
 import logging
@@ -19,6 +23,7 @@ _USABLE = 7 / 8  # the rest is for connections, small decodes and the allocator'
 _UNCLAIMED_MESSAGES = 4
 _MIN_SIZE = 64 * MIB
 _FAIR_PART = 1 / 16  # the share of the limit that models must leave for requests
+_GUARANTEED = 1 / 4  # of an equal share
 _MEASURE_EVERY = 1.0
 _MEASURE_AFTER = 16 * MIB  # RSS is also measured whenever this much has been claimed
 _TRIM_ABOVE = 256 * MIB
@@ -30,7 +35,7 @@ def memory_limit(settings: ServerSettings) -> float:
 
 
 def share_of_limit(settings: ServerSettings) -> float:
-    """The bytes that each process of this command may use."""
+    """The bytes of an equal share for each process of this command."""
     return memory_limit(settings) / len(shared_state.all_processes)
 
 
@@ -84,11 +89,20 @@ class Account(Budget):
         self._is_loading = True
         self._newly_claimed = 0.0
         self._next_trim = 0.0
-        self._unclaimed = 0.0  # the part of the RSS that no claim explains
         self._unclaimed_when_idle = 0.0
         self._state = shared_state.this_process
+        self._state.unclaimed = 0
+        self._others = [each for each in shared_state.all_processes if each is not self._state]
         take_baseline()
-        super().__init__(max(self._for_requests(), _MIN_SIZE), "--memory-limit")
+        super().__init__(self._most(), "--memory-limit")
+
+    @property
+    def held(self) -> int:
+        return self._held
+
+    @held.setter
+    def held(self, size: int) -> None:
+        self._held = self._state.claimed = size
 
     def check_size(self, claim: float) -> None:
         if claim > self.largest:
@@ -105,7 +119,9 @@ class Account(Budget):
                 malloc.trim()
                 self._next_trim = start + 10 * (monotonic() - start)  # trimming blocks the loop
             self._measure()
-        return self.size - self.held - self._unclaimed
+        guaranteed = self._guaranteed
+        beyond = sum(max(0, each.claimed + each.unclaimed - guaranteed) for each in self._others)
+        return self.size - self.held - int(self._state.unclaimed) - beyond
 
     def settle(self) -> None:
         """Takes the current RSS as the idle baseline. Call it once models have come or gone."""
@@ -131,7 +147,14 @@ class Account(Budget):
                 await asyncio.to_thread(malloc.trim)
             self._measure()
 
+    def _most(self) -> float:
+        """What this process may hold while the others need no more than they are guaranteed."""
+        share, others = max(self._for_requests(), _MIN_SIZE), len(self._others)
+        self._guaranteed = max(share * _GUARANTEED, _MIN_SIZE)
+        return share + others * (share - self._guaranteed) if share < math.inf else share
+
     def _for_requests(self) -> float:
+        """An equal share of what the idle processes leave."""
         processes = shared_state.all_processes
         idle = sum(state.idle_rss for state in processes) / len(processes)
         return self.share * _USABLE - idle - self._set_aside
@@ -143,11 +166,11 @@ class Account(Budget):
         # Requests may have been in flight when the baseline was taken, so it can still fall.
         if (rss := malloc.resident()) < self._state.idle_rss or self._is_loading:
             self._state.idle_rss = rss
-        self.resize(max(self._for_requests(), _MIN_SIZE))
+        self.resize(self._most())
         self._newly_claimed, in_use = 0, self._rss_above_idle()
         # Claims overestimate, so large ones would hide memory that a model or hook has kept.
         # Measure that while little is claimed.
         if self.held < self.reserve:
             self._unclaimed_when_idle = in_use - self.held
         unclaimed = max(0, in_use - self.held, min(self._unclaimed_when_idle, in_use))
-        self._unclaimed = min(unclaimed, self.largest)  # capped, so small requests always fit
+        self._state.unclaimed = int(min(unclaimed, self.largest))  # so small requests always fit
