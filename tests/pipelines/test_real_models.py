@@ -1,4 +1,4 @@
-"""DETR then ResNet-50 beside a plain script, and DETR's tiles beside SAHI. `-s` shows the figures."""
+"""DETR then ResNet-50 beside a plain script, and tiles beside SAHI. `-s` shows the figures."""
 
 from pathlib import Path
 

@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.pipelines.scenes import scene
 from tests.support.calls import PROTOCOLS, send
-from tests.support.colours import PRIMARIES
-from tests.support.requests import b64, ok
+from tests.support.colours import PRIMARIES, write_colours, write_patches
+from tests.support.requests import b64, ok, v1_raw
 from tests.support.services import HOPS, ROOT, environment, running, transformer_for
 from tests.support.theatre import pictures
 
@@ -124,6 +125,26 @@ def test_the_exception_is_a_model_without_a_recipe_which_needs_the_flag(released
         expected = np.array(send(old, "v1", "m", IMAGES).rows)
         assert send(told, "v1", "m", IMAGES).rows == pytest.approx(expected)
         assert [send(each, "v1", "m", IMAGES).status for each in (new, old_before_new)] == [400] * 2
+
+
+def test_the_last_transformer_leaves_pipelines_and_a_configs_tiles_to_the_predictor(
+    released, tmp_path
+):
+    models = write_patches(tmp_path / "patches"), write_colours(tmp_path / "colours")
+    (config := tmp_path / "config.yaml").write_text(
+        "models: {patches: {tile: 100}, both: {pipeline: {detect: patches, then: colours}}}"
+    )
+    photo = scene((420, 300), ("red", None, (301, 203, 305, 207)))
+    with (
+        running("predictor", *(f"--model={each}" for each in models), "--config", config) as new,
+        transformer_for(new, "grpc-v2", env=released) as old,
+    ):
+        for model in "patches", "both":
+            (boxes,) = v1_raw(old, model, photo)
+            assert ([box["label"] for box in boxes], [boxes]) == (
+                ["red"],
+                v1_raw(new, model, photo),
+            )
 
 
 @pytest.mark.parametrize("pairing", ["new", *PAIRINGS])
