@@ -1,7 +1,9 @@
 """`pixrelay evaluate` decides between two versions on labelled photos."""
 
 import csv
+import errno
 import json
+import os
 
 import pytest
 
@@ -9,14 +11,19 @@ from tests.evaluation.shapes import write_photos, write_versions
 from tests.evaluation.support import evaluate, fill
 from tests.support.colours import PRIMARIES, write_colours
 from tests.support.requests import png
-from tests.support.services import running
+from tests.support.seaweed import BUCKET, Seaweed, needs_seaweed
+from tests.support.services import run, running
 
 REFUSES = """
 class Preprocess:
     def preprocess(self, body, state, collect):
         if body.endswith(b"hard"):
             raise ValueError("too hard")
+        state["is_odd"] = body.endswith(b"odd")
         return body
+
+    def postprocess(self, data, state, collect, *, answer):
+        return [{"label": "red", "score": 1}] if state["is_odd"] else answer
 """
 VERSIONS = {
     1: "",
@@ -49,11 +56,11 @@ def photos(tmp_path):
 
 @pytest.fixture
 def compare(server, photos):
-    def run(first, second, *flags):
+    def versions(first, second, *flags):
         url, against = (f"{server}/v2/models/colours/versions/{n}" for n in (first, second))
         return evaluate(photos, "--url", url, "--against", against, *flags)
 
-    return run
+    return versions
 
 
 def report(done):
@@ -119,6 +126,40 @@ def test_a_version_gains_nothing_by_refusing_hard_photos(compare, photos, tmp_pa
     assert "Left out 1 photos that got no answer" in found["notes"]
     listed = rows(tmp_path / "m.csv")
     assert [row["against_mistake"][:9] for row in listed] == ["no answer"] * 7
+
+
+def test_a_run_that_stops_passes_no_gate_and_keeps_the_earlier_mistakes(compare, photos, tmp_path):
+    (photos / "red/odd.png").write_bytes(png("red") + b"odd")  # Its answer has no index.
+    (file := tmp_path / "m.csv").write_text("an earlier list")
+    done = compare(3, 5, "--max-drop", 0.5, "--min-accuracy", 0.5, "--mistakes", file)
+    assert (done.exit_code, done.stdout.count("fails. A partial run decides nothing")) == (1, 2)
+    assert (file.read_text(), len(rows(tmp_path / "m.1.csv"))) == ("an earlier list", 30)
+    assert "Accuracy was not measured: an answer for" in compare(3, 5).stdout
+
+
+def test_a_class_that_cant_be_listed_fails_the_gate(server, photos, monkeypatch):
+    def scandir(folder, real=os.scandir):
+        if str(folder).endswith("blue"):
+            raise PermissionError(errno.EACCES, "Permission denied")  # Root ignores chmod.
+        return real(folder)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    done = evaluate(photos, "--url", server, "--model", "colours", "--min-accuracy", 0.5)
+    assert (done.exit_code, "blue: Permission denied" in done.output) == (1, True)
+
+
+@pytest.mark.large
+@needs_seaweed
+def test_labelled_photos_may_lie_in_a_bucket(server, photos, tmp_path):
+    (photos / "red/notes.txt").write_text("no photo")
+    (photos / "red/0.png").rename(photos / "red/no suffix")
+    (tmp_path / "store").mkdir()
+    with Seaweed(tmp_path / "store") as store:
+        store.upload(photos, "val")
+        urls = "--url", f"{server}/v2/models/colours/versions/3", "--against", server
+        done = run("evaluate", f"s3://{BUCKET}/val/", *urls, "--format=json", env=store.variables)
+    found = report(done)
+    assert (found["values"], found["answered"], done.returncode) == ([0.333, 1, 0.667], 45, 0)
 
 
 def test_a_class_that_a_version_lacks_counts_against_it(compare, photos, tmp_path):

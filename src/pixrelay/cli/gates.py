@@ -45,9 +45,7 @@ def max_drop(drop: float, difference: Difference) -> Gate:
     elif verdict == "below":
         reason = f"--against is worse than --url, by more than {drop:g}."
     elif difference.high < 0:
-        reason = (
-            f"--against is worse than --url. Too few photos to decide if by more than {drop:g}."
-        )
+        reason = "--against is worse than --url. Too few photos to decide by how much."
     else:
         reason = f"Too few photos to decide whether --against is at most {drop:g} worse."
         if (needed := difference.photos_needed(drop) or 0) > difference.photos:

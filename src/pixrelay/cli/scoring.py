@@ -1,5 +1,6 @@
 """Sends a folder of photos to one model or two, and scores the answers."""
 
+import mimetypes
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
@@ -12,13 +13,14 @@ from pixrelay.cli.calling import progress_bar
 from pixrelay.cli.labelling import PHOTO_NAME, Stopped, run_in_order
 from pixrelay.cli.records import Record, printable
 from pixrelay.cli.sides import Side, connect, notes_on
-from pixrelay.cli.sources import File, Walk, path_of
+from pixrelay.cli.sources import File, Stored, Walk, path_of
 from pixrelay.errors import ModelError, StartupError
 from pixrelay.evaluation.accuracy import SIDES, Accuracy, NoLabelsError
 from pixrelay.evaluation.agreement import Agreement
 from pixrelay.evaluation.class_folders import ClassFolders
 from pixrelay.imaging.payload import media_type
 from pixrelay.process.optional import require
+from pixrelay.stores.places import is_url
 from pixrelay.stores.recordings import is_recorded_photo
 from pixrelay.tasks import task_of
 
@@ -47,7 +49,7 @@ class Findings:
 
 async def score(job: Job, url: str, **server: Any) -> Findings:
     files = [*Walk([job.place])]
-    if not (photos := {path_of(f): f for f in files if not _is_other_file(path_of(f))}):
+    if not (photos := {path_of(f): f for f in files if not _is_other_file(f)}):
         raise StartupError(f"no photos in {job.place}")
     async with AsyncExitStack() as stack:
         sides = await connect(stack, url, job.against, server, next(iter(photos.values())))
@@ -67,19 +69,24 @@ async def score(job: Job, url: str, **server: Any) -> Findings:
         except StartupError as error:
             _do_without_labels(job, found, error)
         if found.accuracy and not found.agreement:
-            photos = {path: photos[path] for path in found.accuracy.photos}
+            # A folder that can't be listed may hold labelled photos, so it has to fail the run.
+            unlisted = {p: f for p, f in photos.items() if isinstance(f, Record) and not f.is_final}
+            photos = {path: photos[path] for path in found.accuracy.photos} | unlisted
         await _run(job, sides, server["concurrency"], [*photos.values()], found)
     return found
 
 
-def _is_other_file(path: str) -> bool:
+def _is_other_file(file: File) -> bool:
     """Whether to skip it. An unreadable file, or a broken one with a photo's name, is reported."""
-    if PHOTO_NAME.search(path):
+    if PHOTO_NAME.search(path := path_of(file)):
         return False
+    if isinstance(file, Stored):  # It goes by its name, since a look inside would cost a request.
+        kind, _ = mimetypes.guess_type(f"file{Path(file.key).suffix}")
+        return not (kind or "image/").startswith(("image/", "application/octet-stream"))
     with suppress(OSError):
         if Path(path).is_file():
-            with Path(path).open("rb") as file:
-                return not media_type(file.read(256))
+            with Path(path).open("rb") as opened:
+                return not media_type(opened.read(256))
     return False
 
 
@@ -96,8 +103,14 @@ def _accuracy(job: Job, photos: list[str], files: list[str], sides: list[Side]) 
     found = [str(job.annotations)] if job.annotations else [*filter(_is_json, files)]
     if len(found) != 1:
         raise NoLabelsError(f"{job.place} has {len(found)} JSON files, and no --annotations")
+    if is_url(found[0]):
+        raise NoLabelsError(f"{found[0]} is in a bucket; copy it, and give it as --annotations")
     coco = require("pixrelay.evaluation.coco").Coco
     accuracy: Accuracy = coco(Path(found[0]), job.place, photos, [side.labels for side in sides])
+    if is_url(job.place):
+        accuracy.notes.append(
+            "In a bucket, the photos' sizes aren't checked against the annotations."
+        )
     return accuracy
 
 

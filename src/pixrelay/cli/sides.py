@@ -97,5 +97,6 @@ async def _connect(stack: AsyncExitStack, url: str, flags: dict[str, Any], photo
 
 async def _describe(url: str, server: dict[str, Any], member: str) -> ModelInfo:
     name, _, version = member.partition("/")
-    async with AsyncClient(url, **server | {"model": name, "version": version}) as client:
+    flags: dict[str, Any] = server | {"model": name, "version": version}
+    async with AsyncClient(url, **flags) as client:
         return await Pin(client).describe()

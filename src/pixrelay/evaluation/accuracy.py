@@ -93,7 +93,10 @@ class Accuracy(ABC):
 
     @abstractmethod
     def _grade(self, side: int, photo: str, answer: Any) -> Grade:
-        """Also keeps what the measurements need. `side` is the model's place in `SIDES`."""
+        """Also keeps what the measurements need. `side` is the model's place in `SIDES`.
+
+        The other model's answer may yet prove unreadable, so only the photos in `grades` count.
+        """
 
     def _note_lacking(self, side: int, classes: Sequence[str]) -> None:
         if classes:

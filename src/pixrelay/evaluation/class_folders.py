@@ -37,7 +37,7 @@ class ClassFolders(Accuracy):
         self._classes = self._classes_of(sorted({*self._folders.values()}), models)
         # A class that has a folder goes by the folder's name, whatever each model calls it.
         self._names = [{i: f for f, its in each.items() for i in its} for each in self._classes]
-        self._ranks: list[list[float]] = [[] for _ in models]
+        self._ranks: list[dict[str, float]] = [{} for _ in models]
 
     def _grade(self, side: int, photo: str, answer: Any) -> Grade:
         folder, ranked = self._folders[photo], [entry["index"] for entry in answer]
@@ -45,7 +45,7 @@ class ClassFolders(Accuracy):
             ranked = [int(answer[0]["score"] > 0.5)]
         right = self._classes[side].get(folder, ())
         rank = next((rank for rank, index in enumerate(ranked) if index in right), math.inf)
-        self._ranks[side].append(rank)
+        self._ranks[side][photo] = rank
         if not ranked:
             return Grade(confusions=[(folder, None)])
         name = self._names[side].get(ranked[0]) or str(answer[0]["label"] or ranked[0])
@@ -59,7 +59,7 @@ class ClassFolders(Accuracy):
         for top in _TOPS:
             if top == 1 or not any(0 < size <= top for size in self._sizes):
                 measure = f"top-{top} accuracy"
-                hits = [[rank < top for rank in ranks] for ranks in self._ranks]
+                hits = [[ranks[photo] < top for photo in self.grades] for ranks in self._ranks]
                 figures = [share(measure, [(hit, 1) for hit in each]) for each in hits]
                 difference = paired_shares(measure, *hits) if len(hits) == 2 else None
                 found.append(Measurement(figures, difference))
@@ -67,8 +67,8 @@ class ClassFolders(Accuracy):
 
     def classes(self) -> list[ClassScore]:
         by_folder = defaultdict(list)
-        for photo, ranks in zip(self.grades, zip(*self._ranks, strict=True), strict=True):
-            by_folder[self._folders[photo]].append(ranks)
+        for photo in self.grades:
+            by_folder[self._folders[photo]].append([ranks[photo] for ranks in self._ranks])
         return [
             ClassScore(folder, len(its), [r.count(0) / len(its) for r in zip(*its, strict=True)])
             for folder, its in by_folder.items()

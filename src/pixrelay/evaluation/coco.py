@@ -107,7 +107,7 @@ class Coco(Accuracy):
         for each in boxes:
             if each.category_id in self._numbers:
                 self._truth[paths[each.image_id]].append(each)
-        self._matches: list[list[Matches]] = [[] for _ in models]
+        self._matches: list[dict[str, Matches]] = [{} for _ in models]
 
     def _grade(self, side: int, photo: str, answer: Any) -> Grade:
         truth, categories = self._truth[photo], self._categories[side]
@@ -119,7 +119,7 @@ class Coco(Accuracy):
         true = [self._numbers[each.category_id] for each in truth]
         scores = [entry["score"] for entry in entries]
         overlaps, crowds = _overlaps(entries, truth), [each.iscrowd for each in truth]
-        self._matches[side].append(match(found, scores, true, overlaps, crowds))
+        self._matches[side][photo] = match(found, scores, true, overlaps, crowds)
 
         likely = [self._names[n] for n, score in zip(found, scores, strict=True) if score > LIKELY]
         names = [self._names[number] for number in true]
@@ -141,7 +141,8 @@ class Coco(Accuracy):
     @cached_property
     def _precisions(self) -> list[MeanAveragePrecision]:
         """Made when the results are first asked for, after the last photo."""
-        return [MeanAveragePrecision(each, len(self._names)) for each in self._matches]
+        graded = ([matches[photo] for photo in self.grades] for matches in self._matches)
+        return [MeanAveragePrecision(each, len(self._names)) for each in graded]
 
     def _uses_classifier(self, side: int, labels: BoxLabels) -> bool:
         """A pipeline's classifier has the last word, unless its detector knows more categories."""
