@@ -7,86 +7,85 @@ import pytest
 from pixrelay.errors import StartupError
 from pixrelay.serving.hooks import Hooks
 from tests.support.requests import b64, ok, png
-from tests.support.services import HOPS, every_front, running
-from tests.support.tasks import MODELS
+from tests.support.services import HOPS, ROOT, every_front
 
-HOOK = """
-import json
-import numpy as np
-
-class Preprocess:
-    def preprocess(self, body, state, collect):
-        return body if isinstance(body, bytes) else np.zeros((body["rows"], 3, 224, 224))
-
-    def postprocess(self, data, state, collect, *, answer, request):
-        # The standard library writes no numpy value, and no JSON that is already text.
-        return {"data": data, "json": json.dumps(answer), "sizes": [i.size for i in request.images]}
-"""
-SECTIONS = {
-    "classes": {},
-    "boxes": {"recipe": "imagenet", "task": "detection", "labels": ["left", "corner"]},
-    "masks": {"task": "segmentation"},
-    "vectors": {"task": "embedding", "recipe": {"mean": 0, "std": 1}},
+HOOK = ROOT / "tests/support/answer_hook.py"
+OTHER_HOOKS = {
+    "raw.py": "def postprocess(self, data, state, collect): return 'raw'",
+    "early.py": "def preprocess(self, body, state, collect): return body",
 }
-QUERIES = {
-    "classes": "top_k=2",
-    "boxes": "threshold=0.2",
-    "masks": "",
-    "vectors": "normalize=false",
-}
+TILES = "tile=200&overlap=0"
 PLACES = [("predictor", "predictor"), *((s, h) for s in ("predictor", "transformer") for h in HOPS)]
 PHOTO = png((200, 30, 90), (400, 200))
 
 
 @pytest.fixture(scope="module")
-def fronts(tmp_path_factory):
-    """NAME has no hook, and NAME-on-SERVICE has it there."""
+def fronts(task_fronts, tmp_path_factory):
+    """The predictor has the hook on `answered-NAME`, and these transformers have it on NAME."""
     folder = tmp_path_factory.mktemp("answer")
-    (folder / "hook.py").write_text(HOOK)
-    hook, models, back, front = {"preprocess": "hook.py"}, [], {}, {}
-    for name, section in SECTIONS.items():
-        own = {name: {}, f"{name}-on-predictor": hook, f"{name}-on-transformer": {}}
-        models += (f"--model={each}={MODELS[name]}" for each in own)
-        back |= {each: section | more for each, more in own.items()}
-        front[f"{name}-on-transformer"] = hook
-    for file, sections in (("back.yaml", back), ("front.yaml", front)):
-        (folder / file).write_text(json.dumps({"models": sections}))
-    with (
-        running("predictor", *models, "--engine=torch", "--config", folder / "back.yaml") as behind,
-        every_front(behind, "--config", folder / "front.yaml") as fronts,
-    ):
+    for file, method in OTHER_HOOKS.items():
+        (folder / file).write_text(f"class Preprocess:\n {method}")
+    hooks = dict.fromkeys(("classes", "boxes", "named", "masks", "towers"), str(HOOK))
+    hooks |= {"crowd": "raw.py", "figures": "early.py", "embedded": "early.py"}
+    sections = {name: {"preprocess": file} for name, file in hooks.items()}
+    (config := folder / "c.yaml").write_text(json.dumps({"models": sections}))
+    with every_front(task_fronts["predictor"], "--config", config) as fronts:
         yield fronts
 
 
 @pytest.fixture(params=PLACES, ids="-by-".join)
 def post(request, fronts):
     service, hop = request.param
-    return lambda path, **sent: fronts[hop].http.post(path.format(f"-on-{service}"), **sent)
+    prefix = "answered-" if service == "predictor" else ""
+    return lambda path, **sent: fronts[hop].http.post(path.format(prefix), **sent)
 
 
-def unhooked(fronts, name, query):
-    return ok(fronts["predictor"].http.post(f"/serve/{name}?{query}", content=PHOTO))
+def served(front, asked):
+    return ok(front.http.post(f"/serve/{asked}", content=PHOTO))
 
 
-@pytest.mark.parametrize(("name", "query"), QUERIES.items())
-def test_it_is_what_the_caller_would_have_got(fronts, post, name, query):
-    told = ok(post(f"/serve/{name}{{}}?{query}", content=PHOTO))
-    assert json.loads(told.pop("json")) == unhooked(fronts, name, query)
+@pytest.mark.parametrize(
+    "asked",
+    ["classes?top_k=2", "boxes?threshold=0.2", f"boxes?{TILES}", "named", f"named?{TILES}"],
+)
+def test_it_is_what_the_caller_would_have_got(fronts, post, asked):
+    told = ok(post(f"/serve/{{}}{asked}", content=PHOTO))
+    assert json.loads(told.pop("json")) == served(fronts["predictor"], asked)
     assert told == {"data": None, "sizes": [[400, 200]]}
+
+
+@pytest.mark.parametrize("hop", HOPS)
+@pytest.mark.parametrize("asked", ["masks", "towers?normalize=false"])
+def test_masks_and_vectors_are_plain_values_too(fronts, hop, asked):
+    assert json.loads(served(fronts[hop], asked)["json"]) == served(fronts["predictor"], asked)
 
 
 def test_each_instance_has_its_own_and_the_bodys_options_apply(post):
     instances = [{"b64": b64(png(colour))} for colour in ("red", "blue")]
     body = {"instances": instances, "parameters": {"top_k": 1}}
-    told = ok(post("/v1/models/classes{}:predict", json=body))["predictions"]
+    told = ok(post("/v1/models/{}classes:predict", json=body))["predictions"]
     assert [[c["label"] for c in json.loads(each["json"])] for each in told] == [["red"], ["blue"]]
-    assert post("/serve/classes{}?top_k=0", content=PHOTO).status_code == 400
+    assert post("/serve/{}classes?top_k=0", content=PHOTO).status_code == 400
 
 
-def test_tensors_from_preprocess_get_answers_too(post):
-    one, two = (json.loads(ok(post("/serve/boxes{}", json={"rows": n}))["json"]) for n in (1, 2))
+def test_tensors_from_preprocess_get_answers_but_no_tiles(post):
+    one, two = (json.loads(ok(post("/serve/{}boxes", json={"rows": n}))["json"]) for n in (1, 2))
     assert [each["box"] for each in one] == [{"xmin": 0, "ymin": 0, "xmax": 112, "ymax": 224}]
     assert two == [one, one]
+    refused = post(f"/serve/{{}}boxes?{TILES}", json={"rows": 1})
+    assert (refused.status_code, "take only photos" in refused.text) == (400, True)
+
+
+@pytest.mark.parametrize("name", ["figures", "embedded"])
+def test_preprocess_alone_keeps_tiles_and_pipelines(fronts, name):
+    tiled = served(fronts["predictor"], f"{name}?{TILES}")
+    assert served(fronts["v2"], f"{name}?{TILES}") == tiled != served(fronts["v2"], name)
+
+
+def test_tiles_are_refused_where_the_hook_could_only_ignore_them(fronts):
+    assert served(fronts["v2"], "crowd?tile=0") == "raw"
+    refused = fronts["v2"].http.post(f"/serve/crowd?{TILES}", content=PHOTO)
+    assert (refused.status_code, "reads raw outputs" in refused.text) == (400, True)
 
 
 @pytest.mark.parametrize(

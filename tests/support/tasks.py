@@ -5,8 +5,12 @@ import pytest
 from tests.support.services import running, transformer_for
 
 MODELS = {
-    "classes": "tests/support/tiny.py:NearestColour",
-    **dict.fromkeys(("boxes", "hooked-boxes"), "tests/pages/models.py:TwoBoxes"),
+    **dict.fromkeys(
+        ("classes", "answered-classes", "namer"), "tests/support/tiny.py:NearestColour"
+    ),
+    **dict.fromkeys(("boxes", "hooked-boxes", "answered-boxes"), "tests/pages/models.py:TwoBoxes"),
+    "finder": "tests/pages/models.py:TwoBoxes",
+    "figures": "tests/pages/models.py:Figures",
     "crowd": "tests/pages/models.py:Crowd",
     **dict.fromkeys(("masks", "cutout"), "examples/segmentation/model.py:NearestColour"),
     **dict.fromkeys(("vectors", "hooked-vectors", "raw"), "tests/pages/models.py:Tokenised"),

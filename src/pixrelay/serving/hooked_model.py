@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from pixrelay.errors import HookError, PixrelayError, StartupError
+from pixrelay.errors import BadInputError, HookError, PixrelayError, StartupError
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
 from pixrelay.protocol import jsontext, v1
-from pixrelay.protocol.options import from_envelope
+from pixrelay.protocol.options import Options, from_envelope
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving import hook_values
 from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES
@@ -80,6 +80,8 @@ class HookedModel(Servable):
         if self._inner and not (name is not None and self._hooks.has("preprocess")):
             return await self._inner.predict(call, request)
 
+        if wants_answers and self._has_tiles(request.options):
+            raise BadInputError("tile: tiles take only photos, and no other input")
         if name is None:
             value, about = hook_values.from_tensors(inputs), self._about(call, request)
             result = await self._hooks.run("process", call, value, {}, about)
@@ -117,6 +119,9 @@ class HookedModel(Servable):
         # No output becomes text if postprocess takes them as arrays, or if they become a mask.
         binary = self._reads_outputs or self._is_spatial
         options = {**options, **outer.options}
+        # A hook that takes `request` may have a `tile` of its own.
+        if self._reads_outputs and not hooks.taking_request and self._has_tiles(options):
+            raise BadInputError("tile: the model's hook reads raw outputs, and tiles have none")
         request = Request(
             inputs, binary=binary, wants=self._wants, options=options, crops=outer.crops, lone=True
         )
@@ -145,6 +150,10 @@ class HookedModel(Servable):
         call.ticket.release(OUTPUT_COPIES * byte_total(reply.outputs))
         call.ticket.claim(BUFFER_COPIES * len(answer))
         return replace(reply, outputs={}, answers=[answer])
+
+    def _has_tiles(self, options: Options) -> bool:
+        is_detector = self._inner and self.info.task == "detection"
+        return bool(is_detector and Tiling.asked_in({**self.info.tiling, **options}))
 
     async def _one_answer(self, call: Call, task: Task, reply: Reply) -> Any:
         """The task's answer for a payload. It is a list if the payload became several images."""

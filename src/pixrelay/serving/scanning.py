@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pixrelay.errors import BadInputError, LimitError, PixrelayError
-from pixrelay.imaging.geometry import Rectangle
+from pixrelay.imaging.geometry import Placement, Rectangle
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.regions import Colour, DecodedPhoto, Header, Region
@@ -101,7 +101,10 @@ class Scan:
         answers = await in_parts(len(self._files), 1, scan, WINDOW // window)
         # A bare body gets exactly one answer, even if it is JSON with several images.
         is_nested = self._request.lone and self._request.wants is Wants.ANSWERS and answers[1:]
-        return Reply(detector.info, answers=[answers] if is_nested else answers, crops=self._crops)
+        reply = Reply(detector.info, answers=[answers] if is_nested else answers, crops=self._crops)
+        # For a hook. No one tensor stands for the photo, so the photo is its own.
+        reply.placements = {at: Placement.of_tensor(*h.size) for at, h in enumerate(headers)}
+        return reply
 
     def _decode(self, file: bytes, backgrounds: set[Colour]) -> DecodedPhoto:
         decode = partial(DecodedPhoto.of, backgrounds=backgrounds)
