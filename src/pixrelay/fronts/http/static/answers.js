@@ -1,12 +1,10 @@
 // Shows an answer: as bars, on its photo, or as text.
 
-import { $, bar, isNumbers, nameOf, percent } from "./elements.js";
+import { $, bar, isNumbers, isScored, nameOf, percent } from "./elements.js";
 import { showBoxes, showMask } from "./overlays.js";
 
 const LONGEST_TEXT = 20000; // characters
 const MOST_NUMBERS = 16; // of a list that is shown whole
-
-const isScored = (entry) => typeof entry?.score === "number" && "label" in entry;
 
 /** Returns a few words for the status line, if it has any. A hook may answer anything. */
 export function showAnswer({ answer, task, preview }, mask) {
@@ -16,8 +14,7 @@ export function showAnswer({ answer, task, preview }, mask) {
   const isPicture = /^image\/(png|jpeg|webp|gif)$/.test(answer?.content_type) && answer.b64;
   $("result").classList.toggle("large", Boolean(hasBoxes || hasMask));
   $("cutoff").hidden = !hasBoxes;
-  $("boxes").replaceChildren();
-  $("classes").replaceChildren();
+  for (const id of ["boxes", "keypoints", "classes"]) $(id).replaceChildren();
   $("mask").hidden = true;
   $("file-answer").hidden = !isPicture;
   $("other").hidden = Boolean(hasBoxes || hasMask || isPicture || scored?.length);

@@ -1,13 +1,15 @@
 // Draws boxes and masks on the photo, and lists them beside it.
 
-import { $, bar, element, nameOf, percent } from "./elements.js";
+import { $, bar, colourOf, element, isNumbers, isScored, nameOf, percent } from "./elements.js";
+import { showInstanceMasks, showKeypoints, tintOf } from "./instances.js";
 
 const OVERLAY_SIDE = 1024;
 const BACKGROUNDS = [null, "background", "__background__"];
 const LABEL_ROWS = [0, -1, 1, -2, 2, -3, 3, -4, 4]; // from its box's top, the nearest first
+const LISTED_CLASSES = 3; // of a pipeline's classifier, for each box
 
-// The golden angle keeps neighbouring classes apart.
-const colourOf = (entry) => `hsl(${(entry.index * 137.5) % 360} 85% 60%)`;
+const captionOf = (entry) => `${nameOf(entry)} ${Math.round(entry.score * 100)}%`;
+const classesOf = ({ classes }) => (Array.isArray(classes) ? classes.filter(isScored) : []);
 const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 
 /** The boxes are in the pixels of the upright photo, whose size the preview states. */
@@ -15,7 +17,11 @@ export function showBoxes(entries, preview) {
   const threshold = $("threshold").valueAsNumber;
   const shown = entries.filter((entry) => entry.score > threshold);
   $("threshold-value").textContent = threshold.toFixed(2);
-  $("classes").append(...shown.map((each) => bar(nameOf(each), each.score, percent(each.score), colourOf(each))));
+  $("classes").append(...shown.map(listed));
+  if (preview) {
+    showInstanceMasks(shown, preview);
+    showKeypoints(shown, preview);
+  }
   for (const entry of preview ? shown : []) {
     const { xmin, ymin, xmax, ymax } = entry.box;
     const { width, height } = preview;
@@ -23,11 +29,21 @@ export function showBoxes(entries, preview) {
     const insets = [ymin / height, 1 - xmax / width, 1 - ymax / height, xmin / width];
     box.style.inset = insets.map((share) => `${100 * share}%`).join(" ");
     box.style.setProperty("--accent", colourOf(entry));
-    box.append(element("span", `${nameOf(entry)} ${Math.round(entry.score * 100)}%`));
+    const [best] = classesOf(entry);
+    box.append(element("span", captionOf(entry) + (best ? ` (${captionOf(best)})` : "")));
     $("boxes").prepend(box); // the best on top
   }
   placeLabels();
   return `${shown.length} ${shown.length === 1 ? "box" : "boxes"}`;
+}
+
+/** A box's bar, and under it what a pipeline's second model made of its crop. */
+function listed(entry) {
+  const item = bar(nameOf(entry), entry.score, percent(entry.score), colourOf(entry));
+  const notes = classesOf(entry).slice(0, LISTED_CLASSES).map(captionOf);
+  if (isNumbers(entry.embedding)) notes.push(`a vector of ${entry.embedding.length} numbers`);
+  if (notes.length) item.append(element("small", notes.join(" · ")));
+  return item;
 }
 
 /** The best box chooses first. A label that finds no free place is only in the list. */
@@ -83,11 +99,7 @@ export function showMask(classes, picture) {
   const [width, height] = [picture.width, picture.height].map((side) => Math.ceil(side * scale));
   const context = Object.assign($("mask"), { width, height }).getContext("2d", { willReadFrequently: true });
   const tints = new Uint32Array(256);
-  for (const entry of tinted) {
-    context.fillStyle = colourOf(entry);
-    context.fillRect(0, 0, 1, 1);
-    tints[entry.index] = new Uint32Array(context.getImageData(0, 0, 1, 1).data.buffer)[0];
-  }
+  for (const entry of tinted) tints[entry.index] = tintOf(context, entry);
   context.imageSmoothingEnabled = false; // a blend of two indexes would be a third class
   context.drawImage(picture, 0, 0, width, height);
   const pixels = context.getImageData(0, 0, width, height);

@@ -17,6 +17,7 @@ let files = [];
 let results = []; // one for each file: its answer, or why it has none
 let shown = null;
 let isStale = false; // newer results are on their way
+let followsSlider = false; // the photos are sent again for each threshold
 let current = new AbortController();
 let ranking = new AbortController();
 
@@ -82,9 +83,16 @@ async function connect() {
     const isWanted = files.length || states[model] === "ready";
     if (isWanted && states[model] === "unloaded") say(`Loading ${model}…`);
     const about = isWanted ? (await call(`v2/models/${encodeURIComponent(model)}`, { signal })).body : {};
-    const { task, traffic, text_tower: tower } = about.properties ?? {};
+    const { task, traffic, pipeline, tiling: configured, text_tower: tower } = about.properties ?? {};
     $("search").hidden = !(tower && task === "embedding");
-    if (files.length) await predict({ model, task, hasVersions: Boolean(traffic) }, signal);
+    $("tiling").hidden = task !== "detection";
+    const tiling = $("tiling").hidden ? [] : tilingOptions();
+    // Usually, every box that the slider could show comes at once. But a pipeline would run its second
+    // model on each of them, and tiles would merge the faint boxes into the others.
+    followsSlider = Boolean(pipeline || configured || tiling.length);
+    const threshold = task === "detection" ? [`threshold=${$("threshold")[followsSlider ? "value" : "min"]}`] : [];
+    const query = `?${["crops=true", "previews=true", ...threshold, ...tiling].join("&")}`;
+    if (files.length) await predict({ model, task, hasVersions: Boolean(traffic), tiling, query }, signal);
     else say("");
   } catch (error) {
     if (signal.aborted) return;
@@ -94,6 +102,11 @@ async function connect() {
       setTimeout(() => signal.aborted || connect(), RETRY_MS);
     }
   }
+}
+
+/** Each as `name=value`, which both a query and Python take. */
+function tilingOptions() {
+  return ["tile", "overlap"].filter((id) => $(id).value).map((id) => `${id}=${$(id).valueAsNumber}`);
 }
 
 async function predict(about, signal) {
@@ -106,12 +119,12 @@ async function predict(about, signal) {
   results = sent;
   setStale(false);
   const first = firstAnswered(results);
-  $("version").textContent = first?.hasVersions ? `of version ${first.version}` : "";
   $("photos").replaceChildren(...results.map(tab));
   $("photos").hidden = results.length < 2;
   showLikeness(results);
   showRanking(results, null);
-  await Promise.all([show(first ?? results[0]), rank()]);
+  const same = results.find(({ file, error }) => file === shown?.file && !error); // under other options
+  await Promise.all([show(same ?? first ?? results[0]), rank()]);
 }
 
 function firstAnswered(some) {
@@ -127,26 +140,26 @@ async function ask(model, first, query, body, signal) {
     throw error.status === 404 ? replaced : error;
   });
   const [version, digest] = ["X-Model-Version", "X-Model-Digest"].map((name) => reply.headers.get(name));
-  if (first && (version !== first.version || digest !== first.digest)) throw replaced;
-  return { ...reply, version, digest };
+  // A pipeline draws its models' versions for each request, so each photo names its own.
+  const members = decodeURIComponent(reply.headers.get("X-Pipeline-Models") ?? "");
+  if (first && (version !== first.version || (digest !== first.digest && !members))) throw replaced;
+  return { ...reply, version, digest, members };
 }
 
 const isAboutServer = (error) => [401, 429, 503].includes(error.status);
 const reasonOf = (error) => error.message.replace(/^instances\[0\]: /, "");
 
 /** Throws an error that is about the server. One about this file is returned. */
-async function send(file, { model, task }, first, signal) {
+async function send(file, { model, query }, first, signal) {
   const data = await file.arrayBuffer().catch(() => null);
   if (!data) return { error: "it can't be read. If it is a folder, drop the photos that are in it." };
-  // Every box that the slider could show comes at once.
-  const query = `?crops=true&previews=true${task === "detection" ? `&threshold=${$("threshold").min}` : ""}`;
   try {
     const started = performance.now();
-    const { body, headers, version, digest } = await ask(model, first, query, data, signal);
+    const { body, headers, ...answeredBy } = await ask(model, first, query, data, signal);
     const [timing, roundTrip] = [headers.get("Server-Timing") ?? "", performance.now() - started];
     const [answer, crop, preview] = [body.predictions[0], body.crops?.[0], body.previews?.[0]];
     const url = preview && `data:image/jpeg;base64,${preview.b64}`;
-    return { answer, crop, preview, url, timing, roundTrip, version, digest };
+    return { answer, crop, preview, url, timing, roundTrip, ...answeredBy };
   } catch (error) {
     if (signal.aborted || isAboutServer(error)) throw error;
     const isJson = error.status === 400 && /^\s*[[{]/.test(await file.slice(0, 64).text());
@@ -199,6 +212,8 @@ async function show(result) {
   $("crop").hidden = $("timing-note").hidden = !hasCrop;
   $("pictures").hidden = !hasPhoto && !hasCrop;
   $("result").hidden = false;
+  const by = [result.hasVersions && `of version ${result.version}`, result.members && `from ${result.members}`];
+  $("version").textContent = by.filter(Boolean).join(" ");
   const gist = showAnswer(result, mask);
   showStages(result.timing, result.roundTrip);
   showSnippets(result, Boolean(key));
@@ -242,6 +257,8 @@ $("model").addEventListener("change", () => {
   connect();
 });
 for (const id of ["threshold", "pinned"]) $(id).addEventListener("input", () => show(shown));
+$("threshold").addEventListener("change", () => followsSlider && connect());
+$("tiling").addEventListener("change", connect);
 $("text").addEventListener("input", () => rank(TYPING_MS));
 $("search").addEventListener("submit", (event) => {
   event.preventDefault();

@@ -11,8 +11,8 @@ function shellWord(text) {
 }
 
 /** The key itself stays out of them: they get pasted into chats and screenshots. */
-export function showSnippets({ file, model, version, hasVersions }, needsKey) {
-  const threshold = $("cutoff").hidden ? "" : `threshold=${$("threshold").value}`;
+export function showSnippets({ file, model, version, hasVersions, tiling }, needsKey) {
+  const options = [...($("cutoff").hidden ? [] : [`threshold=${$("threshold").value}`]), ...tiling];
   const pinned = hasVersions && $("pinned").checked ? version : "";
   $("pin").hidden = !hasVersions;
   $("pin-label").textContent = `Always ask version ${version}`;
@@ -23,7 +23,7 @@ export function showSnippets({ file, model, version, hasVersions }, needsKey) {
   $("curl").textContent = [
     `curl --data-binary ${shellWord(`@${file.name}`)}`,
     ...(needsKey ? ['-H "X-API-Key: $PIXRELAY_API_KEY"'] : []),
-    shellWord(base + route(model, pinned) + (threshold && `?${threshold}`)),
+    shellWord(base + route(model, pinned) + (options.length ? `?${options.join("&")}` : "")),
   ].join(" \\\n  ");
   const names = [base.slice(0, -1), ...($("model").hidden ? [] : [model])];
   const settings = names.map((text) => JSON.stringify(text));
@@ -33,7 +33,7 @@ export function showSnippets({ file, model, version, hasVersions }, needsKey) {
     ...(needsKey ? ["import os"] : []),
     "import pixrelay",
     `client = pixrelay.Client(${settings.join(", ")})`,
-    `print(client.predict(${JSON.stringify(file.name)}${threshold && `, ${threshold}`}))`,
+    `print(client.predict(${[JSON.stringify(file.name), ...options].join(", ")}))`,
   ].join("\n");
 }
 
