@@ -1,10 +1,12 @@
-"""Saves each photo with its boxes or its mask, as the playground draws them."""
+"""Saves each photo with its boxes, masks and keypoints, as the playground draws them."""
 
 import io
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
 from pixrelay.cli.files import write_atomically
-from pixrelay.cli.records import Record, name_of, printable
+from pixrelay.cli.records import Record, best_class, name_of, printable
 from pixrelay.errors import BadInputError, StartupError
+from pixrelay.imaging import run_lengths
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.settings import ServerSettings
@@ -23,6 +26,15 @@ from pixrelay.settings import ServerSettings
 _SIDE = 16384  # The longest side that a recipe allows.
 _FULL_SIZE = Recipe(mode="fit", size=(_SIDE, _SIDE), enlarge=False)
 _BACKGROUNDS = (None, "background", "__background__")
+_OPACITY = 128  # of a mask's tint
+_LEAST_SCORE = 0.5  # of a keypoint that is drawn
+# COCO's skeleton, as chains of keypoints. The playground's instances.js has the same.
+_SKELETON = (
+    "left_ankle left_knee left_hip right_hip right_knee right_ankle",
+    "left_wrist left_elbow left_shoulder right_shoulder right_elbow right_wrist",
+    "left_hip left_shoulder left_ear left_eye nose right_eye right_ear right_shoulder right_hip",
+    "left_eye right_eye",
+)
 
 
 class Drawings:
@@ -52,8 +64,12 @@ class Drawings:
             picture = Image.fromarray(pixels.transpose(1, 2, 0))
             if record.shares:
                 _tint(picture, record.answer["mask"], record.shares)
-            for entry in reversed(record.boxes):  # the best on top
-                _frame(picture, entry, picture.width / placement.size[0])
+            for draw in (_instance_mask, _keypoints, _frame):
+                for entry in reversed(record.boxes):  # the best on top
+                    draw(picture, entry, picture.width / placement.size[0])
+        except (LookupError, TypeError, ValueError) as error:  # a hook may answer anything
+            problem = f"a mask or keypoints in a form that --draw doesn't know ({error!r})"
+            raise BadInputError(printable(f"{record.path} got {problem}")) from None
         except OSError as error:
             raise StartupError(f"can't draw {printable(str(file))}: {error}") from None
         save = partial(picture.save, format="PNG", compress_level=1, pnginfo=self._signature)
@@ -72,12 +88,42 @@ def _colour(index: int) -> tuple[int, ...]:
     return ImageColor.getrgb(f"hsl({index * 137.5 % 360}, 85%, 60%)")
 
 
+def _line_width(picture: Image.Image) -> int:
+    return max(2, max(picture.size) // 250)
+
+
+def _instance_mask(picture: Image.Image, entry: dict[str, Any], scale: float) -> None:
+    if "mask" not in entry:
+        return
+    pixels, left, top = run_lengths.decode(entry["mask"])
+    if pixels.size:
+        opacity = Image.fromarray(pixels * np.uint8(_OPACITY))
+        size = math.ceil(opacity.width * scale), math.ceil(opacity.height * scale)
+        corner = round(left * scale), round(top * scale)
+        picture.paste(_colour(entry["index"]), corner, opacity.resize(size))
+
+
+def _keypoints(picture: Image.Image, entry: dict[str, Any], scale: float) -> None:
+    draw, colour, line = ImageDraw.Draw(picture), _colour(entry["index"]), _line_width(picture)
+    seen = [
+        (point["name"], (point["x"] * scale, point["y"] * scale))
+        for point in entry.get("keypoints", ())
+        if point["score"] > _LEAST_SCORE
+    ]
+    named = dict(seen)
+    for bone in (pair for chain in _SKELETON for pair in pairwise(chain.split())):
+        if all(name in named for name in bone):
+            draw.line([named[name] for name in bone], colour, line)
+    for _, place in seen:
+        draw.circle(place, 2 * line, colour, "black", line // 2)
+
+
 def _frame(picture: Image.Image, entry: dict[str, Any], scale: float) -> None:
     draw, colour = ImageDraw.Draw(picture), _colour(entry["index"])
     box = [entry["box"][edge] * scale for edge in ("xmin", "ymin", "xmax", "ymax")]
-    line = max(2, max(picture.size) // 250)
+    line = _line_width(picture)
     draw.rectangle(box, outline=colour, width=line)
-    text = f" {printable(name_of(entry))} {entry['score']:.0%} "
+    text = printable(f" {name_of(entry)} {entry['score']:.0%}{best_class(entry)} ")
     font = ImageFont.load_default(7 * line)
     width = draw.textlength(text, font)
     left, top = max(0, min(box[0], picture.width - width)), box[1]
@@ -91,6 +137,6 @@ def _tint(picture: Image.Image, mask: str, classes: list[dict[str, Any]]) -> Non
     tints = np.zeros((1 << 16, 4), np.uint8)
     for entry in classes:
         if entry["index"] or entry["label"] not in _BACKGROUNDS:
-            tints[entry["index"]] = *_colour(entry["index"]), 128
+            tints[entry["index"]] = *_colour(entry["index"]), _OPACITY
     layer = Image.fromarray(tints[np.asarray(indexes)])
     picture.paste(layer, mask=layer)

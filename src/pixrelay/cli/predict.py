@@ -69,7 +69,7 @@ def _shard(_context: object, _option: object, text: str) -> tuple[int, int]:
     "--draw",
     type=click.Path(file_okay=False, writable=True, path_type=Path),
     metavar="DIR",
-    help="Also save each photo here, with its boxes or mask.",
+    help="Also save each photo here, with its boxes, masks and keypoints.",
 )
 @server_options
 def predict(

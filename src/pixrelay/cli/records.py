@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 _FORMULA = re.compile('(^|;)(?=[\\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 _CLASS = ("label", "index", "score")
 _EDGES = {"xmin", "ymin", "xmax", "ymax"}
+_ON_A_BOX = {"classes", "embedding", "mask", "keypoints"}  # what a box may also have
 _WIDEST_PATH = 60
 
 
@@ -34,7 +35,7 @@ class Record:
     @property
     def boxes(self) -> list[dict[str, Any]]:
         """Empty unless the answer is a detector's."""
-        entries = _entries(self.answer, "score", "box")
+        entries = _entries(self.answer, "score", "box", optional=_ON_A_BOX)
         fit = (isinstance(e["box"], dict) and e["box"].keys() == _EDGES for e in entries)
         return entries if all(fit) else []
 
@@ -49,15 +50,18 @@ class Record:
         """Each class, box or part of the mask, with its score or share."""
         entries = self.classes or self.boxes or self.shares
         return [
-            (name_of(entry), entry["score" if "score" in entry else "share"]) for entry in entries
+            (name_of(entry) + best_class(entry), entry["score" if "score" in entry else "share"])
+            for entry in entries
         ]
 
 
-def _entries(answer: Any, figure: str, *others: str) -> list[dict[str, Any]]:
+def _entries(
+    answer: Any, figure: str, *others: str, optional: Iterable[str] = ()
+) -> list[dict[str, Any]]:
     """The answer if it is a list of such entries, else empty. A hook may answer anything."""
     keys, entries = {"label", "index", figure, *others}, answer if isinstance(answer, list) else []
     fit = (
-        isinstance(e, dict) and e.keys() == keys and isinstance(e[figure], int | float)
+        isinstance(e, dict) and e.keys() - optional == keys and isinstance(e[figure], int | float)
         for e in entries
     )
     return entries if all(fit) else []
@@ -69,6 +73,12 @@ def is_vector(answer: Any) -> bool:
 
 def name_of(entry: dict[str, Any]) -> str:
     return str(entry["label"] or entry["index"])
+
+
+def best_class(box: dict[str, Any]) -> str:
+    """What a pipeline's classifier took the box for, as words to follow the box's own."""
+    classes = _entries(box.get("classes"), "score")
+    return f" ({name_of(classes[0])} {classes[0]['score']:.0%})" if classes else ""
 
 
 def printable(text: str) -> str:

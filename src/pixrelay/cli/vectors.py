@@ -31,6 +31,8 @@ class Vectors:
         if record.error:
             click.echo(f"{path}: {printable(record.error)}", err=True)
             return
+        if record.boxes:
+            raise BadInputError("FILE.npy has one vector for each photo; boxes need --output DIR/")
         if not is_vector(answer):
             raise BadInputError("--output needs vectors; start the server with --task embedding")
         if self._rows and len(answer) != len(self._rows[0]):

@@ -247,6 +247,9 @@ class AsyncClient:
             # During a rollout, an older pod may be at the same address. The fingerprint makes it
             # refuse the request.
             asked["fingerprint"] = model.fingerprint
+        if "tile" in options and not (model.info.task == "detection" or model.info.hooked):
+            self._model = None
+            raise errors.BadInputError(f"tile: {model.name} is no detector of a pixrelay server")
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
