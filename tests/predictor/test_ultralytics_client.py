@@ -33,3 +33,11 @@ def test_the_config_holds_the_metadata_also_from_the_cache(tmp_path, form):
     for _ in range(2):
         config = config_of(load(file, cache_dir=tmp_path / "cache"))["config"]
         assert ast.literal_eval(config["parameters"]["metadata"]["string_value"]) == STORED[form]
+
+
+def test_an_export_that_is_served_at_one_size_is_not_called_dynamic(tmp_path):
+    file = yolo_file(tmp_path, "torchscript", "yolov8", V8 | {"args": {"dynamic": True}})
+    config = config_of(load(file, engine="torch"))["config"]
+    assert config["input"][0]["dims"] == ["3", "192", "256"]
+    metadata = ast.literal_eval(config["parameters"]["metadata"]["string_value"])
+    assert metadata["args"] == {"dynamic": False}

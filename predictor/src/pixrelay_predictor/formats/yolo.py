@@ -39,9 +39,8 @@ def described_by_metadata(
     if not (shape := input_shape(metadata)):
         return None
     facts = replace(facts, inputs=facts.inputs or (TensorSpec("FP32", (-1, *shape[1:])),))
-    if "task" in metadata:  # The description names a path on the machine that trained it.
-        public = {key: value for key, value in metadata.items() if key != "description"}
-        facts = replace(facts, yolo_metadata=repr(public))
+    if "task" in metadata:
+        facts = replace(facts, yolo_metadata=_for_its_client(metadata, facts.inputs[0]))
     first = next(iter(output_shapes.values()), ())
     task = metadata.get("task") or _yolov5s_task(output_shapes)
     with _reading():
@@ -61,6 +60,16 @@ def described_by_metadata(
             facts = facts.decided(_ORIGIN, recipe=_recipe(facts, shape, LETTERBOX))
             return _as_tensors(facts, task, overrides)
     return facts.decided(_ORIGIN, recipe=recipe, labels=labels)
+
+
+def _for_its_client(metadata: Metadata, served: TensorSpec) -> str:
+    """The description is left out, since it names a path on the machine that trained the model."""
+    public = {key: value for key, value in metadata.items() if key != "description"}
+    with _reading():
+        # The client would send other sizes than the one at which we serve a TorchScript export.
+        if (args := _value(public.get("args", {}))).get("dynamic") and -1 not in served.shape[-2:]:
+            public["args"] = args | {"dynamic": False}
+    return repr(public)
 
 
 def input_shape(metadata: Metadata) -> tuple[int, ...] | None:
