@@ -47,6 +47,8 @@ def test_every_setting_is_a_flag_its_underscore_spelling_and_a_variable(parse, c
             text = str(not setting.default)
         elif choices := getattr(accepts, "choices", ()):
             text = next(choice for choice in choices if choice != setting.default)
+        elif getattr(accepts, "max", None) == 1:
+            text = "0.7"
         else:
             text = __file__ if getattr(accepts, "exists", False) else "7"
         value = parse(command, f"--{name.replace('_', '-')}", text)[name]
