@@ -6,6 +6,7 @@ import pytest
 
 from tests.interop import test_huggingface_client as hub
 from tests.interop.test_openai_client import client, message, vectors_in
+from tests.support.calls import metric
 from tests.support.requests import b64, ok
 from tests.support.services import ROOT
 from tests.support.tasks import towers_folder
@@ -69,3 +70,19 @@ def test_zero_shot_classification(task_front, reference, options):
     query = {"candidate_labels": LABELS, **options}
     by_query = ok(task_front.http.post("/serve/towers", params=query, content=PHOTO.read_bytes()))
     assert {each["label"]: each["score"] for each in by_query} == theirs
+
+
+def test_zero_shot_has_a_top_score_whatever_the_threshold_and_a_vector_has_none(task_front):
+    def post(**query):
+        path = "/v1/models/towers:predict"
+        return ok(task_front.http.post(path, params=query, content=PHOTO.read_bytes()))
+
+    def totals():
+        parts = "version_top_score_count", "version_top_score_sum"
+        return np.array([metric(task_front, part, model="towers") for part in parts])
+
+    before = totals()
+    best = max(each["score"] for each in post(candidate_labels=LABELS)["predictions"][0])
+    assert post(candidate_labels=LABELS, threshold=1)["predictions"] == [[]]
+    post()
+    assert totals() - before == pytest.approx([2, 2 * best], rel=1e-3)

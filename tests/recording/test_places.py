@@ -10,13 +10,15 @@ import pytest
 from prometheus_client import REGISTRY
 
 from pixrelay.errors import StartupError
+from pixrelay.protocol.texts import text_payload
 from pixrelay.serving.recording import recorder, writers
-from pixrelay.serving.recording.samples import Sample, photos_of
+from pixrelay.serving.recording.samples import Sample, may_hold_a_photo, photos_of
 from pixrelay.settings import MIB, PredictorSettings
 from pixrelay.stores import StoreFullError
 from pixrelay.stores.recordings import folder_for, is_recorded_photo
 from tests.support.in_process import serving
 from tests.support.recordings import bytes_in, heavy_photo, lines_in
+from tests.support.requests import b64
 
 PHOTO = heavy_photo(50_000)
 
@@ -54,6 +56,19 @@ def test_writers_that_share_a_folder_keep_to_its_limit_and_delete_nothing(tmp_pa
     shutil.rmtree(tmp_path)
     assert write(restarted) == [(4, None)]
     assert json.loads((tmp_path / "pixrelay-recording.json").read_text())["format_version"] == 1
+
+
+def test_a_writer_that_runs_out_of_time_leaves_no_photo_without_its_answer(tmp_path, monkeypatch):
+    (writer := writers.writer_for(str(tmp_path), MIB)).deadline = 1.5
+    monkeypatch.setattr(writers, "monotonic", lambda: len([*tmp_path.glob("m/*/*.png")]))
+    [(written, error)] = write(writer)
+    assert written == len(lines_in(tmp_path)) == 2
+    assert "the service is stopping" in str(error)
+
+
+def test_a_text_is_no_photo_even_if_it_is_base64_of_one():
+    assert may_hold_a_photo(b64(PHOTO).encode())
+    assert not may_hold_a_photo(text_payload(b64(PHOTO)))
 
 
 @pytest.mark.parametrize("name", ["..", "a/../b", ".hidden", "", "é\n", "x" * 300, "_other2"])

@@ -136,6 +136,7 @@ class Recorder:
     async def close(self) -> None:
         """Writes what is queued, unless the store is too slow for the grace period."""
         self._is_closing = True
+        self._writer.deadline = monotonic() + _FLUSH_SECONDS * 3 / 4
         self._is_due.set()
         try:
             await asyncio.wait_for(self._writing, _FLUSH_SECONDS)

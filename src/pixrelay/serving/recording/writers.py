@@ -33,8 +33,7 @@ _MISTYPED_URL = re.compile(r"(?i)(?!file://)(s3|gs|az|as|https?|file)(:|//)")
 _BLOCK = 4096  # the least that a file takes on a disk
 _MARKER_BYTES = 128  # it is padded, so that it can be rewritten in place, even on a full disk
 _COUNT_EVERY = 5.0  # seconds between two counts of a full folder, at least
-# Uploads in a burst cost SeaweedFS 2.3 ms of CPU each, and one at a time 4.9 ms.
-_UPLOADS_AT_ONCE = 32
+_UPLOADS_AT_ONCE = 32  # one at a time, each costs SeaweedFS nearly twice the CPU
 _UPLOAD_TIMEOUT = 60
 _PHOTO_ATTEMPTS = 5  # over about 4 s
 _ANSWERS_ATTEMPTS = 120  # over about 8 minutes, because their photos are there already
@@ -48,6 +47,7 @@ class Outcome(NamedTuple):
 
 class Writer(ABC):
     address: str
+    deadline = math.inf  # no photo is begun after this, so that those written get their answers
 
     @abstractmethod
     def check(self) -> None:
@@ -55,6 +55,10 @@ class Writer(ABC):
 
     @abstractmethod
     async def write(self, photos: list[Photo]) -> Outcome: ...
+
+    def _check_deadline(self) -> None:
+        if monotonic() > self.deadline:
+            raise StoreError(f"{self.address} is too slow, and the service is stopping")
 
 
 def writer_for(place: str, limit: int) -> Writer:
@@ -90,6 +94,7 @@ class FolderWriter(Writer):
                 stored = []
                 try:
                     for photo in fitting:
+                        self._check_deadline()
                         self._folder.create(photo.file.path, photo.file.content)
                         stored.append(photo)
                 finally:
@@ -179,6 +184,7 @@ class BucketWriter(Writer):
         async def upload() -> None:
             try:
                 while not errors and (photo := next(waiting, None)):
+                    self._check_deadline()
                     await self._put(photo.file, _PHOTO_ATTEMPTS)
                     stored.append(photo)
             except StoreError as error:
