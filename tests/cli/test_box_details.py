@@ -59,6 +59,14 @@ def test_masks_and_keypoints_are_drawn_on_the_upright_photo(front, photo, tmp_pa
     assert not is_solid("left_knee", "right_knee")
 
 
+def test_labels_do_not_cover_each_other(photo, tmp_path):
+    box = {"xmin": 100, "ymin": 100, "xmax": 800, "ymax": 500}
+    entries = [{"label": "a long name", "index": i, "score": 0.9, "box": box} for i in range(3)]
+    Drawings(tmp_path / "out", [photo]).add(Record(str(photo), entries))
+    counts = sorted(Image.open(tmp_path / "out/a.jpg.png").getcolors(1 << 16), reverse=True)
+    assert [count > 3000 for count, _ in counts[:5]] == [True] * 4 + [False]  # with the photo's
+
+
 def test_a_hooks_own_form_of_mask_is_refused_by_name(front, photo, tmp_path):
     (entry,) = record_of(front, "boxes", photo).answer
     with pytest.raises(pixrelay.BadInputError, match=r"a\.jpg got a mask or keypoints in a form"):

@@ -19,6 +19,7 @@ from pixrelay.cli.files import write_atomically
 from pixrelay.cli.records import Record, best_class, name_of, printable
 from pixrelay.errors import BadInputError, StartupError
 from pixrelay.imaging import run_lengths
+from pixrelay.imaging.geometry import EDGES, Rectangle
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.settings import ServerSettings
@@ -27,6 +28,7 @@ _SIDE = 16384  # The longest side that a recipe allows.
 _FULL_SIZE = Recipe(mode="fit", size=(_SIDE, _SIDE), enlarge=False)
 _BACKGROUNDS = (None, "background", "__background__")
 _OPACITY = 128  # of a mask's tint
+_LABEL_ROWS = (0, -1, 1, -2, 2)  # from its box's top, the nearest first
 _LEAST_SCORE = 0.5  # of a keypoint that is drawn
 # COCO's skeleton, as chains of keypoints. The playground's instances.js has the same.
 _SKELETON = (
@@ -64,9 +66,11 @@ class Drawings:
             picture = Image.fromarray(pixels.transpose(1, 2, 0))
             if record.shares:
                 _tint(picture, record.answer["mask"], record.shares)
+            scale = picture.width / placement.size[0]
             for draw in (_instance_mask, _keypoints, _frame):
                 for entry in reversed(record.boxes):  # the best on top
-                    draw(picture, entry, picture.width / placement.size[0])
+                    draw(picture, entry, scale)
+            _labels(picture, record.boxes, scale)
         except (LookupError, TypeError, ValueError) as error:  # a hook may answer anything
             problem = f"a mask or keypoints in a form that --draw doesn't know ({error!r})"
             raise BadInputError(printable(f"{record.path} got {problem}")) from None
@@ -119,16 +123,31 @@ def _keypoints(picture: Image.Image, entry: dict[str, Any], scale: float) -> Non
 
 
 def _frame(picture: Image.Image, entry: dict[str, Any], scale: float) -> None:
-    draw, colour = ImageDraw.Draw(picture), _colour(entry["index"])
-    box = [entry["box"][edge] * scale for edge in ("xmin", "ymin", "xmax", "ymax")]
-    line = _line_width(picture)
-    draw.rectangle(box, outline=colour, width=line)
-    text = printable(f" {name_of(entry)} {entry['score']:.0%}{best_class(entry)} ")
-    font = ImageFont.load_default(7 * line)
-    width = draw.textlength(text, font)
-    left, top = max(0, min(box[0], picture.width - width)), box[1]
-    draw.rectangle((left, top, left + width, top + 9 * line), fill=colour)
-    draw.text((left, top), text, "black", font)
+    box = [entry["box"][edge] * scale for edge in EDGES]
+    ImageDraw.Draw(picture).rectangle(box, None, _colour(entry["index"]), _line_width(picture))
+
+
+def _labels(picture: Image.Image, boxes: list[dict[str, Any]], scale: float) -> None:
+    """The best box chooses its place first. A label that finds no free one lies under others."""
+    draw, line = ImageDraw.Draw(picture), _line_width(picture)
+    font, height = ImageFont.load_default(7 * line), 9 * line
+    placed: list[tuple[Rectangle, str, int]] = []
+    for entry in boxes:
+        text = printable(f" {name_of(entry)} {entry['score']:.0%}{best_class(entry)} ")
+        width = round(draw.textlength(text, font))
+        x, y = (round(entry["box"][edge] * scale) for edge in ("xmin", "ymin"))
+        left = max(0, min(x, picture.width - width))
+        tops = (max(0, min(y + row * height, picture.height - height)) for row in _LABEL_ROWS)
+        places = [(left, top, left + width, top + height) for top in tops]
+        free = (place for place in places if not any(_overlap(place, p) for p, _, _ in placed))
+        placed.append((next(free, places[0]), text, entry["index"]))
+    for place, text, index in reversed(placed):
+        draw.rectangle(place, _colour(index))
+        draw.text(place[:2], text, "black", font)
+
+
+def _overlap(a: Rectangle, b: Rectangle) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
 
 
 def _tint(picture: Image.Image, mask: str, classes: list[dict[str, Any]]) -> None:
