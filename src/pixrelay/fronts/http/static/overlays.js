@@ -40,7 +40,8 @@ export function showBoxes(entries, preview) {
 /** A box's bar, and under it what a pipeline's second model made of its crop. */
 function listed(entry) {
   const item = bar(nameOf(entry), entry.score, percent(entry.score), colourOf(entry));
-  const notes = classesOf(entry).slice(0, LISTED_CLASSES).map(captionOf);
+  const likely = classesOf(entry).filter(({ score }, rank) => !rank || score >= 0.005); // others would read 0%
+  const notes = likely.slice(0, LISTED_CLASSES).map(captionOf);
   if (isNumbers(entry.embedding)) notes.push(`a vector of ${entry.embedding.length} numbers`);
   if (notes.length) item.append(element("small", notes.join(" · ")));
   return item;
