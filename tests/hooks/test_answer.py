@@ -83,7 +83,7 @@ def test_preprocess_alone_keeps_tiles_and_pipelines(fronts, name):
 
 
 def test_tiles_are_refused_where_the_hook_could_only_ignore_them(fronts):
-    assert served(fronts["v2"], "crowd?tile=0") == "raw"
+    assert served(fronts["v2"], "crowd?tile=0") == served(fronts["v2"], "crowd?overlap=64") == "raw"
     refused = fronts["v2"].http.post(f"/serve/crowd?{TILES}", content=PHOTO)
     assert (refused.status_code, "reads raw outputs" in refused.text) == (400, True)
 

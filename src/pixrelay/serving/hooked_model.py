@@ -119,8 +119,9 @@ class HookedModel(Servable):
         # No output becomes text if postprocess takes them as arrays, or if they become a mask.
         binary = self._reads_outputs or self._is_spatial
         options = {**options, **outer.options}
-        # A hook that takes `request` may have a `tile` of its own.
-        if self._reads_outputs and not hooks.taking_request and self._has_tiles(options):
+        # A hook may have a `tile` of its own, which it reads from `request` or from the body.
+        unseen = outer.options if hooks.has("preprocess") else options
+        if self._reads_outputs and not hooks.taking_request and self._has_tiles(unseen):
             raise BadInputError("tile: the model's hook reads raw outputs, and tiles have none")
         request = Request(
             inputs, binary=binary, wants=self._wants, options=options, crops=outer.crops, lone=True
@@ -152,8 +153,9 @@ class HookedModel(Servable):
         return replace(reply, outputs={}, answers=[answer])
 
     def _has_tiles(self, options: Options) -> bool:
+        options = {**self.info.tiling, **options}
         is_detector = self._inner and self.info.task == "detection"
-        return bool(is_detector and Tiling.asked_in({**self.info.tiling, **options}))
+        return bool(is_detector and "tile" in options and Tiling.asked_in(options))
 
     async def _one_answer(self, call: Call, task: Task, reply: Reply) -> Any:
         """The task's answer for a payload. It is a list if the payload became several images."""
