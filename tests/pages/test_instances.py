@@ -72,6 +72,7 @@ def test_the_page_asks_for_tiles_and_its_snippets_do_too(page, front):
     tiled = ok(front.http.post("/serve/boxes?tile=200&overlap=0&threshold=0.2", content=photo))
     open_model(page, front, "boxes")
     choose(page, photo)
+    page.get_by_label("Threshold").fill("0.1")  # it is reset when the request is refused
     size.fill("20")
     size.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("Give a larger tile")

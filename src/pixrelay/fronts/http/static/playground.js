@@ -119,6 +119,8 @@ async function predict(about, signal) {
   results = sent;
   setStale(false);
   const first = firstAnswered(results);
+  // The slider is hidden with the answer, so a threshold that asked too much could never be raised.
+  if (!first && followsSlider) $("threshold").value = $("threshold").defaultValue;
   $("photos").replaceChildren(...results.map(tab));
   $("photos").hidden = results.length < 2;
   showLikeness(results);
