@@ -14,7 +14,7 @@ from tests.imaging.pictures import encode, exif
 from tests.pipelines.scenes import edges, upright
 from tests.support.references import run_reference
 from tests.support.requests import v1_raw
-from tests.support.services import running
+from tests.support.services import running, wait_until
 
 pytestmark = pytest.mark.large
 DETR, RESNET = "facebook/detr-resnet-50", "timm/resnet50.a1_in1k"
@@ -26,7 +26,8 @@ def served(tmp_path_factory):
         "models: {both: {pipeline: {detect: detr, then: resnet}}}"
     )
     models = f"--model=detr={DETR}", f"--model=resnet={RESNET}"
-    with running("serve", *models, "--config", config) as service:
+    with running("serve", *models, "--config", config, wait_for=None) as service:
+        wait_until(lambda: service.status("/v2/health/ready") == 200, "two conversions", 400)
         yield service
 
 

@@ -27,8 +27,8 @@ class Decision(NamedTuple):
 def decisions(info: ModelInfo) -> list[Decision]:
     tiles = [Decision(key, text, "its config", "--config") for key, text in info.tiling.items()]
     if pipeline := info.pipeline:
-        parts = pipeline.model_dump(mode="json", exclude_defaults=True)
-        steps = ", ".join(f"{key} {value}" for key, value in parts.items())
+        keys = pipeline.model_dump(mode="json", exclude_defaults=True)
+        steps = ", ".join(f"{key} {value}" for key, value in keys.items())
         return [Decision("pipeline", steps, "its config", "--config"), *tiles]
     origin = info.origins.get
     engine = f"{info.platform} on {device}" if (device := origin("device")) else info.platform

@@ -82,6 +82,7 @@ class Recorder:
                 "model": info.name,
                 "version": call.version,
                 "digest": call.digest,
+                **({"members": call.members} if call.members else {}),
                 "reason": "share" if is_drawn else "below",
                 "top_score": None if score is None else round(score, 6),
             }
