@@ -6,6 +6,7 @@ from tests.support.services import HOPS, every_front, running
 CONFIG = """
 models:
   tiled: {tile: 100}
+  hooked-tiles: {preprocess: tensors.py, tile: 100}
   named: {pipeline: {detect: patches, then: colours}}
   reds: {pipeline: {detect: patches/1, then: quarters, classes: [Red], margin: 0.25}}
   named-tiles: {pipeline: {detect: tiled, then: colours}}
@@ -15,6 +16,13 @@ HOOK = """
 class Preprocess:
     def postprocess(self, data, state, collect, *, answer):
         return [box["classes"][0]["label"] for box in answer]
+"""
+TENSORS_HOOK = """
+import numpy as np
+
+class Preprocess:
+    def preprocess(self, body, state, collect):
+        return np.zeros((3, 64, 64), np.float32)
 """
 
 
@@ -33,7 +41,8 @@ def pipeline_fronts(members, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipelines")
     (folder / "config.yaml").write_text(CONFIG)
     (folder / "hook.py").write_text(HOOK)
-    specs = members | {"tiled": members["patches"]}
+    (folder / "tensors.py").write_text(TENSORS_HOOK)
+    specs = members | dict.fromkeys(["tiled", "hooked-tiles"], members["patches"])
     models = (f"--model={name}={spec}" for name, spec in specs.items())
     limit = "--max-images=40"
     with (

@@ -10,6 +10,7 @@ import pytest
 from pixrelay import Client
 from pixrelay.errors import StartupError, UnavailableError
 from pixrelay.fronts.direct import answer
+from pixrelay.protocol.headers import FINGERPRINT
 from pixrelay_predictor.registry import faults
 from tests.pipelines.scenes import scene
 from tests.repository.in_process import in_a_loop, predictor
@@ -18,6 +19,11 @@ from tests.support.requests import b64, ok
 from tests.support.services import running, transformer_for
 
 PHOTO = scene((320, 192), ("red", None, (0, 0, 99, 99)), ("green", None, (160, 90, 300, 190)))
+PASSING_HOOK = """
+class Preprocess:
+    def postprocess(self, data, state, collect, *, answer):
+        return answer
+"""
 
 
 @pytest.fixture
@@ -115,11 +121,40 @@ async def test_under_lazy_it_works_with_room_for_one_model(repository):
         assert await served.loaded() == {"both", "colours"}
 
 
+@in_a_loop
+async def test_loading_it_again_brings_back_a_model_that_was_unloaded(repository):
+    define(repository)
+    async with predictor(repository, "explicit", load_model=("both",)) as served:
+        await served.registry.control("unload", "colours", {})
+        assert not await served.plane.model_ready("both", "", {})
+        await served.registry.control("load", "both", {})
+        assert_from_version(await answer(served.plane, "both", "", PHOTO), 1)
+
+
+def test_a_transformers_own_pipeline_loads_lazy_models_and_needs_the_key(repository, tmp_path):
+    (config := tmp_path / ".config.yaml").write_text(
+        "models: {own: {pipeline: {detect: patches, then: colours}}}"
+    )
+    flags = "--model-control=lazy", "--max-loaded-models=1", "--api-key=secret"
+    with (
+        running("predictor", "--model-repository", repository, *flags) as back,
+        transformer_for(back, "grpc-v2", "--config", config, "--model-name=own") as front,
+    ):
+        for path in "/v1/models", "/v2/models/own", "/v2/models/other":
+            assert front.http.get(path).status_code == 401
+        reply = front.http.post("/serve/own", content=PHOTO, headers={"x-api-key": "secret"})
+        assert_from_version(ok(reply), 1)
+
+
 def test_a_requests_crops_go_to_one_version_through_a_split_and_a_replacement(repository):
     add_version(repository, 2)
     (repository / "colours/config.yaml").write_text("traffic: {1: 50, 2: 50}")
     define(repository)
     define(repository, "detect: patches, then: colours/1", "pinned")
+    for version in 1, 2:
+        define(repository, name="hooked", version=version, more="preprocess: hook.py")
+        (repository / f"hooked/{version}/hook.py").write_text(PASSING_HOOK)
+    (repository / "hooked/config.yaml").write_text("traffic: {1: 50, 2: 50}")
 
     def version_of(front, model="both"):
         body = {"instances": [{"b64": b64(PHOTO)}] * 4}
@@ -130,7 +165,7 @@ def test_a_requests_crops_go_to_one_version_through_a_split_and_a_replacement(re
             assert_from_version(boxes, version)
         return version
 
-    flags = "--model-control=explicit", "--load-model=both", "--load-model=pinned"
+    flags = "--model-control=explicit", *(f"--load-model={n}" for n in ("both", "pinned", "hooked"))
     with (
         running("predictor", "--model-repository", repository, *flags, "--max-images=8") as back,
         transformer_for(back, "grpc-v2", "--max-images=8") as front,
@@ -138,11 +173,18 @@ def test_a_requests_crops_go_to_one_version_through_a_split_and_a_replacement(re
         for service in back, front:
             assert Counter(version_of(service) for _ in range(25)).keys() == {"1", "2"}
             assert {version_of(service, "pinned") for _ in range(8)} == {"1"}
+            replies = (service.http.post("/serve/hooked", content=PHOTO) for _ in range(25))
+            assert {reply.headers["x-model-version"] for reply in replies} == {"1", "2"}
+        assert {version_of(back, "hooked") for _ in range(25)} == {"1", "2"}
+        assert {version_of(front, "hooked") for _ in range(8)} == {"2"}
         with Client(front.url, "both") as client:  # a list of several requests keeps to one too
             assert len({str(boxes) for boxes in client.predict([PHOTO] * 24)}) == 1
+        stale = {FINGERPRINT: ok(front.http.get("/v2/models/both"))["properties"]["fingerprint"]}
         add_version(repository, 3)
         (repository / "colours/config.yaml").write_text("traffic: {3: 100}")
         ok(control(back, "load"))  # behind the transformer's back
         assert {version_of(service) for service in (back, front) for _ in range(4)} == {"3"}
+        reply = front.http.post("/v2/models/both/infer", content=PHOTO, headers=stale)
+        assert reply.status_code == 412
         reply = front.http.post("/serve/pinned", content=PHOTO)
         assert (reply.status_code, "no version '1'" in reply.text) == (503, True)

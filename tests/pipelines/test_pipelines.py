@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 import tritonclient.grpc
+from jsonschema import validate
 from PIL import Image
 
 from pixrelay import Client
+from tests.pipelines.conftest import HOOK
 from tests.pipelines.scenes import edges, scene, stored, upright
 from tests.support.calls import metric
 from tests.support.requests import b64, ok, png, v1_base64, v1_raw
@@ -85,6 +87,18 @@ def test_the_reply_and_the_metadata_name_the_models(front):
 
 def test_a_hook_sees_the_pipelines_answer(front):
     assert v1_base64(front, "counted", [PHOTO, png("grey")]) == [["green", "red"], []]
+    body = {"instances": [{"b64": b64(PHOTO)}] * 21}
+    reply = front.http.post("/v1/models/counted:predict", json=body)
+    assert (reply.status_code, "42 crops" in reply.text) == (413, True)
+
+
+def test_the_openapi_document_describes_the_answer(front):
+    paths = ok(front.http.get("/openapi.json"))["paths"]
+    for model, key in ("named", "classes"), ("reds", "embedding"):
+        reply = paths[f"/serve/{model}"]["post"]["responses"]["200"]
+        schema = reply["content"]["application/json"]["schema"]
+        assert key in schema["items"]["properties"]
+        validate(ok(front.http.post(f"/serve/{model}", content=PHOTO)), schema)
 
 
 def test_bad_requests_are_refused_with_their_cause(front):
@@ -112,6 +126,35 @@ def test_a_transformer_can_define_one_and_offer_only_that(pipeline_fronts, tmp_p
         assert named(v1_raw(front, "own", PHOTO)[0]) == [("blue", "red")]
         assert front.http.get("/v2/models/own/ready").status_code == 200
         assert front.http.post("/serve/patches", content=PHOTO).status_code == 404
+
+
+def test_a_transformers_settings_reach_the_right_models(pipeline_fronts, tmp_path):
+    """What all models share gives way to a model's own recipe and section."""
+    (config := tmp_path / "config.yaml").write_text(
+        "tile: 5\nmodels: {own: {pipeline: {detect: patches, then: quarters}}, patches: {tile: 0}}"
+    )
+    flags = "--config", config, "--model-name=own", "--recipe=imagenet", "--wire-dtype=UINT8"
+    with transformer_for(back := pipeline_fronts["predictor"], "grpc-v2", *flags) as front:
+        (boxes,), (own,) = v1_raw(front, "own", PHOTO), v1_raw(back, "patches", PHOTO)
+    assert [{k: v for k, v in box.items() if k != "embedding"} for box in boxes] == own
+
+
+def test_a_transformer_drops_no_setting_and_no_hook_of_the_predictor(pipeline_fronts, tmp_path):
+    (hook := tmp_path / "hook.py").write_text(HOOK)
+    (config := tmp_path / "config.yaml").write_text(
+        "models: {own: {pipeline: {detect: hooked-tiles, then: colours}}, "
+        "reds: {labels: [a, b, c]}, counted: {tile: 5}}"
+    )
+    flags = "--config", config, "--preprocess", hook
+    with transformer_for(pipeline_fronts["predictor"], "v2", *flags) as front:
+        assert ok(front.http.post("/serve/named", content=PHOTO)) == ["green", "red"]
+        for model, status, cause in (
+            ("own", 503, "hooked-tiles has a hook on the predictor"),
+            ("reds", 503, "--config"),
+            ("counted", 413, "tiles"),
+        ):
+            reply = front.http.post(f"/serve/{model}", content=PHOTO)
+            assert (reply.status_code, cause in reply.text) == (status, True)
 
 
 def test_check_shows_a_pipeline_and_a_bad_one_stops_the_start(members, tmp_path):

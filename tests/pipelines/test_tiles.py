@@ -2,15 +2,21 @@
 
 import io
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from pixrelay import Client
+from pixrelay.errors import StartupError
 from pixrelay.imaging import run_lengths
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.regions import DecodedPhoto, Region
+from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
+from pixrelay.model.overrides import Overrides
+from pixrelay.resolver import with_tiling
 from pixrelay.tasks.tiles import Found, Tiling, merged
 from tests.imaging.pictures import PREPROCESSOR, encode, exif, photo
 from tests.pipelines.scenes import edges, scene, upright
@@ -52,10 +58,29 @@ def test_too_many_tiles_are_refused_before_any_decoding(front):
     body = {"instances": [cut_short] * 2, "parameters": {"tile": 100}}
     reply = front.http.post("/v1/models/patches:predict", json=body)
     assert (reply.status_code, "needs 42 tiles" in reply.text) == (413, True)
+    body = {"instances": [{"b64": b64(PHOTO)}] * 2, "parameters": {"tile": 100}}
+    reply = front.http.post("/v1/models/counted:predict", json=body)  # its hook takes one at a time
+    assert (reply.status_code, "needs 42 tiles" in reply.text) == (413, True)
     for query in "tile=-1", "tile=big", "tile=64&overlap=1", "overlap=2":
         reply = front.http.post(f"/v1/models/patches:predict?{query}", content=PHOTO)
         assert (reply.status_code, query.split("&")[-1].split("=")[0] in reply.text) == (400, True)
     assert front.http.post("/v1/models/colours:predict?tile=64", content=PHOTO).status_code == 400
+
+
+def test_a_request_that_cannot_be_tiled_is_refused(front):
+    for route in "/v2/models/patches/infer?tile=100", "/serve/hooked-tiles":
+        reply = front.http.post(route, content=PHOTO)
+        assert (reply.status_code, "tiles" in reply.text) == (400, True)
+    assert ok(front.http.post("/serve/hooked-tiles?tile=0", content=PHOTO)) == []
+
+
+def test_a_config_cannot_give_tiles_to_a_detector_that_needs_more_than_a_photo():
+    image, sizes = TensorSpec("FP32", (-1, 3, 224, 224)), TensorSpec("INT64", (-1, 2))
+    for traits in {"inputs": (image,)}, {"inputs": (image, sizes), "recipe": Recipe()}:
+        detector = ModelInfo("detector", "detection", **traits)
+        assert not with_tiling(detector, Overrides(tiling={"tile": "64"})).tiling
+        with pytest.raises(StartupError, match="nothing but a photo"):
+            with_tiling(detector, Overrides(tiling={"tile": "64"}, must_tile=True))
 
 
 def test_the_whole_look_is_what_the_model_saw(front):
@@ -104,6 +129,19 @@ def test_a_region_is_prepared_as_a_file_of_it_would_be(mode):
             )
             assert ours.placement == alone.placement
             assert np.abs(ours.pixels.astype(int) - alone.pixels).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGB", "TIFF"), ("P", "GIF"), ("RGBA", "WEBP")],
+)
+def test_a_whole_photo_as_a_region_is_prepared_as_its_file_is(mode, kind):
+    file = encode(photo(96, 72).convert(mode), kind, exif=exif(6))
+    for recipe in Recipe(size=32), Recipe(size=(24, 40), mode="fit", upright=False):
+        decoded = PREPROCESSOR.read(file, partial(DecodedPhoto.of, backgrounds=[recipe.background]))
+        ours = PREPROCESSOR.prepare_region(Region(decoded, decoded.whole), recipe)
+        alone = PREPROCESSOR.prepare(file, recipe)
+        assert (ours.placement, ours.pixels.tobytes()) == (alone.placement, alone.pixels.tobytes())
 
 
 def test_a_large_region_is_resized_where_it_lies():

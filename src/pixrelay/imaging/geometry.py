@@ -8,6 +8,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from pixrelay.imaging.recipe import CROP_RATIO, Recipe
 from pixrelay.tensors import Array
 
@@ -80,6 +82,19 @@ class Placement(NamedTuple):
         """A value for each pixel of the photo as the model saw it, turned upright."""
         down, across = (-1 if self.turn in reverse else 1 for reverse in (_REVERSE_Y, _REVERSE_X))
         return (plane.T if self.turn > 4 else plane)[::down, ::across]
+
+
+def areas(boxes: Array) -> Array:
+    products: Array = (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+    return products
+
+
+def overlaps(box: Array, others: Array, *, of_smaller: bool = False) -> Array:
+    """The intersection with each of the others, as a share of their union or of the smaller."""
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared, own, theirs = sides.clip(0).prod(1), areas(box), areas(others)
+    shares: Array = shared / (np.minimum(own, theirs) if of_smaller else own + theirs - shared)
+    return shares
 
 
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:

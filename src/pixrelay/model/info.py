@@ -20,6 +20,7 @@ from pixrelay.settings import TASKS, TaskName
 # The version of the published properties. A transformer relays the photos of a model whose version
 # is above its own, so only a model that needs the newest one states it.
 _SCHEMA, _PLAIN_SCHEMA = 3, 2
+NO_REGIONS = "needs a recipe, and must take nothing but a photo"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class ModelInfo(Traits):
     def takes_photos(self) -> bool:
         """Whether we decode images for it. A hook or handler may do that itself."""
         return bool(self.recipe or self.pipeline)
+
+    @property
+    def takes_regions(self) -> bool:
+        """Whether it can be shown tiles or crops, which come with no other input."""
+        return self.takes_photos and len(self.inputs) < 2
 
     def without_members(self) -> Self:
         return replace(self, members=(), labels=None, digest="")

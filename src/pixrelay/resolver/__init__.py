@@ -10,7 +10,7 @@ from pixrelay.errors import ModelError, StartupError, redact
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, with_names
 from pixrelay.model.facts import Facts
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.info import NO_REGIONS, ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver.edits import edited
 from pixrelay.resolver.recipes import (
@@ -31,9 +31,11 @@ def resolve(name: str, facts: Facts, overrides: Overrides) -> ModelInfo:
 
 
 def with_tiling(info: ModelInfo, overrides: Overrides) -> ModelInfo:
-    """A `tile` that several models share applies to the detectors among them."""
-    if info.task == "detection":
+    """A `tile` that several models share applies to the detectors among them that can use it."""
+    if info.task == "detection" and info.takes_regions:
         return replace(info, tiling={**info.tiling, **overrides.tiling})
+    if overrides.must_tile and info.task == "detection":
+        raise StartupError(f"for tile, a detector {NO_REGIONS}")
     if overrides.must_tile:
         raise StartupError(f"tile needs a detector, and this model's task is {info.task}")
     return info

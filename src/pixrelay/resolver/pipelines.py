@@ -9,12 +9,13 @@ from typing import NamedTuple
 from pixrelay.errors import StartupError, quoted
 from pixrelay.model.config_file import Section
 from pixrelay.model.contract import TensorSpec
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.info import NO_REGIONS, ModelInfo
 from pixrelay.model.pipelines import Pipeline
 from pixrelay.protocol.request import ANSWERS_OUTPUT
+from pixrelay.settings import TaskName
 
 # The key under which each box gets the second model's answer, by that model's task.
-ANSWER_KEYS = {"classification": "classes", "embedding": "embedding"}
+ANSWER_KEYS: dict[TaskName, str] = {"classification": "classes", "embedding": "embedding"}
 _OWN_KEYS = {"pipeline", "tile", "overlap", "preprocess", "version"}
 
 
@@ -32,22 +33,28 @@ def pipeline_in(name: str, sections: Sequence[Section], version: str = "1") -> M
     """The pipeline that these sections define, if they define one."""
     if not (defined := [section.keys.pipeline for section in sections if section.keys.pipeline]):
         return None
-    for section in (each for each in sections if not each.is_shared):
-        for key in section.keys.model_dump(exclude=_OWN_KEYS, exclude_none=True):
-            raise StartupError(
-                f"{section.file}: {name} is a pipeline, which has no {key}; "
-                "set that for one of its models"
-            )
-    return ModelInfo(
+    info = ModelInfo(
         name,
         "detection",
         inputs=(TensorSpec("BYTES", (-1,), name="image"),),
         outputs=(TensorSpec("BYTES", (-1,), name=ANSWERS_OUTPUT),),
         platform="pipeline",
         versions=(version,),
-        tiling={key: text for section in sections for key, text in section.keys.tiling.items()},
         pipeline=defined[-1],
     )
+    return with_sections(info, sections)
+
+
+def with_sections(info: ModelInfo, sections: Sequence[Section]) -> ModelInfo:
+    """Applies a pipeline's own sections. What all models share reaches it through its detector."""
+    for section in (each for each in sections if not each.is_shared):
+        for key in section.keys.model_dump(exclude=_OWN_KEYS, exclude_none=True):
+            raise StartupError(
+                f"{section.file}: {info.name} is a pipeline, which has no {key}; "
+                "set that for one of its models"
+            )
+        info = replace(info, tiling={**info.tiling, **section.keys.tiling})
+    return info
 
 
 def with_members(info: ModelInfo, detector: Member, second: Member) -> ModelInfo:
@@ -93,9 +100,7 @@ def _unfit(model: ModelInfo, tasks: Sequence[str], share_a_hook: bool) -> str | 
             "has a hook of its own, which a pipeline can't run on its tiles or crops; "
             "give the pipeline a hook instead"
         )
-    if not model.recipe or len(model.inputs) > 1:
-        return "needs a recipe, and must take nothing but a photo"
-    return None
+    return None if model.takes_regions else NO_REGIONS
 
 
 def _indexes_of(wanted: str, detector: ModelInfo) -> list[int]:

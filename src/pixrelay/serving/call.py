@@ -16,6 +16,7 @@ from urllib.parse import quote
 from pixrelay.errors import BadInputError, OverloadedError, StaleModelError, quoted
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import headers as names
+from pixrelay.resolver.pipelines import Member
 from pixrelay.serving.admission import Ticket
 
 _SAFE_ID = re.compile(r"[ -~]{1,128}")  # it is echoed in a header and written to logs
@@ -42,7 +43,9 @@ class Call:
         self.model = ""  # set once the name is known to exist, which bounds the metrics' labels
         self.asked_version = ""
         self.version = self.digest = ""  # of the model that answers, if known
-        self.members: tuple[str, ...] = ()  # of a pipeline
+        self.members: tuple[str, ...] = ()  # of a pipeline, each as NAME/VERSION
+        self.chosen_members: tuple[Member, ...] = ()  # the same, where this service runs it
+        self.regions: dict[str, int] = {}  # how many tiles and crops its photos have needed
         self.started = started or monotonic()
         self.deadline = self.started + timeout
         self.timer = asyncio.timeout(self.remaining)
@@ -64,6 +67,7 @@ class Call:
         version = self.asked_version if self.asked_version in info.versions else info.version
         self.model, self.version, self.digest = info.name, version, info.digest
         self.members = info.members
+        self.regions.clear()  # the request may be starting again
         if not info.accepts(self.headers.get(names.FINGERPRINT)):
             raise StaleModelError("the request was prepared for another model; read its metadata")
 

@@ -16,7 +16,7 @@ from pixrelay.serving.hooked_model import HookedModel
 from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.image_model import ImageModel
 from pixrelay.serving.members import Models
-from pixrelay.serving.pipeline_model import PipelineModel
+from pixrelay.serving.pipeline_model import PipelineModel, Steps
 from pixrelay.serving.relay import Relay
 from pixrelay.serving.scanning import Scanner
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
@@ -78,7 +78,7 @@ class Composer:
         if self.is_a_model:
             return self.hook_as_model(info)
         servable: Servable = self._image_model(info, runner, text_tower)
-        if info.task == "detection" and info.recipe:
+        if info.task == "detection":
             servable = TiledModel(servable, self._scanner)
         if info.platform == handler.PLATFORM:
             servable = HandlerModel(info, runner, self._settings)
@@ -87,8 +87,8 @@ class Composer:
         return self._with_hooks(servable, own_hooks)
 
     def pipeline(self, info: ModelInfo, models: Models, own_hooks: Hooks | None = None) -> Servable:
-        servable = PipelineModel(info, models, self._scanner, self._preprocessor_for)
-        return self._with_hooks(servable, own_hooks)
+        steps = Steps(info, models, self._scanner, self._preprocessor_for)
+        return PipelineModel(self._with_hooks(steps, own_hooks), models)
 
     def _with_hooks(self, servable: Servable, own_hooks: Hooks | None) -> Servable:
         info = servable.info

@@ -55,11 +55,12 @@ class Decoders:
     async def holding(self, ticket: Ticket, size: int, decode: Callable[[], T]) -> AsyncIterator[T]:
         """Waits for `size` bytes, decodes, and keeps that memory until the block ends."""
         large = await self._granted(ticket, size, is_held=True)
-        decoding = (self._for_large if size > _SMALL else self._for_small).run(decode)
-        try:
-            yield await asyncio.shield(decoding)
-        finally:
-            self._end_after(decoding, large)
+        with Job(decode) as job:  # it may wait for a thread, and is skipped if its caller leaves
+            decoding = (self._for_large if size > _SMALL else self._for_small).run(job)
+            try:
+                yield await asyncio.shield(decoding)
+            finally:
+                self._end_after(decoding, large)
 
     async def _run_large(self, ticket: Ticket, size: int, work: Callable[[], None]) -> None:
         large = await self._granted(ticket, size, is_held=False)

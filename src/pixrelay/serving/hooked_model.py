@@ -177,7 +177,10 @@ class HookedModel(Servable):
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
             with call.ticket.borrow() as claim:
                 await call.when_there_is_room(claim.grow, BUFFER_COPIES * byte_total(inputs))
-                result = await self._inner.predict(call, request._replace(inputs=inputs))
+                # Stated as options, the config's tiles refuse a tensor instead of passing it.
+                options = {**self.info.tiling, **request.options}
+                sent = request._replace(inputs=inputs, options=options)
+                result = await self._inner.predict(call, sent)
         else:
             result = await self._hooks.run("process", call, value, state, about)
         call.preprocessed.pop(key, None)

@@ -3,6 +3,9 @@
 The two models are leased one after the other, so a request never holds one while it waits for the
 other to load. Crops are cut to the second model's size while the photo is in memory, and a whole
 request's crops then go to that model together.
+
+A hook hands on one photo at a time. So `PipelineModel` chooses the two versions outside the hook,
+once for a request, and `Steps` does the work inside it.
 """
 
 import math
@@ -10,14 +13,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from pixrelay.errors import LimitError, NotFoundError, StaleModelError, UnavailableError
+from pixrelay.errors import NotFoundError, StaleModelError, UnavailableError
 from pixrelay.imaging.geometry import EDGES, Rectangle
 from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.regions import DecodedPhoto, Region
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import offload_if, stop_if_abandoned
 from pixrelay.protocol.headers import FINGERPRINT
-from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
+from pixrelay.protocol.v1 import Decoded
 from pixrelay.resolver.pipelines import ANSWER_KEYS, Member, kept_classes, with_members
 from pixrelay.serving.call import Call
 from pixrelay.serving.members import Models, members_of
@@ -30,6 +34,28 @@ _FOR_CROPS = Request({}, wants=Wants.ANSWERS, lone=True)
 
 
 class PipelineModel(Servable):
+    def __init__(self, steps: Servable, models: Models) -> None:
+        super().__init__(steps.info, steps)
+        self._steps = steps
+        self._models = models
+
+    async def parse(self, call: Call, text: Instances | Body) -> Decoded:
+        return await self._steps.parse(call, text)
+
+    async def predict(self, call: Call, request: Request) -> Reply:
+        """Starts again if one of the models is replaced meanwhile, so no answer mixes versions."""
+        # A caller that sends a fingerprint has prepared for the versions that the metadata gives.
+        draws = FINGERPRINT not in call.headers
+        for _ in range(_MAX_ATTEMPTS):
+            members = await members_of(self.info, self._models, call.headers, draws=draws)
+            call.route_to(info := with_members(self.info, *members))
+            call.chosen_members = members
+            with suppress(StaleModelError):
+                return replace(await self._steps.predict(call, request), info=info)
+        raise UnavailableError("the pipeline's models are being replaced; retry soon")
+
+
+class Steps(Servable):
     def __init__(
         self,
         info: ModelInfo,
@@ -45,17 +71,7 @@ class PipelineModel(Servable):
         self._preprocessor_for = preprocessor_for
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        """Starts again if one of the models is replaced meanwhile, so no answer mixes versions."""
-        # A caller that sends a fingerprint has prepared for the versions that the metadata gives.
-        draws = FINGERPRINT not in call.headers
-        for _ in range(_MAX_ATTEMPTS):
-            members = await members_of(self.info, self._models, call.headers, draws=draws)
-            call.route_to(info := with_members(self.info, *members))
-            with suppress(StaleModelError):
-                return replace(await self._run(call, request, *members), info=info)
-        raise UnavailableError("the pipeline's models are being replaced; retry soon")
-
-    async def _run(self, call: Call, request: Request, detector: Member, second: Member) -> Reply:
+        detector, second = call.chosen_members
         recipe, preprocessor = second.info.recipe, self._preprocessor_for(second.info)
         assert recipe
         options = {**detector.info.tiling, **self.info.tiling, **request.options}
@@ -64,7 +80,6 @@ class PipelineModel(Servable):
         )
         entries: list[Entry] = []
         crops: list[Prepared] = []
-        count = 0
 
         def cut(photo: DecodedPhoto, entry: Entry) -> Prepared:
             stop_if_abandoned()
@@ -72,8 +87,7 @@ class PipelineModel(Servable):
             return preprocessor.prepare_region(Region(photo, rectangle), recipe)
 
         async def cut_all(photo: DecodedPhoto, boxes: list[Entry]) -> None:
-            nonlocal count
-            self._check_count(count := count + len(boxes))
+            scan.count("crops", len(boxes), "Lower top_k, raise threshold, or send fewer photos")
             claim.grow(len(boxes) * math.prod(recipe.shape))
             with call.stage("preprocess"):
                 crops.extend(await offload_if(bool(boxes), lambda: [cut(photo, b) for b in boxes]))
@@ -101,13 +115,6 @@ class PipelineModel(Servable):
                 yield model, call.step(name, version, call.ticket)
         except NotFoundError:
             raise StaleModelError(f"{member} has gone") from None
-
-    def _check_count(self, crops: int) -> None:
-        if crops > (most := self._scanner.max_images):
-            raise LimitError(
-                f"the request needs {crops} crops so far; the limit is {most} (--max-images). "
-                "Lower top_k, raise threshold, or send fewer photos"
-            )
 
 
 def _widened(entry: Entry, margin: float, size: tuple[int, int]) -> Rectangle:

@@ -1,17 +1,19 @@
 """The transformer's Servable when the predictor's hook reads payloads: they cross unchanged."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from urllib.parse import urlencode
 
 import pybase64
 
-from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
+from pixrelay.errors import BadInputError, PixrelayError, UnavailableError, about_lone_payload
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.process.threads import LARGE_TEXT, offload_if
 from pixrelay.protocol import v1
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options, from_unread
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving.call import Call
+from pixrelay.serving.photos import Picture
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.tasks import parameters_of, task_of
 from pixrelay.tasks.base import Task
@@ -48,6 +50,14 @@ class Relay(Servable):
             reply.outputs = await self._hop.run(call, inputs, self._options(request))
         return reply
 
+    async def predict_pictures(
+        self, call: Call, pictures: Sequence[Picture], request: Request
+    ) -> Reply:
+        raise UnavailableError(
+            f"{self.info.name} has a hook on the predictor, which a pipeline on the transformer "
+            "can't run on its tiles or crops"
+        )
+
     async def task_for(self, call: Call, options: Options) -> Task:
         """Called by the transformer's hook, which makes answers from the predictor's tensors."""
         if self.info.text_tower and CANDIDATE_LABELS in options:
@@ -61,7 +71,8 @@ class Relay(Servable):
 
     def _options(self, request: Request) -> Options:
         """The options that fit in the hop's header: all the task's, then others, shortest first."""
-        given = {name: text for name, text in request.options.items() if name != "crops"}
+        options = {**self.info.tiling, **request.options}  # our own config may set tiles
+        given = {name: text for name, text in options.items() if name != "crops"}
         own = {parameter["name"] for parameter in parameters_of(self.info)}
         items = sorted(given.items(), key=lambda item: (item[0] not in own, len(item[1])))
         in_header = (item if item[0] != CANDIDATE_LABELS else ("", "") for item in items)

@@ -66,8 +66,8 @@ class Scan:
             classes,
         )
         (self._name, payloads), *others = request.inputs.items()
-        if others or payloads.dtype != object or request.names_a_tensor:
-            raise BadInputError("tiles and pipelines take only photos, and give no tensors")
+        if others or payloads.dtype != object:
+            raise BadInputError("tiles and pipelines take only photos, as image files")
         self._files = listed_payloads(payloads, scanner.max_images)
         if self._tiling or classes:
             options = {**options, "top_k": str(_MOST_IN_A_REGION)}
@@ -80,7 +80,10 @@ class Scan:
         """`on_boxes` is called while each photo is held, to cut crops by the recipes `also_for`."""
         assert detector.info.recipe
         backgrounds = {recipe.background for recipe in (detector.info.recipe, *also_for)}
-        self._check_count(headers := await self._headers(backgrounds))
+        headers = await self._headers(backgrounds)
+        if self._tiling:
+            tiles = sum(self._tiling.count(header.size) for header in headers)
+            self.count("tiles", tiles, "Each whole photo counts as one. Give a larger tile")
         ticket, for_one = self._call.ticket, _working_memory(detector.info)
         fitting = min(WINDOW, ticket.admission.account.largest * _SHARE_FOR_TILES / for_one)
         window = max(1, int(fitting)) if self._tiling else 1
@@ -106,6 +109,15 @@ class Scan:
         reply.placements = {at: Placement.of_tensor(*h.size) for at, h in enumerate(headers)}
         return reply
 
+    def count(self, kind: str, more: int, advice: str) -> None:
+        """Counts tiles or crops on the call, since a hook makes a scan of each photo."""
+        count = self._call.regions[kind] = self._call.regions.get(kind, 0) + more
+        if count > (most := self._scanner.max_images):
+            raise LimitError(
+                f"the request needs {count} {kind} so far; the limit is {most} (--max-images). "
+                f"{advice}"
+            )
+
     def _decode(self, file: bytes, backgrounds: set[Colour]) -> DecodedPhoto:
         decode = partial(DecodedPhoto.of, backgrounds=backgrounds)
         with self._call.stage("preprocess"):
@@ -125,14 +137,6 @@ class Scan:
         reads = [partial(read, index) for index in range(len(self._files))]
         await self._scanner.decoders.run(self._call.ticket, reads)
         return headers
-
-    def _check_count(self, headers: list[Header]) -> None:
-        most = self._scanner.max_images
-        if self._tiling and (count := sum(self._tiling.count(h.size) for h in headers)) > most:
-            raise LimitError(
-                f"the request needs {count} tiles, counting each whole photo as one; "
-                f"the limit is {most} (--max-images). Give a larger tile"
-            )
 
     async def _boxes(
         self, detector: Servable, step: Call, index: int, photo: DecodedPhoto, window: int
@@ -156,13 +160,14 @@ class Scan:
             return (await look(photo.whole))[: task.top_k]
         tiles = self._tiling.rectangles(photo.size)
         seen = await in_parts(len(tiles), 1, lambda at, _: look(tiles[at]), window)
-        found = [
-            Found(entry, *tile[:2])
-            for tile, each in zip(tiles, seen, strict=True)
-            for entry in each
-        ]
+
+        def merge() -> list[Entry]:
+            by_tile = zip(tiles, seen, strict=True)
+            found = [Found(entry, *tile[:2]) for tile, entries in by_tile for entry in entries]
+            return merged(found, photo.size, task.threshold, task.top_k)
+
         with self._call.stage("postprocess"):
-            return await offload_if(True, merged, found, photo.size, task.threshold, task.top_k)
+            return await offload_if(True, merge)
 
     def _kept(self, answer: list[Entry] | JsonText) -> list[Entry]:
         text = answer if isinstance(answer, JsonText) else jsontext.dumps(answer)

@@ -10,7 +10,7 @@ import numpy as np
 from pixrelay.errors import ModelError
 from pixrelay.evaluation.agreement import LIKELY, Agreement, Entry, class_of
 from pixrelay.imaging import run_lengths
-from pixrelay.imaging.geometry import EDGES, Placement
+from pixrelay.imaging.geometry import EDGES, Placement, overlaps
 from pixrelay.imaging.instance_masks import Patch
 from pixrelay.model.facts import BoxDetails, Traits
 from pixrelay.model.info import ModelInfo
@@ -236,18 +236,9 @@ def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, m
         kept.append(best := left[0])
         left = left[1:]
         repeats = classes[left] == classes[best]
-        repeats[repeats] = _overlaps(boxes[best], boxes[left[repeats]]) > iou
+        repeats[repeats] = overlaps(boxes[best], boxes[left[repeats]]) > iou
         left = left[~repeats]
     return np.array(kept, int)
-
-
-def _overlaps(box: Array, others: Array) -> Array:
-    """The intersection over the union with each."""
-    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
-    shared = sides.clip(0).prod(1)
-    areas = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1)
-    shares: Array = shared / (areas - shared)
-    return shares
 
 
 class _SameBoxes(Agreement):
@@ -313,5 +304,5 @@ def _best_match(entry: Entry, others: list[Entry]) -> Entry | None:
     if not (alike := [other for other in others if _have_one_class(entry, other)]):
         return None
     boxes = np.array([[each["box"][edge] for edge in EDGES] for each in (entry, *alike)])
-    shared = _overlaps(boxes[0], boxes[1:])
+    shared = overlaps(boxes[0], boxes[1:])
     return alike[int(shared.argmax())] if shared.max() >= _SAME_PLACE else None

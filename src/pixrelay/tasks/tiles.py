@@ -12,7 +12,7 @@ import numpy as np
 
 from pixrelay.errors import BadInputError, quoted
 from pixrelay.imaging import run_lengths
-from pixrelay.imaging.geometry import EDGES, MAX_SIDE, Rectangle
+from pixrelay.imaging.geometry import EDGES, MAX_SIDE, Rectangle, areas, overlaps
 from pixrelay.process.threads import stop_if_abandoned
 from pixrelay.protocol.options import Options, share_of
 from pixrelay.protocol.schema import INTEGER, optional_parameter, query_parameter
@@ -94,29 +94,19 @@ def merged(
         stop_if_abandoned()
         best, left = left[0], left[1:]
         matches = classes[left] == classes[best]
-        matches[matches] = _match(boxes[best], boxes[left[matches]], by_smaller=merges)
+        shares = overlaps(boxes[best], boxes[left[matches]], of_smaller=merges)
+        matches[matches] = shares >= _SAME_OBJECT
         box, parts = boxes[best], [best]
         for other in left[matches] if merges else ():
-            if _match(box, boxes[[other]], by_smaller=True)[0]:  # the box may have grown since
+            stop_if_abandoned()
+            # The box may have grown since it was matched.
+            if overlaps(box, boxes[[other]], of_smaller=True)[0] >= _SAME_OBJECT:
                 box = np.append(np.fmin(box, boxes[other])[:2], np.fmax(box, boxes[other])[2:])
                 parts.append(other)
         left = left[~matches]
-        largest = found[parts[_areas(boxes[parts]).argmax()]]
+        largest = found[parts[areas(boxes[parts]).argmax()]]
         entries.append(_entry([found[part] for part in parts], largest, box, size))
     return entries
-
-
-def _match(box: Array, others: Array, *, by_smaller: bool) -> Array:
-    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
-    shared, own, theirs = sides.clip(0).prod(1), _areas(box), _areas(others)
-    whole = np.minimum(own, theirs) if by_smaller else own + theirs - shared
-    matches: Array = shared / whole >= _SAME_OBJECT
-    return matches
-
-
-def _areas(boxes: Array) -> Array:
-    areas: Array = (boxes[..., 2:] - boxes[..., :2]).prod(-1)
-    return areas
 
 
 def _entry(parts: Sequence[Found], largest: Found, box: Array, size: tuple[int, int]) -> Entry:

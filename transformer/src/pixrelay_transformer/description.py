@@ -15,6 +15,7 @@ from pixrelay.protocol.headers import Headers
 from pixrelay.resolver import overridden, with_defaults, with_tiling
 from pixrelay.resolver.decisions import scores_of
 from pixrelay.resolver.doubted_levels import with_doubted_levels
+from pixrelay.resolver.pipelines import with_sections
 from pixrelay.resolver.recipes import default_recipe, layouts_recipe
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.settings import TransformerSettings
@@ -56,12 +57,12 @@ async def describe_model(
     try:
         metadata = await connection.metadata(remote_name, version, headers)
     except NotFoundError:
-        if version:
+        if version or name != settings.model_name:
             raise
         # KServe's controller passes the service's name to the transformer only, so the predictor
         # may know its one model by another name.
-        names = await connection.names(headers) if settings.model_name else None
-        if names is None and settings.model_name and settings.predictor_protocol == "v1":
+        names = await connection.names(headers)
+        if names is None and settings.predictor_protocol == "v1":
             metadata = {"name": name}  # :predict may be its only route, so trust --model-name
         elif names and len(names) == 1:
             remote_name = names[0]
@@ -76,7 +77,7 @@ async def describe_model(
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
     try:
-        info = _as_served(stated, overrides_for(name, settings), is_ours=bool(fingerprint))
+        info = _as_served(stated, settings, is_ours=bool(fingerprint))
     except StartupError as error:
         log.error("%s", error)
         raise UnavailableError(
@@ -147,16 +148,17 @@ def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
 
 
 def overrides_for(name: str, settings: TransformerSettings) -> Overrides:
-    is_only_model = settings.model_name is not None
+    is_only_model = name == settings.model_name  # a pipeline of that name has two more behind it
     return read_overrides(sections_for(name, settings), settings, is_only_model=is_only_model)
 
 
-def _as_served(stated: ModelInfo, overrides: Overrides, *, is_ours: bool) -> ModelInfo:
-    if not stated.pipeline:
-        model = (_our_model if is_ours else _foreign_model)(stated, overrides)
-    else:  # We choose its models' versions ourselves, unless the predictor's hook runs it.
-        model = stated if stated.hooked else stated.without_members()
-    return with_tiling(model, overrides)
+def _as_served(stated: ModelInfo, settings: TransformerSettings, *, is_ours: bool) -> ModelInfo:
+    if stated.pipeline:
+        # We choose its models' versions ourselves, unless the predictor's hook runs it.
+        pipeline = stated if stated.hooked else stated.without_members()
+        return with_sections(pipeline, sections_for(stated.name, settings))
+    overrides = overrides_for(stated.name, settings)
+    return with_tiling((_our_model if is_ours else _foreign_model)(stated, overrides), overrides)
 
 
 def _our_model(stated: ModelInfo, overrides: Overrides) -> ModelInfo:

@@ -66,7 +66,7 @@ class RemoteRegistry(Registry):
             # We have no key, so let the predictor check the caller's.
             if not self._forwarding.keys.now():
                 with suppress(NotFoundError, UnavailableError, ModelError, BadInputError):
-                    await self._find(name, "", headers)
+                    await self._find(self._on_predictor(name), "", headers)
             return [name]
         names = await on_any(self._pool, "", lambda e: e.connection.names(sent)) or []
         return [*dict.fromkeys([*names, *self._own_pipelines])]
@@ -75,7 +75,10 @@ class RemoteRegistry(Registry):
         self, name: str, version: str, headers: Headers
     ) -> AbstractContextManager[Servable]:
         await self._check_serves(name, headers)
-        return nullcontext(RemoteModel(await self._find(name, version, headers), self._find))
+        model = await self._find(name, version, headers)
+        # A pipeline that runs here starts again by itself when one of its models is replaced.
+        runs_here = model.info.pipeline and not model.info.members
+        return nullcontext(model if runs_here else RemoteModel(model, self._find))
 
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
         await self._check_serves(name, headers)
@@ -114,6 +117,11 @@ class RemoteRegistry(Registry):
             endpoint.forget(name)
 
         await on_any(self._pool, name, send)
+
+    def _on_predictor(self, name: str) -> str:
+        """The model itself, or the detector of a pipeline that only we know."""
+        own = self._own_pipelines.get(name)
+        return own.pipeline.members[0][0] if own and own.pipeline else name
 
     async def _check_serves(self, name: str, headers: Headers) -> None:
         self._composer.check_loaded()

@@ -65,6 +65,8 @@ def optimize(
         parts = filter(None, (conversion.quantization, conversion.tuning.precision))
         print(f"Wrote {spec.name} in {' and '.join(parts)}. Serve it with:")
         print(f"  pixrelay serve --model {output}", flush=True)
+        if info.tiling:
+            print("The folder doesn't hold tile or overlap, so keep those in a config file.")
         if judge:
             for line in smaller_sizes(judge, conversion, spec):
                 print(line, flush=True)

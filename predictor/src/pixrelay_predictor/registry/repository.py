@@ -13,6 +13,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay.process import malloc
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import UNAVAILABLE, UNLOADED, Action, Index
+from pixrelay.resolver.pipelines import Member
 from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
 from pixrelay.stores import PATIENCE, Entry, StoreError, StoreUnavailableError, retried
@@ -148,17 +149,20 @@ class RepositoryRegistry(LocalRegistry):
 
     async def _build_pipeline(self, spec: PipelineSpec, job: Job) -> Built:
         """A pipeline takes no memory of its own, so it counts against no limit."""
-        self._checking.append(name := spec.info.name)
-        try:
-            models = self.for_pipelines._replace(describe=self._describe_member)
-            _, second = await check_pipeline(spec.info, models)
-        finally:
-            self._checking.remove(name)
+        _, second = await self._check_pipeline(spec.info)
         traits = traits_of_pipeline(spec, second.info)
         if not job.compiles:
             return Built(self._opener.as_served(spec.info, spec), traits, None)
         loaded = await self._opener.load_pipeline(spec, self.for_pipelines)
         return Built(loaded.servable.info, traits, loaded)
+
+    async def _check_pipeline(self, info: ModelInfo) -> tuple[Member, Member]:
+        self._checking.append(info.name)
+        try:
+            models = self.for_pipelines._replace(describe=self._describe_member)
+            return await check_pipeline(info, models)
+        finally:
+            self._checking.remove(info.name)
 
     async def _describe_member(self, name: str, version: str, headers: Headers) -> ModelInfo:
         if name in self._checking:  # two that name each other would wait for ever
@@ -253,6 +257,10 @@ class RepositoryRegistry(LocalRegistry):
             await follower.drained()
             if WHOLE_MODEL in (problems := follower.report.problems):
                 raise next(iter(problems.values()))  # a version's error comes before the model's
+            # A pipeline that is loaded already may have lost one of its models since.
+            for info in follower.description.infos.values() if follower.description else ():
+                if info.pipeline:
+                    await self._check_pipeline(info)
 
     async def _unload(self, name: str) -> None:
         async with self._calls[name]:

@@ -64,7 +64,7 @@ class Description:
         if not fingerprint:
             return self.main.draw_version()
         for each in self.traffic:
-            if self.infos[each].fingerprint == fingerprint:
+            if self.infos[each].accepts(fingerprint):
                 return each
         return self.main.version
 

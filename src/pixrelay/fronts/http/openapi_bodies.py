@@ -13,8 +13,9 @@ from PIL import Image
 from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import ANSWERS_OUTPUT
-from pixrelay.protocol.schema import STRING, Json, array_of, record
-from pixrelay.tasks import parameters_of, task_of
+from pixrelay.protocol.schema import STRING, Json, array_of, record, with_optional
+from pixrelay.resolver.pipelines import ANSWER_KEYS
+from pixrelay.tasks import TASK_CLASSES, parameters_of, task_of
 from pixrelay.tasks.zero_shot import ZeroShot
 from pixrelay.tensors import DTYPES, FLOATS
 
@@ -85,6 +86,14 @@ def content(schema: Json, examples: Json, *, files: bool) -> Json:
     return {**first, **(uploads if files else {}), "application/json": as_json}
 
 
+def _answer_of(info: ModelInfo) -> Json | None:
+    schema = task_of(info).schema
+    if not (schema and info.pipeline):
+        return schema
+    of_crop = {key: TASK_CLASSES[task].schema or {} for task, key in ANSWER_KEYS.items()}
+    return array_of(with_optional(schema["items"], **of_crop))
+
+
 class Bodies:
     """A model's bodies. Only a hook knows what it reads, so none of the examples is for a hook."""
 
@@ -92,7 +101,7 @@ class Bodies:
         self._info = info
         self._images = info.takes_photos and not info.hooked
         self.takes_files = info.hooked or (self._images and len(info.inputs) < 2)
-        self._answer = task_of(info).schema if self._images else None
+        self._answer = _answer_of(info) if self._images else None
         self.options = parameters_of(info) if info.hooked or info.takes_photos else []
         self.note = "- An image file may stand in for the first input." if self._images else ""
         if info.hooked:
@@ -133,6 +142,8 @@ class Bodies:
         if self._info.hooked or len(outputs) != 1:
             return record(predictions={})
         answers = [array_of(self._answer)] if self._answer else []
+        if self._info.pipeline:  # it takes no tensors, so it gives none
+            return record(predictions=any_of(answers))
         if self._info.text_tower:  # with candidate_labels
             answers.append(array_of(ZeroShot.schema or {}))
         return record(predictions=any_of([*answers, _nested(outputs[0])]))
@@ -157,7 +168,9 @@ class Bodies:
 
     def v2_reply(self) -> Json:
         specs = self._info.outputs
-        outputs = any_of([_v2_tensor(spec) for spec in (*specs, _ANSWERS)] if specs else [])
+        outputs = any_of(
+            [_v2_tensor(spec) for spec in dict.fromkeys([*specs, _ANSWERS])] if specs else []
+        )
         return record(model_name=STRING, id=STRING, outputs=array_of(outputs))
 
     def bare_request(self) -> Json:
@@ -173,6 +186,8 @@ class Bodies:
         outputs = self._info.outputs
         if self._info.hooked or len(outputs) != 1:
             return {}
+        if self._info.pipeline and self._answer:
+            return self._answer
         rows = _nested(outputs[0])
         if not self._images:
             return rows
