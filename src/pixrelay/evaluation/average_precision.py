@@ -38,14 +38,17 @@ def match(
     true: Sequence[int],
     overlaps: Array,
     crowds: Sequence[bool],
+    ignored: Sequence[bool] = (),
 ) -> Matches:
     """`found` and `true` are the boxes' categories, with the best found box first.
 
-    `overlaps` has a row for each found box, and a column for each true one.
+    `overlaps` has a row for each found box, and a column for each true one. A true box that is
+    `ignored` needn't be found, like a crowd, but it excuses only one found box.
     """
     rows, columns, is_crowd = np.array(found, int), np.array(true, int), np.array(crowds, bool)
-    outcomes = _outcomes(overlaps * (rows[:, np.newaxis] == columns), is_crowd)
-    return Matches(rows, np.array(scores, float), outcomes, columns[~is_crowd])
+    is_ignored = is_crowd | np.array(ignored or crowds, bool)
+    outcomes = _outcomes(overlaps * (rows[:, np.newaxis] == columns), is_crowd, is_ignored)
+    return Matches(rows, np.array(scores, float), outcomes, columns[~is_ignored])
 
 
 class MeanAveragePrecision:
@@ -61,11 +64,13 @@ class MeanAveragePrecision:
     def by_category(self) -> Array:
         return np.asarray(self._precisions[0].mean(1))
 
-    def measurements(self, name: str, scope: str, other: Self | None = None) -> list[Measurement]:
+    def measurements(
+        self, name: str, scope: str, other: Self | None = None, *, overlap: str = "IoU"
+    ) -> list[Measurement]:
         """`other` is a second model's, on the same photos in the same order."""
         found = []
         for span, thresholds in _MEASURES.items():
-            measure = f"{name} at IoU {span}{scope}"
+            measure = f"{name} at {overlap} {span}{scope}"
             means = [each._means(thresholds) for each in (self, other) if each]
             figures = [self._figure(measure, each) for each in means]
             difference = self._difference(measure, means[1] - means[0]) if other else None
@@ -140,19 +145,21 @@ class MeanAveragePrecision:
         return precisions
 
 
-def _outcomes(overlaps: Array, is_crowd: Array) -> Array:
+def _outcomes(overlaps: Array, is_crowd: Array, is_ignored: Array) -> Array:
     """Each found box in turn takes the free true box that it overlaps most, at each threshold.
 
-    It takes a crowd only if nothing else fits, and then counts neither way. A crowd stays free.
+    It takes an ignored one only if nothing else fits, and then counts neither way. A crowd stays
+    free.
     """
     outcomes = np.full((len(overlaps), len(THRESHOLDS)), _FALSE, np.int8)
-    overlaps, is_crowd = overlaps[:, ::-1], is_crowd[::-1]  # In COCO, the last of equals wins.
+    # In COCO, the last of equals wins.
+    overlaps, is_crowd, is_ignored = overlaps[:, ::-1], is_crowd[::-1], is_ignored[::-1]
     is_free = np.ones((len(THRESHOLDS), len(is_crowd)), bool)
     for row in np.flatnonzero((overlaps >= THRESHOLDS[0]).any(1)):
         fits = is_free & (overlaps[row] >= THRESHOLDS[:, np.newaxis])
         levels = np.flatnonzero(fits.any(1))
-        taken = np.where(fits[levels], overlaps[row] - is_crowd, -np.inf).argmax(1)
-        outcomes[row, levels] = np.where(is_crowd[taken], _IGNORED, _HIT)
+        taken = np.where(fits[levels], overlaps[row] - is_ignored, -np.inf).argmax(1)
+        outcomes[row, levels] = np.where(is_ignored[taken], _IGNORED, _HIT)
         is_free[levels, taken] = is_crowd[taken]
     return outcomes
 

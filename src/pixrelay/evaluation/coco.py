@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -24,6 +25,7 @@ from pixrelay.evaluation.accuracy import (
 )
 from pixrelay.evaluation.agreement import LIKELY, Entry
 from pixrelay.evaluation.average_precision import THRESHOLDS, Matches, MeanAveragePrecision, match
+from pixrelay.evaluation.coco_details import detail_scores
 from pixrelay.evaluation.names import classes_named
 from pixrelay.imaging.formats import header_of
 from pixrelay.imaging.geometry import EDGES
@@ -55,6 +57,10 @@ class _Annotation(_Record):
     category_id: str
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     iscrowd: bool = False
+    # These are checked only if a model needs them, so that odd ones don't spoil the boxes' mAP.
+    area: Any = None
+    segmentation: Any = None
+    keypoints: Any = None
 
 
 class _Annotations(_Record):
@@ -108,6 +114,7 @@ class Coco(Accuracy):
             if each.category_id in self._numbers:
                 self._truth[paths[each.image_id]].append(each)
         self._matches: list[dict[str, Matches]] = [{} for _ in models]
+        self._details = detail_scores([*chain(*self._truth.values())], len(models))
 
     def _grade(self, side: int, photo: str, answer: Any) -> Grade:
         truth, categories = self._truth[photo], self._categories[side]
@@ -120,6 +127,9 @@ class Coco(Accuracy):
         scores = [entry["score"] for entry in entries]
         overlaps, crowds = _overlaps(entries, truth), [each.iscrowd for each in truth]
         self._matches[side][photo] = match(found, scores, true, overlaps, crowds)
+        for detail in self._details:
+            if note := detail.add(side, photo, [*zip(found, entries, strict=True)], true, truth):
+                self.notes.append(note)
 
         likely = [self._names[n] for n, score in zip(found, scores, strict=True) if score > LIKELY]
         names = [self._names[number] for number in true]
@@ -131,7 +141,11 @@ class Coco(Accuracy):
 
     def measurements(self) -> list[Measurement]:
         first, *others = self._precisions
-        return first.measurements("mAP", self._scope, *others)
+        details = (
+            each.measurements([*self.grades], len(self._names), self._scope)
+            for each in self._details
+        )
+        return [*first.measurements("mAP", self._scope, *others), *chain(*details)]
 
     def classes(self) -> list[ClassScore]:
         counts = self._precisions[0].true_boxes().tolist()
