@@ -8,6 +8,7 @@ mask costs its box's width times the map's rows in that box.
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from pixrelay.errors import ModelError
 from pixrelay.imaging.geometry import Placement
@@ -67,7 +68,14 @@ class Patch(NamedTuple):
 
 
 def patch_of(
-    planes: Array, weights: Array, level: float, extent: Array, window: Array, placement: Placement
+    planes: Array,
+    weights: Array,
+    level: float,
+    extent: Array,
+    window: Array,
+    placement: Placement,
+    *,
+    cuts_letterbox: bool = False,
 ) -> Patch | None:
     """The map is the weighted sum of `planes`. None if no pixel of the photo is in the window.
 
@@ -79,12 +87,28 @@ def patch_of(
     cells = np.array(planes.shape[:0:-1])
     cell = (extent[1] - extent[0]) / cells
     first, last = np.floor((window - extent[0]) / cell - 0.5).astype(int)
-    used = np.stack([first, last + 2]).clip(0, cells)  # a pixel lies between two cells
+    used = np.stack([first - 1, last + 3]).clip(0, cells)  # with neighbours to interpolate from
     under = planes[:, slice(*used[:, 1]), slice(*used[:, 0])]
     values = np.einsum("c,chw->hw", weights, under, dtype=np.float32, casting="same_kind") - level
     if not np.isfinite(values).all():
         raise ModelError("the model's masks are not finite")
-    extent, window = (
-        np.sort(placement.upright_points(r), 0) for r in (extent[0] + used * cell, window)
-    )
+    if cuts_letterbox:
+        photo = (np.array([(0, 0), placement.size]) - extent[0]) / cell
+        values, used = _cut_to(photo.round(6), values, used)
+    rectangles = extent[0] + used * cell, window
+    extent, window = (np.sort(placement.upright_points(each), 0) for each in rectangles)
     return Patch(placement.upright(values), extent, window.astype(int), placement.upright_size)
+
+
+def _cut_to(photo: Array, values: Array, used: Array) -> tuple[Array, Array]:
+    """Cuts the letterbox off the values, as Ultralytics does. Both rectangles count cells.
+
+    It first enlarges the map until the cut falls between cells, which also smooths it a little.
+    """
+    if not (zoom := next((each for each in (1, 2, 4) if not (photo * each % 1).any()), None)):
+        return values, used
+    size = zoom * values.shape[1], zoom * len(values)
+    values = np.asarray(Image.fromarray(values).resize(size, Image.Resampling.BILINEAR))
+    kept = photo.clip(*used)
+    columns, rows = ((kept - used[0]) * zoom).astype(int).T
+    return values[slice(*rows), slice(*columns)], kept

@@ -117,8 +117,8 @@ def patch_for(
     tensor = placement.seen(np.array([(0, 0), placement.tensor]))
     box = box.reshape(2, 2)
     if layout == "prototypes":
-        planes, extent = _without_padding(rows["prototypes"], tensor, placement)
-        return patch_of(planes, rows["weights"][index], 0, extent, placement.seen(box), placement)
+        planes, weights, window = rows["prototypes"], rows["weights"][index], placement.seen(box)
+        return patch_of(planes, weights, 0, tensor, window, placement, cuts_letterbox=True)
     if layout == "tensor":
         spill = _SPILL * (box[1] - box[0]) + _SPILT_PIXELS
         window = placement.seen(box + np.stack([-spill, spill]))
@@ -127,15 +127,6 @@ def patch_for(
     extent = np.trunc(placement.seen(rows["mask_boxes"][index].reshape(2, 2)))
     extent[1] += 1
     return patch_of(rows["box_masks"][index, None], _ONE_PLANE, 0.5, extent, extent, placement)
-
-
-def _without_padding(planes: Array, extent: Array, placement: Placement) -> tuple[Array, Array]:
-    """Ultralytics cuts off the letterbox's cells, so that they don't blur the photo's edge."""
-    cells = planes.shape[:0:-1]
-    cell = (extent[1] - extent[0]) / cells
-    first, last = ((np.array([(0, 0), placement.size]) - extent[0]) / cell).round(6)
-    kept = np.stack([np.floor(first), np.ceil(last)]).clip(0, cells).astype(int)
-    return planes[:, slice(*kept[:, 1]), slice(*kept[:, 0])], extent[0] + kept * cell
 
 
 def keypoints_for(

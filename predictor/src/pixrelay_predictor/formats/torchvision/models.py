@@ -24,6 +24,7 @@ from pixrelay_predictor.spec import ModelSpec, Weights
 
 _SIDE_HEAD = re.compile(r"\b(aux\d|AuxLogits|aux_classifier)\.")
 _CLASS_HEAD = re.compile(r"classifi|cls_score")
+_KEYPOINT_HEAD = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
 _MOST_OBLONG = 4  # torchvision sets no limit, so a thin strip could use up all memory
 
 
@@ -121,6 +122,9 @@ def _spatial_fine_tuned(name: str, weights: Weights, classes: int) -> tuple[Any,
             classes = max(1, classes * len(stored) // len(parameter))
             module = build(num_classes=classes)
             break
+    points = found.state.get(_KEYPOINT_HEAD)
+    if name.startswith("keypointrcnn") and points is not None:
+        module = build(num_classes=classes, num_keypoints=len(points))
     load_weights(module, found)
     return module, classes, found
 
