@@ -24,6 +24,20 @@ def squares(seed, size=(128, 96)):
     return picture, {"boxes": boxes, "labels": labels}
 
 
+def discs(seed, size=(128, 96)):
+    """As `squares`, with a mask for each, and keypoints round it."""
+    _, target = squares(seed, size)
+    picture, masks = Image.new("RGB", size, "grey"), []
+    for box, label in zip(target["boxes"].tolist(), target["labels"], strict=True):
+        ImageDraw.Draw(mask := Image.new("1", size)).ellipse(box, 1)
+        picture.paste(COLOURS[label], mask=mask)
+        masks.append(to_tensor(mask).byte())
+    angles, (start, stop) = torch.arange(17) / 17 * 2 * torch.pi, target["boxes"].split(2, 1)
+    shares = 0.5 + 0.4 * torch.stack([angles.cos(), angles.sin()], 1)
+    points = nn.functional.pad(start[:, None] + shares * (stop - start)[:, None], (0, 1), value=1)
+    return picture, target | {"masks": torch.cat(masks), "keypoints": points}
+
+
 def fcos():
     torch.manual_seed(0)
     steps = [(nn.Conv2d(n, 32, 3, 2, 1), nn.ReLU()) for n in (3, 32, 32)]

@@ -1,15 +1,18 @@
 """Instance masks and keypoints, against each model's own library."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch.nn.functional import interpolate
 from torchvision.transforms.functional import to_tensor
 
 from pixrelay.errors import StartupError
 from pixrelay_predictor.analysis.ranked_boxes import are_same_boxes
+from tests.imaging.pictures import encode
 from tests.predictor import detectors
 from tests.predictor.small_models import load, run, scripted
 from tests.predictor.test_detectors import (
@@ -22,7 +25,7 @@ from tests.predictor.test_detectors import (
     with_metadata,
     yolo_reference,
 )
-from tests.support.spatial import answer, assert_same_details, instance_mask, photos
+from tests.support.spatial import answer, assert_same_details, details_apart, instance_mask, photos
 
 pytestmark = pytest.mark.usefixtures("quick_children")
 IOU = {"yolov8": 0.7, "yolov5": 0.45, "yolov10": 1}
@@ -197,3 +200,55 @@ def test_listing_the_outputs_leaves_the_masks_out(tmp_path):
     (entry,) = answer(model, photos((128, 96))[0][0], threshold=0, top_k=1)
     assert [*entry] == ["label", "index", "score", "box"]
     assert [*run(model, np.zeros((1, 3, 96, 128), np.float32))] == ["boxes", "scores", "labels"]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [("maskrcnn_resnet50_fpn", {}), ("keypointrcnn_resnet50_fpn", {"num_keypoints": 5})],
+)
+def test_torchvision_by_name_with_heads_of_the_users_size(tmp_path, monkeypatch, name, head):
+    few = {"rpn_post_nms_top_n_test": 30, "box_detections_per_img": 6}
+    build = partial(torchvision.models.get_model, min_size=96, max_size=160, **few)
+    monkeypatch.setattr(torchvision.models, "get_model", build)  # at full size, it takes minutes
+    torch.manual_seed(0)
+    library, (_, picture) = (
+        build(name, weights_backbone=None, num_classes=3, **head),
+        photos((128, 96))[0],
+    )
+    for part in library.modules():
+        part.momentum = 1  # or a seeded network's features would vanish
+    with torch.no_grad():
+        library.backbone(library.transform([to_tensor(picture)] * 2)[0].tensors)
+    torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
+    model = load(
+        f"torchvision:{name}", weights=weights, config=config(tmp_path, "batch_norm_eps: 0.00001")
+    )
+    assert model.info.platform == "openvino"
+    entries = answer(model, encode(picture, "PNG"), threshold=0)
+    assert_same_details(entries, torchvisions(library.eval(), picture), picture.size)
+
+
+def trained_on_discs(model):
+    optimizer = torch.optim.Adam(model.train().parameters(), 3e-3)
+    for step in range(200):
+        pictures, targets = zip(*(detectors.discs(2 * step + row) for row in range(2)), strict=True)
+        optimizer.zero_grad()
+        sum(model([*map(to_tensor, pictures)], [*targets]).values()).backward()
+        optimizer.step()
+    return model.eval()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["mask_rcnn", "keypoint_rcnn"])
+def test_a_trained_model_on_photos_that_we_shrink(tmp_path, name):
+    library = trained_on_discs(getattr(detectors, name)())
+    torch.save(library.state_dict(), weights := tmp_path / "weights.pth")
+    model, found = load(f"{CODE}:{name}", weights=weights), []
+    for seed, size in enumerate([(128, 96), (300, 210), (640, 480), (2000, 1500)], 1000):
+        picture, _ = detectors.discs(seed, size)
+        theirs = {key: rows[:6] for key, rows in torchvisions(library, picture).items()}
+        found += details_apart(answer(model, encode(picture, "PNG"), threshold=0), theirs, size)
+    values = np.concatenate(found)
+    print(name, len(values), values.min(), values.max())
+    assert values.min() > 0.95 if name == "mask_rcnn" else values.max() < 1

@@ -1,7 +1,8 @@
 """Runs in the references' environment: exports seeded YOLO models, and gives their own answers.
 
 Its argument is JSON: a list of exports, each with a `file`, a `model`, and options for `export`.
-Each export is run on every PNG file in the working folder.
+Each export is run on every PNG file in the working folder. Beside each file, it saves the pixels
+that the model saw.
 """
 
 import json
@@ -14,10 +15,14 @@ from PIL import Image, ImageOps
 from pycocotools import mask as coco
 from torchvision.transforms.functional import to_tensor
 from ultralytics import YOLO
+from ultralytics.data.augment import LetterBox
+
+from pixrelay_predictor.pytorch.jit import restore_jit
 
 SIDE, GREY = 256, (114, 114, 114)
+PREDICT = {"imgsz": SIDE, "conf": 0.001, "max_det": 10, "rect": False, "retina_masks": True}
 # For the last layer of each branch of the head, the mean and deviation that its outputs are given.
-BRANCHES = {"cv2": (2, 0.5), "cv3": (-5, 1), "cv4": (0, 0.5), "cv4_kpts": (0, 0.5)}
+BRANCHES = {"cv2": (2, 0.5), "cv3": (-4, 2), "cv4": (0, 0.5), "cv4_kpts": (0, 0.5)}
 
 
 def seeded(name, photos):
@@ -28,13 +33,17 @@ def seeded(name, photos):
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1
             layer.weight.data.fill_(0.2)  # or the depth would magnify a pixel's rounding
-        elif getattr(layer, "bias", None) is not None and isinstance(layer, torch.nn.Conv2d):
+        elif isinstance(layer, torch.nn.Conv2d):
+            # Kernels that blur give masks with shapes, where random ones give noise.
+            layer.weight.data[:] = layer.weight.data.mean((2, 3), keepdim=True)
             branch = [*path.split("."), ""][2].removeprefix("one2one_")
-            if branch in BRANCHES:
+            if branch in BRANCHES and layer.bias is not None:
                 layer.register_forward_hook(_scaler(*BRANCHES[branch]))
     with torch.no_grad():
         pictures = [ImageOps.pad(Image.open(each), (SIDE, SIDE), color=GREY) for each in photos]
-        yolo.model.train()(torch.stack([*map(to_tensor, pictures)]))
+        images = torch.stack([*map(to_tensor, pictures)]).repeat(2, 1, 1, 1)
+        # With no tints among them, the model would react sharply to a tint of a quarter level.
+        yolo.model.train()(images + 0.2 * torch.randn(len(images), 3, 1, 1))
     for layer in yolo.model.eval().modules():
         layer._forward_hooks.clear()
     return yolo
@@ -61,14 +70,18 @@ def answer(result):
 
 
 def main():
+    restore_jit()
     photos, answers = sorted(Path().glob("*.png")), {}
+    for each in photos:
+        resized = LetterBox(SIDE)(image=np.array(Image.open(each)))
+        np.save(each.with_suffix(".npy"), resized.transpose(2, 0, 1))
     for export in json.loads(sys.argv[1]):
         file, name = Path(export.pop("file")), export.pop("model")
         options = {"format": file.suffix[1:], "imgsz": SIDE} | export
         options |= {"simplify": False} if file.suffix == ".onnx" else {}
         Path(seeded(name, photos).export(**options)).rename(file)
         yolo = YOLO(file)
-        results = (yolo(each, conf=0.05, rect=False, retina_masks=True)[0] for each in photos)
+        results = (yolo(each, **PREDICT)[0] for each in photos)
         answers[file.name] = [*map(answer, results)]
     print(json.dumps(answers))
 
