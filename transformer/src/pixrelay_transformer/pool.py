@@ -93,7 +93,7 @@ class Pool:
             return False
         return endpoint is placement.spare_for(model, [*self._endpoints.values()])
 
-    def is_converting(self, model: str) -> bool:
+    def awaits_lazy_metadata(self, model: str) -> bool:
         return any(e.is_lazy and e.is_describing(model) for e in self._endpoints.values())
 
     def unreachable(self, failure: object = None) -> UnavailableError:

@@ -85,7 +85,7 @@ class RemoteRegistry(Registry):
         return await self._describe(name, version, headers)
 
     def must_load(self, name: str) -> bool:
-        return self._pool.is_converting(name)
+        return self._pool.awaits_lazy_metadata(name)
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
         await self._check_serves(name, headers)
