@@ -130,7 +130,7 @@ class _Group:
     def _claim(self) -> None:
         # The whole message stays in memory for as long as any member uses its own part.
         size = self._unsent + (self._left_behind if self._running else 0)
-        self._ticket.keep(size, buffered=size)
+        self._ticket.reset_to(size, buffered=size)
 
     async def _write(self, message: bytes) -> None:
         release = hold_unsent(self._plane, self._context, message)

@@ -80,7 +80,7 @@ class Admission:
 
     def dismiss(self, ticket: "Ticket") -> None:
         """Gives back all that a request has, whether or not it was admitted."""
-        ticket.keep(0)
+        ticket.reset_to(0)
         if ticket.model is not None:
             self._move(ticket, None)
             self.requests -= 1
@@ -164,7 +164,7 @@ class Ticket:
         self.memory.set(max(0, self.memory.size - size))
         self.buffers.set(max(0, self.buffers.size - buffered))
 
-    def keep(self, size: int, buffered: int = 0) -> None:
+    def reset_to(self, size: int, buffered: int = 0) -> None:
         """Replaces all claims, and is never refused: this memory is in use already."""
         self.memory.set(size)
         self.buffers.set(buffered)
@@ -174,7 +174,7 @@ class Ticket:
 def drop_json(ticket: Ticket, text: bytes, inputs: Tensors) -> None:
     """Shrinks the claim from the JSON's size to the tensors'. The caller must drop the JSON."""
     if len(text) > LARGE_TEXT and all(array.dtype != object for array in inputs.values()):
-        ticket.keep(BUFFER_COPIES * (size := byte_total(inputs)), buffered=size)
+        ticket.reset_to(BUFFER_COPIES * (size := byte_total(inputs)), buffered=size)
 
 
 def body_too_large(limit: int) -> LimitError:

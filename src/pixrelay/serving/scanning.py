@@ -149,7 +149,7 @@ class Scan:
                 call = step.step(step.model, step.asked_version, ticket)
                 reply = await detector.predict_pictures(call, [Region(photo, rectangle)], request)
             finally:
-                ticket.keep(0)
+                ticket.reset_to(0)
             if shows_crop:
                 self._call.ticket.claim(BUFFER_COPIES * len(reply.crops[0]))
                 self._crops[index] = reply.crops[0]
