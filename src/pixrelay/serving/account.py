@@ -111,7 +111,7 @@ class Account(Budget):
                 f"{in_mib(self.largest)} (--memory-limit)"
             )
 
-    def free_before(self, growth: float) -> float:
+    def measure_free(self, growth: float) -> float:
         self._newly_claimed += growth
         if self._newly_claimed > _MEASURE_AFTER:
             is_tight = self._rss_above_idle() + self.held + growth + self.reserve > self.size

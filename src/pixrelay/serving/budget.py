@@ -29,7 +29,7 @@ class Budget:
     def check_size(self, claim: float) -> None:
         """Raises LimitError if a claim could never fit. This class caps it at `largest` instead."""
 
-    def free_before(self, growth: float) -> float:
+    def measure_free(self, growth: float) -> float:
         return self.size - self.held
 
 
@@ -50,7 +50,7 @@ class Claim:
             budget.check_size(size)
             growth = min(size, int(budget.largest)) - self.counted
             to_leave = min(budget.reserve, _LEFT_FREE * size)
-            if growth > 0 and growth + to_leave > (free := budget.free_before(growth)):
+            if growth > 0 and growth + to_leave > (free := budget.measure_free(growth)):
                 other = budget.size - budget.held - free
                 beside = f", and other use takes {in_mib(other)}" if other >= MIB else ""
                 raise NoRoomError(
