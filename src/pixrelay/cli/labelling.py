@@ -164,11 +164,11 @@ class Labeller:
         """
         await self.record(photo, {})
         self._timeouts_in_a_row = 0
-        return await self.fix()
+        return await self.pin_current()
 
-    async def fix(self) -> ModelInfo:
+    async def pin_current(self) -> ModelInfo:
         """Pins the model that answers now, and describes it."""
-        return await self._pin.describe(fix=True)
+        return await self._pin.describe(pin=True)
 
     async def answer(self, data: bytes, options: dict[str, Any]) -> Any:
         send = partial(self._predict, data, options)

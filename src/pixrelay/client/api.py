@@ -281,10 +281,10 @@ class Pin:
         ours = self._model.info.version if self._model and self._model.fingerprint else None
         return self._client._version or ours or None
 
-    async def describe(self, *, fix: bool = False) -> ModelInfo:
-        """Describes the model. With `fix`, also pins it, unless one is pinned already."""
+    async def describe(self, *, pin: bool = False) -> ModelInfo:
+        """Describes the model. With `pin`, also pins it, unless one is pinned already."""
         model = self._model or await self._client._current_model()
-        self._model = model if fix else self._model
+        self._model = model if pin else self._model
         return model.info
 
     async def predict(self, file: bytes, options: Mapping[str, Any]) -> Any:

@@ -82,7 +82,7 @@ class BulkRun:
                 if is_misuse or isinstance(error, (*SERVER_ERRORS, errors.DeadlineError)):
                     raise errors.about_lone_payload(error) from None
             manifest = Manifest(
-                model=Model.of(await labeller.fix(), labeller.version),
+                model=Model.of(await labeller.pin_current(), labeller.version),
                 options=self.options,
                 column="embedding" if gives_vectors else "prediction",
                 shards=self.shard.of,
@@ -103,7 +103,7 @@ class BulkRun:
             await labeller.connect()
         except errors.NotFoundError as error:
             manifest.check_model(f"no such model ({printable(str(error))})")
-        manifest.check_model(Model.of(await labeller.fix(), labeller.version))
+        manifest.check_model(Model.of(await labeller.pin_current(), labeller.version))
         return labeller
 
     async def _label(self, labeller: Labeller, parts: Parts, manifest: Manifest) -> Stopped | None:
