@@ -15,8 +15,8 @@ from pixrelay_predictor.openvino.conversion import Conversion, NotConvertibleErr
 from pixrelay_predictor.openvino.detector import Part, parts_in, side_by_side
 from pixrelay_predictor.pytorch.detector_parts import (
     BOX_HEADS,
+    HeadWithSeparateInputs,
     OnEngine,
-    TakesList,
     arrays_in,
     faster_pooling,
     nesting_of,
@@ -44,7 +44,9 @@ def graph_of_parts(eager: Eager) -> ov.Model:
         raise NotConvertibleError("its code calls no backbone")
     parts = []
     for path, ((argument,), result) in calls.items():
-        module = TakesList(modules[path]) if isinstance(argument, list) else modules[path]
+        module = (
+            HeadWithSeparateInputs(modules[path]) if isinstance(argument, list) else modules[path]
+        )
         example = arrays_in(with_rows(argument) if path in BOX_HEADS else argument)
         if not eager.model.from_library and reads_values(module, example, or_selects=True):
             raise NotConvertibleError(f"the Python code of its {path} reads tensor values")

@@ -79,7 +79,7 @@ def _filled(nesting: Any, leaf: Callable[[], Any]) -> Any:
     return leaf()
 
 
-class TakesList(torch.nn.Module):
+class HeadWithSeparateInputs(torch.nn.Module):
     """A head whose feature maps come as separate arguments, as a graph's inputs do."""
 
     def __init__(self, head: torch.nn.Module) -> None:
