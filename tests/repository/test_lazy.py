@@ -105,7 +105,7 @@ async def test_a_second_conversion_evicts_nothing_and_keeps_no_reload_waiting(mo
         async with space.admitted(name, need, held, lambda: None):
             pass
 
-    conversion, reload = Footprint(0, 70, 50, converts=True), Footprint(10, 10, 10)
+    conversion, reload = Footprint(0, 70, 50, needs_conversion=True), Footprint(10, 10, 10)
     async with AsyncExitStack() as held:
         await load("idle", reload, held)
         async with space.admitted("first", conversion, None, lambda: None):

@@ -33,7 +33,7 @@ class Footprint:
     # A lower bound on `peak`, which is only a guess from file sizes. A load is refused only if this
     # much doesn't fit. If the child process then takes too much, it is stopped.
     least_peak: int
-    converts: bool = False  # it must be converted or opened, so even its metadata takes `peak`
+    needs_conversion: bool = False  # or must be opened, so that even its metadata takes `peak`
     copy: int = 0  # the part of `kept` that each further compiled copy would add
 
 
@@ -41,7 +41,7 @@ def estimate(spec: ModelSpec) -> Footprint:
     """It may read or download the model's files. Any failure is a StartupError."""
     with explained(spec):
         need = _from_files(spec)
-        if not (need.converts and (reached := _stopped_at.get(_identity(spec)))):
+        if not (need.needs_conversion and (reached := _stopped_at.get(_identity(spec)))):
             return need
     peak = max(need.peak, reached * 3 // 2)
     return replace(need, peak=peak, least_peak=max(need.least_peak, reached))
@@ -85,7 +85,7 @@ def _from_files(spec: ModelSpec) -> Footprint:
         return _after_child(need, likely=150 * MIB + 5 * weights, least=50 * MIB + 2 * weights)
     if model_format.is_handler or spec.run.engine == "torch":
         kept = _torch() + weights
-        return Footprint(kept, peak=kept + weights, least_peak=kept, converts=True)
+        return Footprint(kept, peak=kept + weights, least_peak=kept, needs_conversion=True)
     if not isinstance(model_format, TorchFormat):
         return _compiled(weights)
     if (entry := conversion_entry(model_format, spec)) and entry.exists():
@@ -104,7 +104,7 @@ def _compiled(weights: int, beside: int = 0) -> Footprint:
 
 def _after_child(need: Footprint, *, likely: int, least: int) -> Footprint:
     """The child exits before compilation begins, so their peaks don't add up."""
-    return replace(need, peak=likely, least_peak=max(least, need.kept), converts=True)
+    return replace(need, peak=likely, least_peak=max(least, need.kept), needs_conversion=True)
 
 
 def _torch() -> int:

@@ -126,7 +126,7 @@ class Room:
             _, free = self._free(but=need)
             source = opened(spec, spare=free - need.kept)
         # Estimate again: the converted files give a better figure than the original ones did.
-        graph = _Graph(source, memory.estimate(spec) if need.converts else need, on_demand)
+        graph = _Graph(source, memory.estimate(spec) if need.needs_conversion else need, on_demand)
         is_elastic = source.artifact.has_lean_build
         is_lean = is_elastic and not self._starts_full(graph, need)
         before = malloc.resident()

@@ -125,12 +125,12 @@ class Builder:
             self._space.check(spec.name, need)
         # Without a conversion, only weights that are read into RAM count, such as an ONNX file's.
         read = need.kept - need.copy
-        briefly = replace(need, kept=0) if need.converts else Footprint(0, read, read)
+        briefly = replace(need, kept=0) if need.needs_conversion else Footprint(0, read, read)
         admitted = partial(self._space.admitted, spec.name, briefly, None, job.check_wanted)
         async with (
-            self._conversions if need.converts else nullcontext(),
+            self._conversions if need.needs_conversion else nullcontext(),
             admitted() if briefly.peak else nullcontext(),
-            nullcontext() if need.converts else _turn_at(self._descriptions),
+            nullcontext() if need.needs_conversion else _turn_at(self._descriptions),
         ):
             job.check_wanted()
             return await self._opener.describe(spec, briefly)
@@ -138,7 +138,7 @@ class Builder:
     async def _load(
         self, job: Job, spec: ModelSpec, need: Footprint, held: AsyncExitStack
     ) -> LoadedVersion:
-        converts = need.converts and not job.is_converted
+        converts = need.needs_conversion and not job.is_converted
         async with (
             self._conversions if converts else nullcontext(),
             self._space.admitted(spec.name, need, held, job.check_wanted),

@@ -121,7 +121,7 @@ class Space:
         # A model that is already loaded skips the queue, whose head may be waiting to evict it.
         queues = bool(self._tenant(name)) and name not in self._kept
         with ExitStack() as loading:
-            if need.converts:
+            if need.needs_conversion:
                 # Wait for other conversions outside the queue. Inside it, this load would evict
                 # models meanwhile, and block their quick reloads.
                 while queues and self._conversions and self._room.lacking(need):
