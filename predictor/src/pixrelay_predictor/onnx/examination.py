@@ -18,7 +18,7 @@ from pixrelay_predictor.engines.onnxruntime_engine import OnnxRuntimeEngine, Onn
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine, core, gist
 from pixrelay_predictor.onnx.analysis import Describe, analysed, check_tensors
 from pixrelay_predictor.onnx.operators import fault_at_ties, fault_in_onnxruntime, fault_in_openvino
-from pixrelay_predictor.onnx.verdict import Build, UncheckedError, Verdict
+from pixrelay_predictor.onnx.verdict import ConversionPlan, UncheckedError, Verdict
 from pixrelay_predictor.openvino.batch_shapes import (
     checked_batches,
     gains_from_batches,
@@ -46,14 +46,14 @@ def examine(
         return verdict
     try:
         _check_hidden_differences(graph, verdict, info, asked=spec.run.engine == "openvino")
-        build = _proved_build(graph, verdict, info, verdict.adapted(plain), trials, spec)
+        plan = _proved_plan(graph, verdict, info, verdict.adapted(plain), trials, spec)
     except NotConvertibleError as error:
         objection = str(error)
     except (RuntimeError, ValueError) as error:
         objection = f"it fails there: {gist(error)}"
     else:
         reason = "--engine" if spec.run.engine == "openvino" else _AGREES
-        return replace(verdict, facts=verdict.facts.noting(engine=reason), build=build)
+        return replace(verdict, facts=verdict.facts.noting(engine=reason), plan=plan)
     if not on_onnxruntime:
         raise StartupError(f"ONNX Runtime can't run it, nor can OpenVINO, as {objection}")
     return replace(verdict, objection=objection)
@@ -97,32 +97,32 @@ def _check_hidden_differences(
             raise NotConvertibleError(f"its {node.op_type} was made for ONNX Runtime")
 
 
-def _proved_build(
+def _proved_plan(
     file: OnnxGraph,
     verdict: Verdict,
     info: ModelInfo,
     reference: Engine,
     trials: list[Trial],
     spec: ModelSpec,
-) -> Build:
+) -> ConversionPlan:
     asked = spec.run.engine == "openvino"
     name = "ONNX Runtime" if verdict.facts.observed.is_checked else "itself"
     # Only a user who chose OpenVINO accepts the coarser rounding of a quantized file.
     is_quantized = asked and any(node.op_type == "QuantizeLinear" for node in file.all_nodes())
 
-    def prove(build: Build) -> Build:
-        conversion = verdict.conversion(graph, build)
+    def prove(plan: ConversionPlan) -> ConversionPlan:
+        conversion = verdict.conversion(graph, plan)
         further = further_trials(reference, info, conversion, trials[0], spec.trial_photo)
         served, engine = proved(conversion, info, [*trials, *further], name, asked=asked)
         _rehearse(served, engine, spec.run.precision)
-        return replace(build, outputs=tuple(served.output_names), rewrites=served.rewrites)
+        return replace(plan, outputs=tuple(served.output_names), rewrites=served.rewrites)
 
     graph = verdict.graph_of(str(file.path))
-    build = Build(quantization="INT8" if is_quantized and info.recipe else None)
+    plan = ConversionPlan(quantization="INT8" if is_quantized and info.recipe else None)
     if _is_faster_row_by_row(graph, verdict):
         with suppress(NotConvertibleError, RuntimeError):
-            return prove(replace(build, rows=1))
-    return prove(build)
+            return prove(replace(plan, rows=1))
+    return prove(plan)
 
 
 def _is_faster_row_by_row(graph: ov.Model, verdict: Verdict) -> bool:

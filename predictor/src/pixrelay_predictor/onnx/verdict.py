@@ -27,7 +27,7 @@ class UncheckedError(StartupError):
 
 
 @dataclass(frozen=True)
-class Build:
+class ConversionPlan:
     """How OpenVINO's graph is made from the file."""
 
     rows: int | None = None  # the batch size that it is fixed to
@@ -44,14 +44,14 @@ class Verdict:
     fixed_rows: int | None  # the file's fixed batch size, if it can be adapted to any other
     fills: tuple[Fill, ...]
     made_with: dict[str, str]
-    build: Build | None = None  # the OpenVINO build that agreed with the reference
-    objection: str = ""  # why there is no such build
+    plan: ConversionPlan | None = None  # the one whose graph agreed with the reference
+    objection: str = ""  # why there is no such plan
 
     def on_openvino(self, file: str) -> OpenVinoArtifact:
         """Raises NotConvertibleError."""
-        if self.build is None:
+        if self.plan is None:
             raise NotConvertibleError(self.objection)
-        return OpenVinoArtifact(self.conversion(self.graph_of(file), self.build))
+        return OpenVinoArtifact(self.conversion(self.graph_of(file), self.plan))
 
     def graph_of(self, file: str) -> ov.Model:
         graph = core().read_model(file)
@@ -59,17 +59,17 @@ class Verdict:
             fill_graph(graph, self.fills)
         return graph
 
-    def conversion(self, graph: ov.Model, build: Build) -> Conversion:
-        rows, shapes = build.rows or self.fixed_rows, self.sample_shapes
-        if build.rows:
+    def conversion(self, graph: ov.Model, plan: ConversionPlan) -> Conversion:
+        rows, shapes = plan.rows or self.fixed_rows, self.sample_shapes
+        if plan.rows:
             graph = graph.clone()
             graph.reshape({i: [rows, *spec.shape[1:]] for i, spec in enumerate(self.inputs)})
         shapes = tuple((rows, *shape[1:]) for shape in shapes) if rows else shapes
         whole = Conversion(
-            graph, self.facts, self.inputs, shapes, build.quantization, self.made_with
+            graph, self.facts, self.inputs, shapes, plan.quantization, self.made_with
         )
-        served = whole.with_only_outputs(build.outputs) if build.outputs else whole
-        return replace(served, rewrites=build.rewrites)
+        served = whole.with_only_outputs(plan.outputs) if plan.outputs else whole
+        return replace(served, rewrites=plan.rewrites)
 
     def adapted(self, engine: Engine) -> Engine:
         """Wraps an engine that runs the file as it is, so that it takes `inputs`."""
