@@ -1,4 +1,4 @@
-"""The reload policy as a table. A build is written as its version, with a ' for newer files."""
+"""The reload policy as a table. A revision is written as its version, with a ' for newer files."""
 
 import pytest
 
@@ -7,7 +7,6 @@ from pixrelay_predictor.registry.policy import (
     LABELS,
     OWN_RECIPE,
     PARTS,
-    Build,
     Examine,
     Faults,
     Load,
@@ -15,6 +14,7 @@ from pixrelay_predictor.registry.policy import (
     Plan,
     Precedent,
     Rest,
+    Revision,
     Serve,
     Traits,
     Unload,
@@ -24,12 +24,12 @@ from pixrelay_predictor.registry.policy import (
 from pixrelay_predictor.storage.pbtxt import VersionPolicy
 
 
-def builds(text):
-    return [Build(word.rstrip("'"), word) for word in text.split()]
+def revisions(text):
+    return [Revision(word.rstrip("'"), word) for word in text.split()]
 
 
 def by_version(text):
-    return {build.version: build for build in builds(text)}
+    return {revision.version: revision for revision in revisions(text)}
 
 
 def shares(traffic):
@@ -54,37 +54,37 @@ def follow(
     """Takes every step, and tells them. A load that is `stuck` or `slow` never ends."""
     wanted = Wanted(by_version(listed), shares(traffic or {}), **about)
 
-    def traits_of(build):
+    def traits_of(revision):
         lacks = {LABELS: unlabelled, OWN_RECIPE: filled_in}
         return Traits(
-            frozenset(p for p in PARTS if build not in builds(lacks.get(p, ""))), embedder
+            frozenset(p for p in PARTS if revision not in revisions(lacks.get(p, ""))), embedder
         )
 
     old, told, failed = by_version(serving), [], set()
     plan = Plan(old, shares(serving_traffic or {max(old): 100})) if old else None
-    ready, traits = {*(() if evicted else old.values())}, {b: traits_of(b) for b in old.values()}
+    ready, traits = {*(() if evicted else old.values())}, {r: traits_of(r) for r in old.values()}
     while True:
         assert len(told) < 20, told
-        match next_step(wanted, Loaded(plan, ready, traits), Faults(failed, builds(slow))):
-            case Load(build) if build in builds(f"{stuck} {slow}"):
-                return ", ".join([*told, f"load {build.stamp}..."])
-            case Load(build) if build in builds(broken):
-                failed.add(build)
-                told.append(f"fail {build.stamp}")
-            case Load(build):
-                ready.add(build)
-                traits[build] = traits_of(build)
-                told.append(f"load {build.stamp}")
-            case Examine(build):
-                traits[build] = None if build in builds(broken) else traits_of(build)
-                told.append(f"examine {build.stamp}")
+        match next_step(wanted, Loaded(plan, ready, traits), Faults(failed, revisions(slow))):
+            case Load(revision) if revision in revisions(f"{stuck} {slow}"):
+                return ", ".join([*told, f"load {revision.stamp}..."])
+            case Load(revision) if revision in revisions(broken):
+                failed.add(revision)
+                told.append(f"fail {revision.stamp}")
+            case Load(revision):
+                ready.add(revision)
+                traits[revision] = traits_of(revision)
+                told.append(f"load {revision.stamp}")
+            case Examine(revision):
+                traits[revision] = None if revision in revisions(broken) else traits_of(revision)
+                told.append(f"examine {revision.stamp}")
             case Serve(plan):
-                assert {*plan.builds.values()} <= ready
-                each = (f"{b.stamp}:{plan.traffic.get(v, 0)}" for v, b in plan.builds.items())
+                assert {*plan.revisions.values()} <= ready
+                each = (f"{r.stamp}:{plan.traffic.get(v, 0)}" for v, r in plan.revisions.items())
                 told.append(f"serve {' '.join(sorted(each))}")
-            case Unload(build):
-                ready.remove(build)
-                told.append(f"unload {build.stamp}")
+            case Unload(revision):
+                ready.remove(revision)
+                told.append(f"unload {revision.stamp}")
             case Rest(held_back, refusal, is_waiting):
                 told += [f"hold {version}" for version in held_back]
                 return ", ".join(told + ["refuse"] * bool(refusal) + ["wait"] * is_waiting)

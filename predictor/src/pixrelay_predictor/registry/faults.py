@@ -14,7 +14,7 @@ from pixrelay.stores import StoreError
 from pixrelay_predictor.loading.room import TooLargeError
 from pixrelay_predictor.registry import metrics
 from pixrelay_predictor.registry.opener import PipelineError
-from pixrelay_predictor.registry.policy import Build, Rest
+from pixrelay_predictor.registry.policy import Rest, Revision
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +63,10 @@ class Report:
         return "; ".join(map(str, self.problems.values()))
 
     def update(
-        self, faults: Mapping[Build, Fault], of_config: Fault | None, rest: Rest | None
+        self, faults: Mapping[Revision, Fault], of_config: Fault | None, rest: Rest | None
     ) -> None:
         """`rest` is None while the policy is still working. Earlier problems are then kept."""
-        problems = {build.version: fault.error for build, fault in faults.items()}
+        problems = {revision.version: fault.error for revision, fault in faults.items()}
         if rest:
             problems |= {version: StartupError(why) for version, why in rest.held_back.items()}
             if rest.refusal:

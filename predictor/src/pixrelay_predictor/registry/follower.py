@@ -17,7 +17,7 @@ from pixrelay.stores import Entry, StoreError
 from pixrelay_predictor.registry import policy
 from pixrelay_predictor.registry.builder import Built, Job, UnwantedError
 from pixrelay_predictor.registry.faults import Fault, Report
-from pixrelay_predictor.registry.policy import Build, Plan, Rest, Wanted
+from pixrelay_predictor.registry.policy import Plan, Rest, Revision, Wanted
 from pixrelay_predictor.registry.records import Records
 from pixrelay_predictor.registry.space import Demand
 from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
@@ -70,8 +70,8 @@ class Follower:
         self._plan: Plan | None = None
         self._served: Plan | None = None  # the last plan that was in memory
         self._rest: Rest | None = None  # None while there is a step to wait for
-        self._jobs: dict[Build, Job] = {}
-        self._open: dict[Build, LoadedVersion] = {}
+        self._jobs: dict[Revision, Job] = {}
+        self._open: dict[Revision, LoadedVersion] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._known = Records(name)
         self._serving: Versions | None = None
@@ -111,7 +111,7 @@ class Follower:
         await self.until(lambda: not self._reading)
         loaded, faults = self._loaded(self._open), policy.Faults(self._known.failed)
         plan = self._wanted and policy.expected_plan(self._wanted, loaded, faults)
-        return plan.builds if plan else ()
+        return plan.revisions if plan else ()
 
     def follow(self, folder: Folder, *, is_explicit: bool = False) -> None:
         """Acts on a listing, and retries the faults that are due."""
@@ -166,7 +166,7 @@ class Follower:
 
     def index(self, versions: Iterable[str]) -> Index:
         serving = self._serving.loaded if self._serving else {}
-        return self.report.index(versions, serving, {build.version for build in self._jobs})
+        return self.report.index(versions, serving, {revision.version for revision in self._jobs})
 
     async def _read(self, folder: Folder, is_explicit: bool) -> None:
         try:
@@ -182,11 +182,13 @@ class Follower:
         self._folder, self._reading = folder, None
         self._advance()
 
-    def _forget_all_but(self, listed: Iterable[Build]) -> None:
-        planned = (b for plan in (self._plan, self._served) if plan for b in plan.builds.values())
+    def _forget_all_but(self, listed: Iterable[Revision]) -> None:
+        planned = (
+            r for plan in (self._plan, self._served) if plan for r in plan.revisions.values()
+        )
         self._known.forget(gone := self._known.sources.keys() - {*listed, *planned, *self._open})
-        for build in gone & self._jobs.keys():
-            self._jobs.pop(build).dropped.set()
+        for revision in gone & self._jobs.keys():
+            self._jobs.pop(revision).dropped.set()
 
     def _advance(self) -> None:
         if self._wanted:
@@ -199,27 +201,27 @@ class Follower:
         self.report.update(self._known.faults, self._config_fault, self._rest)
         self._notify()
 
-    def _loaded(self, ready: Collection[Build]) -> policy.Loaded:
+    def _loaded(self, ready: Collection[Revision]) -> policy.Loaded:
         return policy.Loaded(self._plan, ready, self._known.traits)
 
     def _take_steps(self, wanted: Wanted) -> Rest | None:
-        slow = {build for build, job in self._jobs.items() if job.is_slow}
+        slow = {revision for revision, job in self._jobs.items() if job.is_slow}
         faults = policy.Faults(self._known.failed, slow)
-        # While the model sleeps, a build is ready once it has been described.
+        # While the model sleeps, a revision is ready once it has been described.
         ready = {*self._open} if self.is_awake else self._known.infos.keys() - self._known.failed
         while True:
             step = policy.next_step(wanted, self._loaded(ready), faults)
             match step:
-                case policy.Load(build) | policy.Examine(build):
-                    if build not in self._jobs:
-                        self._start(build, is_examination=isinstance(step, policy.Examine))
+                case policy.Load(revision) | policy.Examine(revision):
+                    if revision not in self._jobs:
+                        self._start(revision, is_examination=isinstance(step, policy.Examine))
                     return None
                 case policy.Serve(plan):
                     self._adopt(plan)
                     self._log_shares(plan, wanted)
-                case policy.Unload(build):
-                    ready.remove(build)
-                    if loaded := self._open.pop(build, None):
+                case policy.Unload(revision):
+                    ready.remove(revision)
+                    if loaded := self._open.pop(revision, None):
                         self._retire(loaded)
                 case Rest():
                     return step
@@ -231,14 +233,16 @@ class Follower:
         log.info("%s: %s", self.name, self.description)
         for version, share in wanted.traffic.items():
             if share and version not in plan.traffic:
-                why = "an embedder's traffic is never split, so " if version in plan.builds else ""
+                why = (
+                    "an embedder's traffic is never split, so " if version in plan.revisions else ""
+                )
                 main = plan.main.version
                 log.warning("%s/%s: %sits share goes to version %s", self.name, version, why, main)
 
     def _publish(self) -> None:
-        builds, serving = self._plan.builds if self._plan else {}, None
-        if self.description and all(build in self._open for build in builds.values()):
-            serving = Versions(self.description, {v: self._open[b] for v, b in builds.items()})
+        revisions, serving = self._plan.revisions if self._plan else {}, None
+        if self.description and all(revision in self._open for revision in revisions.values()):
+            serving = Versions(self.description, {v: self._open[r] for v, r in revisions.items()})
             self._served = self._plan
         if serving != (before := self._serving):
             self._serving = serving
@@ -250,25 +254,25 @@ class Follower:
         self._changed.set()
         self._changed.clear()
 
-    def _start(self, build: Build, *, is_examination: bool) -> None:
-        self._jobs[build] = job = Job(
-            self._known.sources[build],
+    def _start(self, revision: Revision, *, is_examination: bool) -> None:
+        self._jobs[revision] = job = Job(
+            self._known.sources[revision],
             compiles=self.is_awake and not is_examination,
             is_examination=is_examination,
-            is_converted=build in self._known.infos,
-            is_reload=build in self._known.verified,
+            is_converted=revision in self._known.infos,
+            is_reload=revision in self._known.verified,
             patience=self._host.patience,
             is_awaited=self._is_awaited,
         )
-        self._host.in_background(self._run(build, job))
+        self._host.in_background(self._run(revision, job))
 
     def _is_awaited(self) -> bool:
         return bool(not self._is_on_demand or self._waiters or self._open)
 
-    async def _run(self, build: Build, job: Job) -> None:
+    async def _run(self, revision: Revision, job: Job) -> None:
         call_later = asyncio.get_running_loop().call_later
         if job.is_examination:
-            timer = call_later(_EXAMINE_FOR, self._give_up_examining, build, job)
+            timer = call_later(_EXAMINE_FOR, self._give_up_examining, revision, job)
         else:
             timer = call_later(_SLOW_AFTER, self._note_slow, job)
         outcome: Built | Exception
@@ -283,13 +287,13 @@ class Follower:
             outcome = error
         finally:
             timer.cancel()
-        if self._jobs.get(build) is not job:  # it has been dropped meanwhile
+        if self._jobs.get(revision) is not job:  # it has been dropped meanwhile
             if isinstance(outcome, Built) and outcome.loaded:
                 self._retire(outcome.loaded)
             return
-        del self._jobs[build]
+        del self._jobs[revision]
         if isinstance(outcome, Built):
-            self._note_built(build, outcome)
+            self._note_built(revision, outcome)
         elif isinstance(outcome, UnwantedError):
             if not self._is_awaited():
                 self._sleep()
@@ -297,15 +301,15 @@ class Follower:
                 self.report.update(self._known.faults, self._config_fault, Rest())
                 return
         elif job.is_examination:
-            self._known.note_unexamined(build, outcome)
+            self._known.note_unexamined(revision, outcome)
         else:
-            self._note_failure(build, outcome)
+            self._note_failure(revision, outcome)
         self._advance()
 
-    def _give_up_examining(self, build: Build, job: Job) -> None:
-        if self._jobs.get(build) is job:
-            self._jobs.pop(build).dropped.set()
-            self._known.note_unexamined(build, "it takes too long")
+    def _give_up_examining(self, revision: Revision, job: Job) -> None:
+        if self._jobs.get(revision) is job:
+            self._jobs.pop(revision).dropped.set()
+            self._known.note_unexamined(revision, "it takes too long")
             self._advance()
 
     def _note_slow(self, job: Job) -> None:
@@ -313,23 +317,23 @@ class Follower:
             job.is_slow = True
             self._advance()
 
-    def _note_built(self, build: Build, built: Built) -> None:
-        self._known.note_built(build, built)
-        if self._is_planned(build):
+    def _note_built(self, revision: Revision, built: Built) -> None:
+        self._known.note_built(revision, built)
+        if self._is_planned(revision):
             self._adopt(self._plan)  # with what the load has shown
         if built.loaded and self.is_awake:
-            self._open[build] = built.loaded
+            self._open[revision] = built.loaded
         elif built.loaded:
             self._retire(built.loaded)
 
-    def _note_failure(self, build: Build, error: Exception) -> None:
-        self._known.note_failure(build, error)
-        is_broken = build not in self._known.verified and not isinstance(error, StoreError)
-        if is_broken and self._is_planned(build):  # it could be described, but not loaded
+    def _note_failure(self, revision: Revision, error: Exception) -> None:
+        self._known.note_failure(revision, error)
+        is_broken = revision not in self._known.verified and not isinstance(error, StoreError)
+        if is_broken and self._is_planned(revision):  # it could be described, but not loaded
             self._adopt(self._served)
 
-    def _is_planned(self, build: Build) -> bool:
-        return self._plan is not None and build in self._plan.builds.values()
+    def _is_planned(self, revision: Revision) -> bool:
+        return self._plan is not None and revision in self._plan.revisions.values()
 
     def _sleep(self) -> None:
         self.is_awake, self._rest, self.demand.since_load = False, None, 0

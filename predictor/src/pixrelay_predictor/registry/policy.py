@@ -30,7 +30,7 @@ PARTS = frozenset({RECIPE, OWN_RECIPE, LABELS})  # a version must keep these, wh
 _MOST_EXAMINED = 2  # the version before, and the one before that if it is broken
 
 
-class Build(NamedTuple):
+class Revision(NamedTuple):
     """A version with one particular state of its files and config. `stamp` is their hash."""
 
     version: str
@@ -38,7 +38,7 @@ class Build(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What a build turned out to have when it was opened. Rules 5 and 6 depend on it."""
+    """What a revision turned out to have when it was opened. Rules 5 and 6 depend on it."""
 
     parts: frozenset[str]  # any of PARTS and HOOK, and settings such as "scores: sigmoid"
     is_embedder: bool = False
@@ -53,21 +53,21 @@ class Precedent(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The builds that serve, and their shares."""
+    """The revisions that serve, and their shares."""
 
-    builds: Mapping[str, Build]
+    revisions: Mapping[str, Revision]
     traffic: Mapping[str, float]
 
     @cached_property
-    def main(self) -> Build:
-        return self.builds[_largest(self.traffic)[0]]
+    def main(self) -> Revision:
+        return self.revisions[_largest(self.traffic)[0]]
 
 
 @dataclass(frozen=True)
 class Wanted:
     """What the repository asks for. The mappings are keyed by version."""
 
-    builds: Mapping[str, Build]
+    revisions: Mapping[str, Revision]
     traffic: Mapping[str, float] = field(default_factory=dict)
     policy: VersionPolicy = field(default_factory=VersionPolicy)
     changing: Collection[str] = ()  # still being written or deleted
@@ -79,27 +79,27 @@ class Wanted:
 @dataclass(frozen=True)
 class Loaded:
     plan: Plan | None = None  # kept when the model is evicted
-    ready: Collection[Build] = ()  # could serve now
-    # Of every build that has been loaded or examined. None: it couldn't be examined.
-    traits: Mapping[Build, Traits | None] = field(default_factory=dict)
+    ready: Collection[Revision] = ()  # could serve now
+    # Of every revision that has been loaded or examined. None: it couldn't be examined.
+    traits: Mapping[Revision, Traits | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Faults:
-    failed: Collection[Build] = ()  # and not yet due for another try
-    slow: Collection[Build] = ()  # still loading, after a long time
+    failed: Collection[Revision] = ()  # and not yet due for another try
+    slow: Collection[Revision] = ()  # still loading, after a long time
 
 
 @dataclass(frozen=True)
 class Load:
-    build: Build
+    revision: Revision
 
 
 @dataclass(frozen=True)
 class Examine:
     """Learn the traits of an earlier version, to compare a later one with it."""
 
-    build: Build
+    revision: Revision
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Serve:
 
 @dataclass(frozen=True)
 class Unload:
-    build: Build
+    revision: Revision
 
 
 @dataclass(frozen=True)
@@ -125,27 +125,33 @@ Step = Load | Examine | Serve | Unload | Rest
 
 
 def expected_plan(wanted: Wanted, loaded: Loaded, faults: Faults) -> Plan | None:
-    """What will serve, if every build that hasn't been tried loads."""
+    """What will serve, if every revision that hasn't been tried loads."""
     return _Choice(wanted, loaded, faults).plan()
 
 
 def next_step(wanted: Wanted, loaded: Loaded, faults: Faults) -> Step:
     choice = _Choice(wanted, loaded, faults)
     plan = choice.plan()
-    builds = [*plan.builds.values()] if plan else []
-    standing = loaded.plan.builds if loaded.plan and plan else {}
-    spare = [build for build in loaded.ready if build not in (*builds, *standing.values())]
+    revisions = [*plan.revisions.values()] if plan else []
+    standing = loaded.plan.revisions if loaded.plan and plan else {}
+    spare = [
+        revision for revision in loaded.ready if revision not in (*revisions, *standing.values())
+    ]
     if spare and not choice.is_waiting:  # first, as the next load may need its memory
         return Unload(min(spare))
     if choice.unexamined:
         return Examine(choice.unexamined[0])
-    if plan and (missing := [build for build in builds if build not in loaded.ready]):
-        urgent = [b for b in missing if b == plan.main or b.version in choice.required]
-        is_serving = standing and all(build in loaded.ready for build in standing.values())
+    if plan and (missing := [revision for revision in revisions if revision not in loaded.ready]):
+        urgent = [r for r in missing if r == plan.main or r.version in choice.required]
+        is_serving = standing and all(revision in loaded.ready for revision in standing.values())
         if is_serving and not (urgent or wanted.is_explicit):  # rule 4: don't wait for the rest
             # A version that the missing one would replace stays, as that load may fail.
-            at_hand = {v: b for v, b in standing.items() if v in plan.builds or v in wanted.builds}
-            at_hand |= {build.version: build for build in builds if build not in missing}
+            at_hand = {
+                v: r for v, r in standing.items() if v in plan.revisions or v in wanted.revisions
+            }
+            at_hand |= {
+                revision.version: revision for revision in revisions if revision not in missing
+            }
             if (interim := choice.plan_for(at_hand, plan.traffic)) != loaded.plan:
                 return Serve(interim)
         return Load((urgent or missing)[0])
@@ -155,7 +161,7 @@ def next_step(wanted: Wanted, loaded: Loaded, faults: Faults) -> Step:
 
 
 class _Choice:
-    """Plans as if every build that isn't known to fail will load."""
+    """Plans as if every revision that isn't known to fail will load."""
 
     def __init__(self, wanted: Wanted, loaded: Loaded, faults: Faults) -> None:
         self._wanted, self._loaded, self._faults = wanted, loaded, faults
@@ -164,7 +170,7 @@ class _Choice:
         self._pending: set[str] = set()  # versions that are being uploaded, or are slow to load
         self._failed: set[str] = set()
         self.held_back: dict[str, str] = {}
-        self.unexamined: list[Build] = []
+        self.unexamined: list[Revision] = []
         self.required: list[str] = []  # no new plan serves without these versions
         self.refusal = ""
         self.is_waiting = False
@@ -174,26 +180,32 @@ class _Choice:
 
     def _best_plan(self) -> Plan | None:
         wanted = self._wanted
-        builds = {version: build for version in self._named if (build := self._pick(version))}
+        revisions = {
+            version: revision for version in self._named if (revision := self._pick(version))
+        }
         newest = 0
-        for version in _newest_first({*wanted.builds, *wanted.changing}):
+        for version in _newest_first({*wanted.revisions, *wanted.changing}):
             if newest == wanted.policy.latest:
                 break
-            if build := self._pick(version):
-                builds[version], newest = build, newest + 1
+            if revision := self._pick(version):
+                revisions[version], newest = revision, newest + 1
         shares = {version: share for version, share in wanted.traffic.items() if share}
-        if not self._is_acceptable(builds, shares):
+        if not self._is_acceptable(revisions, shares):
             return None
-        return self.plan_for(builds, shares or {_newest_first(builds)[0]: 100})
+        return self.plan_for(revisions, shares or {_newest_first(revisions)[0]: 100})
 
     def _standing_plan(self) -> Plan | None:
-        """The last plan, without any build that can't be loaded again after an eviction."""
+        """The last plan, without any revision that can't be loaded again after an eviction."""
         if not (plan := self._loaded.plan):
             return None
-        builds = {v: build for v, build in plan.builds.items() if self._may_serve(build)}
-        return self.plan_for(builds, plan.traffic) if plan.main.version in builds else None
+        revisions = {
+            v: revision for v, revision in plan.revisions.items() if self._may_serve(revision)
+        }
+        return self.plan_for(revisions, plan.traffic) if plan.main.version in revisions else None
 
-    def _is_acceptable(self, builds: Mapping[str, Build], shares: Mapping[str, float]) -> bool:
+    def _is_acceptable(
+        self, revisions: Mapping[str, Revision], shares: Mapping[str, float]
+    ) -> bool:
         wanted, main, largest = self._wanted, self._main, _largest(shares)
         is_rollback = main and largest and int(largest[-1]) < int(main.version)
         if wanted.is_explicit or (main and not is_rollback):
@@ -202,34 +214,36 @@ class _Choice:
         else:
             self.required = largest
             refusal = "version {} has the largest share of the traffic, and can't be loaded"
-        lacking = [version for version in self.required if version not in builds]
+        lacking = [version for version in self.required if version not in revisions]
         if wanted.is_explicit:
             lacking += [*self._failed, *self.held_back]
         # An evicted model must not come back as an older version because its store is down.
-        if main and not (shares or self._may_serve(main)) and main.version in wanted.builds:
-            are_all_older = all(int(version) < int(main.version) for version in builds)
+        if main and not (shares or self._may_serve(main)) and main.version in wanted.revisions:
+            are_all_older = all(int(version) < int(main.version) for version in revisions)
             lacking += [main.version] if are_all_older else []
         if broken := [version for version in lacking if version not in self._pending]:
             self.refusal = refusal.format(broken[0])
-        elif lacking or (self._pending and not builds):
+        elif lacking or (self._pending and not revisions):
             self.is_waiting = True
-        elif not builds:
-            self.refusal = "no version can be loaded" if wanted.builds else "it has no version"
+        elif not revisions:
+            self.refusal = "no version can be loaded" if wanted.revisions else "it has no version"
         return not (self.refusal or self.is_waiting)
 
-    def plan_for(self, builds: Mapping[str, Build], shares: Mapping[str, float]) -> Plan:
+    def plan_for(self, revisions: Mapping[str, Revision], shares: Mapping[str, float]) -> Plan:
         """Gives the shares of absent versions, and all of an embedder's, to the largest."""
-        traffic = {version: share for version, share in shares.items() if version in builds}
+        traffic = {version: share for version, share in shares.items() if version in revisions}
         largest = _largest(traffic)[0]
-        if any((each := self._loaded.traits.get(builds[v])) and each.is_embedder for v in traffic):
+        if any(
+            (each := self._loaded.traits.get(revisions[v])) and each.is_embedder for v in traffic
+        ):
             traffic = {largest: traffic[largest]}
         traffic[largest] += sum(shares[version] for version in shares if version not in traffic)
-        return Plan(builds, traffic)
+        return Plan(revisions, traffic)
 
-    def _pick(self, version: str) -> Build | None:
-        """The build that this version is to serve from, if there is one."""
-        new = self._wanted.builds.get(version)
-        old = self._loaded.plan.builds.get(version) if self._loaded.plan else None
+    def _pick(self, version: str) -> Revision | None:
+        """The revision that this version is to serve from, if there is one."""
+        new = self._wanted.revisions.get(version)
+        old = self._loaded.plan.revisions.get(version) if self._loaded.plan else None
         is_newer = self._main and int(version) > int(self._main.version)
         if version in self._wanted.changing or ((old or is_newer) and new in self._faults.slow):
             self._pending.add(version)
@@ -244,10 +258,10 @@ class _Choice:
             return new
         return old if old and self._may_serve(old) else None
 
-    def _may_serve(self, build: Build) -> bool:
-        return build in self._loaded.ready or build not in self._faults.failed
+    def _may_serve(self, revision: Revision) -> bool:
+        return revision in self._loaded.ready or revision not in self._faults.failed
 
-    def _reason_to_hold(self, new: Build, old: Build | None) -> str:
+    def _reason_to_hold(self, new: Revision, old: Revision | None) -> str:
         if new.version in self._named or not (traits := self._loaded.traits.get(new)):
             return ""
         for version, parts in self._precedents(new, old, traits):
@@ -259,30 +273,36 @@ class _Choice:
                 )
         return ""
 
-    def _precedents(self, new: Build, old: Build | None, traits: Traits) -> Iterator[Precedent]:
+    def _precedents(
+        self, new: Revision, old: Revision | None, traits: Traits
+    ) -> Iterator[Precedent]:
         """Yields known precedents first, as examining an older version may mean converting it."""
         wanted, known, main = self._wanted, self._loaded.traits, self._main
         is_newer = main and int(main.version) <= int(new.version)
-        for build in filter(None, [old, main] if is_newer else [old]):
-            yield Precedent(build.version, self._parts_of(build))
+        for revision in filter(None, [old, main] if is_newer else [old]):
+            yield Precedent(revision.version, self._parts_of(revision))
         if stated := wanted.precedents.get(new.version):
-            shown = known.get(wanted.builds[stated.version])  # a flag may have overridden the file
+            shown = known.get(
+                wanted.revisions[stated.version]
+            )  # a flag may have overridden the file
             yield stated._replace(parts=stated.parts & shown.parts) if shown else stated
 
         usual = PARTS - {LABELS} if traits.is_embedder else PARTS
         may_lack = not is_newer and (self._parts_of(main) if main else usual) - traits.parts
-        earlier = (v for v in wanted.builds if int(v) < int(new.version))
+        earlier = (v for v in wanted.revisions if int(v) < int(new.version))
         for version in _newest_first({*earlier} - {*wanted.changing})[:_MOST_EXAMINED]:
-            if known.get(build := wanted.builds[version]):
-                yield Precedent(version, self._parts_of(build))
+            if known.get(revision := wanted.revisions[version]):
+                yield Precedent(version, self._parts_of(revision))
                 return
-            if build not in known and build not in self._faults.failed:
+            if revision not in known and revision not in self._faults.failed:
                 if may_lack:
-                    self.unexamined.append(build)
+                    self.unexamined.append(revision)
                 return
 
-    def _parts_of(self, build: Build) -> frozenset[str]:
-        return traits.parts & PARTS if (traits := self._loaded.traits.get(build)) else frozenset()
+    def _parts_of(self, revision: Revision) -> frozenset[str]:
+        return (
+            traits.parts & PARTS if (traits := self._loaded.traits.get(revision)) else frozenset()
+        )
 
 
 def _largest(shares: Mapping[str, float]) -> list[str]:

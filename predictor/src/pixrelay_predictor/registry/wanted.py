@@ -16,7 +16,7 @@ from pixrelay_predictor.loading.version_specs import (
     read_model_config,
     read_version_config,
 )
-from pixrelay_predictor.registry.policy import Build, Precedent, Wanted
+from pixrelay_predictor.registry.policy import Precedent, Revision, Wanted
 from pixrelay_predictor.registry.traits import parts_stated_in
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 
@@ -35,7 +35,7 @@ class Folder(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """All that a build is made from."""
+    """All that a revision is made from."""
 
     name: str
     version: str
@@ -43,9 +43,9 @@ class Source:
     config: ModelConfig
 
     @property
-    def build(self) -> Build:
+    def revision(self) -> Revision:
         made_from = ascii((self.files, self.config.load_settings))
-        return Build(self.version, hashlib.sha256(made_from.encode()).hexdigest())
+        return Revision(self.version, hashlib.sha256(made_from.encode()).hexdigest())
 
 
 class ConfigReader:
@@ -60,7 +60,7 @@ class ConfigReader:
     def is_changing(self, folder: Folder) -> bool:
         return any(f"{self._name}/{file}" in folder.changing for file in (CONFIG, TRITON_CONFIG))
 
-    def wanted(self, folder: Folder, is_explicit: bool) -> tuple[Wanted, dict[Build, Source]]:
+    def wanted(self, folder: Folder, is_explicit: bool) -> tuple[Wanted, dict[Revision, Source]]:
         """Raises StartupError if nothing may change."""
         name, listing = self._name, folder.listing
         if listing.fault:
@@ -74,17 +74,17 @@ class ConfigReader:
         beside = [each for each in listing.shared if not _is_config(each.path)]
         changing_beside = {path for path in folder.changing if path.count("/") == 1}
         changing = {path.split("/")[1] for path in {*folder.changing} - changing_beside}
-        sources: dict[Build, Source] = {}
+        sources: dict[Revision, Source] = {}
         for version, files in listing.versions.items():
             used = self._used_by(files, {*changing_beside, *(e.path for e in beside)}, pbtxt + yaml)
             if used & changing_beside:
                 changing.add(version)
             shared = (each for each in beside if each.path in used)
             source = Source(name, version, (*shared, *files), config)
-            sources[source.build] = source
-        builds = {build.version: build for build in sources}
+            sources[source.revision] = source
+        revisions = {revision.version: revision for revision in sources}
         policy, precedents = config.triton.policy, self._precedents(listing)
-        return Wanted(builds, config.traffic, policy, changing, precedents, is_explicit), sources
+        return Wanted(revisions, config.traffic, policy, changing, precedents, is_explicit), sources
 
     def check_own_config(self, source: Source) -> None:
         """Raises StartupError if the version's config.yaml has become empty."""
