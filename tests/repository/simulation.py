@@ -8,12 +8,12 @@ from pixrelay.errors import PixrelayError, StartupError
 from pixrelay.model.info import ModelInfo
 from pixrelay.settings import PredictorSettings
 from pixrelay.stores import Entry, Store, StoreError
-from pixrelay_predictor.registry.builder import Built
 from pixrelay_predictor.registry.lazy import LazyRegistry
 from pixrelay_predictor.registry.listings import Listings
 from pixrelay_predictor.registry.opener import Opener
 from pixrelay_predictor.registry.policy import LABELS, OWN_RECIPE, RECIPE, Traits
 from pixrelay_predictor.registry.repository import RepositoryRegistry
+from pixrelay_predictor.registry.version_loader import JobResult
 from pixrelay_predictor.registry.versions import LoadedVersion
 
 
@@ -93,7 +93,7 @@ class Pod:
         kind = LazyRegistry if control == "lazy" else RepositoryRegistry
         self.registry = kind(settings, Opener(settings, is_front=True, is_behind_hook=False))
         self.registry._store, self.registry._listings = world, Listings(world, is_polled=True)
-        self.registry.build, self.registry.after_change = self._build, lambda: None
+        self.registry.run_job, self.registry.after_change = self._run_job, lambda: None
         self.is_lazy, self.in_memory = control == "lazy", []
         self._world, self._loop, self._copies = world, loop, {}
 
@@ -132,7 +132,7 @@ class Pod:
         if (follower := self.registry._evictable(name)) and follower.is_idle:
             self._loop.result_of(follower.evict())
 
-    async def _build(self, job):
+    async def _run_job(self, job):
         source, world = job.source, self._world
         job.check_wanted()
         if source.files not in self._copies:
@@ -151,4 +151,4 @@ class Pod:
         parts = frozenset([RECIPE, OWN_RECIPE, *[LABELS] * bool(labels)])
         traits = Traits(parts, source.name == "vectors")
         loaded = LoadedVersion(_Servable(info, self.in_memory)) if job.compiles else None
-        return Built(info, traits, loaded)
+        return JobResult(info, traits, loaded)

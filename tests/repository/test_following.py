@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from pixrelay.errors import UnavailableError
-from pixrelay_predictor.registry import builder, faults
+from pixrelay_predictor.registry import faults, version_loader
 from tests.repository.in_process import counted, in_a_loop, predictor, until
 from tests.repository.servers import flaky_bucket
 from tests.repository.support import add_version
@@ -142,8 +142,8 @@ async def test_polling_outlasts_an_unexpected_error_and_a_deleted_model_leaves_n
 
 @in_a_loop
 async def test_loads_that_hang_do_not_stop_other_models(models, monkeypatch):
-    monkeypatch.setattr(builder, "_LONGEST_TURN", 0.01)
-    monkeypatch.setattr(builder, "_COMPILES_AT_ONCE", 1)
+    monkeypatch.setattr(version_loader, "_LONGEST_TURN", 0.01)
+    monkeypatch.setattr(version_loader, "_COMPILES_AT_ONCE", 1)
     async with predictor(models) as pod:
         load, hanging = pod.registry._opener.load, []
 

@@ -15,11 +15,11 @@ from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol.repository import Index
 from pixrelay.stores import Entry, StoreError
 from pixrelay_predictor.registry import policy
-from pixrelay_predictor.registry.builder import Built, Job, UnwantedError
 from pixrelay_predictor.registry.faults import Fault, Report
 from pixrelay_predictor.registry.policy import Plan, Rest, Revision, Wanted
 from pixrelay_predictor.registry.records import Records
 from pixrelay_predictor.registry.space import Demand
+from pixrelay_predictor.registry.version_loader import Job, JobResult, UnwantedError
 from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
 from pixrelay_predictor.registry.wanted import ConfigReader, Folder
 
@@ -39,7 +39,7 @@ class Host(Protocol):
 
     def read(self, file: Entry) -> bytes: ...
 
-    async def build(self, job: Job) -> Built: ...
+    async def run_job(self, job: Job) -> JobResult: ...
 
     def publish(self, name: str, versions: Versions | None) -> None: ...
 
@@ -275,25 +275,25 @@ class Follower:
             timer = call_later(_EXAMINE_FOR, self._give_up_examining, revision, job)
         else:
             timer = call_later(_SLOW_AFTER, self._note_slow, job)
-        outcome: Built | Exception
+        outcome: JobResult | Exception
         try:
             job.check_wanted()
             if self._closing:  # this load may need their memory
                 await asyncio.wait(self._closing, timeout=_WAIT_FOR_DRAIN)
             if not job.is_converted:
                 await in_daemon_thread(self._reader.check_own_config, job.source)
-            outcome = await self._host.build(job)
+            outcome = await self._host.run_job(job)
         except Exception as error:
             outcome = error
         finally:
             timer.cancel()
         if self._jobs.get(revision) is not job:  # it has been dropped meanwhile
-            if isinstance(outcome, Built) and outcome.loaded:
+            if isinstance(outcome, JobResult) and outcome.loaded:
                 self._retire(outcome.loaded)
             return
         del self._jobs[revision]
-        if isinstance(outcome, Built):
-            self._note_built(revision, outcome)
+        if isinstance(outcome, JobResult):
+            self._note_result(revision, outcome)
         elif isinstance(outcome, UnwantedError):
             if not self._is_awaited():
                 self._sleep()
@@ -317,14 +317,14 @@ class Follower:
             job.is_slow = True
             self._advance()
 
-    def _note_built(self, revision: Revision, built: Built) -> None:
-        self._known.note_built(revision, built)
+    def _note_result(self, revision: Revision, result: JobResult) -> None:
+        self._known.note_result(revision, result)
         if self._is_planned(revision):
             self._adopt(self._plan)  # with what the load has shown
-        if built.loaded and self.is_awake:
-            self._open[revision] = built.loaded
-        elif built.loaded:
-            self._retire(built.loaded)
+        if result.loaded and self.is_awake:
+            self._open[revision] = result.loaded
+        elif result.loaded:
+            self._retire(result.loaded)
 
     def _note_failure(self, revision: Revision, error: Exception) -> None:
         self._known.note_failure(revision, error)

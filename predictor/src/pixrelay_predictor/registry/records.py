@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterable
 
 from pixrelay.model.info import ModelInfo
-from pixrelay_predictor.registry.builder import Built
 from pixrelay_predictor.registry.faults import Fault
 from pixrelay_predictor.registry.policy import Plan, Revision, Traits
+from pixrelay_predictor.registry.version_loader import JobResult
 from pixrelay_predictor.registry.versions import Description
 from pixrelay_predictor.registry.wanted import Source
 
@@ -23,10 +23,10 @@ class Records:
         self.faults: dict[Revision, Fault] = {}
         self.failed: set[Revision] = set()  # those with a fault that isn't due for another try
 
-    def note_built(self, revision: Revision, built: Built) -> None:
+    def note_result(self, revision: Revision, result: JobResult) -> None:
         self.faults.pop(revision, None)
-        self.infos[revision], self.traits[revision] = built.info, built.traits
-        if built.loaded:
+        self.infos[revision], self.traits[revision] = result.info, result.traits
+        if result.loaded:
             self.verified.add(revision)
 
     def note_failure(self, revision: Revision, error: Exception) -> None:

@@ -18,7 +18,6 @@ from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
 from pixrelay.stores import PATIENCE, Entry, StoreError, StoreUnavailableError, retried
 from pixrelay.stores.places import open_store
-from pixrelay_predictor.registry.builder import Builder, Built, Job
 from pixrelay_predictor.registry.faults import WHOLE_MODEL, public_reason
 from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.listings import Listings
@@ -26,6 +25,7 @@ from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.opener import Opener, check_pipeline
 from pixrelay_predictor.registry.space import Space
 from pixrelay_predictor.registry.traits import traits_of_pipeline
+from pixrelay_predictor.registry.version_loader import Job, JobResult, VersionLoader
 from pixrelay_predictor.registry.versions import Versions
 from pixrelay_predictor.spec import PipelineSpec
 from pixrelay_predictor.storage.copies import Copies, cache_of
@@ -44,7 +44,7 @@ class RepositoryRegistry(LocalRegistry):
         self._listings = Listings(self._store, is_polled=self._is_polled)
         space = Space(opener.room, self._evictable, settings.max_loaded_models)
         copies = Copies(self._store, cache_of(settings))
-        self._builder = Builder(settings, copies, opener, space, self._build_pipeline)
+        self._loader = VersionLoader(settings, copies, opener, space, self._run_pipeline_job)
         self._checking: list[str] = []  # the pipelines that wait for their models
         for name in pipeline_names(settings):
             raise StartupError(
@@ -124,9 +124,9 @@ class RepositoryRegistry(LocalRegistry):
         patience = 0 if file.path.partition("/")[0] in self._models else self.patience
         return retried(lambda: b"".join(self._store.read(file)), patience)
 
-    async def build(self, job: Job) -> Built:
+    async def run_job(self, job: Job) -> JobResult:
         try:
-            return await self._builder.build(job)
+            return await self._loader.run_job(job)
         except StoreUnavailableError:
             if not self._has_started:  # during start-up, wait out a store's outage only once
                 self.patience = 0
@@ -147,14 +147,14 @@ class RepositoryRegistry(LocalRegistry):
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _build_pipeline(self, spec: PipelineSpec, job: Job) -> Built:
+    async def _run_pipeline_job(self, spec: PipelineSpec, job: Job) -> JobResult:
         """A pipeline takes no memory of its own, so it counts against no limit."""
         _, second = await self._check_pipeline(spec.info)
         traits = traits_of_pipeline(spec, second.info)
         if not job.compiles:
-            return Built(self._opener.as_served(spec.info, spec), traits, None)
+            return JobResult(self._opener.as_served(spec.info, spec), traits, None)
         loaded = await self._opener.load_pipeline(spec, self.for_pipelines)
-        return Built(loaded.servable.info, traits, loaded)
+        return JobResult(loaded.servable.info, traits, loaded)
 
     async def _check_pipeline(self, info: ModelInfo) -> tuple[Member, Member]:
         self._checking.append(info.name)

@@ -38,7 +38,7 @@ _LONGEST_TURN = 30.0  # seconds; a model's own code may hang, and its thread can
 
 
 class UnwantedError(Exception):
-    """Nobody is waiting for the build any more."""
+    """Nobody is waiting for the job any more."""
 
 
 @dataclass(eq=False)
@@ -59,22 +59,22 @@ class Job:
             raise UnwantedError
 
 
-class Built(NamedTuple):
+class JobResult(NamedTuple):
     info: ModelInfo
     traits: Traits
     loaded: LoadedVersion | None
 
 
-class Builder:
+class VersionLoader:
     def __init__(
         self,
         settings: PredictorSettings,
         copies: Copies,
         opener: Opener,
         space: Space,
-        build_pipeline: Callable[[PipelineSpec, Job], Awaitable[Built]],
+        run_pipeline_job: Callable[[PipelineSpec, Job], Awaitable[JobResult]],
     ) -> None:
-        self._build_pipeline = build_pipeline
+        self._run_pipeline_job = run_pipeline_job
         self._settings, self._copies, self._opener, self._space = settings, copies, opener, space
         self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._conversions = asyncio.Semaphore(_CONVERSIONS_AT_ONCE)
@@ -82,7 +82,7 @@ class Builder:
         self._descriptions = asyncio.Semaphore(_COMPILES_AT_ONCE)
         self._versions_by_copy: Counter[Path] = Counter()
 
-    async def build(self, job: Job) -> Built:
+    async def run_job(self, job: Job) -> JobResult:
         """Raises StartupError or UnwantedError."""
         async with AsyncExitStack() as held:
             files = held.enter_context(ExitStack())
@@ -92,18 +92,18 @@ class Builder:
             with _without_path(copy):
                 spec = await in_daemon_thread(self._spec, job, copy, files)
                 if isinstance(spec, PipelineSpec):
-                    built = await self._build_pipeline(spec, job)
+                    result = await self._run_pipeline_job(spec, job)
                 else:
-                    built = await self._build_model(job, spec, held)
-            if built.loaded:
-                built.loaded.held.push_async_exit(held.pop_all())
-            return built
+                    result = await self._run_model_job(job, spec, held)
+            if result.loaded:
+                result.loaded.held.push_async_exit(held.pop_all())
+            return result
 
-    async def _build_model(self, job: Job, spec: ModelSpec, held: AsyncExitStack) -> Built:
+    async def _run_model_job(self, job: Job, spec: ModelSpec, held: AsyncExitStack) -> JobResult:
         need = await in_daemon_thread(estimate, spec)
         loaded = await self._load(job, spec, need, held) if job.compiles else None
         info = loaded.servable.info if loaded else await self._describe(job, spec, need)
-        return Built(info, traits_of(info, spec), loaded)
+        return JobResult(info, traits_of(info, spec), loaded)
 
     async def _copy(self, job: Job, files: ExitStack) -> Path:
         entries, patience = job.source.files, job.patience
