@@ -11,7 +11,7 @@ from pixrelay.stores import Entry, Store, StoreError
 from pixrelay_predictor.registry.lazy import LazyRegistry
 from pixrelay_predictor.registry.listings import Listings
 from pixrelay_predictor.registry.opener import Opener
-from pixrelay_predictor.registry.policy import LABELS, OWN_RECIPE, RECIPE, Traits
+from pixrelay_predictor.registry.policy import LABELS, OWN_RECIPE, RECIPE, Capabilities
 from pixrelay_predictor.registry.repository import RepositoryRegistry
 from pixrelay_predictor.registry.version_loader import JobResult
 from pixrelay_predictor.registry.versions import LoadedVersion
@@ -149,6 +149,6 @@ class Pod:
         labels = ("cat",) if "config.yaml" in texts else None
         info = ModelInfo(source.name, versions=(source.version,), labels=labels)
         parts = frozenset([RECIPE, OWN_RECIPE, *[LABELS] * bool(labels)])
-        traits = Traits(parts, source.name == "vectors")
+        capabilities = Capabilities(parts, source.name == "vectors")
         loaded = LoadedVersion(_Servable(info, self.in_memory)) if job.compiles else None
-        return JobResult(info, traits, loaded)
+        return JobResult(info, capabilities, loaded)

@@ -7,6 +7,7 @@ from pixrelay_predictor.registry.policy import (
     LABELS,
     OWN_RECIPE,
     PARTS,
+    Capabilities,
     Examine,
     Faults,
     Load,
@@ -16,7 +17,6 @@ from pixrelay_predictor.registry.policy import (
     Rest,
     Revision,
     Serve,
-    Traits,
     Unload,
     Wanted,
     next_step,
@@ -54,18 +54,21 @@ def follow(
     """Takes every step, and tells them. A load that is `stuck` or `slow` never ends."""
     wanted = Wanted(by_version(listed), shares(traffic or {}), **about)
 
-    def traits_of(revision):
+    def capabilities_of(revision):
         lacks = {LABELS: unlabelled, OWN_RECIPE: filled_in}
-        return Traits(
+        return Capabilities(
             frozenset(p for p in PARTS if revision not in revisions(lacks.get(p, ""))), embedder
         )
 
     old, told, failed = by_version(serving), [], set()
     plan = Plan(old, shares(serving_traffic or {max(old): 100})) if old else None
-    ready, traits = {*(() if evicted else old.values())}, {r: traits_of(r) for r in old.values()}
+    ready, capabilities = (
+        {*(() if evicted else old.values())},
+        {r: capabilities_of(r) for r in old.values()},
+    )
     while True:
         assert len(told) < 20, told
-        match next_step(wanted, Loaded(plan, ready, traits), Faults(failed, revisions(slow))):
+        match next_step(wanted, Loaded(plan, ready, capabilities), Faults(failed, revisions(slow))):
             case Load(revision) if revision in revisions(f"{stuck} {slow}"):
                 return ", ".join([*told, f"load {revision.stamp}..."])
             case Load(revision) if revision in revisions(broken):
@@ -73,10 +76,12 @@ def follow(
                 told.append(f"fail {revision.stamp}")
             case Load(revision):
                 ready.add(revision)
-                traits[revision] = traits_of(revision)
+                capabilities[revision] = capabilities_of(revision)
                 told.append(f"load {revision.stamp}")
             case Examine(revision):
-                traits[revision] = None if revision in revisions(broken) else traits_of(revision)
+                capabilities[revision] = (
+                    None if revision in revisions(broken) else capabilities_of(revision)
+                )
                 told.append(f"examine {revision.stamp}")
             case Serve(plan):
                 assert {*plan.revisions.values()} <= ready

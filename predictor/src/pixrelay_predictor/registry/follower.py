@@ -202,7 +202,7 @@ class Follower:
         self._notify()
 
     def _loaded(self, ready: Collection[Revision]) -> policy.Loaded:
-        return policy.Loaded(self._plan, ready, self._known.traits)
+        return policy.Loaded(self._plan, ready, self._known.capabilities)
 
     def _take_steps(self, wanted: Wanted) -> Rest | None:
         slow = {revision for revision, job in self._jobs.items() if job.is_slow}

@@ -37,7 +37,7 @@ class Revision(NamedTuple):
     stamp: str
 
 
-class Traits(NamedTuple):
+class Capabilities(NamedTuple):
     """What a revision turned out to have when it was opened. Rules 5 and 6 depend on it."""
 
     parts: frozenset[str]  # any of PARTS and HOOK, and settings such as "scores: sigmoid"
@@ -81,7 +81,7 @@ class Loaded:
     plan: Plan | None = None  # kept when the model is evicted
     ready: Collection[Revision] = ()  # could serve now
     # Of every revision that has been loaded or examined. None: it couldn't be examined.
-    traits: Mapping[Revision, Traits | None] = field(default_factory=dict)
+    capabilities: Mapping[Revision, Capabilities | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Examine:
-    """Learn the traits of an earlier version, to compare a later one with it."""
+    """Learn the capabilities of an earlier version, to compare a later one with it."""
 
     revision: Revision
 
@@ -234,7 +234,8 @@ class _Choice:
         traffic = {version: share for version, share in shares.items() if version in revisions}
         largest = _largest(traffic)[0]
         if any(
-            (each := self._loaded.traits.get(revisions[v])) and each.is_embedder for v in traffic
+            (each := self._loaded.capabilities.get(revisions[v])) and each.is_embedder
+            for v in traffic
         ):
             traffic = {largest: traffic[largest]}
         traffic[largest] += sum(shares[version] for version in shares if version not in traffic)
@@ -262,10 +263,10 @@ class _Choice:
         return revision in self._loaded.ready or revision not in self._faults.failed
 
     def _reason_to_hold(self, new: Revision, old: Revision | None) -> str:
-        if new.version in self._named or not (traits := self._loaded.traits.get(new)):
+        if new.version in self._named or not (capabilities := self._loaded.capabilities.get(new)):
             return ""
-        for version, parts in self._precedents(new, old, traits):
-            if lacks := parts - traits.parts:
+        for version, parts in self._precedents(new, old, capabilities):
+            if lacks := parts - capabilities.parts:
                 has = "it had" if version == new.version else f"version {version} has"
                 return (
                     f"it is held back, as it lacks {min(lacks)}, which {has}; "
@@ -274,10 +275,10 @@ class _Choice:
         return ""
 
     def _precedents(
-        self, new: Revision, old: Revision | None, traits: Traits
+        self, new: Revision, old: Revision | None, capabilities: Capabilities
     ) -> Iterator[Precedent]:
         """Yields known precedents first, as examining an older version may mean converting it."""
-        wanted, known, main = self._wanted, self._loaded.traits, self._main
+        wanted, known, main = self._wanted, self._loaded.capabilities, self._main
         is_newer = main and int(main.version) <= int(new.version)
         for revision in filter(None, [old, main] if is_newer else [old]):
             yield Precedent(revision.version, self._parts_of(revision))
@@ -287,8 +288,8 @@ class _Choice:
             )  # a flag may have overridden the file
             yield stated._replace(parts=stated.parts & shown.parts) if shown else stated
 
-        usual = PARTS - {LABELS} if traits.is_embedder else PARTS
-        may_lack = not is_newer and (self._parts_of(main) if main else usual) - traits.parts
+        usual = PARTS - {LABELS} if capabilities.is_embedder else PARTS
+        may_lack = not is_newer and (self._parts_of(main) if main else usual) - capabilities.parts
         earlier = (v for v in wanted.revisions if int(v) < int(new.version))
         for version in _newest_first({*earlier} - {*wanted.changing})[:_MOST_EXAMINED]:
             if known.get(revision := wanted.revisions[version]):
@@ -301,7 +302,9 @@ class _Choice:
 
     def _parts_of(self, revision: Revision) -> frozenset[str]:
         return (
-            traits.parts & PARTS if (traits := self._loaded.traits.get(revision)) else frozenset()
+            capabilities.parts & PARTS
+            if (capabilities := self._loaded.capabilities.get(revision))
+            else frozenset()
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.registry.faults import Fault
-from pixrelay_predictor.registry.policy import Plan, Revision, Traits
+from pixrelay_predictor.registry.policy import Capabilities, Plan, Revision
 from pixrelay_predictor.registry.version_loader import JobResult
 from pixrelay_predictor.registry.versions import Description
 from pixrelay_predictor.registry.wanted import Source
@@ -18,14 +18,14 @@ class Records:
         self._name = name
         self.sources: dict[Revision, Source] = {}
         self.infos: dict[Revision, ModelInfo] = {}
-        self.traits: dict[Revision, Traits | None] = {}
+        self.capabilities: dict[Revision, Capabilities | None] = {}
         self.verified: set[Revision] = set()  # these have been in memory
         self.faults: dict[Revision, Fault] = {}
         self.failed: set[Revision] = set()  # those with a fault that isn't due for another try
 
     def note_result(self, revision: Revision, result: JobResult) -> None:
         self.faults.pop(revision, None)
-        self.infos[revision], self.traits[revision] = result.info, result.traits
+        self.infos[revision], self.capabilities[revision] = result.info, result.capabilities
         if result.loaded:
             self.verified.add(revision)
 
@@ -36,7 +36,7 @@ class Records:
     def note_unexamined(self, revision: Revision, why: object) -> None:
         version = f"{self._name}/{revision.version}"
         log.warning("%s can't be compared with later versions: %s", version, why)
-        self.traits[revision] = None
+        self.capabilities[revision] = None
 
     def allow_due_retries(self) -> bool:
         """Allows a retry of each revision whose backoff has passed. Returns whether any has."""
@@ -47,7 +47,7 @@ class Records:
     def forget(self, revisions: Iterable[Revision]) -> None:
         for revision in revisions:
             self.verified.discard(revision)
-            for known in (self.sources, self.infos, self.traits, self.faults):
+            for known in (self.sources, self.infos, self.capabilities, self.faults):
                 known.pop(revision, None)
 
     def described(self, plan: Plan) -> Description:

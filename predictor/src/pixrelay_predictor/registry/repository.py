@@ -18,13 +18,13 @@ from pixrelay.serving.registry import unknown_model
 from pixrelay.settings import PredictorSettings
 from pixrelay.stores import PATIENCE, Entry, StoreError, StoreUnavailableError, retried
 from pixrelay.stores.places import open_store
+from pixrelay_predictor.registry.capabilities import capabilities_of_pipeline
 from pixrelay_predictor.registry.faults import WHOLE_MODEL, public_reason
 from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.listings import Listings
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.opener import Opener, check_pipeline
 from pixrelay_predictor.registry.space import Space
-from pixrelay_predictor.registry.traits import traits_of_pipeline
 from pixrelay_predictor.registry.version_loader import Job, JobResult, VersionLoader
 from pixrelay_predictor.registry.versions import Versions
 from pixrelay_predictor.spec import PipelineSpec
@@ -150,11 +150,11 @@ class RepositoryRegistry(LocalRegistry):
     async def _run_pipeline_job(self, spec: PipelineSpec, job: Job) -> JobResult:
         """A pipeline takes no memory of its own, so it counts against no limit."""
         _, second = await self._check_pipeline(spec.info)
-        traits = traits_of_pipeline(spec, second.info)
+        capabilities = capabilities_of_pipeline(spec, second.info)
         if not job.compiles:
-            return JobResult(self._opener.as_served(spec.info, spec), traits, None)
+            return JobResult(self._opener.as_served(spec.info, spec), capabilities, None)
         loaded = await self._opener.load_pipeline(spec, self.for_pipelines)
-        return JobResult(loaded.servable.info, traits, loaded)
+        return JobResult(loaded.servable.info, capabilities, loaded)
 
     async def _check_pipeline(self, info: ModelInfo) -> tuple[Member, Member]:
         self._checking.append(info.name)

@@ -21,10 +21,10 @@ from pixrelay_predictor.loading.memory import Footprint, estimate
 from pixrelay_predictor.loading.room import TooLargeError
 from pixrelay_predictor.loading.version_specs import version_spec
 from pixrelay_predictor.registry import metrics
+from pixrelay_predictor.registry.capabilities import capabilities_of
 from pixrelay_predictor.registry.opener import Opener, PipelineError
-from pixrelay_predictor.registry.policy import Traits
+from pixrelay_predictor.registry.policy import Capabilities
 from pixrelay_predictor.registry.space import Space
-from pixrelay_predictor.registry.traits import traits_of
 from pixrelay_predictor.registry.versions import LoadedVersion
 from pixrelay_predictor.registry.wanted import Source
 from pixrelay_predictor.spec import ModelSpec, PipelineSpec
@@ -61,7 +61,7 @@ class Job:
 
 class JobResult(NamedTuple):
     info: ModelInfo
-    traits: Traits
+    capabilities: Capabilities
     loaded: LoadedVersion | None
 
 
@@ -103,7 +103,7 @@ class VersionLoader:
         need = await in_daemon_thread(estimate, spec)
         loaded = await self._load(job, spec, need, held) if job.compiles else None
         info = loaded.servable.info if loaded else await self._describe(job, spec, need)
-        return JobResult(info, traits_of(info, spec), loaded)
+        return JobResult(info, capabilities_of(info, spec), loaded)
 
     async def _copy(self, job: Job, files: ExitStack) -> Path:
         entries, patience = job.source.files, job.patience

@@ -16,8 +16,8 @@ from pixrelay_predictor.loading.version_specs import (
     read_model_config,
     read_version_config,
 )
+from pixrelay_predictor.registry.capabilities import parts_stated_in
 from pixrelay_predictor.registry.policy import Precedent, Revision, Wanted
-from pixrelay_predictor.registry.traits import parts_stated_in
 from pixrelay_predictor.storage.layout import CONFIG, TRITON_CONFIG, Listing
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ from pixrelay.model.config_file import ModelKeys
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import handler
 from pixrelay.resolver.recipes import default_recipe
-from pixrelay_predictor.registry.policy import HOOK, LABELS, OWN_RECIPE, PARTS, RECIPE, Traits
+from pixrelay_predictor.registry.policy import HOOK, LABELS, OWN_RECIPE, PARTS, RECIPE, Capabilities
 from pixrelay_predictor.spec import ModelSpec, PipelineSpec
 
 
-def traits_of(info: ModelInfo, spec: ModelSpec) -> Traits:
+def capabilities_of(info: ModelInfo, spec: ModelSpec) -> Capabilities:
     """An archive's handler, and a model's own hook, may do the work of a recipe and of labels."""
     said, is_handler = spec.overrides, info.platform == handler.PLATFORM
     is_stated = said.drops_stated_recipe or any(edit.recipe for edit in said.edits)
@@ -22,13 +22,13 @@ def traits_of(info: ModelInfo, spec: ModelSpec) -> Traits:
         f"task: {info.task}": True,
         f"scores: {info.scores or 'softmax'}": True,
     }
-    return Traits(frozenset(filter(has.get, has)), info.task == "embedding")
+    return Capabilities(frozenset(filter(has.get, has)), info.task == "embedding")
 
 
-def traits_of_pipeline(spec: PipelineSpec, second: ModelInfo) -> Traits:
+def capabilities_of_pipeline(spec: PipelineSpec, second: ModelInfo) -> Capabilities:
     """Its recipes and labels are those of its models, which are checked for themselves."""
     parts = {*PARTS, "task: detection", *([HOOK] if spec.hook else [])}
-    return Traits(frozenset(parts), second.task == "embedding")
+    return Capabilities(frozenset(parts), second.task == "embedding")
 
 
 def parts_stated_in(keys: ModelKeys) -> frozenset[str]:
