@@ -159,7 +159,7 @@ async def test_loads_that_hang_do_not_stop_other_models(models, monkeypatch):
         await until(lambda: hanging)
         add_version(models, 2)
         await pod.poll(settling="colours")
-        await until(lambda: pod.registry._models["colours"].description.traffic == {"2": 100})
+        await until(lambda: pod.registry._models["colours"].metadata.traffic == {"2": 100})
         assert await pod.answers_as(2)
 
 
@@ -211,7 +211,7 @@ async def test_a_rollback_and_other_models_wait_for_no_download(models, outages,
 
         config.write_text(text.format(1))
         await pod.poll(settling="other")
-        await until(lambda: pod.registry._models["colours"].description.traffic == {"1": 100})
+        await until(lambda: pod.registry._models["colours"].metadata.traffic == {"1": 100})
         assert await pod.answers_as(1)
 
 

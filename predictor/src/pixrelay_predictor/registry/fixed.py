@@ -15,7 +15,7 @@ from pixrelay_predictor.loading.memory import estimate
 from pixrelay_predictor.loading.specs import model_specs, pipeline_spec, storage_path
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.opener import Opener, check_pipeline
-from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
+from pixrelay_predictor.registry.versions import LoadedVersion, ModelMetadata, Versions
 from pixrelay_predictor.storage.urls import has_urls, with_downloads
 
 log = logging.getLogger(__name__)
@@ -88,5 +88,5 @@ class FixedRegistry(LocalRegistry):
     def _add(self, loaded: LoadedVersion) -> None:
         info = loaded.servable.info
         self._models[info.name] = Versions(
-            Description({info.version: info}), {info.version: loaded}
+            ModelMetadata({info.version: info}), {info.version: loaded}
         )

@@ -20,7 +20,7 @@ from pixrelay_predictor.registry.policy import Plan, Rest, Revision, Wanted
 from pixrelay_predictor.registry.records import Records
 from pixrelay_predictor.registry.space import Demand
 from pixrelay_predictor.registry.version_loader import Job, JobResult, UnwantedError
-from pixrelay_predictor.registry.versions import Description, LoadedVersion, Versions
+from pixrelay_predictor.registry.versions import LoadedVersion, ModelMetadata, Versions
 from pixrelay_predictor.registry.wanted import ConfigReader, Folder
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Follower:
         self.is_awake = not is_on_demand
         self.demand = Demand()
         self.report = Report(name)
-        self.description: Description | None = None
+        self.metadata: ModelMetadata | None = None
         self._waiters = 0
         self._changed = asyncio.Event()
         # What the repository says.
@@ -140,7 +140,7 @@ class Follower:
         """Unloads the model and forgets its history. A closed follower is never reused."""
         if self._reading:
             self._reading.cancel()
-        self._wanted = self._plan = self._served = self.description = self._reading = None
+        self._wanted = self._plan = self._served = self.metadata = self._reading = None
         self._sleep()
         self._forget_all_but(())
         self._rest = Rest()
@@ -227,10 +227,10 @@ class Follower:
                     return step
 
     def _adopt(self, plan: Plan | None) -> None:
-        self._plan, self.description = plan, self._known.described(plan) if plan else None
+        self._plan, self.metadata = plan, self._known.described(plan) if plan else None
 
     def _log_shares(self, plan: Plan, wanted: Wanted) -> None:
-        log.info("%s: %s", self.name, self.description)
+        log.info("%s: %s", self.name, self.metadata)
         for version, share in wanted.traffic.items():
             if share and version not in plan.traffic:
                 why = (
@@ -241,8 +241,8 @@ class Follower:
 
     def _publish(self) -> None:
         revisions, serving = self._plan.revisions if self._plan else {}, None
-        if self.description and all(revision in self._open for revision in revisions.values()):
-            serving = Versions(self.description, {v: self._open[r] for v, r in revisions.items()})
+        if self.metadata and all(revision in self._open for revision in revisions.values()):
+            serving = Versions(self.metadata, {v: self._open[r] for v, r in revisions.items()})
             self._served = self._plan
         if serving != (before := self._serving):
             self._serving = serving

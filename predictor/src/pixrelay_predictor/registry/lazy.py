@@ -19,7 +19,7 @@ from pixrelay.serving.servable import Servable
 from pixrelay_predictor.registry import metrics
 from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.repository import RepositoryRegistry
-from pixrelay_predictor.registry.versions import Description
+from pixrelay_predictor.registry.versions import ModelMetadata
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class LazyRegistry(RepositoryRegistry):
         follower = self._known(name)
         async with self._deadline(name):
             with follower.awaited():
-                return (await self._description(follower)).of(version)
+                return (await self._metadata(follower)).of(version)
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
         """An untried model counts as ready. Probes are unauthenticated, so they start no load."""
@@ -89,29 +89,29 @@ class LazyRegistry(RepositoryRegistry):
         try:
             with follower.awaited():
                 # First, so that nothing is evicted for a version that isn't there or is broken.
-                (await self._description(follower)).main.check_version(version)
+                (await self._metadata(follower)).main.check_version(version)
                 follower.wake()
                 await follower.until(lambda: follower.is_serving or follower.is_done)
         finally:
             metrics.WAITED.observe(monotonic() - started)
 
-    async def _description(self, follower: Follower) -> Description:
+    async def _metadata(self, follower: Follower) -> ModelMetadata:
         follower.follow(self._listings.folder(follower.name))
         await follower.until(
             lambda: (
                 follower.is_done
-                or (follower.description and (follower.is_at_rest or follower.is_awake))
+                or (follower.metadata and (follower.is_at_rest or follower.is_awake))
             )
         )
-        if not follower.description:
+        if not follower.metadata:
             raise self._absent(follower.name)
-        return follower.description
+        return follower.metadata
 
     async def _member(self, name: str, version: str) -> ModelInfo:
         """A pipeline's models are only described, and each is loaded when a request needs it."""
         follower = self._on_demand(name)
         with follower.awaited():
-            return (await self._description(follower)).of(version)
+            return (await self._metadata(follower)).of(version)
 
     def _known(self, name: str) -> Follower:
         if not self._has_started or name not in self._listings.models:

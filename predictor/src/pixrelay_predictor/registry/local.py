@@ -51,7 +51,7 @@ class LocalRegistry(Registry):
         return self._versions(name).choose(version, headers.get(FINGERPRINT))
 
     async def describe(self, name: str, version: str, headers: Headers) -> ModelInfo:
-        return self._versions(name).description.of(version)
+        return self._versions(name).metadata.of(version)
 
     async def check_ready(self, name: str, version: str, headers: Headers) -> None:
         if (info := await self.describe(name, version, headers)).pipeline:

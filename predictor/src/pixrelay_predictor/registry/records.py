@@ -7,7 +7,7 @@ from pixrelay.model.info import ModelInfo
 from pixrelay_predictor.registry.faults import Fault
 from pixrelay_predictor.registry.policy import Capabilities, Plan, Revision
 from pixrelay_predictor.registry.version_loader import JobResult
-from pixrelay_predictor.registry.versions import Description
+from pixrelay_predictor.registry.versions import ModelMetadata
 from pixrelay_predictor.registry.wanted import Source
 
 log = logging.getLogger(__name__)
@@ -50,5 +50,7 @@ class Records:
             for known in (self.sources, self.infos, self.capabilities, self.faults):
                 known.pop(revision, None)
 
-    def described(self, plan: Plan) -> Description:
-        return Description({v: self.infos[r] for v, r in plan.revisions.items()}, {**plan.traffic})
+    def described(self, plan: Plan) -> ModelMetadata:
+        return ModelMetadata(
+            {v: self.infos[r] for v, r in plan.revisions.items()}, {**plan.traffic}
+        )

@@ -177,7 +177,7 @@ class RepositoryRegistry(LocalRegistry):
             await self._followed(name)
         if not (versions := self._models.get(name)):
             raise errors.UnavailableError(f"{name} can't be loaded")
-        return versions.description.of(version)
+        return versions.metadata.of(version)
 
     async def _load_at_start(self) -> None:
         settings, names = self._settings, [*self._listings.models]
@@ -258,7 +258,7 @@ class RepositoryRegistry(LocalRegistry):
             if WHOLE_MODEL in (problems := follower.report.problems):
                 raise next(iter(problems.values()))  # a version's error comes before the model's
             # A pipeline that is loaded already may have lost one of its models since.
-            for info in follower.description.infos.values() if follower.description else ():
+            for info in follower.metadata.infos.values() if follower.metadata else ():
                 if info.pipeline:
                     await self._check_pipeline(info)
 

@@ -32,7 +32,7 @@ class LoadedVersion:
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelMetadata:
     """What the metadata says of a model, whether or not it is in memory."""
 
     infos: dict[str, ModelInfo]  # by version
@@ -73,8 +73,8 @@ class Description:
 class Versions:
     """Immutable. A reload replaces it whole, so that no request sees half of a change."""
 
-    description: Description
+    metadata: ModelMetadata
     loaded: dict[str, LoadedVersion]
 
     def choose(self, version: str, fingerprint: str | None) -> LoadedVersion:
-        return self.loaded[self.description.choose(version, fingerprint)]
+        return self.loaded[self.metadata.choose(version, fingerprint)]
