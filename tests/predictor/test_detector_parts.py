@@ -19,7 +19,7 @@ from pixrelay.settings import MIB, ModelSettings, ServerSettings
 from pixrelay_predictor import loading
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.loading.memory import estimate
-from pixrelay_predictor.loading.room import Room
+from pixrelay_predictor.loading.model_memory import ModelMemory
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.openvino.capture import capture
 from pixrelay_predictor.openvino.feature_maps import channels_last
@@ -113,13 +113,13 @@ def test_a_repositorys_version_is_captured_in_another_process(tmp_path, monkeypa
     assert_torchvisions_boxes(model, "faster_rcnn")
 
     # --memory-limit decides the engine and the lanes, and half of it stays free for other models.
-    need, room = estimate(spec), Room(ServerSettings(memory_limit=64 << 30))
+    need, memory = estimate(spec), ModelMemory(ServerSettings(memory_limit=64 << 30))
     activations = need.peak - need.kept
     assert activations > 10 * MIB
     for photos_that_fit, platform_and_lanes in ((0.5, ("torch", ANY)), (5, ("openvino", 1))):
         free = need.kept + photos_that_fit * activations
         monkeypatch.setattr(account, "left_for_loads", lambda _, free=free: free)
-        model = room.load(spec, need)
+        model = memory.load(spec, need)
         assert (model.info.platform, model.engine.lanes) == platform_and_lanes
 
 

@@ -26,10 +26,10 @@ from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.lanes import Lanes
 from pixrelay_predictor.loading import describe, load
 from pixrelay_predictor.loading.memory import Footprint, estimate, of_full_build
-from pixrelay_predictor.loading.room import Room, TooLargeError
+from pixrelay_predictor.loading.model_memory import ModelMemory, TooLargeError
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.loading.subprocess import children_limited_to, in_subprocess
-from pixrelay_predictor.registry.space import Space
+from pixrelay_predictor.registry.load_admission import LoadAdmission
 from tests.support.ballast import write_heavy
 
 WEIGHTS = 20  # MiB
@@ -77,12 +77,12 @@ def room_for(mib):
     shared_state.this_process.idle_rss = used = resident()
     needed = used + (mib + 8) * MIB
     limit = max((needed + 64 * MIB) * 8 / 7, needed * 16 / 13)
-    return Room(ServerSettings(memory_limit=math.ceil(limit), max_body_bytes=MIB))
+    return ModelMemory(ServerSettings(memory_limit=math.ceil(limit), max_body_bytes=MIB))
 
 
-def loaded(room, spec, **how):
-    with room.reserved(spec.name, need := estimate(spec)):
-        model = room.load(spec, need, **how)
+def loaded(memory, spec, **how):
+    with memory.reserved(spec.name, need := estimate(spec)):
+        model = memory.load(spec, need, **how)
     settle()
     return model
 
@@ -91,7 +91,7 @@ def test_a_lean_model_takes_what_was_estimated_and_no_thread_and_gives_it_back(s
     async def cycle(count):
         batchers = []
         for _ in range(count):
-            model = room.load(spec, need, on_demand=True)
+            model = memory.load(spec, need, on_demand=True)
             batchers.append(batcher.Batcher(model.engine, model.info, 8))
             assert (await batchers[-1].run(new_call(), GREEN))["output-0"].argmax() == 1
         del model
@@ -100,7 +100,7 @@ def test_a_lean_model_takes_what_was_estimated_and_no_thread_and_gives_it_back(s
             await each.close()
         return held, running, malloc.resident()  # with the batchers still in hand
 
-    room, need = Room(ServerSettings()), estimate(spec)
+    memory, need = ModelMemory(ServerSettings()), estimate(spec)
     asyncio.run(cycle(1))
     before, idle = resident(), threads()
     held, running, after = asyncio.run(cycle(8))
@@ -111,7 +111,7 @@ def test_a_lean_model_takes_what_was_estimated_and_no_thread_and_gives_it_back(s
 
 def test_a_reload_is_counted_before_its_first_request(spec):
     before = resident()
-    model = loaded(Room(ServerSettings()), replace(spec, is_reload=True), on_demand=True)
+    model = loaded(ModelMemory(ServerSettings()), replace(spec, is_reload=True), on_demand=True)
     assert shared_state.this_process.idle_rss - before > 0.8 * WEIGHTS * MIB
     assert sees_green(model)
 
@@ -122,20 +122,20 @@ def test_a_description_is_what_a_load_gives(spec):
 
 @several_cores
 def test_a_full_build_gives_way_before_a_model_is_refused(spec):
-    room = room_for(7 * WEIGHTS)
-    models = [loaded(room, spec)]
+    memory = room_for(7 * WEIGHTS)
+    models = [loaded(memory, spec)]
     assert models[0].engine.lanes == cpu_count() or cpu_count() > 6  # each lane is counted
     with pytest.raises(TooLargeError, match=r"needs about 26\.\d MiB of memory, and .* is left"):
         while len(models) < 10:
-            models.append(loaded(room, spec))
+            models.append(loaded(memory, spec))
     assert 4 <= len(models) <= 7
     assert [model.engine.lanes for model in models] == [1] * len(models)
     assert all(map(sees_green, models))
-    assert room.lacking(estimate(spec)) > 0
+    assert memory.lacking(estimate(spec)) > 0
     for _ in range(2):
         models.pop().engine.close()
     resident()
-    assert room.lacking(estimate(spec)) == 0
+    assert memory.lacking(estimate(spec)) == 0
 
 
 @several_cores
@@ -154,7 +154,7 @@ def test_a_full_build_never_causes_a_refusal(tmp_path, monkeypatch):
     async def admit(size):
         asyncio.get_running_loop().call_later(0.05, may_tune.set)
         need = Footprint(size, size, size)
-        async with AsyncExitStack() as held, space.admitted("next", need, held, lambda: None):
+        async with AsyncExitStack() as held, admission.admitted("next", need, held, lambda: None):
             pass
 
     spec, models, may_tune = spec_of(write_heavy(tmp_path / "model", 1)), [], threading.Event()
@@ -162,8 +162,10 @@ def test_a_full_build_never_causes_a_refusal(tmp_path, monkeypatch):
     monkeypatch.setattr(account, "left_for_models", left)
     monkeypatch.setattr(account, "left_for_loads", left)
     monkeypatch.setattr(OpenVinoEngine, "_tune", tune_later)
-    space = Space(room := Room(ServerSettings(memory_limit=64 << 30)), lambda _: None, None)
-    models.append(room.load(spec, lean))
+    admission = LoadAdmission(
+        memory := ModelMemory(ServerSettings(memory_limit=64 << 30)), lambda _: None, None
+    )
+    models.append(memory.load(spec, lean))
     asyncio.run(admit(lean.kept))
     with pytest.raises(TooLargeError):
         asyncio.run(admit(full.peak))
@@ -176,7 +178,7 @@ def test_a_full_build_never_causes_a_refusal(tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_overwritten", [False, True])
 def test_a_busy_model_gets_every_core_unless_its_weights_have_changed(tmp_path, is_overwritten):
     folder = write_heavy(tmp_path / "model", 1)
-    model = loaded(Room(ServerSettings()), spec_of(folder), on_demand=True)
+    model = loaded(ModelMemory(ServerSettings()), spec_of(folder), on_demand=True)
     assert model.engine.lanes == 1
     if is_overwritten:
         with (folder / "model.bin").open("r+b") as file:
@@ -190,9 +192,9 @@ def test_a_busy_model_gets_every_core_unless_its_weights_have_changed(tmp_path, 
 
 def test_a_named_model_is_refused_only_if_it_is_hopeless(spec):
     need, used = estimate(spec), resident()
-    Room(ServerSettings(memory_limit=used + 2 * WEIGHTS * MIB)).check_named("m", need)
+    ModelMemory(ServerSettings(memory_limit=used + 2 * WEIGHTS * MIB)).check_named("m", need)
     with pytest.raises(TooLargeError, match=r"can't load m: it needs at least .*--memory-limit"):
-        Room(ServerSettings(memory_limit=used + WEIGHTS * MIB // 2)).check_named("m", need)
+        ModelMemory(ServerSettings(memory_limit=used + WEIGHTS * MIB // 2)).check_named("m", need)
 
 
 def test_a_child_that_outgrows_the_limit_is_stopped():

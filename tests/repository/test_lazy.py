@@ -16,8 +16,8 @@ from pixrelay.serving import account
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading import subprocess
 from pixrelay_predictor.loading.memory import Footprint
-from pixrelay_predictor.loading.room import Room
-from pixrelay_predictor.registry.space import Demand, Space, choose_victim
+from pixrelay_predictor.loading.model_memory import ModelMemory
+from pixrelay_predictor.registry.load_admission import Demand, LoadAdmission, choose_victim
 from tests.repository.in_process import counted, in_a_loop, predictor, until
 from tests.repository.support import IMAGES, add_version, answering_version, index, write_onnx
 from tests.support.calls import metric
@@ -97,18 +97,18 @@ async def test_a_probe_copies_no_model(models, tmp_path):
 async def test_a_second_conversion_evicts_nothing_and_keeps_no_reload_waiting(monkeypatch):
     for measure in ("left_for_models", "left_for_loads"):
         monkeypatch.setattr(account, measure, lambda _: 100)
-    room = Room(PredictorSettings(memory_limit="1Gi"))
+    memory = ModelMemory(PredictorSettings(memory_limit="1Gi"))
     loaded = SimpleNamespace(demand=Demand(), is_serving=True, is_idle=True, evict=pytest.fail)
-    space = Space(room, lambda _: loaded, None)
+    admission = LoadAdmission(memory, lambda _: loaded, None)
 
     async def load(name, need, held=None):
-        async with space.admitted(name, need, held, lambda: None):
+        async with admission.admitted(name, need, held, lambda: None):
             pass
 
     conversion, reload = Footprint(0, 70, 50, needs_conversion=True), Footprint(10, 10, 10)
     async with AsyncExitStack() as held:
         await load("idle", reload, held)
-        async with space.admitted("first", conversion, None, lambda: None):
+        async with admission.admitted("first", conversion, None, lambda: None):
             second = asyncio.create_task(load("second", conversion))
             await asyncio.sleep(0)
             await load("evicted before", reload, held)

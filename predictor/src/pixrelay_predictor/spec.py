@@ -56,7 +56,7 @@ class RunOptions:
     max_batch_size: int
     cache_dir: Path | None  # None: no conversion is kept or reused
     cache_limit: int = CACHE_BYTES
-    is_lean: bool = False  # one compiled copy and no thread of its own; see loading/room.py
+    is_lean: bool = False  # one compiled copy and no thread of its own; see loading/model_memory.py
     is_repeat: bool = False  # this process has compiled and checked it before
 
 

@@ -1,6 +1,6 @@
 """An engine that switches between a model's lean and full builds while it serves.
 
-`loading/room.py` explains the two builds, and decides when to switch.
+`loading/model_memory.py` explains the two builds, and decides when to switch.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Estimates the memory that a model will need, from the sizes of its files and before its load.
 
-The figures are for a lean build (see `room.py`), which has one compiled copy. They leave out
-memory-mapped files, whose pages the kernel can reclaim.
+The figures are for a lean build (see `model_memory.py`), which has one compiled copy. They leave
+out memory-mapped files, whose pages the kernel can reclaim.
 """
 
 import sys

@@ -11,7 +11,7 @@ from pixrelay.errors import StartupError, first_line, redact
 from pixrelay.process.metrics import model_label
 from pixrelay.protocol.repository import LOADING, READY, UNAVAILABLE, UNLOADED, Index
 from pixrelay.stores import StoreError
-from pixrelay_predictor.loading.room import TooLargeError
+from pixrelay_predictor.loading.model_memory import TooLargeError
 from pixrelay_predictor.registry import metrics
 from pixrelay_predictor.registry.opener import PipelineError
 from pixrelay_predictor.registry.policy import Rest, Revision

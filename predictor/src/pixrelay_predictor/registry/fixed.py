@@ -51,7 +51,7 @@ class FixedRegistry(LocalRegistry):
             log.info("loading %s from %s", spec.name, spec.location)
             self._files.enter_context(spec.held)
             need = await in_daemon_thread(estimate, spec)
-            self._opener.room.check_named(spec.name, need)
+            self._opener.memory.check_named(spec.name, need)
             self._add(await self._opener.load(spec, need))
         # Nothing waits between adding and checking them, so no probe sees a bad one as ready.
         for each in [await self._opener.load_pipeline(p, self.for_pipelines) for p in pipelines]:

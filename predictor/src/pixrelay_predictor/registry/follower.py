@@ -16,9 +16,9 @@ from pixrelay.protocol.repository import Index
 from pixrelay.stores import Entry, StoreError
 from pixrelay_predictor.registry import policy
 from pixrelay_predictor.registry.faults import Fault, Report
+from pixrelay_predictor.registry.load_admission import Demand
 from pixrelay_predictor.registry.policy import Plan, Rest, Revision, Wanted
 from pixrelay_predictor.registry.records import Records
-from pixrelay_predictor.registry.space import Demand
 from pixrelay_predictor.registry.version_loader import Job, JobResult, UnwantedError
 from pixrelay_predictor.registry.versions import LoadedVersion, ModelMetadata, Versions
 from pixrelay_predictor.registry.wanted import ConfigReader, Folder

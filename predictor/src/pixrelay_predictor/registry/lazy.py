@@ -1,7 +1,8 @@
 """The registry for --model-control lazy: a model is loaded by its first request.
 
 Until a model is asked for, it costs only its entries in the listing. Its metadata needs a download
-and a conversion, but the model isn't kept in memory for that. `space.py` chooses what to evict.
+and a conversion, but the model isn't kept in memory for that.
+`load_admission.py` chooses what to evict.
 """
 
 import asyncio

@@ -18,7 +18,7 @@ from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.batcher import Batcher
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.memory import Footprint
-from pixrelay_predictor.loading.room import Room
+from pixrelay_predictor.loading.model_memory import ModelMemory
 from pixrelay_predictor.registry.versions import LoadedVersion
 from pixrelay_predictor.spec import ModelSpec, PipelineSpec
 
@@ -30,7 +30,7 @@ class Opener:
         self, settings: PredictorSettings, *, is_front: bool, is_behind_hook: bool
     ) -> None:
         self.composer = Composer(settings)
-        self.room = Room(settings)
+        self.memory = ModelMemory(settings)
         self.devices: set[str] = set()  # that models have been loaded on
         self._settings = settings
         self._is_front = is_front  # no transformer is in front of us, as in `pixrelay check`
@@ -48,13 +48,13 @@ class Opener:
 
     async def describe(self, spec: ModelSpec, need: Footprint) -> ModelInfo:
         """What `load` would serve, without compiling it."""
-        return self.as_served(await in_daemon_thread(self.room.describe, spec, need), spec)
+        return self.as_served(await in_daemon_thread(self.memory.describe, spec, need), spec)
 
     async def load(self, spec: ModelSpec, need: Footprint) -> LoadedVersion:
         """Loads and warms a model, which nothing serves yet."""
         started, settings = monotonic(), self._settings
         _, path = hook_model([f"{spec.name}={spec.location}"])
-        load = partial(self.room.load, spec, need, on_demand=settings.model_control == "lazy")
+        load = partial(self.memory.load, spec, need, on_demand=settings.model_control == "lazy")
         async with AsyncExitStack() as held:
             if hooks := await config_hooks(spec.hook, settings, path):
                 held.push_async_callback(in_daemon_thread, hooks.close)

@@ -22,9 +22,9 @@ from pixrelay_predictor.registry.capabilities import capabilities_of_pipeline
 from pixrelay_predictor.registry.faults import WHOLE_MODEL, public_reason
 from pixrelay_predictor.registry.follower import Follower
 from pixrelay_predictor.registry.listings import Listings
+from pixrelay_predictor.registry.load_admission import LoadAdmission
 from pixrelay_predictor.registry.local import LocalRegistry
 from pixrelay_predictor.registry.opener import Opener, check_pipeline
-from pixrelay_predictor.registry.space import Space
 from pixrelay_predictor.registry.version_loader import Job, JobResult, VersionLoader
 from pixrelay_predictor.registry.versions import Versions
 from pixrelay_predictor.spec import PipelineSpec
@@ -42,9 +42,9 @@ class RepositoryRegistry(LocalRegistry):
         self._store = open_store(str(settings.model_repository))
         self._is_polled = settings.model_control in ("poll", "lazy")
         self._listings = Listings(self._store, is_polled=self._is_polled)
-        space = Space(opener.room, self._evictable, settings.max_loaded_models)
+        admission = LoadAdmission(opener.memory, self._evictable, settings.max_loaded_models)
         copies = Copies(self._store, cache_of(settings))
-        self._loader = VersionLoader(settings, copies, opener, space, self._run_pipeline_job)
+        self._loader = VersionLoader(settings, copies, opener, admission, self._run_pipeline_job)
         self._checking: list[str] = []  # the pipelines that wait for their models
         for name in pipeline_names(settings):
             raise StartupError(

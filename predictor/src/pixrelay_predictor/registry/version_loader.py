@@ -18,13 +18,13 @@ from pixrelay.process.threads import in_daemon_thread
 from pixrelay.process.user_code import forget_code_in
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading.memory import Footprint, estimate
-from pixrelay_predictor.loading.room import TooLargeError
+from pixrelay_predictor.loading.model_memory import TooLargeError
 from pixrelay_predictor.loading.version_specs import version_spec
 from pixrelay_predictor.registry import metrics
 from pixrelay_predictor.registry.capabilities import capabilities_of
+from pixrelay_predictor.registry.load_admission import LoadAdmission
 from pixrelay_predictor.registry.opener import Opener, PipelineError
 from pixrelay_predictor.registry.policy import Capabilities
-from pixrelay_predictor.registry.space import Space
 from pixrelay_predictor.registry.versions import LoadedVersion
 from pixrelay_predictor.registry.wanted import Source
 from pixrelay_predictor.spec import ModelSpec, PipelineSpec
@@ -71,11 +71,12 @@ class VersionLoader:
         settings: PredictorSettings,
         copies: Copies,
         opener: Opener,
-        space: Space,
+        admission: LoadAdmission,
         run_pipeline_job: Callable[[PipelineSpec, Job], Awaitable[JobResult]],
     ) -> None:
         self._run_pipeline_job = run_pipeline_job
-        self._settings, self._copies, self._opener, self._space = settings, copies, opener, space
+        self._settings, self._copies, self._opener = settings, copies, opener
+        self._admission = admission
         self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._conversions = asyncio.Semaphore(_CONVERSIONS_AT_ONCE)
         self._compiles = asyncio.Semaphore(_COMPILES_AT_ONCE)
@@ -122,11 +123,11 @@ class VersionLoader:
 
     async def _describe(self, job: Job, spec: ModelSpec, need: Footprint) -> ModelInfo:
         if not job.is_examination:
-            self._space.check(spec.name, need)
+            self._admission.check(spec.name, need)
         # Without a conversion, only weights that are read into RAM count, such as an ONNX file's.
         read = need.kept - need.copy
         briefly = replace(need, kept=0) if need.needs_conversion else Footprint(0, read, read)
-        admitted = partial(self._space.admitted, spec.name, briefly, None, job.check_wanted)
+        admitted = partial(self._admission.admitted, spec.name, briefly, None, job.check_wanted)
         async with (
             self._conversions if need.needs_conversion else nullcontext(),
             admitted() if briefly.peak else nullcontext(),
@@ -141,7 +142,7 @@ class VersionLoader:
         converts = need.needs_conversion and not job.is_converted
         async with (
             self._conversions if converts else nullcontext(),
-            self._space.admitted(spec.name, need, held, job.check_wanted),
+            self._admission.admitted(spec.name, need, held, job.check_wanted),
             nullcontext() if converts else _turn_at(self._compiles),  # only once there is room
         ):
             job.check_wanted()

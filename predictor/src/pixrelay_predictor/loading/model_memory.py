@@ -1,4 +1,4 @@
-"""Divides the room, which is the part of the memory limit that is left for models.
+"""Divides the part of the memory limit that is left for models.
 
 Memory in use is measured as RSS, not added up from estimates, so one poor estimate doesn't spoil
 the next decision.
@@ -36,7 +36,7 @@ from pixrelay_predictor.loading.subprocess import (
 )
 from pixrelay_predictor.spec import ModelSpec
 
-__all__ = ["Room", "TooLargeError"]
+__all__ = ["ModelMemory", "TooLargeError"]
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class _Graph(NamedTuple):
     measured: int = 0  # the bytes that its lean build took
 
 
-class Room:
+class ModelMemory:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._loading: list[Footprint] = []

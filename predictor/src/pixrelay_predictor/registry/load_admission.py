@@ -18,7 +18,7 @@ from typing import Protocol
 from pixrelay.process.metrics import model_label
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay_predictor.loading.memory import Footprint
-from pixrelay_predictor.loading.room import Room, TooLargeError
+from pixrelay_predictor.loading.model_memory import ModelMemory, TooLargeError
 from pixrelay_predictor.registry import metrics
 
 _LOOK_EVERY = 0.01  # while a load waits for room
@@ -95,12 +95,13 @@ def choose_victim(
     return victim
 
 
-class Space:
+class LoadAdmission:
     def __init__(
-        self, room: Room, tenant: Callable[[str], Tenant | None], most_models: int | None
+        self, memory: ModelMemory, tenant: Callable[[str], Tenant | None], most_models: int | None
     ) -> None:
         """`tenant` gives a model by its name, or None if it is never evicted."""
-        self._room, self._tenant, self._most_models = room, tenant, most_models or math.inf
+        self._memory, self._tenant = memory, tenant
+        self._most_models = most_models or math.inf
         self._kept: dict[str, list[int]] = {}  # the bytes of each version, from load to close
         self._conversions: list[Footprint] = []  # in progress, or making room
         # First come, first served, or a later load would take the room that an earlier one freed.
@@ -124,14 +125,14 @@ class Space:
             if need.needs_conversion:
                 # Wait for other conversions outside the queue. Inside it, this load would evict
                 # models meanwhile, and block their quick reloads.
-                while queues and self._conversions and self._room.lacking(need):
+                while queues and self._conversions and self._memory.lacking(need):
                     on_wait()
                     await asyncio.sleep(_LOOK_EVERY)
                 self._conversions.append(need)
                 loading.callback(self._conversions.remove, need)
             async with self._queue if queues else nullcontext():
                 await self._make_room(name, need, on_wait, stays=held is not None)
-                loading.enter_context(self._room.reserved(name, need))
+                loading.enter_context(self._memory.reserved(name, need))
             if held is not None:
                 self._kept.setdefault(name, []).append(need.kept)
                 held.callback(self._leave, name, need.kept)
@@ -146,13 +147,13 @@ class Space:
         while True:
             on_wait()
             is_full = stays and name not in self._kept and len(self._kept) >= self._most_models
-            if not (is_full or self._room.lacking(need)):
+            if not (is_full or self._memory.lacking(need)):
                 return
             tenants = self._tenants_beside(name)
             try:
                 self._check(name, need, tenants)
             except TooLargeError:
-                if await in_daemon_thread(self._room.give_way, name, need):
+                if await in_daemon_thread(self._memory.give_way, name, need):
                     continue
                 raise
             if is_full and not tenants:
@@ -163,7 +164,9 @@ class Space:
                 metrics.EVICTIONS.labels(model_label(victim)).inc()
                 await tenants[victim].evict()
                 continue
-            may_get_more = (tenants or self._room.reserved_bytes) and now - started < _WAIT_FOR_PEAK
+            may_get_more = (
+                tenants or self._memory.reserved_bytes
+            ) and now - started < _WAIT_FOR_PEAK
             if not (is_full or may_get_more) and self._fits_barely(name, need):
                 return
             await asyncio.sleep(_LOOK_EVERY)
@@ -178,12 +181,12 @@ class Space:
         }
 
     def _check(self, name: str, need: Footprint, evictable: Collection[str]) -> None:
-        freeing = self._room.reserved_bytes + sum(sum(self._kept[other]) for other in evictable)
-        self._room.check(name, need, freeing=freeing)
+        freeing = self._memory.reserved_bytes + sum(sum(self._kept[other]) for other in evictable)
+        self._memory.check(name, need, freeing=freeing)
 
     def _fits_barely(self, name: str, need: Footprint) -> bool:
         try:
-            self._room.check(name, need)
+            self._memory.check(name, need)
         except TooLargeError:
             return False
         return True
