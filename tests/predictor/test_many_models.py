@@ -25,7 +25,7 @@ from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.openvino_engine import OpenVinoEngine
 from pixrelay_predictor.lanes import Lanes
 from pixrelay_predictor.loading import describe, load
-from pixrelay_predictor.loading.memory import Footprint, estimate, of_full_build
+from pixrelay_predictor.loading.memory import Footprint, estimate, of_full_engine
 from pixrelay_predictor.loading.model_memory import ModelMemory, TooLargeError
 from pixrelay_predictor.loading.specs import model_specs
 from pixrelay_predictor.loading.subprocess import children_limited_to, in_subprocess
@@ -34,7 +34,7 @@ from tests.support.ballast import write_heavy
 
 WEIGHTS = 20  # MiB
 GREEN = {"input-0": np.broadcast_to(np.float32([0, 9, 0])[:, None, None], (1, 3, 8, 8))}
-several_cores = pytest.mark.skipif(cpu_count() == 1, reason="one core has one build")
+several_cores = pytest.mark.skipif(cpu_count() == 1, reason="on one core, every engine is lean")
 
 
 def spec_of(folder):
@@ -121,7 +121,7 @@ def test_a_description_is_what_a_load_gives(spec):
 
 
 @several_cores
-def test_a_full_build_gives_way_before_a_model_is_refused(spec):
+def test_a_full_engine_gives_way_before_a_model_is_refused(spec):
     memory = room_for(7 * WEIGHTS)
     models = [loaded(memory, spec)]
     assert models[0].engine.lanes == cpu_count() or cpu_count() > 6  # each lane is counted
@@ -139,7 +139,7 @@ def test_a_full_build_gives_way_before_a_model_is_refused(spec):
 
 
 @several_cores
-def test_a_full_build_never_causes_a_refusal(tmp_path, monkeypatch):
+def test_a_full_engine_never_causes_a_refusal(tmp_path, monkeypatch):
     """Not while it is tuned, nor if it frees more than the one copy that can be counted on."""
 
     def left(_):
@@ -158,7 +158,7 @@ def test_a_full_build_never_causes_a_refusal(tmp_path, monkeypatch):
             pass
 
     spec, models, may_tune = spec_of(write_heavy(tmp_path / "model", 1)), [], threading.Event()
-    full = of_full_build(lean := estimate(spec))
+    full = of_full_engine(lean := estimate(spec))
     monkeypatch.setattr(account, "left_for_models", left)
     monkeypatch.setattr(account, "left_for_loads", left)
     monkeypatch.setattr(OpenVinoEngine, "_tune", tune_later)

@@ -243,9 +243,9 @@ def test_the_folder_and_its_identity(folders, cache, clip, tmp_path):
 
 def test_a_rebuild_keeps_the_tower_that_is_awake(folders, cache, clip):
     settings = ModelSettings(model=(str(folders["CLIP"]),), device="cpu", cache_dir=cache)
-    lean, source = opened(*model_specs(settings)).built(is_lean=True)
+    lean, source = opened(*model_specs(settings)).compiled(is_lean=True)
     expected = answers(lean, "a red shoe").answers
-    full, _ = source.built(is_lean=False)
+    full, _ = source.compiled(is_lean=False)
     assert full.text_tower is lean.text_tower
     np.testing.assert_allclose(answers(full, "a red shoe").answers, expected, atol=1e-6)
 

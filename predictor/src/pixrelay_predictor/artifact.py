@@ -19,7 +19,7 @@ class Artifact(ABC):
     """An OpenVINO graph, a torch module or a TorchServe handler, with what is known of it."""
 
     facts: Facts
-    has_lean_build = False  # if so, `compile` honours `run.is_lean` and may be called again
+    has_lean_engine = False  # if so, `compile` honours `run.is_lean` and may be called again
 
     @abstractmethod
     def compile(self, info: ModelInfo, run: RunOptions) -> "LoadedModel":

@@ -1,6 +1,6 @@
-"""An engine that switches between a model's lean and full builds while it serves.
+"""Switches between a model's lean and full engines while it serves.
 
-`loading/model_memory.py` explains the two builds, and decides when to switch.
+`loading/model_memory.py` explains the two engines, and decides when to switch.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from pixrelay.tensors import Tensors
 from pixrelay_predictor.engines import Engine
 from pixrelay_predictor.engines.adapters import Adapter
 
-_BUSY_SECONDS = 1.0  # of total run time, after which a full build is worth compiling
+_BUSY_SECONDS = 1.0  # of total run time, after which a full engine is worth compiling
 _LEAST_RUN = 0.001  # seconds that a run counts for at least, as overhead dominates a tiny model
 
 
@@ -23,7 +23,7 @@ class Elastic(Adapter):
         when_busy: Callable[["Elastic"], None],
         when_closed: Callable[["Elastic"], None],
     ) -> None:
-        """A lane calls `when_busy` each time that the lean build has run for `_BUSY_SECONDS`."""
+        """A lane calls `when_busy` each time that the lean engine has run for `_BUSY_SECONDS`."""
         super().__init__(engine)
         self.is_lean = is_lean
         self.last_used = monotonic()

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def load(spec: ModelSpec) -> LoadedModel:
     """Blocks until the model is warm. This module raises StartupError for any failure."""
-    model, _ = opened(spec).built(is_lean=spec.run.is_lean)
+    model, _ = opened(spec).compiled(is_lean=spec.run.is_lean)
     return model
 
 
@@ -54,17 +54,17 @@ class Opened:
     artifact: Artifact
     info: ModelInfo
     digest: str
-    was_built: bool = False
-    texts: TextSide | None = None  # every build shares it
+    was_compiled: bool = False
+    texts: TextSide | None = None  # every engine shares it
 
-    def built(self, *, is_lean: bool) -> tuple[LoadedModel, "Opened"]:
-        """Compiles the model. Also returns the `Opened` to use for any later build of it."""
+    def compiled(self, *, is_lean: bool) -> tuple[LoadedModel, "Opened"]:
+        """Compiles the model. Also returns the `Opened` to use for any later compilation."""
         spec = self.spec
-        run = replace(spec.run, is_lean=is_lean, is_repeat=spec.is_reload or self.was_built)
+        run = replace(spec.run, is_lean=is_lean, is_repeat=spec.is_reload or self.was_compiled)
         with explained(spec):
             self._check_files()
             model = self.artifact.compile(self.info, run)
-            if self.was_built or not spec.is_reload or _renames_outputs(model):
+            if self.was_compiled or not spec.is_reload or _renames_outputs(model):
                 model = verified(model, spec)
             self._check_files()
             info = self.identified(model.info.noting(device=model.device))
@@ -74,15 +74,15 @@ class Opened:
             texts = texts or TextSide(artifact, replace(run, device=model.device))
             engine = TwoTowers(model.engine, texts, model.info.outputs[0].name)
             model = replace(model, engine=engine, text_tower=texts)
-        return model, replace(self, artifact=model.artifact, was_built=True, texts=texts)
+        return model, replace(self, artifact=model.artifact, was_compiled=True, texts=texts)
 
     def identified(self, info: ModelInfo) -> ModelInfo:
         versions = (self.spec.version,) if self.spec.version else info.versions
         return replace(info, digest=self.digest, versions=versions)
 
     def _check_files(self) -> None:
-        """Weights are memory-mapped, so a rebuild would pick up any change to their file."""
-        if self.was_built and digest_of(format_of(self.spec.location), self.spec) != self.digest:
+        """Weights are memory-mapped, so compiling again would pick up any change to their file."""
+        if self.was_compiled and digest_of(format_of(self.spec.location), self.spec) != self.digest:
             raise StartupError("its files have changed since it was loaded")
 
 

@@ -1,6 +1,6 @@
 """Estimates the memory that a model will need, from the sizes of its files and before its load.
 
-The figures are for a lean build (see `model_memory.py`), which has one compiled copy. They leave
+The figures are for a lean engine (see `model_memory.py`), which has one compiled copy. They leave
 out memory-mapped files, whose pages the kernel can reclaim.
 """
 
@@ -52,11 +52,11 @@ def remember_peak(spec: ModelSpec, reached: int) -> None:
     _stopped_at[_identity(spec)] = reached
 
 
-def of_full_build(lean: Footprint, measured: int = 0) -> Footprint:
-    """Estimates a full build's footprint from that of the lean build.
+def of_full_engine(lean: Footprint, measured: int = 0) -> Footprint:
+    """Estimates a full engine's footprint from that of the lean engine.
 
     It adds a second compiled copy, a bounded amount for Winograd's weights and the copy for
-    batches, and each lane's activations. If the lean build `measured` more than its estimate, the
+    batches, and each lane's activations. If the lean engine `measured` more than its estimate, the
     excess is taken to be the activations of a large input, which every lane needs too.
     """
     for_a_lane = min(lean.copy // 8, 32 * MIB) + max(0, measured - lean.kept)

@@ -3,10 +3,10 @@
 Memory in use is measured as RSS, not added up from estimates, so one poor estimate doesn't spoil
 the next decision.
 
-A graph can be compiled in two ways, called builds. The lean build is one compiled copy with no
-thread of its own, and runs one batch at a time on one core. The full build uses every core, and up
-to four times the memory. A few models get the full build while there is room, and fall back to the
-lean one before another model is refused.
+A graph can be compiled in two ways. The lean engine is one compiled copy with no thread of its own,
+and runs one batch at a time on one core. The full engine uses every core, and up to four times the
+memory. A few models get the full engine while there is room, and fall back to the lean one before
+another model is refused.
 """
 
 import logging
@@ -40,17 +40,17 @@ __all__ = ["ModelMemory", "TooLargeError"]
 
 log = logging.getLogger(__name__)
 
-_MOST_FULL_BUILDS = 8  # each has a thread for every core, and a few more
-_IDLE_SECONDS = 60  # after which a model gives its full build up to a busy one
+_MOST_FULL_ENGINES = 8  # each has a thread for every core, and a few more
+_IDLE_SECONDS = 60  # after which a model gives its full engine up to a busy one
 
 
 class _Graph(NamedTuple):
-    """A model that can be built either lean or full."""
+    """A model that can be compiled either lean or full."""
 
     source: Opened
     need: Footprint
     on_demand: bool
-    measured: int = 0  # the bytes that its lean build took
+    measured: int = 0  # the bytes that its lean engine took
 
 
 class ModelMemory:
@@ -58,7 +58,7 @@ class ModelMemory:
         self._settings = settings
         self._loading: list[Footprint] = []
         self._graphs: dict[Elastic, _Graph] = {}
-        self._switching = threading.Lock()  # one model changes its build at a time
+        self._switching = threading.Lock()  # one model changes its engine at a time
 
     def lacking(self, need: Footprint) -> float:
         """The bytes that should be freed before this load; 0 if it fits."""
@@ -66,7 +66,7 @@ class ModelMemory:
 
     @property
     def reserved_bytes(self) -> int:
-        """For the loads and the full builds that are in progress."""
+        """For the loads and the full engines that are in progress."""
         return sum(each.peak for each in self._loading.copy())
 
     def check(self, name: str, need: Footprint, *, freeing: int = 0) -> None:
@@ -80,12 +80,12 @@ class ModelMemory:
                 )
 
     def give_way(self, name: str, need: Footprint) -> bool:
-        """Drops one full build if that might let this load fit. Blocks, and returns whether it did.
+        """Drops one full engine if that might let this load fit, and says whether it did. Blocks.
 
-        `check` assumes the least that dropping a build frees, but it may free three times as much.
+        `check` assumes the least that dropping one frees, but it may free three times as much.
         """
         graphs = filter(None, map(self._graphs.get, full := self._can_shrink()))
-        most = sum(memory.of_full_build(graph.need).kept - graph.need.kept for graph in graphs)
+        most = sum(memory.of_full_engine(graph.need).kept - graph.need.kept for graph in graphs)
         try:
             self.check(name, need, freeing=most - sum(full.values()))
         except TooLargeError:
@@ -127,13 +127,13 @@ class ModelMemory:
             source = opened(spec, spare=free - need.kept)
         # Estimate again: the converted files give a better figure than the original ones did.
         graph = _Graph(source, memory.estimate(spec) if need.needs_conversion else need, on_demand)
-        is_elastic = source.artifact.has_lean_build
+        is_elastic = source.artifact.has_lean_engine
         is_lean = is_elastic and not self._starts_full(graph, need)
         before = malloc.resident()
         with ExitStack() as held:
             if is_elastic and not is_lean:
-                held.enter_context(self._holding(memory.of_full_build(graph.need)))
-            model, source = source.built(is_lean=is_lean)
+                held.enter_context(self._holding(memory.of_full_engine(graph.need)))
+            model, source = source.compiled(is_lean=is_lean)
             if spec.joins_other_models and account.left_for_loads(self._settings) < 0:
                 model.engine.close()
                 raise TooLargeError(f"can't load {spec.name}: it fills the memory; {MORE_MEMORY}")
@@ -149,7 +149,7 @@ class ModelMemory:
 
     @contextmanager
     def _converting(self, spec: ModelSpec, need: Footprint) -> Iterator[None]:
-        """Makes room by dropping full builds, and stops a child process that outgrows the limit."""
+        """Drops full engines to make room, and stops a child process that outgrows the limit."""
         while self._shortfall(need, but=need) > 0 and self._shrink_idlest():
             pass
         try:
@@ -166,17 +166,17 @@ class ModelMemory:
             return self._switch(min(full, key=lambda each: each.last_used), is_lean=True)
 
     def _starts_full(self, graph: _Graph, need: Footprint) -> bool:
-        if graph.on_demand or len(self._full_builds()) >= _MOST_FULL_BUILDS:
+        if graph.on_demand or len(self._full_engines()) >= _MOST_FULL_ENGINES:
             return False
         if graph.source.spec.is_only_model:  # its speed comes first, unless two copies can't fit
             return graph.need.kept + graph.need.copy < self._limit - account.rss_of_all()
-        return self._shortfall(memory.of_full_build(graph.need), but=need) <= 0
+        return self._shortfall(memory.of_full_engine(graph.need), but=need) <= 0
 
     def _grow_soon(self, engine: Elastic) -> None:
         if not (graph := self._graphs.get(engine)):
             return
-        need = memory.of_full_build(graph.need, graph.measured)
-        # With loads on demand, leave spare room, or the next load would undo this build at once.
+        need = memory.of_full_engine(graph.need, graph.measured)
+        # With loads on demand, leave spare room, or the next load would undo this engine at once.
         to_leave = need.kept if graph.on_demand else 0
         if self._shortfall(need) + to_leave <= 0 and self._switching.acquire(blocking=False):
             # No daemon: a process that exits in the middle of a compilation crashes.
@@ -184,7 +184,7 @@ class ModelMemory:
 
     def _grow(self, engine: Elastic, need: Footprint) -> None:
         try:
-            if len(full := self._full_builds()) >= _MOST_FULL_BUILDS:
+            if len(full := self._full_engines()) >= _MOST_FULL_ENGINES:
                 idlest = min(full, key=lambda each: each.last_used)
                 is_idle = monotonic() - idlest.last_used > _IDLE_SECONDS
                 if not (is_idle and self._switch(idlest, is_lean=True)):
@@ -198,13 +198,13 @@ class ModelMemory:
         if not (graph := self._graphs.get(engine)) or engine.is_lean == is_lean:
             return True
         try:
-            model, _ = graph.source.built(is_lean=is_lean)
+            model, _ = graph.source.compiled(is_lean=is_lean)
         except StartupError as error:
-            log.warning("%s keeps the build that it has: %s", graph.source.spec.name, error)
+            log.warning("%s keeps the engine that it has: %s", graph.source.spec.name, error)
             self._forget(engine)
             return False
         engine.switch_to(model.engine, is_lean=is_lean)
-        log.info("%s now has its %s build", model.info.name, "lean" if is_lean else "full")
+        log.info("%s now has its %s engine", model.info.name, "lean" if is_lean else "full")
         if tuning := model.start_tuning():
             tuning.join()
         malloc.trim()
@@ -214,16 +214,16 @@ class ModelMemory:
     def _forget(self, engine: Elastic) -> None:
         self._graphs.pop(engine, None)
 
-    def _full_builds(self) -> list[Elastic]:
+    def _full_engines(self) -> list[Elastic]:
         return [engine for engine in self._graphs.copy() if not engine.is_lean]
 
     def _can_shrink(self) -> dict[Elastic, int]:
-        """The full builds that can go lean, and the least bytes that each would free.
+        """The full engines that can go lean, and the least bytes that each would free.
 
-        The lean build is compiled before the full one is freed, so both must fit for a moment.
+        The lean engine is compiled before the full one is freed, so both must fit for a moment.
         """
         full = {e: graph.need for e, graph in self._graphs.copy().items() if not e.is_lean}
-        if not full or cpu_count() == 1:  # on one core, a full build is one copy too
+        if not full or cpu_count() == 1:  # on one core, a full engine is one copy too
             return {}
         free = self._limit - account.rss_of_all()
         return {engine: need.copy for engine, need in full.items() if need.peak < free}

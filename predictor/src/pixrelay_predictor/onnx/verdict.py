@@ -81,7 +81,7 @@ class OnnxRuntimeArtifact(Artifact):
     def __init__(self, file: str, verdict: Verdict, reason: str, device: str = "cpu") -> None:
         self._file, self._verdict, self._device = file, verdict, device
         self.facts = verdict.facts.noting(engine=reason)
-        self.has_lean_build = device == "cpu"
+        self.has_lean_engine = device == "cpu"
 
     def describe(self, info: ModelInfo, run: RunOptions) -> ModelInfo:
         if run.precision != "FP32":
@@ -96,7 +96,7 @@ class OnnxRuntimeArtifact(Artifact):
         from pixrelay_predictor.engines.onnxruntime_engine import OnnxRuntimeEngine
 
         info, verdict = self.describe(info, run), self._verdict
-        is_lean = run.is_lean and self.has_lean_build
+        is_lean = run.is_lean and self.has_lean_engine
         engine = OnnxRuntimeEngine(self._file, device=self._device, is_lean=is_lean)
         engine.prepare_lanes()
         noise = sample(verdict.inputs, verdict.sample_shapes)

@@ -33,7 +33,7 @@ class Findings:
 
 
 class OpenVinoArtifact(Artifact):
-    has_lean_build = True
+    has_lean_engine = True
 
     def __init__(
         self,
