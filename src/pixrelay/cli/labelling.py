@@ -153,7 +153,7 @@ class Labeller:
             raise  # most likely the wrong URL: waiting would not help
         except errors.UnavailableError:
             info = await self._with_retries(self._pin.describe)
-        self._images_only = info.takes_photos and not info.hooked
+        self._images_only = info.takes_photos and not info.has_custom_io
         return info
 
     async def pin(self, photo: File) -> ModelInfo:

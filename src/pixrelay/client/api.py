@@ -239,7 +239,7 @@ class AsyncClient:
     ) -> Any:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
-        if CANDIDATE_LABELS in options and not (model.info.text_tower or model.info.hooked):
+        if CANDIDATE_LABELS in options and not (model.info.text_tower or model.info.has_custom_io):
             self._model = None  # refetch next time, in case it has gained a text tower
             # An older server, or someone else's, would answer as if there were no labels.
             raise no_text_tower(model.info).at(CANDIDATE_LABELS)
@@ -247,7 +247,7 @@ class AsyncClient:
             # During a rollout, an older pod may be at the same address. The fingerprint makes it
             # refuse the request.
             asked["fingerprint"] = model.fingerprint
-        if "tile" in options and not (model.info.task == "detection" or model.info.hooked):
+        if "tile" in options and not (model.info.task == "detection" or model.info.has_custom_io):
             self._model = None
             raise errors.BadInputError(f"tile: {model.name} is no detector of a pixrelay server")
         if model.fingerprint is None:

@@ -30,7 +30,8 @@ class ModelInfo(Traits):
     name: str
     task: TaskName = "raw"
     max_batch_size: int = 0  # 0: there is no batch dimension, so never join or split requests
-    hooked: bool = False  # a hook or handler reads the payloads, so a transformer relays them
+    # A hook or handler reads the payloads, so a transformer relays them. Published as `hooked`.
+    has_custom_io: bool = False
     platform: str = ""
     versions: tuple[str, ...] = ("1",)  # the last is the one that this describes
     digest: str = ""  # of its weights; empty where the predictor gives none
@@ -96,7 +97,7 @@ class ModelInfo(Traits):
             "labels": orjson.dumps(self.labels).decode(),
             "contract": orjson.dumps(contract, asdict, orjson.OPT_PASSTHROUGH_DATACLASS).decode(),
             "max_batch_size": str(self.max_batch_size),
-            "hooked": orjson.dumps(self.hooked).decode(),
+            "hooked": orjson.dumps(self.has_custom_io).decode(),
             **{key: str(value) for key, value in boxes.items() if value is not None},
             **{key: orjson.dumps(value).decode() for key, value in parts.items() if value},
             **({"tiling": orjson.dumps(self.tiling).decode()} if self.tiling else {}),
@@ -119,7 +120,7 @@ class ModelInfo(Traits):
             properties["shown_recipe"] = self.shown_recipe.model_dump_json()
         if self.recipe_problem:
             properties["recipe_problem"] = self.recipe_problem
-        if self.scores is None and not self.hooked:  # 0.2.0 needs a value under scores
+        if self.scores is None and not self.has_custom_io:  # 0.2.0 needs a value under scores
             properties["scores_undecided"] = "true"
         if self.has_built_in_labels:
             properties["built_in_labels"] = "true"
@@ -170,7 +171,7 @@ class ModelInfo(Traits):
             labels=None if labels is None else tuple(labels),
             task=properties["task"],
             max_batch_size=int(properties["max_batch_size"]),
-            hooked=is_newer or properties.get("has_hook", properties["hooked"]) == "true",
+            has_custom_io=is_newer or properties.get("has_hook", properties["hooked"]) == "true",
             scores=None
             if "scores_undecided" in properties
             else properties.get("scores", "softmax"),

@@ -34,11 +34,13 @@ _WRAPPERS = ("data", "image", "image_bytes", "body")
 Decoded = tuple[Tensors, options.Options]
 
 
-def decode_request(body: bytes, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
-    """If the model is `hooked`, an object with a key that we don't know is left to the hook."""
+def decode_request(
+    body: bytes, specs: Sequence[TensorSpec], has_custom_io: bool = False
+) -> Decoded:
+    """If the model `has_custom_io`, an object with a key that we don't know is left to the hook."""
     if len(specs) < 2 and (images := _plain_images(body)):
         return {specs[0].name if specs else "input-0": bytes_tensor(images)}, {}
-    return _from_envelope(_loads(body, specs), specs, hooked)
+    return _from_envelope(_loads(body, specs), specs, has_custom_io)
 
 
 def _plain_images(body: bytes) -> list[bytes] | None:
@@ -71,14 +73,16 @@ def _loads(body: bytes, specs: Sequence[TensorSpec]) -> Any:
         raise BadInputError(f"{cause}; send the inputs {names} by name") from None
 
 
-def _from_envelope(document: Any, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
+def _from_envelope(
+    document: Any, specs: Sequence[TensorSpec], has_custom_io: bool = False
+) -> Decoded:
     key = "inputs" if isinstance(document, dict) and "instances" not in document else "instances"
     if not isinstance(document, dict) or key not in document:
         raise BadInputError(f'expected {{"instances": [...]}}, got {shown(document)}')
     instances = document[key]
     if isinstance(instances, dict) and len(instances) == len(specs) == 1:
         instances = {specs[0].name: next(iter(instances.values()))}  # it goes by any name
-    elif isinstance(instances, list) and not hooked:
+    elif isinstance(instances, list) and not has_custom_io:
         instances = [_renamed(instance, specs) for instance in instances]
     return decode_instances(instances, specs), options.from_envelope(document, key)
 
@@ -94,19 +98,19 @@ def _renamed(instance: Any, specs: Sequence[TensorSpec]) -> Any:
     return instance
 
 
-def decode_bare(body: bytes, specs: Sequence[TensorSpec], hooked: bool = False) -> Decoded:
+def decode_bare(body: bytes, specs: Sequence[TensorSpec], has_custom_io: bool = False) -> Decoded:
     """A body that needs no envelope: one payload, a bare array, or one object."""
     if len(specs) < 2 and not jsontext.looks_like_json(body):
         return {specs[0].name if specs else "input-0": bytes_tensor([body])}, {}
     document = _loads(body, specs)
     if isinstance(document, dict) and "instances" in document:
-        return _from_envelope(document, specs, hooked)
+        return _from_envelope(document, specs, has_custom_io)
     names = {spec.name for spec in specs}
     if isinstance(document, dict) and set(document) == {"inputs", "parameters"} != names:
         inputs = document["inputs"]  # Hugging Face's envelope, where one image needs no list
         listed = [inputs] if isinstance(inputs, str) else inputs
-        return _from_envelope(document | {"inputs": listed}, specs, hooked)
-    document = document if hooked else _renamed(document, specs)
+        return _from_envelope(document | {"inputs": listed}, specs, has_custom_io)
+    document = document if has_custom_io else _renamed(document, specs)
     named = isinstance(document, dict) and set(document) == names
     lone = isinstance(document, dict) and not named
     return decode_instances([document] if lone else document, specs), {}

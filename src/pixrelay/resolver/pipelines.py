@@ -95,7 +95,7 @@ def _unfit(model: ModelInfo, tasks: Sequence[str], share_a_hook: bool) -> str | 
         return "is a pipeline itself"
     if model.task not in tasks:
         return f"has the task {model.task}, and it needs {' or '.join(tasks)}"
-    if model.hooked and not share_a_hook:
+    if model.has_custom_io and not share_a_hook:
         return (
             "has a hook of its own, which a pipeline can't run on its tiles or crops; "
             "give the pipeline a hook instead"

@@ -80,7 +80,7 @@ class Servable(ABC):
         """The Task that makes the answers for these options. Raises if an option is bad."""
         if isinstance(self._behind, Servable):
             return await self._behind.task_for(call, options)
-        if CANDIDATE_LABELS in options and not self.info.hooked:  # a hook may read them itself
+        if CANDIDATE_LABELS in options and not self.info.has_custom_io:  # a hook may read them
             raise no_text_tower(self.info).at(CANDIDATE_LABELS)
         return task_of(self.info)(options)
 
@@ -109,9 +109,9 @@ class Servable(ABC):
     async def parse(self, call: Call, text: Instances | Body) -> v1.Decoded:
         """The tensors and options in a body. No tensors if a hook or handler is to read it."""
         decode, data = v1.decode_bare if isinstance(text, Body) else v1.decode_request, text.payload
-        hooked = self.info.hooked
+        has_custom_io = self.info.has_custom_io
         with call.stage("parse"):
-            return await offload_if(len(data) > LARGE_TEXT, decode, data, self.specs, hooked)
+            return await offload_if(len(data) > LARGE_TEXT, decode, data, self.specs, has_custom_io)
 
     def payload_input(self, inputs: Tensors) -> str | None:
         """The name of the input that holds payloads: the only input, or the model's first."""

@@ -20,7 +20,7 @@ class TiledModel(Servable):
         has_photos = self.payload_input(request.inputs) is not None
         defaults = self.info.tiling if has_photos and request.wants is not Wants.TENSORS else {}
         # A hook may read an option of that name itself.
-        asked = request.task_options if self.info.hooked else request.options
+        asked = request.task_options if self.info.has_custom_io else request.options
         if not Tiling.asked_in(options := {**defaults, **asked}):
             return await self._detector.predict(call, request)
         if not self.info.takes_regions:

@@ -86,7 +86,7 @@ async def describe_model(
     if stated.recipe and info.recipe != stated.recipe:
         given = "--recipe" if settings.recipe else "--config"
         log.warning("%s: %s overrides the recipe that the predictor publishes", name, given)
-    if not info.takes_photos and not info.hooked and default_recipe(info):
+    if not info.takes_photos and not info.has_custom_io and default_recipe(info):
         log.info("%s: it takes tensors, and refuses photos until --recipe is given", name)
     if task_of(info).uses_scores and not fingerprint:
         log.info("%s: %s", name, scores_of(info))
@@ -99,14 +99,15 @@ async def describe_model(
             )
         else:
             image_input = PIXELS if dtype == "UINT8" else replace(image_input, dtype=dtype)
+    has_own_hook = bool(settings.preprocess or hook_for(name, settings))
     return Description(
         metadata,
         fingerprint,
-        replace(info, hooked=info.hooked or bool(settings.preprocess or hook_for(name, settings))),
+        replace(info, has_custom_io=info.has_custom_io or has_own_hook),
         remote_name,
         version,
         remote_outputs=stated.outputs,
-        reads_payloads=stated.hooked,
+        reads_payloads=stated.has_custom_io,
         makes_masks=task_of(stated).answers_on_predictor(stated)
         and replace(info, recipe=stated.recipe) == stated,
         image_input=image_input,
@@ -123,7 +124,7 @@ def _against_narrowing(
         return None
     if not is_ours:
         return "only a pixrelay predictor normalises pixels"
-    if stated.hooked:
+    if stated.has_custom_io:
         return "the predictor has a hook"
     if (info.recipe, info.inputs) != (stated.recipe, stated.inputs):
         return (
@@ -155,7 +156,7 @@ def overrides_for(name: str, settings: TransformerSettings) -> Overrides:
 def _as_served(stated: ModelInfo, settings: TransformerSettings, *, is_ours: bool) -> ModelInfo:
     if stated.pipeline:
         # We choose its models' versions ourselves, unless the predictor's hook runs it.
-        pipeline = stated if stated.hooked else stated.without_members()
+        pipeline = stated if stated.has_custom_io else stated.without_members()
         return with_sections(pipeline, sections_for(stated.name, settings))
     overrides = overrides_for(stated.name, settings)
     return with_tiling((_our_model if is_ours else _foreign_model)(stated, overrides), overrides)

@@ -37,7 +37,7 @@ class RemoteRegistry(Registry):
         # A pipeline's models needn't be the one that --model-name offers to callers.
         self.for_pipelines = Models(self._describe, self._lease_member, bool(settings.preprocess))
         self._own_pipelines = {  # of our --config, where the predictor may be any server
-            name: replace(info, hooked=bool(settings.preprocess or hook_for(name, settings)))
+            name: replace(info, has_custom_io=bool(settings.preprocess or hook_for(name, settings)))
             for name in section_names(settings)
             if (info := pipeline_in(name, sections_for(name, settings)))
         }

@@ -81,7 +81,7 @@ class FixedRegistry(LocalRegistry):
         paths = [Path(path) for path in (model_path, settings.preprocess) if path]
         name = settings.model_name or given_name or paths[0].stem
         digest = await in_daemon_thread(digest_of_files, [*filter(Path.is_file, paths)][:1])
-        info = ModelInfo(name, hooked=True, platform="python", digest=digest)
+        info = ModelInfo(name, has_custom_io=True, platform="python", digest=digest)
         self._is_downloading = False
         self._add(LoadedVersion(self._composer.hook_as_model(info)))
 

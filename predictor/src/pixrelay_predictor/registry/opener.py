@@ -78,7 +78,7 @@ class Opener:
             return LoadedVersion(servable, held.pop_all())
 
     def as_served(self, info: ModelInfo, spec: ModelSpec | PipelineSpec) -> ModelInfo:
-        return replace(info, hooked=True) if spec.hook or self.composer.hooks else info
+        return replace(info, has_custom_io=True) if spec.hook or self.composer.hooks else info
 
 
 class PipelineError(StartupError):

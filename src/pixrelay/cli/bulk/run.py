@@ -77,7 +77,7 @@ class BulkRun:
                 answer = await labeller.answer(_trial_photo(), self.options)
                 gives_vectors = gives_vectors and is_vector(answer)  # A hook may change it.
             except errors.PixrelayError as error:
-                takes_other_files = info.hooked or not info.digest
+                takes_other_files = info.has_custom_io or not info.digest
                 is_misuse = isinstance(error, errors.BadInputError) and not takes_other_files
                 if is_misuse or isinstance(error, (*SERVER_ERRORS, errors.DeadlineError)):
                     raise errors.about_lone_payload(error) from None

@@ -51,7 +51,9 @@ class OpenAi(HttpExchange):
     async def encode(self, request: Request, reply: Reply) -> Response:
         assert self._asked
         _check_embeds(reply.info)  # the predictor's model may have been replaced meanwhile
-        heavy = reply.info.hooked or len(reply.answers) * len(reply.answers[0]) > MANY_NUMBERS
+        heavy = (
+            reply.info.has_custom_io or len(reply.answers) * len(reply.answers[0]) > MANY_NUMBERS
+        )
         body = await offload_if(heavy, openai.encode_response, self._asked, reply)
         return Response(body, media_type="application/json")
 

@@ -110,7 +110,7 @@ async def _described(
 
 def _model_paths(info: ModelInfo | None) -> Json:
     tag, name = (info.name, quote(info.name, safe="")) if info else ("any model", "{model}")
-    model = info or ModelInfo(tag, task="classification", hooked=True)
+    model = info or ModelInfo(tag, task="classification", has_custom_io=True)
     bodies = Bodies(model)
     contract = _contract(info, bodies.note) if info else ""
     crops = [_CROPS, _PREVIEWS] if info and info.takes_photos else []

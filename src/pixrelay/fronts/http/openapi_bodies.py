@@ -99,12 +99,12 @@ class Bodies:
 
     def __init__(self, info: ModelInfo) -> None:
         self._info = info
-        self._images = info.takes_photos and not info.hooked
-        self.takes_files = info.hooked or (self._images and len(info.inputs) < 2)
+        self._images = info.takes_photos and not info.has_custom_io
+        self.takes_files = info.has_custom_io or (self._images and len(info.inputs) < 2)
         self._answer = _answer_of(info) if self._images else None
-        self.options = parameters_of(info) if info.hooked or info.takes_photos else []
+        self.options = parameters_of(info) if info.has_custom_io or info.takes_photos else []
         self.note = "- An image file may stand in for the first input." if self._images else ""
-        if info.hooked:
+        if info.has_custom_io:
             self.note = "- The model's own code reads each file or JSON value and makes its answer."
         samples = {spec: _sample(spec) for spec in info.inputs}
         self._tensors = samples if all(s is not None for s in samples.values()) else {}
@@ -126,7 +126,7 @@ class Bodies:
         if self._images and self._info.text_tower:
             examples["text"] = {"instances": [{"text": SAMPLE_TEXT}]}
             schemas.append(record(instances=array_of(record(text=STRING))))
-        if self._info.hooked or not specs:
+        if self._info.has_custom_io or not specs:
             schemas.append(record(instances=array_of({})))
         key = "instances" if len(specs) == 1 and specs[0].shape else "inputs"
         if specs:
@@ -139,7 +139,7 @@ class Bodies:
 
     def v1_reply(self) -> Json:
         outputs = self._info.outputs
-        if self._info.hooked or len(outputs) != 1:
+        if self._info.has_custom_io or len(outputs) != 1:
             return record(predictions={})
         answers = [array_of(self._answer)] if self._answer else []
         if self._info.pipeline:  # it takes no tensors, so it gives none
@@ -151,7 +151,7 @@ class Bodies:
     def v2_request(self) -> Json:
         specs, examples = self._info.inputs, {}
         tensors = [_v2_tensor(spec) for spec in specs]
-        if self._images or self._info.hooked:
+        if self._images or self._info.has_custom_io:
             files = TensorSpec("BYTES", [-1], name=specs[0].name if specs else "input-0")
             tensors.append(_v2_tensor(files))
             if self._has_image_example:
@@ -174,7 +174,7 @@ class Bodies:
         return record(model_name=STRING, id=STRING, outputs=array_of(outputs))
 
     def bare_request(self) -> Json:
-        if self._info.hooked or not self._info.inputs:
+        if self._info.has_custom_io or not self._info.inputs:
             return content({}, {}, files=True)
         examples: Json = {"image": {"b64": sample_image()}} if self.takes_files else {}
         if self._tensors:
@@ -184,7 +184,7 @@ class Bodies:
 
     def bare_reply(self) -> Json:
         outputs = self._info.outputs
-        if self._info.hooked or len(outputs) != 1:
+        if self._info.has_custom_io or len(outputs) != 1:
             return {}
         if self._info.pipeline and self._answer:
             return self._answer

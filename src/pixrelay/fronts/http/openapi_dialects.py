@@ -47,7 +47,12 @@ OPENAI_ERROR = record(error=record(message=STRING, type=STRING, code=STRING))
 def embeddings_request(models: Sequence[ModelInfo]) -> Json:
     examples: Json = {}
     for info in models:
-        if info.task == "embedding" and info.recipe and len(info.inputs) < 2 and not info.hooked:
+        if (
+            info.task == "embedding"
+            and info.recipe
+            and len(info.inputs) < 2
+            and not info.has_custom_io
+        ):
             image = f"data:image/png;base64,{sample_image()}"
             examples[f"{info.name}: image"] = {"model": info.name, "input": image}
             if info.text_tower:
@@ -65,7 +70,7 @@ def embeddings_request(models: Sequence[ModelInfo]) -> Json:
 
 
 def task_request(info: ModelInfo, bodies: Bodies) -> Json:
-    examples: Json = {} if info.hooked else {"image": {"inputs": sample_image()}}
+    examples: Json = {} if info.has_custom_io else {"image": {"inputs": sample_image()}}
     if examples and info.text_tower and info.task == "embedding":
         examples["text"] = {"inputs": SAMPLE_TEXT}
     inputs = {**_STRINGS, "description": "Images in base64, or texts for a two-tower model."}
@@ -73,7 +78,7 @@ def task_request(info: ModelInfo, bodies: Bodies) -> Json:
 
 
 def task_reply(info: ModelInfo) -> Json:
-    if info.hooked or not (answer := _TASK_ANSWERS.get(info.task)):
+    if info.has_custom_io or not (answer := _TASK_ANSWERS.get(info.task)):
         return {}
     one = any_of([answer, _TASK_ANSWERS["classification"]]) if info.text_tower else answer
     return any_of([one, {**array_of(one), "description": "For a list of inputs."}])

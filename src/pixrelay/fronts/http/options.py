@@ -23,7 +23,7 @@ def from_query(query: QueryParams, info: ModelInfo, of_route: Sequence[str]) -> 
 
 
 def check_known(names: Iterable[str], info: ModelInfo, of_route: Sequence[str] = ()) -> None:
-    if info.hooked:  # a hook or handler may read any
+    if info.has_custom_io:  # a hook or handler may read any
         return
     known = [*(each["name"] for each in parameters_of(info)), *of_route]
     for name in names:

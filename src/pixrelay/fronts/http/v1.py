@@ -25,7 +25,8 @@ class V1(HttpExchange):
         query = self.options(model.info, "crops", "previews")
         top_k_of(query)  # a bad one is refused whatever the model
         # A file is one input, unless a hook makes several of it.
-        if jsontext.looks_like_json(body) or (len(model.info.inputs) > 1 and not model.info.hooked):
+        needs_several = len(model.info.inputs) > 1 and not model.info.has_custom_io
+        if jsontext.looks_like_json(body) or needs_several:
             request = await model.read(self.call, Instances(body), query)
         else:
             with self.call.stage("parse"):

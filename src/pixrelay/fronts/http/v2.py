@@ -41,7 +41,7 @@ class V2(HttpExchange):
     async def _decode(self, body: bytes, info: ModelInfo) -> Request:
         json_length = self.call.headers.get(JSON_LENGTH)
         if json_length == "0":
-            if (info.hooked or media_type(body)) and not _is_one_row(body, info):
+            if (info.has_custom_io or media_type(body)) and not _is_one_row(body, info):
                 return Request({"image": bytes_tensor([body])}, binary=True)
             return v2.decode_raw_request(body, info.inputs)
         if json_length is not None:

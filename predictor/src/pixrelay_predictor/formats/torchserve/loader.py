@@ -53,7 +53,7 @@ class _Handler(Artifact):
         info = replace(
             info,
             max_batch_size=context.system_properties["batch_size"],
-            hooked=True,
+            has_custom_io=True,
             platform=PLATFORM,
             versions=(str(context.manifest["model"].get("modelVersion") or "1.0"),),
         )
