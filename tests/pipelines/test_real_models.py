@@ -56,7 +56,7 @@ def test_each_box_gets_the_class_that_a_plain_script_gives_it(served, tmp_path):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(classifier))
 
     def scores_of(photo, box):
-        return classifier(transform(photo.crop(box))[None])[0].softmax(0)
+        return classifier(transform(photo.crop(tuple(box)))[None])[0].softmax(0)
 
     for_our_box, for_its_own, unmatched = [], [], 0
     for file in varied(fifty_photos(tmp_path)):

@@ -1,8 +1,6 @@
 """Real exports of Ultralytics' -seg and -pose models, against Ultralytics' own answers."""
 
 import json
-from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -38,23 +36,17 @@ def exported(tmp_path_factory):
 
 @pytest.mark.parametrize("file", EXPORTS)
 def test_the_best_boxes_have_ultralytics_masks_and_keypoints(exported, file):
-    """Our resizing is within a level of OpenCV's, and an untrained model magnifies that."""
+    """An untrained model magnifies one level's difference, so this tests our resizing too."""
     folder, answers = exported
-    model, with_theirs, with_ours = load(folder / file), [], []
+    model, apart = load(folder / file), []
     for index, (size, theirs) in enumerate(zip(SIZES, answers[file], strict=True)):
         if "masks" in theirs:
             masks = [instance_mask({"mask": mask}) for mask in theirs["masks"]]
             assert [encode(Window(mask), size) for mask in masks] == theirs["masks"]  # pycocotools'
             theirs = theirs | {"masks": masks}
-        ask = partial(answer, model, (folder / f"{index}.png").read_bytes(), threshold=0.001)
-        entries = ask(np.load(folder / f"{index}.npy"), top_k=10)
+        entries = answer(model, (folder / f"{index}.png").read_bytes(), threshold=0.001, top_k=10)
         assert_same_boxes(entries, theirs, size)
-        with_theirs.append(details_apart(entries, theirs, size))
-        with_ours.append(details_apart(ask(top_k=40), theirs, size))
-    exact, ours = (np.concatenate([*chain(*each)]) for each in (with_theirs, with_ours))
-    for name, values in (("OpenCV's pixels", exact), ("ours", ours)):
-        print(file, name, len(values), np.quantile(values, [0, 0.05, 0.5, 0.95, 1]).round(3))
-    if file.startswith("seg"):
-        assert exact.min() > 0.99 and np.median(ours) > 0.9
-    else:
-        assert exact.max() < 0.1 and np.median(ours) < 1
+        apart += details_apart(entries, theirs, size)
+    values = np.concatenate(apart)
+    print(file, len(values), np.quantile(values, [0, 0.5, 1]).round(3))
+    assert values.min() > 0.99 if file.startswith("seg") else values.max() < 0.1

@@ -15,7 +15,6 @@ from PIL import Image, ImageOps
 from pycocotools import mask as coco
 from torchvision.transforms.functional import to_tensor
 from ultralytics import YOLO
-from ultralytics.data.augment import LetterBox
 
 from pixrelay_predictor.pytorch.jit import restore_jit
 
@@ -72,9 +71,6 @@ def answer(result):
 def main():
     restore_jit()
     photos, answers = sorted(Path().glob("*.png")), {}
-    for each in photos:
-        resized = LetterBox(SIDE)(image=np.array(Image.open(each)))
-        np.save(each.with_suffix(".npy"), resized.transpose(2, 0, 1))
     for export in json.loads(sys.argv[1]):
         file, name = Path(export.pop("file")), export.pop("model")
         options = {"format": file.suffix[1:], "imgsz": SIDE} | export

@@ -22,11 +22,9 @@ def photos(*sizes):
     return [(file, ImageOps.exif_transpose(Image.open(io.BytesIO(file)))) for file in files]
 
 
-def answer(model, file, resized=None, **options):
-    """`resized` stands in for our own pixels."""
+def answer(model, file, **options):
     info = model.info
     pixels, placement = PREPROCESSOR.prepare(file, info.recipe)
-    pixels = pixels if resized is None else resized
     inputs = {info.inputs[0].name: normalise(pixels, info.recipe)[None]}
     reply = Reply(info, model.engine.run(inputs, alone=True), placements={0: placement})
     return task_of(info)({name: str(value) for name, value in options.items()}).answers(reply)[0]

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageTransform
+from PIL import Image
 
 from pixrelay.imaging.geometry import Span
 from pixrelay.tensors import Array
@@ -25,7 +25,8 @@ _MIN_RATIO = 2.9
 # Past this ratio, kernels and the intermediate image grow large: average blocks first.
 _MAX_RATIO = 64
 _CUBIC = -0.75  # the kernel's parameter in OpenCV and torch; Pillow has others
-_BANDS = 32
+_ONE = 1 << 11
+_BANDS = _ROWS_AT_ONCE = 32
 _MOST_WIDENED_ROWS = 4096
 
 
@@ -42,11 +43,49 @@ def sample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Im
     """With no antialiasing, as in OpenCV and torch: 4 or 16 pixels make each new one."""
     if interpolation == "bicubic":
         return _sample_bicubic(image, x, y)
-    if max(x.ratio, y.ratio) <= 1:  # enlarging is the same either way
-        return resample(image, x, y, interpolation)
-    box = x.start, y.start, x.stop, y.stop
-    extent = ImageTransform.ExtentTransform(box)
-    return image.transform((x.length, y.length), extent, resample=Image.Resampling.BILINEAR)
+    if x.ratio == y.ratio == 1:
+        return resample(image, x, y, "nearest")
+    return _sample_bilinear(image, x, y)
+
+
+def _sample_bilinear(image: Image.Image, x: Span, y: Span) -> Image.Image:
+    """It rounds as OpenCV's fixed-point arithmetic does, so YOLO gets its own library's pixels."""
+    (columns, across), (rows, down) = _linear_taps(x), _linear_taps(y)
+    across[:, (columns[0] < 0) | (columns[1] >= image.width)] = [[_ONE], [0]]
+    depth = len(image.getbands())
+    columns = (columns.clip(0, image.width - 1)[..., None] * depth + range(depth)).reshape(2, -1)
+    rows, across = rows.clip(0, image.height - 1), across.repeat(depth, axis=1)
+    result = np.empty((y.length, x.length * depth), np.uint8)
+    for start in range(0, y.length, _ROWS_AT_ONCE):
+        band = slice(start, start + _ROWS_AT_ONCE)
+        needed, places = np.unique(rows[:, band], return_inverse=True)
+        pixels = _rows_of(image, needed)
+        lines = pixels.take(columns[0], axis=1) * across[0]
+        lines += pixels.take(columns[1], axis=1) * across[1]
+        lines >>= 4
+        pairs = lines.take(places.reshape(2, -1), axis=0)
+        pairs *= down[:, band, np.newaxis]
+        pairs >>= 16
+        result[band] = (pairs[0] + pairs[1] + 2) >> 2
+    return Image.frombytes(image.mode, (x.length, y.length), result)
+
+
+def _linear_taps(span: Span) -> tuple[Array, Array]:
+    """The two pixels that make each new one, and their weights out of `_ONE`."""
+    centres = (span.start + (np.arange(span.length) + 0.5) * span.ratio - 0.5).astype(np.float32)
+    first, beyond = np.divmod(centres, 1)
+    weights = np.rint(_ONE * np.stack([1 - beyond, beyond])).astype(np.int32)
+    return np.stack([first, first + 1]).astype(int), weights
+
+
+def _rows_of(image: Image.Image, rows: Array) -> Array:
+    """Only these rows are copied, since a large photo has many that are never sampled."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 2) + 1)
+    spans = [(int(run[0]), int(run[-1]) + 1) for run in runs]
+    data = b"".join(image.crop((0, top, image.width, stop)).tobytes() for top, stop in spans)
+    copied = np.concatenate([np.arange(*span) for span in spans])
+    pixels = np.frombuffer(data, np.uint8).reshape(len(copied), -1)
+    return pixels if len(copied) == len(rows) else pixels[copied.searchsorted(rows)]
 
 
 def _sample_bicubic(image: Image.Image, x: Span, y: Span) -> Image.Image:
