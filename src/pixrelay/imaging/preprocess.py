@@ -99,7 +99,7 @@ class Preprocessor:
             image = image.crop(stored)
         else:
             x, y = x.moved(left), y.moved(top)
-        image = self._resized(image, x, y, recipe)
+        image = _resized(image, x, y, recipe, is_exact=self._is_exact or region.is_exact)
         return _finished(image, correct, size, photo.orientation, recipe)
 
     def _within_limits(self, source: Source) -> Source:
@@ -119,15 +119,8 @@ class Preprocessor:
             x, y = x.shrunk(shrink), y.shrunk(shrink)
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
-        image = self._resized(image, x, y, recipe)
+        image = _resized(image, x, y, recipe, is_exact=self._is_exact)
         return _finished(image, correct, size, source.orientation, recipe)
-
-    def _resized(
-        self, image: Image.Image, x: geometry.Span, y: geometry.Span, recipe: Recipe
-    ) -> Image.Image:
-        if recipe.antialias:
-            return resample(image, x, y, recipe.interpolation, is_exact=self._is_exact)
-        return sample(image, x, y, recipe.interpolation)
 
     def check_size(self, width: int, height: int) -> None:
         check_pixels(width, height, self._max_pixels)
@@ -152,6 +145,14 @@ def _undecodable(name: str, data: bytes, error: BaseException) -> BadInputError:
     if not explained or isinstance(error.__cause__, LookupError) or "truncated" in cause.lower():
         cause = "it is truncated or corrupt"
     return BadInputError(f"can't decode this {name}: {cause}{payload.curl_hint(data)}")
+
+
+def _resized(
+    image: Image.Image, x: geometry.Span, y: geometry.Span, recipe: Recipe, *, is_exact: bool
+) -> Image.Image:
+    if recipe.antialias:
+        return resample(image, x, y, recipe.interpolation, is_exact=is_exact)
+    return sample(image, x, y, recipe.interpolation)
 
 
 def _finished(

@@ -54,3 +54,4 @@ class Region(NamedTuple):
 
     photo: DecodedPhoto
     rectangle: Rectangle
+    is_exact: bool = False  # resized by Pillow, to match the model's own library to the level

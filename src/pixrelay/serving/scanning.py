@@ -142,12 +142,14 @@ class Scan:
         self, detector: Servable, step: Call, index: int, photo: DecodedPhoto, window: int
     ) -> list[Entry]:
         async def look(rectangle: Rectangle) -> list[Entry]:
+            # A box that one level tips over the threshold changes what its neighbours merge into.
+            region = Region(photo, rectangle, is_exact=rectangle != photo.whole)
             shows_crop = self._request.crops and rectangle == photo.whole
             request = self._of_region._replace(crops=shows_crop)
             ticket = Ticket(step.ticket.admission, prepaid=_working_memory(detector.info))
             try:
                 call = step.step(step.model, step.asked_version, ticket)
-                reply = await detector.predict_pictures(call, [Region(photo, rectangle)], request)
+                reply = await detector.predict_pictures(call, [region], request)
             finally:
                 ticket.reset_to(0)
             if shows_crop:
