@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from pixrelay import Client
+from pixrelay.errors import BadInputError
 from tests.pipelines.scenes import scene
 from tests.support.calls import PROTOCOLS, send
 from tests.support.colours import PRIMARIES, write_colours, write_patches
@@ -125,6 +127,16 @@ def test_the_exception_is_a_model_without_a_recipe_which_needs_the_flag(released
         expected = np.array(send(old, "v1", "m", IMAGES).rows)
         assert send(told, "v1", "m", IMAGES).rows == pytest.approx(expected)
         assert [send(each, "v1", "m", IMAGES).status for each in (new, old_before_new)] == [400] * 2
+
+
+def test_the_client_refuses_tiles_that_the_last_release_would_ignore(predictors):
+    with (
+        Client(predictors["old"].url, "boxes") as old,
+        Client(predictors["new"].url, "boxes") as new,
+    ):
+        assert old.predict(BLUE) and new.predict(BLUE, tile=100)
+        with pytest.raises(BadInputError, match=r"^tile: .*0\.3\.0 or later"):
+            old.predict(BLUE, tile=100)
 
 
 def test_the_last_transformer_leaves_pipelines_and_a_configs_tiles_to_the_predictor(

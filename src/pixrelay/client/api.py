@@ -26,7 +26,7 @@ from pixrelay.client.arguments import (
     text_payloads,
 )
 from pixrelay.client.connection import Connection, Inference, Target, reading_reply
-from pixrelay.model.info import ModelInfo, published_fingerprint
+from pixrelay.model.info import ModelInfo, ignores_tiles, published_fingerprint
 from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options
@@ -48,6 +48,7 @@ class _Model:
     name: str
     info: ModelInfo
     fingerprint: str | None  # None: the server is not pixrelay
+    ignores_tiles: bool
 
 
 class ModelReplacedError(errors.PixrelayError):
@@ -193,7 +194,8 @@ class AsyncClient:
         if self._version and published_fingerprint(metadata):  # others may have no such route
             metadata = await self._connection.metadata(name, self._version, self._headers)
         with reading_reply():
-            return _Model(name, ModelInfo.from_metadata(metadata), published_fingerprint(metadata))
+            info = ModelInfo.from_metadata(metadata)
+            return _Model(name, info, published_fingerprint(metadata), ignores_tiles(metadata))
 
     async def _only_name(self) -> str:
         names = await self._connection.names(self._headers)
@@ -247,9 +249,12 @@ class AsyncClient:
             # During a rollout, an older pod may be at the same address. The fingerprint makes it
             # refuse the request.
             asked["fingerprint"] = model.fingerprint
-        if "tile" in options and not (model.info.task == "detection" or model.info.has_custom_io):
+        has_tiles = model.info.task == "detection" and not model.ignores_tiles
+        if "tile" in options and not (has_tiles or model.info.has_custom_io):
             self._model = None
-            raise errors.BadInputError(f"tile: {model.name} is no detector of a pixrelay server")
+            raise errors.BadInputError(
+                f"tile: {model.name} is no detector on a server of pixrelay 0.3.0 or later"
+            )
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
