@@ -57,6 +57,10 @@ def run_without_ports(
     async def start_and_work() -> None:
         plane = DataPlane("predictor", settings, registry)
         certificate_of(settings)
+        if settings.record:  # The place is tried, but these photos are no traffic to record.
+            from pixrelay.serving.recording.recorder import checked_writer
+
+            await checked_writer(settings.record, settings.record_limit)
         try:
             await registry.start()
             await work(plane)

@@ -16,8 +16,10 @@ def test_it_prints_each_decision_and_the_answers(tiny_folder, tiny_fronts, tmp_p
     (broken := tmp_path / "notes.txt").write_text("no image")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = "--http-port", taken.getsockname()[1], "--api-key", "k", "--task", "classification"
+        flags += "--record", tmp_path / "kept", "--record-share", 1
         done = run("check", "--model", tiny_folder, *flags, photo, broken)
     assert (done.returncode, done.stderr) == (0, "")
+    assert [each.name for each in tmp_path.glob("kept/*")] == ["pixrelay-recording.json"]
     (best, *_) = ok(tiny_fronts["v1"].http.post("/serve/tiny", content=png("red")))
     expected = [
         "tiny",
@@ -40,6 +42,7 @@ def test_it_prints_each_decision_and_the_answers(tiny_folder, tiny_fronts, tmp_p
         large(["--tls-cert", "README.md", "--tls-key", "README.md"], {}),
         large(["--forward-header", "host"], {}),
         (["--preprocess", "README.md"], {}),
+        large(["--record", "README.md/photos"], {}),
         large(["--weights-key", "ema"], {}),
         ([], {"STORAGE_URI": "ftp://127.0.0.1/fraud", "PIXRELAY_MODEL": ""}),
     ],

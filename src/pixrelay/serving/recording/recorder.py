@@ -35,6 +35,20 @@ _WARN_EVERY = 60.0
 _LONGEST_ID = 128
 
 
+async def checked_writer(place: str, limit: int) -> Writer:
+    """Refuses a place that is wrong. One that is down or full must not stop the service."""
+    try:
+        writer = writer_for(place, limit)
+        try:
+            await asyncio.wait_for(in_daemon_thread(writer.check), _CHECK_SECONDS)
+        except (StoreUnavailableError, StoreFullError, TimeoutError) as error:
+            cause = str(error) or f"no answer from {writer.address} in {_CHECK_SECONDS:g} s"
+            log.warning("--record: %s; photos are dropped until that changes", cause)
+    except StartupError as error:
+        raise StartupError(f"--record: {error}") from None
+    return writer
+
+
 class Recorder:
     def __init__(self, writer: Writer, settings: ServerSettings, account: Account) -> None:
         self._writer, self._settings, self._account = writer, settings, account
@@ -48,16 +62,7 @@ class Recorder:
 
     @classmethod
     async def start(cls, place: str, settings: ServerSettings, account: Account) -> "Recorder":
-        """Refuses a place that is wrong. One that is down or full must not stop the service."""
-        try:
-            writer = writer_for(place, settings.record_limit)
-            try:
-                await asyncio.wait_for(in_daemon_thread(writer.check), _CHECK_SECONDS)
-            except (StoreUnavailableError, StoreFullError, TimeoutError) as error:
-                cause = str(error) or f"no answer from {writer.address} in {_CHECK_SECONDS:g} s"
-                log.warning("--record: %s; photos are dropped until that changes", cause)
-        except StartupError as error:
-            raise StartupError(f"--record: {error}") from None
+        writer = await checked_writer(place, settings.record_limit)
         below = settings.record_below
         log.warning(
             "recording is on: the photos of %g%% of requests%s are kept in %s",
