@@ -66,6 +66,13 @@ def test_a_writer_that_runs_out_of_time_leaves_no_photo_without_its_answer(tmp_p
     assert "the service is stopping" in str(error)
 
 
+def test_the_queue_counts_an_answer_for_each_photo_in_a_hooks_json():
+    body = json.dumps({"photos": [b64(heavy_photo(16)) for _ in range(50)]}).encode()
+    sample = Sample([body], "m", datetime.now(UTC), {}, json.dumps([0.25] * 1000).encode())
+    sizes = [len(photo.file.content) + len(photo.line) for photo in photos_of([sample])]
+    assert len(sizes) == 50 and sum(sizes) < sample.memory
+
+
 def test_a_text_is_no_photo_even_if_it_is_base64_of_one():
     assert may_hold_a_photo(b64(PHOTO).encode())
     assert not may_hold_a_photo(text_payload(b64(PHOTO)))

@@ -15,7 +15,7 @@ from pixrelay.protocol import jsontext
 from pixrelay.protocol.texts import is_text
 from pixrelay.stores import recordings
 
-_OVERHEAD = 2048  # bytes of Python objects for a sample, and of its line without the answer
+_OVERHEAD = 2048  # bytes of Python objects for a photo, and of its line without the answer
 _BASE64_STRING = re.compile(rb'"(?:data:|[A-Za-z0-9+/_\\-]{32})')
 
 
@@ -30,9 +30,9 @@ class Sample(NamedTuple):
 
     @property
     def memory(self) -> int:
-        """Base64 is decoded into a copy, and the answer is copied into a line and then a file."""
+        """Base64 is decoded into a copy. Each photo's line has the answer, and goes into a file."""
         payloads = sum(len(each) * (1 if media_type(each) else 3) for each in self.payloads)
-        return _OVERHEAD + payloads + 3 * len(self.answer)
+        return payloads + sum(map(_most_photos, self.payloads)) * (_OVERHEAD + 3 * len(self.answer))
 
 
 class File(NamedTuple):
@@ -85,6 +85,11 @@ def _photos_of(sample: Sample) -> Iterator[Photo]:
         }
         text = orjson.dumps(line, option=orjson.OPT_UTC_Z | orjson.OPT_APPEND_NEWLINE)
         yield Photo(File(f"{folder}/{name}", content, kind), text)
+
+
+def _most_photos(payload: bytes) -> int:
+    """Any string of a hook's JSON may be one."""
+    return max(jsontext.count(payload, '"') // 2, 1) if jsontext.looks_like_json(payload) else 1
 
 
 def _images_in(payload: bytes) -> Iterator[tuple[bytes, str]]:
