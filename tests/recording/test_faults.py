@@ -73,6 +73,20 @@ def test_two_pods_share_a_bucket_which_the_commands_read(colours, seaweed, tmp_p
 
 
 @needs_seaweed
+def test_optimize_calibrates_on_a_recording_in_a_bucket(colours, seaweed, tmp_path):
+    place, env = f"s3://{BUCKET}/calibration", seaweed.variables
+    with recording(colours, place, env=env) as service:
+        for photo in PHOTO, *(png((shade, 0, 0)) for shade in range(100, 111)):
+            ok(service.http.post("/serve/colours", content=photo))
+        wait_for_recorded(service, 12)
+    flags = "--calibration", place, "--output", tmp_path / "built"
+    done = run("optimize", "--model", colours, *flags, env=env)
+    print(done.stdout, done.stderr)
+    assert (done.returncode, "Skipped" in done.stdout + done.stderr) == (0, False)
+    assert (tmp_path / "built/pixrelay.json").exists()
+
+
+@needs_seaweed
 def test_a_wrong_key_stops_the_start(colours, seaweed):
     env = seaweed.variables | {"AWS_SECRET_ACCESS_KEY": f"not-{SECRET}"}
     ports = "--http-port={} --grpc-port={}".format(*free_ports(2)).split()
