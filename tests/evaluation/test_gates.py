@@ -45,6 +45,11 @@ def server(tmp_path_factory):
     (root / "colours/5/hook.py").write_text(REFUSES)
     (root / "colours/config.yaml").write_text("traffic: {1: 90, 2: 10, 3: 0, 4: 0, 5: 0}")
     write_colours(root / "other/1")
+    for version, sixth in ((1, 0), (2, 1)):  # Only the first finds a sixth tag in a red photo.
+        write_colours(root / f"tags/{version}", order=(0, 0, 0, 0, 0, sixth))
+    (root / "tags/config.yaml").write_text(
+        "{labels: [a, b, c, d, e, f], scores: sigmoid, traffic: {1: 100, 2: 0}}"
+    )
     with running("serve", "--model-repository", root) as both:
         yield both.url
 
@@ -102,6 +107,14 @@ def test_a_worse_version_fails_and_its_mistakes_are_listed(compare, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("folder", ["", "a"])
+def test_agreement_sees_a_likely_class_beyond_the_top_five(server, tmp_path, folder):
+    url, against = (f"{server}/v2/models/tags/versions/{n}" for n in (1, 2))
+    photos = fill(tmp_path, {folder: [PRIMARIES["red"], PRIMARIES["blue"]]})
+    done = evaluate(photos, "--url", url, "--against", against, "--format=json")
+    assert [figure["value"] for figure in json.loads(done.stdout)["figures"]] == [0.5]
+
+
 def test_min_accuracy_gates_a_lone_model(server, photos):
     def gate(least):
         done = evaluate(photos, "--url", server, "--model", "colours", "--min-accuracy", least)
@@ -151,7 +164,9 @@ def test_a_class_that_cant_be_listed_fails_the_gate(server, photos, monkeypatch)
 @pytest.mark.large
 @needs_seaweed
 def test_labelled_photos_may_lie_in_a_bucket(server, photos, tmp_path):
-    (photos / "red/notes.txt").write_text("no photo")
+    for name in "notes.txt", "Thumbs.db", "labels.cache":
+        (photos / "red" / name).write_text("no photo")
+    (photos / "red/1.png").rename(photos / "red/frame.0001")
     (photos / "red/0.png").rename(photos / "red/no suffix")
     (tmp_path / "store").mkdir()
     with Seaweed(tmp_path / "store") as store:

@@ -1,7 +1,7 @@
 """Sends a folder of photos to one model or two, and scores the answers."""
 
 import mimetypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +20,7 @@ from pixrelay.evaluation.agreement import Agreement
 from pixrelay.evaluation.class_folders import ClassFolders
 from pixrelay.imaging.payload import media_type
 from pixrelay.process.optional import require
+from pixrelay.stores import StoreError
 from pixrelay.stores.places import is_url
 from pixrelay.stores.recordings import is_recorded_photo
 from pixrelay.tasks import task_of
@@ -80,13 +81,24 @@ def _is_other_file(file: File) -> bool:
     """Whether to skip it. An unreadable file, or a broken one with a photo's name, is reported."""
     if PHOTO_NAME.search(path := path_of(file)):
         return False
-    if isinstance(file, Stored):  # It goes by its name, since a look inside would cost a request.
-        kind, _ = mimetypes.guess_type(f"file{Path(file.key).suffix}")
-        return not (kind or "image/").startswith(("image/", "application/octet-stream"))
+    if isinstance(file, Stored):
+        return _is_other_object(file)
     with suppress(OSError):
         if Path(path).is_file():
             with Path(path).open("rb") as opened:
                 return not media_type(opened.read(256))
+    return False
+
+
+def _is_other_object(file: Stored) -> bool:
+    """A look inside costs a request, so it is only for a suffix that says nothing, such as .db."""
+    if not (suffix := Path(file.key).suffix):
+        return False
+    kind, _ = mimetypes.guess_type(f"file{suffix}")
+    if not file.size or (kind and not kind.startswith(("image/", "application/octet-stream"))):
+        return True
+    with suppress(StoreError):
+        return not media_type(file.bucket.get(file.key, range(256)))
     return False
 
 
@@ -140,6 +152,15 @@ def _check_comparable(first: Side, second: Side) -> None:
         raise StartupError("the two models have no label in common; give both the same --labels")
 
 
+def _widest(asked: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The options whose answer holds all that each measure asks for."""
+    return {
+        name: wider(values)
+        for name, wider in (("top_k", max), ("threshold", min))
+        if (values := [each[name] for each in asked if name in each])
+    }
+
+
 def _as_asked(answer: Any, agreement: Agreement) -> Any:
     """Leaves out the boxes that only mAP asks for, which could take a likely box's partner."""
     if (threshold := agreement.options.get("threshold")) is None:
@@ -150,9 +171,8 @@ def _as_asked(answer: Any, agreement: Agreement) -> Any:
 async def _run(
     job: Job, sides: Sequence[Side], concurrency: int, photos: list[File], found: Findings
 ) -> None:
-    # Accuracy asks for all that agreement does, and more.
-    asked = [each.options for each in (found.agreement, found.accuracy) if each]
-    options = asked[-1] | job.options
+    options = _widest([each.options for each in (found.agreement, found.accuracy) if each])
+    options |= job.options
     labelled = {*found.accuracy.photos} if found.accuracy else set()
 
     async def send(photo: File) -> list[Record]:

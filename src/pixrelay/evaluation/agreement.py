@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +18,7 @@ Entry = dict[str, Any]
 
 class Agreement:
     measure: ClassVar[str]
-    options: ClassVar[dict[str, Any]] = {}  # for each request
+    options: Mapping[str, Any] = {}  # for each request
 
     def __init__(self, info: ModelInfo) -> None:
         self._info = info

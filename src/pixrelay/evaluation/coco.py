@@ -82,6 +82,9 @@ class Coco(Accuracy):
             raise StartupError(f"{file} is not in COCO's format: {explain(error)}") from None
         if orphans := {a.image_id for a in stated.annotations} - {i.id for i in stated.images}:
             raise StartupError(f"{file}: the image {quoted(min(orphans))} is not listed")
+        names = {each.id: each.file_name for each in stated.images}
+        if reused := {each.id for each in stated.images if names[each.id] != each.file_name}:
+            raise StartupError(f"{file}: several photos have the id {quoted(min(reused))}")
         paths = _paths(stated.images, root, photos)
         if not paths:
             raise StartupError(f"none of the photos that {file} lists is in {root}")

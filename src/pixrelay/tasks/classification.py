@@ -38,6 +38,7 @@ LOGIT_OR_QUANTITY = (
     "an age"
 )
 _ROUNDING = 1e-3
+_MOST_COMPARED = 100  # classes of a photo, for agreement
 _FUNCTIONS = get_args(Scores)
 # Third-party models, by id(), that have returned a value outside 0 to 1 and so give logits.
 _GIVE_LOGITS: WeakValueDictionary[int, ModelInfo] = WeakValueDictionary()
@@ -206,6 +207,11 @@ def _heaviest(weights: Array, k: int) -> Iterator[tuple[int, float]]:
 
 class _SameClass(Agreement):
     measure = "share with the same top class"
+
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(info)
+        if info.scores == "sigmoid":  # more classes may be likely than an answer has by default
+            self.options = {"top_k": _MOST_COMPARED}
 
     def add(self, first: list[Entry], second: list[Entry]) -> None:
         self._counts.append((self._verdict(first) == self._verdict(second), 1))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -243,7 +243,7 @@ def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, m
 
 class _SameBoxes(Agreement):
     measure = "share of boxes that both find"
-    options: ClassVar[dict[str, Any]] = {"threshold": LIKELY - _NEAR_SCORES}
+    options: Mapping[str, Any] = {"threshold": LIKELY - _NEAR_SCORES}
 
     def add(self, first: list[Entry], second: list[Entry]) -> None:
         unmatched, both, either = [*second], 0, 0
