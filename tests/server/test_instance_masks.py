@@ -14,6 +14,7 @@ from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.run_lengths import Window, encode
 from pixrelay.model.facts import BoxDetails
 from pixrelay.model.info import ModelInfo
+from pixrelay.model.pipelines import Pipeline
 from pixrelay.process.threads import Job
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.request import Reply
@@ -22,6 +23,7 @@ from tests.support.requests import b64, ok, png
 from tests.support.spatial import instance_mask
 
 INFO = ModelInfo("m", "detection", box_layout="yolov10", box_details=BoxDetails(masks="prototypes"))
+PIPELINE = ModelInfo("p", "detection", pipeline=Pipeline(detect="m", then="n"))
 
 
 def whole_photo_masks(count, size, *, is_ragged):
@@ -63,7 +65,8 @@ def test_a_map_that_is_not_finite_is_an_error():
         Detection({}).answers(reply)
 
 
-def test_two_builds_agree_only_if_their_masks_and_keypoints_do():
+@pytest.mark.parametrize("info", [INFO, PIPELINE], ids=["detector", "pipeline"])
+def test_two_builds_agree_only_if_their_masks_and_keypoints_do(info):
     def found(shift=0, moved=0, score=0.9):
         points = [
             {"name": str(n), "x": 9 + moved * (n > 1), "y": 9, "score": score} for n in range(4)
@@ -80,7 +83,8 @@ def test_two_builds_agree_only_if_their_masks_and_keypoints_do():
         }
 
     def agreement(other):
-        (measure := Detection.agreement(INFO)).add([found()], [other])
+        (measure := Detection.agreement(info)).add([found()], [other])
+        assert measure.figure().measure.endswith("with the same mask or keypoints")
         return measure.figure().value
 
     assert [*map(agreement, (found(), found(shift=1, moved=2)))] == [1, 1]

@@ -1,6 +1,5 @@
 """Each image's answer is the boxes that were found in it, the best first."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pixrelay.errors import ModelError
-from pixrelay.evaluation.agreement import LIKELY, Agreement, Entry, class_of
+from pixrelay.evaluation.agreement import Agreement
 from pixrelay.imaging import run_lengths
 from pixrelay.imaging.geometry import EDGES, Placement, overlaps
 from pixrelay.imaging.instance_masks import Patch
@@ -31,6 +30,7 @@ from pixrelay.protocol.schema import (
 from pixrelay.settings import BoxLayout
 from pixrelay.tasks import tiles
 from pixrelay.tasks.base import Shapes, Specs, Task, shapes_of
+from pixrelay.tasks.box_agreement import SameBoxes
 from pixrelay.tasks.box_checks import impossible_values, nonsense_in
 from pixrelay.tasks.box_details import (
     box_outputs,
@@ -50,10 +50,6 @@ _BYTES_A_BOX, _BYTES_A_KEYPOINT = 1000, 500  # in an answer
 _BYTES_A_RUN = 12  # of a mask: up to three characters, as a string and on their way into JSON
 _BYTES_TO_ENCODE_A_RUN = 120
 _BYTES_FOR_A_BAND = 4 << 20  # of a mask's columns
-_NEAR_SCORES = 0.1  # a box with 0.53 in one build and 0.48 in the other was found by both
-_SAME_PLACE = 0.5  # the least IoU for two boxes to match
-_SAME_SHAPE = 0.75  # the least IoU of their masks, and the least share of keypoints that are near
-_NEAR_POINTS = 0.05  # of the box's diagonal
 
 _BOX = record(label=LABEL, index=INTEGER, score=NUMBER, box=record(**dict.fromkeys(EDGES, NUMBER)))
 _MASK = record(size=array_of(INTEGER, 2), counts=STRING) | {
@@ -102,7 +98,7 @@ class Detection(Task):
 
     @staticmethod
     def agreement(info: ModelInfo) -> Agreement:
-        return _SameInstances(info) if info.box_details else _SameBoxes(info)
+        return SameBoxes(info)
 
     @classmethod
     def check_trial(cls, reply: Reply) -> None:
@@ -239,70 +235,3 @@ def _without_duplicates(boxes: Array, classes: Array, left: Array, iou: float, m
         repeats[repeats] = overlaps(boxes[best], boxes[left[repeats]]) > iou
         left = left[~repeats]
     return np.array(kept, int)
-
-
-class _SameBoxes(Agreement):
-    measure = "share of boxes that both find"
-    options: Mapping[str, Any] = {"threshold": LIKELY - _NEAR_SCORES}
-
-    def add(self, first: list[Entry], second: list[Entry]) -> None:
-        unmatched, both, either = [*second], 0, 0
-        for entry in first:
-            if match := _best_match(entry, unmatched):
-                unmatched.remove(match)
-            low, high = sorted((entry["score"], match["score"] if match else 0))
-            if high > LIKELY:
-                both += bool(match and _both_find(low, high) and self._are_alike(entry, match))
-                either += 1
-        self._counts.append((both, either + sum(each["score"] > LIKELY for each in unmatched)))
-
-    def _are_alike(self, entry: Entry, match: Entry) -> bool:
-        return True
-
-
-class _SameInstances(_SameBoxes):
-    measure = "share of boxes that both find, with the same mask or keypoints"
-
-    def _are_alike(self, entry: Entry, match: Entry) -> bool:
-        measures = {"mask": _mask_overlap, "keypoints": _share_of_near_points}
-        return all(
-            key in match and measure(entry, match) >= _SAME_SHAPE
-            for key, measure in measures.items()
-            if key in entry
-        )
-
-
-def _mask_overlap(entry: Entry, match: Entry) -> float:
-    return run_lengths.overlap(entry["mask"], match["mask"])
-
-
-def _share_of_near_points(entry: Entry, match: Entry) -> float:
-    """Of those that either build sees. A hidden point's place is a guess."""
-    box, others = entry["box"], {point["name"]: point for point in match["keypoints"]}
-    reach = _NEAR_POINTS * math.hypot(box["xmax"] - box["xmin"], box["ymax"] - box["ymin"])
-    are_near = []
-    for point in entry["keypoints"]:
-        other = others.get(point["name"], {"x": math.inf, "y": math.inf, "score": 0})
-        low, high = sorted((point["score"], other["score"]))
-        if high > LIKELY:
-            distance = math.hypot(point["x"] - other["x"], point["y"] - other["y"])
-            are_near.append(distance <= reach and _both_find(low, high))
-    return sum(are_near) / len(are_near) if are_near else 1
-
-
-def _both_find(low: float, high: float) -> bool:
-    return low > min(LIKELY, high - _NEAR_SCORES)
-
-
-def _have_one_class(entry: Entry, other: Entry) -> bool:
-    """Two pipelines' classifiers must give the same top class too."""
-    tops = {class_of(each["classes"][0]) for each in (entry, other) if each.get("classes")}
-    return class_of(entry) == class_of(other) and len(tops) < 2
-
-
-def _best_match(entry: Entry, others: list[Entry]) -> Entry | None:
-    if not (alike := [other for other in others if _have_one_class(entry, other)]):
-        return None
-    boxes = np.array([[each["box"][edge] for edge in EDGES] for each in (entry, *alike)])
-    shared = overlaps(boxes[0], boxes[1:])
-    return alike[int(shared.argmax())] if shared.max() >= _SAME_PLACE else None
