@@ -10,6 +10,7 @@ models:
   named: {pipeline: {detect: patches, then: colours}}
   reds: {pipeline: {detect: patches/1, then: quarters, classes: [Red], margin: 0.25}}
   named-tiles: {pipeline: {detect: tiled, then: colours}}
+  named-shapes: {pipeline: {detect: shapes, then: colours}}
   counted: {pipeline: {detect: patches, then: colours}, preprocess: hook.py}
 """
 HOOK = """
@@ -43,6 +44,7 @@ def pipeline_fronts(members, tmp_path_factory):
     (folder / "hook.py").write_text(HOOK)
     (folder / "tensors.py").write_text(TENSORS_HOOK)
     specs = members | dict.fromkeys(["tiled", "hooked-tiles"], members["patches"])
+    specs["shapes"] = write_patches(folder / "shapes", has_details=True)
     models = (f"--model={name}={spec}" for name, spec in specs.items())
     limit = "--max-images=40"
     with (

@@ -53,6 +53,22 @@ def test_a_configs_tile_is_the_default_also_in_a_pipeline(front):
     assert sorted(v1_base64(front, "counted", [PHOTO], "?tile=100")[0]) == ["green", "red"]
 
 
+def test_masks_and_keypoints_of_tiles_lie_in_the_upright_photo(front):
+    file = scene((420, 300), *OBJECTS, orientation=6)
+    for model in "shapes", "named-shapes":
+        assert_finds_both(answer := v1_raw(front, model, file, "?tile=100")[0])
+        for box in answer:
+            pixels, left, top = run_lengths.decode(box["mask"])
+            height, width = pixels.shape
+            assert box["mask"]["size"] == [300, 420]
+            assert (left, top, left + width, top + height) == pytest.approx(edges(box), abs=1)
+            corners = [point[axis] for point in box["keypoints"] for axis in "xy"]
+            assert corners == pytest.approx(edges(box), abs=2)
+    body = {"inputs": b64(file), "parameters": {"tile": 100, "subtask": "instance"}}
+    found = ok(front.http.post("/models/named-shapes", json=body))
+    assert [each["mask"][:10] for each in found] == ["iVBORw0KGg"] * 2  # a PNG
+
+
 def test_too_many_tiles_are_refused_before_any_decoding(front):
     cut_short = {"b64": b64(encode(photo(420, 300), "JPEG")[:-2000])}  # only decoding shows that
     body = {"instances": [cut_short] * 2, "parameters": {"tile": 100}}

@@ -41,10 +41,11 @@ def write_quarters(folder, size=8):
     return _write(folder, images, {"embedding": vectors}, {"name": "quarters", "task": "embedding"})
 
 
-def write_patches(folder, size=64, **recipe):
+def write_patches(folder, size=64, *, has_details=False, **recipe):
     """A detector: it gives one box for each primary colour, round all the pixels of that colour.
 
     A box scores by its colour's purity, so a patch that resizing has blurred away is not found.
+    With details, a box's mask fills it, and its two keypoints are its corners.
     """
     _, ops = _openvino()
 
@@ -66,6 +67,15 @@ def write_patches(folder, size=64, **recipe):
         "scores": scores,
         "labels": scores * floats(0) + floats([0, 1, 2]),
     }
+    if has_details:
+        boxes = outputs["boxes"]
+        corners = ops.reshape(boxes, [-1, 3, 2, 2], False)
+        outputs |= {
+            "box_masks": corners * floats(0) + floats(1),
+            "mask_boxes": boxes * floats(1),
+            "keypoints": ops.gather(corners, [0, 1, 1], 3),
+            "keypoints_scores": ops.reduce_max(corners, [3]) * floats(0) + floats(5),
+        }
     about = {"name": "patches", "task": "detection", "labels": list(PRIMARIES)}
     return _write(folder, images, outputs, about, **recipe)
 

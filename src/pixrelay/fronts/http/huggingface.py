@@ -29,7 +29,8 @@ class HuggingFace(HttpExchange):
             return await model.read(self.call, Body(body, await self.parts(body)), query)
         is_zero_shot = CANDIDATE_LABELS in query and model.info.text_tower
         task: str = "classification" if is_zero_shot else model.info.task
-        if task == "detection" and model.info.has_instance_masks:
+        # A pipeline's detector is chosen later, and may have masks.
+        if task == "detection" and (model.info.has_instance_masks or model.info.pipeline):
             task = "instance_segmentation"
         with self.call.stage("parse"):
             asked = await offload_if(heavy, huggingface.decode_request, body, task)
