@@ -184,10 +184,24 @@ def test_a_merged_box_has_every_parts_mask_and_the_largest_parts_keypoints():
                 "score": score,
                 "box": {"xmin": 0, "ymin": 0, "xmax": width, "ymax": height},
                 "mask": run_lengths.encode(run_lengths.Window(pixels), (width, height)),
-                "keypoints": [{"name": "nose", "x": 1, "y": 2, "score": score}],
+                "keypoints": [{"name": "nose", "x": 3, "y": 2, "score": score}],
             }
-            found.append(Found(entry, left, top))
+            found.append(Found(entry, (left, top, left + width, top + height)))
         (entry,) = merged(found, size, threshold=0.5, top_k=9)
         assert (entry["score"], [*edges(entry)]) == (0.9, [5, 0, 30, 20])
         assert entry["mask"] == run_lengths.encode(run_lengths.Window(expected), size)
-        assert entry["keypoints"] == [{"name": "nose", "x": 8, "y": 2, "score": 0.8}]
+        assert entry["keypoints"] == [{"name": "nose", "x": 10, "y": 2, "score": 0.8}]
+
+
+def test_a_keypoint_beyond_the_largest_parts_tile_comes_from_a_part_that_sees_it():
+    def part(left, xmin, xmax, *points):
+        keypoints = [{"name": "", "x": x, "y": 5, "score": score} for x, score in points]
+        box = {"xmin": xmin, "ymin": 0, "xmax": xmax, "ymax": 10}
+        entry = {"index": 0, "score": 0.9, "box": box, "keypoints": keypoints}
+        return Found(entry, (left, 0, left + 100, 100))
+
+    # The object reaches from 40 to 115, and each tile's edge stops the points beyond it.
+    largest = part(0, 40, 100, (50, 1), (100, 1), (90, 0.2))
+    other = part(80, 0, 35, (0, 1), (32, 1), (30, 0.4))
+    (entry,) = merged([largest, other], (180, 100), threshold=0.5, top_k=9)
+    assert [point["x"] for point in entry["keypoints"]] == [50, 112, 90]

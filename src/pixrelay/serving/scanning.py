@@ -165,7 +165,7 @@ class Scan:
 
         def merge() -> list[Entry]:
             by_tile = zip(tiles, seen, strict=True)
-            found = [Found(entry, *tile[:2]) for tile, entries in by_tile for entry in entries]
+            found = [Found(entry, tile) for tile, entries in by_tile for entry in entries]
             return merged(found, photo.size, task.threshold, task.top_k)
 
         with self._call.stage("postprocess"):

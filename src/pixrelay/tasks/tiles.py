@@ -6,11 +6,13 @@ The tiles and the merging are those of SAHI (Akyon and others, 2022) with its de
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pixrelay.errors import BadInputError, quoted
+from pixrelay.evaluation.agreement import LIKELY
 from pixrelay.imaging import run_lengths
 from pixrelay.imaging.geometry import EDGES, MAX_SIDE, Rectangle, areas, overlaps
 from pixrelay.process.threads import stop_if_abandoned
@@ -71,11 +73,10 @@ class Tiling(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A box in a tile's own pixels, and the tile's top left corner in the photo."""
+    """A box in a tile's own pixels, and the tile's place in the photo."""
 
     entry: Entry
-    left: int
-    top: int
+    tile: Rectangle
 
 
 def merged(
@@ -85,7 +86,7 @@ def merged(
     if not found:
         return []
     boxes = np.array([[each.entry["box"][edge] for edge in EDGES] for each in found])
-    boxes += [[each.left, each.top] * 2 for each in found]
+    boxes += [each.tile[:2] * 2 for each in found]
     scores, classes = (np.array([each.entry[key] for each in found]) for key in ("score", "index"))
     merges = threshold >= _LEAST_MERGED_THRESHOLD
     left = np.lexsort((*boxes.T[::-1], -scores))
@@ -110,15 +111,33 @@ def merged(
 
 
 def _entry(parts: Sequence[Found], largest: Found, box: Array, size: tuple[int, int]) -> Entry:
-    """The best part's label and score, all the parts' masks, and the largest's keypoints."""
+    """The best part's label and score, with all the parts' masks and keypoints."""
     entry = parts[0].entry | {"box": dict(zip(EDGES, box.round(2).tolist(), strict=True))}
     if "mask" in entry:
-        masks = ((each.entry["mask"], each.left, each.top) for each in parts)
+        masks = ((each.entry["mask"], *each.tile[:2]) for each in parts)
         entry["mask"] = run_lengths.union(masks, size)
-    if "keypoints" in entry:  # a tile's edge may have cut the other parts off
-        entry["keypoints"] = [
-            point
-            | {"x": round(point["x"] + largest.left, 2), "y": round(point["y"] + largest.top, 2)}
-            for point in largest.entry["keypoints"]
-        ]
+    if "keypoints" in entry:
+        entry["keypoints"] = _keypoints(parts, largest)
     return entry
+
+
+def _keypoints(parts: Sequence[Found], largest: Found) -> list[Entry]:
+    """The largest part's, except for points that another part sees beyond the largest's tile."""
+    left, top, right, bottom = largest.tile
+
+    def is_seen_beyond(point: Entry) -> bool:
+        is_inside = left <= point["x"] <= right and top <= point["y"] <= bottom
+        return point["score"] > LIKELY and not is_inside
+
+    return [
+        max(filter(is_seen_beyond, guesses), key=itemgetter("score"), default=own)
+        for own, *guesses in zip(*map(_points_in_photo, (largest, *parts)), strict=True)
+    ]
+
+
+def _points_in_photo(part: Found) -> list[Entry]:
+    left, top, _, _ = part.tile
+    return [
+        point | {"x": round(point["x"] + left, 2), "y": round(point["y"] + top, 2)}
+        for point in part.entry["keypoints"]
+    ]
