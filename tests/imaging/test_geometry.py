@@ -1,12 +1,16 @@
 """The tensor is within a mean of 1/255 of what the model's own library makes."""
 
 import io
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from pixrelay.imaging.geometry import Span
 from pixrelay.imaging.recipe import Recipe
+from pixrelay.imaging.resample import sample
 from tests.imaging.pictures import COFFEE, PREPROCESSOR, encode, error, exif, levels, photo, tensor
 
 SHAPES = [(500, 375), (333, 500), (343, 256), (90, 61), (224, 224), (1500, 1001)]
@@ -44,6 +48,33 @@ def test_without_antialiasing_matches_torch(tv, jpeg, interpolation, channels):
     ]
     picture = opened(jpeg).convert(channels)
     assert off_by(encode(picture, "PNG"), recipe, tv.Compose(steps)(picture)) < 1
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("size", [(90, 61), (1, 200), (200, 1), (1, 1), (7, 5)], ids=str)
+def test_bilinear_sampling_of_any_window_is_within_a_level(mode, size):
+    (width, height), chance = size, np.random.default_rng(0)
+    pixels = chance.integers(256, size=(height, width, len(mode)), dtype=np.uint8)
+    image = Image.frombytes(mode, size, pixels.tobytes())
+    for start, stop in (0, 1), (0.37, 0.81):
+        x, y = Span(start * width, stop * width, 20), Span(start * height, stop * height, 45)
+        expected = pixels
+        for axis, span in enumerate((y, x)):
+            centres = span.start + (np.arange(span.length) + 0.5) * span.ratio - 0.5
+            along = partial(np.interp, centres, range(pixels.shape[axis]))
+            expected = np.apply_along_axis(along, axis, expected)
+        assert np.abs(np.atleast_3d(sample(image, x, y, "bilinear")) - expected).max() <= 1
+
+
+def test_bilinear_sampling_copies_little_of_a_very_wide_image():
+    image = Image.new("L", (300_000, 64))
+    tracemalloc.start()
+    try:
+        sample(image, Span(0, image.width, 32), Span(0, image.height, 32), "bilinear")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < image.width * image.height / 4
 
 
 @pytest.mark.parametrize(

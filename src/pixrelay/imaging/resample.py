@@ -27,6 +27,7 @@ _MAX_RATIO = 64
 _CUBIC = -0.75  # the kernel's parameter in OpenCV and torch; Pillow has others
 _ONE = 1 << 11
 _BANDS = _ROWS_AT_ONCE = 32
+_PIXELS_AT_ONCE = 1 << 19
 _MOST_WIDENED_ROWS = 4096
 
 
@@ -53,13 +54,18 @@ def _sample_bilinear(image: Image.Image, x: Span, y: Span) -> Image.Image:
     (columns, across), (rows, down) = _linear_taps(x), _linear_taps(y)
     across[:, (columns[0] < 0) | (columns[1] >= image.width)] = [[_ONE], [0]]
     depth = len(image.getbands())
-    columns = (columns.clip(0, image.width - 1)[..., None] * depth + range(depth)).reshape(2, -1)
-    rows, across = rows.clip(0, image.height - 1), across.repeat(depth, axis=1)
+    columns, rows = columns.clip(0, image.width - 1), rows.clip(0, image.height - 1)
+    left, right = int(columns.min()), int(columns.max()) + 1
+    columns = ((columns - left)[..., None] * depth + range(depth)).reshape(2, -1)
+    across = across.repeat(depth, axis=1)
+    # Each new row needs at most three copied ones. A very wide image gets fewer at once.
+    fitting = max(2, _PIXELS_AT_ONCE // (right - left)) / min(y.ratio, 3)
+    at_once = int(np.clip(fitting, 1, _ROWS_AT_ONCE))
     result = np.empty((y.length, x.length * depth), np.uint8)
-    for start in range(0, y.length, _ROWS_AT_ONCE):
-        band = slice(start, start + _ROWS_AT_ONCE)
+    for start in range(0, y.length, at_once):
+        band = slice(start, start + at_once)
         needed, places = np.unique(rows[:, band], return_inverse=True)
-        pixels = _rows_of(image, needed)
+        pixels = _rows_of(image, needed, left, right)
         lines = pixels.take(columns[0], axis=1) * across[0]
         lines += pixels.take(columns[1], axis=1) * across[1]
         lines >>= 4
@@ -78,11 +84,11 @@ def _linear_taps(span: Span) -> tuple[Array, Array]:
     return np.stack([first, first + 1]).astype(int), weights
 
 
-def _rows_of(image: Image.Image, rows: Array) -> Array:
+def _rows_of(image: Image.Image, rows: Array, left: int, right: int) -> Array:
     """Only these rows are copied, since a large photo has many that are never sampled."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) > 2) + 1)
     spans = [(int(run[0]), int(run[-1]) + 1) for run in runs]
-    data = b"".join(image.crop((0, top, image.width, stop)).tobytes() for top, stop in spans)
+    data = b"".join(image.crop((left, top, right, stop)).tobytes() for top, stop in spans)
     copied = np.concatenate([np.arange(*span) for span in spans])
     pixels = np.frombuffer(data, np.uint8).reshape(len(copied), -1)
     return pixels if len(copied) == len(rows) else pixels[copied.searchsorted(rows)]
