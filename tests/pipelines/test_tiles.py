@@ -1,7 +1,10 @@
 """Tiles find what one look at the whole photo misses, and their boxes are merged."""
 
+import asyncio
 import io
 import random
+import tracemalloc
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 from PIL import Image
 
 from pixrelay import Client
-from pixrelay.errors import StartupError
+from pixrelay.errors import NoRoomError, StartupError
 from pixrelay.imaging import run_lengths
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.regions import DecodedPhoto, Region
@@ -17,9 +20,17 @@ from pixrelay.model.contract import TensorSpec
 from pixrelay.model.info import ModelInfo
 from pixrelay.model.overrides import Overrides
 from pixrelay.resolver import with_tiling
-from pixrelay.tasks.tiles import Found, Tiling, merged
+from pixrelay.serving.admission import Admission, Ticket
+from pixrelay.serving.budget import Claim
+from pixrelay.serving.call import Call
+from pixrelay.serving.scanning import working_memory
+from pixrelay.serving.servable import make_answers
+from pixrelay.settings import ServerSettings
+from pixrelay.tasks.detection import Detection
+from pixrelay.tasks.tiles import Found, Tiling, merged, merging_memory
 from tests.imaging.pictures import PREPROCESSOR, encode, exif, photo
 from tests.pipelines.scenes import edges, scene, upright
+from tests.server.test_instance_masks import whole_photo_masks
 from tests.support.requests import b64, ok, v1_base64, v1_raw
 
 # The red one is too small for a whole look, and the green one lies in four tiles.
@@ -205,3 +216,46 @@ def test_a_keypoint_beyond_the_largest_parts_tile_comes_from_a_part_that_sees_it
     other = part(80, 0, 35, (0, 1), (32, 1), (30, 0.4))
     (entry,) = merged([largest, other], (180, 100), threshold=0.5, top_k=9)
     assert [point["x"] for point in entry["keypoints"]] == [50, 112, 90]
+
+
+def test_a_tiles_masks_need_no_room_beyond_what_was_claimed_with_its_photo():
+    reply = whole_photo_masks(20, (640, 640), is_ragged=False)
+    outputs = tuple(TensorSpec("FP32", each.shape) for each in reply.outputs.values())
+    prepaid = working_memory(replace(reply.info, recipe=Recipe(size=32), outputs=outputs))
+    admission = Admission(ServerSettings(memory_limit=64 << 30))
+
+    async def answer(ticket):
+        try:
+            return await make_answers(Call("v1", {}, 60, ticket), Detection({}), reply)
+        finally:
+            ticket.reset_to(0)
+
+    with Claim(admission.account) as one, Claim(admission.account) as another:
+        for claim in one, another:
+            claim.set(64 << 30)
+        assert asyncio.run(answer(Ticket(admission, prepaid)))[0].count(b"counts") == 20
+        with pytest.raises(NoRoomError):
+            asyncio.run(answer(Ticket(admission)))
+
+
+def test_a_dynamic_exports_tiles_claim_as_much_as_a_fixed_ones():
+    def claimed(*shapes):
+        outputs = tuple(TensorSpec("FP32", shape) for shape in shapes)
+        return working_memory(ModelInfo("m", recipe=Recipe(size=640), outputs=outputs))
+
+    fixed = claimed((-1, 116, 8400), (-1, 32, 160, 160))
+    assert fixed <= claimed((-1, 116, -1), (-1, 32, -1, -1)) < 1.5 * fixed
+
+
+def test_merging_ragged_masks_takes_no_more_than_is_claimed():
+    size, box = (400, 300), {"xmin": 0, "ymin": 0, "xmax": 400, "ymax": 300}
+    pixels = np.random.default_rng(0).random(size[::-1]) < 0.5
+    mask = run_lengths.encode(run_lengths.Window(pixels), size)
+    found = [Found({"index": 0, "score": 0.9, "box": box, "mask": mask}, (0, 0, *size))] * 3
+    tracemalloc.start()
+    try:
+        merged(found, size, threshold=0.5, top_k=9)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak <= merging_memory(found)

@@ -157,7 +157,7 @@ class Ticket:
 
     def borrow(self) -> Claim:
         """An empty claim for a `with` block to grow. It ends with the block."""
-        return Claim(self.admission.account)
+        return self.memory.beside()
 
     def release(self, size: int, buffered: int = 0) -> None:
         # A cancelled part may unwind after its request has ended.

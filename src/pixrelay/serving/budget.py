@@ -44,6 +44,10 @@ class Claim:
         self.size = 0
         self.counted = 0
 
+    def beside(self) -> "Claim":
+        """A new claim, which may use what this one leaves of its prepaid bytes."""
+        return Claim(self._budget, max(0, self._prepaid - self.size))
+
     def grow(self, more: int) -> None:
         budget, size = self._budget, self.size + more - self._prepaid
         if more and budget.size < math.inf:

@@ -1,8 +1,8 @@
 """Decodes each of a request's photos once, and shows it to a detector whole or in tiles.
 
 A decoded photo is large, and is held for as long as the detector works on it. The memory for its
-tiles' tensors is claimed together with it, so that a photo that has begun never waits for memory
-that others hold while they wait for it.
+tiles is claimed together with it, so that a photo that has begun needn't wait for memory that
+others hold while they wait for it. A tile that needs more than usual waits only as any step does.
 """
 
 import math
@@ -21,14 +21,14 @@ from pixrelay.protocol import jsontext
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Reply, Request, Wants
 from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES, Ticket
+from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import image_in
 from pixrelay.serving.servable import Servable, listed_payloads
 from pixrelay.serving.split import WINDOW, in_parts
-from pixrelay.settings import MIB
 from pixrelay.tasks.detection import Detection
-from pixrelay.tasks.tiles import Entry, Found, Tiling, merged
+from pixrelay.tasks.tiles import Entry, Found, Tiling, merged, merging_memory
 from pixrelay.tensors import JsonText
 
 OnBoxes = Callable[[DecodedPhoto, list[Entry]], Awaitable[None]]
@@ -84,7 +84,7 @@ class Scan:
         if self._tiling:
             tiles = sum(self._tiling.count(header.size) for header in headers)
             self.count("tiles", tiles, "Each whole photo counts as one. Give a larger tile")
-        ticket, for_one = self._call.ticket, _working_memory(detector.info)
+        ticket, for_one = self._call.ticket, working_memory(detector.info)
         fitting = min(WINDOW, ticket.admission.account.largest * _SHARE_FOR_TILES / for_one)
         window = max(1, int(fitting)) if self._tiling else 1
 
@@ -141,12 +141,14 @@ class Scan:
     async def _boxes(
         self, detector: Servable, step: Call, index: int, photo: DecodedPhoto, window: int
     ) -> list[Entry]:
+        admission, for_one = step.ticket.admission, working_memory(detector.info)
+
         async def look(rectangle: Rectangle) -> list[Entry]:
             # A box that one level tips over the threshold changes what its neighbours merge into.
             region = Region(photo, rectangle, is_exact=rectangle != photo.whole)
             shows_crop = self._request.crops and rectangle == photo.whole
             request = self._of_region._replace(crops=shows_crop)
-            ticket = Ticket(step.ticket.admission, prepaid=_working_memory(detector.info))
+            ticket = Ticket(admission, prepaid=for_one)
             try:
                 call = step.step(step.model, step.asked_version, ticket)
                 reply = await detector.predict_pictures(call, [region], request)
@@ -162,14 +164,12 @@ class Scan:
             return (await look(photo.whole))[: task.top_k]
         tiles = self._tiling.rectangles(photo.size)
         seen = await in_parts(len(tiles), 1, lambda at, _: look(tiles[at]), window)
-
-        def merge() -> list[Entry]:
-            by_tile = zip(tiles, seen, strict=True)
-            found = [Found(entry, tile) for tile, entries in by_tile for entry in entries]
-            return merged(found, photo.size, task.threshold, task.top_k)
-
-        with self._call.stage("postprocess"):
-            return await offload_if(True, merge)
+        by_tile = zip(tiles, seen, strict=True)
+        found = [Found(entry, tile) for tile, entries in by_tile for entry in entries]
+        # The tiles have ended, so their memory is free for this.
+        with Claim(admission.account, window * for_one) as claim, self._call.stage("postprocess"):
+            claim.grow(merging_memory(found))
+            return await offload_if(True, merged, found, photo.size, task.threshold, task.top_k)
 
     def _kept(self, answer: list[Entry] | JsonText) -> list[Entry]:
         text = answer if isinstance(answer, JsonText) else jsontext.dumps(answer)
@@ -178,8 +178,14 @@ class Scan:
         return [each for each in entries if not self._classes or each["index"] in self._classes]
 
 
-def _working_memory(detector: ModelInfo) -> int:
+def working_memory(detector: ModelInfo) -> int:
     """What a detector claims for one tile: its tensor, its outputs, and its boxes."""
     assert detector.recipe
-    outputs = sum(abs(math.prod(spec.shape)) for spec in detector.outputs)
-    return 4 * (BUFFER_COPIES * math.prod(detector.recipe.shape) + OUTPUT_COPIES * outputs) + MIB
+    tensor = 4 * math.prod(detector.recipe.shape)
+    # An output with a free size counts as much as the tensor, which is about right for a YOLO.
+    outputs = sum(
+        max(4 * abs(math.prod(spec.shape)), tensor if -1 in spec.shape[1:] else 0)
+        for spec in detector.outputs
+    )
+    boxes = Detection.usual_memory(detector, _MOST_IN_A_REGION, outputs)
+    return BUFFER_COPIES * tensor + OUTPUT_COPIES * outputs + boxes

@@ -50,6 +50,7 @@ _BYTES_A_BOX, _BYTES_A_KEYPOINT = 1000, 500  # in an answer
 _BYTES_A_RUN = 12  # of a mask: up to three characters, as a string and on their way into JSON
 _BYTES_TO_ENCODE_A_RUN = 120
 _BYTES_FOR_A_BAND = 4 << 20  # of a mask's columns
+_BYTES_FOR_SMOOTH_MASKS = 4 << 20  # a hundred that are each 1,000 pixels wide
 
 _BOX = record(label=LABEL, index=INTEGER, score=NUMBER, box=record(**dict.fromkeys(EDGES, NUMBER)))
 _MASK = record(size=array_of(INTEGER, 2), counts=STRING) | {
@@ -119,11 +120,15 @@ class Detection(Task):
         return [[*_with_details(details, *image)] for image in self._found(reply)]
 
     def memory(self, reply: Reply) -> int:
-        details = reply.info.box_details
-        points = len(details.keypoints[0]) if details and details.keypoints else 0
-        most = min(self.top_k, _MOST_KEPT) if details else self.top_k
+        most = min(self.top_k, _MOST_KEPT) if reply.info.box_details else self.top_k
         boxes = min(element_total(reply.outputs), most * len(reply.placements))
-        return boxes * (_BYTES_A_BOX + points * _BYTES_A_KEYPOINT)
+        return boxes * _bytes_a_box(reply.info)
+
+    @staticmethod
+    def usual_memory(model: Traits, boxes: int, output_bytes: int) -> int:
+        """`memory` and `scratch` for one image, before it is seen. Ragged masks take more."""
+        scratch = _BYTES_FOR_SMOOTH_MASKS + _BYTES_FOR_A_BAND + output_bytes
+        return boxes * _bytes_a_box(model) + (scratch if model.has_instance_masks else 0)
 
     def scratch(self, reply: Reply) -> int:
         """A ragged mask takes a hundred times a smooth one's text, so each is measured first."""
@@ -175,6 +180,12 @@ class Detection(Task):
             )
             for i in kept[: self.top_k]
         ]
+
+
+def _bytes_a_box(model: Traits) -> int:
+    details = model.box_details
+    points = len(details.keypoints[0]) if details and details.keypoints else 0
+    return _BYTES_A_BOX + points * _BYTES_A_KEYPOINT
 
 
 def _without_details(reply: Reply) -> Reply:

@@ -26,6 +26,7 @@ _OVERLAP = 0.2
 _SAME_OBJECT = 0.5  # the least share of the smaller box that the other covers, or the least IoU
 # Below this threshold, merging would swell each box with stray ones, so duplicates are dropped.
 _LEAST_MERGED_THRESHOLD = 0.1
+_BYTES_TO_MERGE = 400  # for each character of the longest mask, whose tiles repeat it
 
 PARAMETERS = (
     optional_parameter(
@@ -77,6 +78,12 @@ class Found(NamedTuple):
 
     entry: Entry
     tile: Rectangle
+
+
+def merging_memory(found: Sequence[Found]) -> int:
+    """The temporary bytes for `merged`, which unpacks one box's masks at a time."""
+    lengths = (len(each.entry["mask"]["counts"]) for each in found if "mask" in each.entry)
+    return _BYTES_TO_MERGE * max(lengths, default=0)
 
 
 def merged(
