@@ -3,6 +3,8 @@
 Rounding reorders boxes whose scores are nearly equal, and decides which of them make the cut.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pixrelay.model.info import ModelInfo
@@ -15,6 +17,12 @@ _ROUNDING = 1e-3  # of the best score, and of the tensor's longer side
 _MOST_COMPARED = 300
 
 
+class _Ranked(NamedTuple):
+    found: Candidates
+    details: Tensors  # with a row for each of them
+    prototypes: Array  # they belong to the image, so they have no order; zero if it has none
+
+
 def are_same_boxes(got: Tensors, expected: Tensors, inputs: Tensors, info: ModelInfo) -> bool:
     """False for a model that serves anything but boxes and their details."""
     shapes = shapes_of(expected)
@@ -25,43 +33,31 @@ def are_same_boxes(got: Tensors, expected: Tensors, inputs: Tensors, info: Model
     if {*names, *detail_outputs(info, shapes)} != {*expected} or expected[names[0]].ndim != 3:
         return False
     height, width = info.recipe.sides_in(next(iter(inputs.values())).shape)
-    for row in range(len(expected[names[0]])):
-        (one, its_details), (other, others_details) = (
-            _best(
-                layout.candidates(
-                    [box_outputs(info, side)[n][row] for n in names], (width, height)
-                ),
-                detail_rows(info, side, row),
-            )
-            for side in (got, expected)
-        )
-        if "prototypes" in its_details:  # they belong to the image, so they have no order
-            ours, theirs = its_details.pop("prototypes"), others_details.pop("prototypes")
-            if not _is_near(ours, theirs):
-                return False
-        pixels = _ROUNDING * max(width, height)
-        if not (
-            _are_among(one, other, pixels, its_details, others_details)
-            and _are_among(other, one, pixels, others_details, its_details)
-        ):
-            return False
-    return True
 
+    def best(outputs: Tensors, row: int) -> _Ranked:
+        plain, details = box_outputs(info, outputs), detail_rows(info, outputs, row)
+        found = layout.candidates([plain[name][row] for name in names], (width, height))
+        order = np.argsort(-found.scores)[:_MOST_COMPARED]
+        prototypes = details.pop("prototypes", np.zeros(1))
+        ranked = {name: rows[order] for name, rows in details.items()}
+        return _Ranked(Candidates(*(values[order] for values in found)), ranked, prototypes)
 
-def _best(found: Candidates, details: Tensors) -> tuple[Candidates, Tensors]:
-    order = np.argsort(-found.scores)[:_MOST_COMPARED]
-    ranked = {name: rows if name == "prototypes" else rows[order] for name, rows in details.items()}
-    return Candidates(*(values[order] for values in found)), ranked
+    pixels = _ROUNDING * max(width, height)
+    pairs = ((best(got, row), best(expected, row)) for row in range(len(expected[names[0]])))
+    return all(
+        _are_among(one, other, pixels) and _are_among(other, one, pixels) for one, other in pairs
+    )
 
 
 def _is_near(one: Array, other: Array) -> bool:
     return bool(np.abs(one - other).max() <= _ROUNDING * np.abs(other).max())
 
 
-def _are_among(
-    one: Candidates, other: Candidates, pixels: float, details: Tensors, others: Tensors
-) -> bool:
-    """Whether the scores match, and `other` has each box of `one` that is clear of the cut-off."""
+def _are_among(ours: _Ranked, theirs: _Ranked, pixels: float) -> bool:
+    """Whether the scores match, and `theirs` has each box of `ours` that is clear of the cut."""
+    (one, details, prototypes), (other, others, their_prototypes) = ours, theirs
+    if not _is_near(prototypes, their_prototypes):
+        return False
     rounding = _ROUNDING * one.scores.max(initial=0)
     if not np.allclose(one.scores, other.scores, rtol=0, atol=rounding):
         return False
