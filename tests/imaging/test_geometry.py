@@ -66,6 +66,16 @@ def test_bilinear_sampling_of_any_window_is_within_a_level(mode, size):
         assert np.abs(np.atleast_3d(sample(image, x, y, "bilinear")) - expected).max() <= 1
 
 
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_bilinear_sampling_rounds_a_turned_photo_as_an_upright_one(orientation):
+    file = encode(photo(150, 83), "PNG", exif=exif(orientation))
+    upright = encode(ImageOps.exif_transpose(Image.open(io.BytesIO(file))), "PNG")
+    for size in 64, 256:
+        recipe = Recipe(size=size, mode="pad", antialias=False)
+        ours, expected = (PREPROCESSOR.prepare(each, recipe).pixels for each in (file, upright))
+        assert (ours != expected).mean() < 0.001
+
+
 def test_bilinear_sampling_copies_little_of_a_very_wide_image():
     image = Image.new("L", (300_000, 64))
     tracemalloc.start()

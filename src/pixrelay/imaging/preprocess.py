@@ -92,14 +92,16 @@ class Preprocessor:
         stored = geometry.as_stored(region.rectangle, photo.size, photo.orientation)
         left, top, right, bottom = stored
         size = right - left, bottom - top
-        x, y = geometry.window(size, photo.orientation if recipe.upright else 1, recipe)
+        orientation = photo.orientation if recipe.upright else 1
+        x, y = geometry.window(size, orientation, recipe)
         # A copy keeps the pixels around the region out of the filter's reach. In a large region
         # they count for little, and the copy would take memory that nobody has claimed.
         if size != image.size and math.prod(size) <= _MOST_COPIED_PIXELS:
             image = image.crop(stored)
         else:
             x, y = x.moved(left), y.moved(top)
-        image = _resized(image, x, y, recipe, is_exact=self._is_exact or region.is_exact)
+        is_exact = self._is_exact or region.is_exact
+        image = _resized(image, x, y, orientation, recipe, is_exact=is_exact)
         return _finished(image, correct, size, photo.orientation, recipe)
 
     def _within_limits(self, source: Source) -> Source:
@@ -119,7 +121,7 @@ class Preprocessor:
             x, y = x.shrunk(shrink), y.shrunk(shrink)
         elif image.size != size:  # decoding may crop or turn
             x, y = geometry.window(size := image.size, orientation, recipe)
-        image = _resized(image, x, y, recipe, is_exact=self._is_exact)
+        image = _resized(image, x, y, orientation, recipe, is_exact=self._is_exact)
         return _finished(image, correct, size, source.orientation, recipe)
 
     def check_size(self, width: int, height: int) -> None:
@@ -148,11 +150,17 @@ def _undecodable(name: str, data: bytes, error: BaseException) -> BadInputError:
 
 
 def _resized(
-    image: Image.Image, x: geometry.Span, y: geometry.Span, recipe: Recipe, *, is_exact: bool
+    image: Image.Image,
+    x: geometry.Span,
+    y: geometry.Span,
+    orientation: int,
+    recipe: Recipe,
+    *,
+    is_exact: bool,
 ) -> Image.Image:
     if recipe.antialias:
         return resample(image, x, y, recipe.interpolation, is_exact=is_exact)
-    return sample(image, x, y, recipe.interpolation)
+    return sample(image, x, y, recipe.interpolation, is_sideways=orientation > 4)
 
 
 def _finished(

@@ -1,5 +1,6 @@
 """Resizing of a window, with the same filters as Pillow and so as torchvision."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -40,19 +41,23 @@ def best_shrink(shrinks: tuple[int, ...], x: Span, y: Span, interpolation: str) 
     return max((shrink for shrink in shrinks if shrink <= spare), default=1)
 
 
-def sample(image: Image.Image, x: Span, y: Span, interpolation: str) -> Image.Image:
+def sample(
+    image: Image.Image, x: Span, y: Span, interpolation: str, *, is_sideways: bool = False
+) -> Image.Image:
     """With no antialiasing, as in OpenCV and torch: 4 or 16 pixels make each new one."""
     if interpolation == "bicubic":
         return _sample_bicubic(image, x, y)
     if x.ratio == y.ratio == 1:
         return resample(image, x, y, "nearest")
-    return _sample_bilinear(image, x, y)
+    return _sample_bilinear(image, x, y, is_sideways)
 
 
-def _sample_bilinear(image: Image.Image, x: Span, y: Span) -> Image.Image:
-    """It rounds as OpenCV's fixed-point arithmetic does, so YOLO gets its own library's pixels."""
+def _sample_bilinear(image: Image.Image, x: Span, y: Span, is_sideways: bool) -> Image.Image:
+    """It rounds as OpenCV's fixed-point arithmetic does, so YOLO gets its own library's pixels.
+
+    OpenCV begins along the upright rows, which are the columns of an image that lies sideways.
+    """
     (columns, across), (rows, down) = _linear_taps(x), _linear_taps(y)
-    across[:, (columns[0] < 0) | (columns[1] >= image.width)] = [[_ONE], [0]]
     depth = len(image.getbands())
     columns, rows = columns.clip(0, image.width - 1), rows.clip(0, image.height - 1)
     left, right = int(columns.min()), int(columns.max()) + 1
@@ -66,14 +71,26 @@ def _sample_bilinear(image: Image.Image, x: Span, y: Span) -> Image.Image:
         band = slice(start, start + at_once)
         needed, places = np.unique(rows[:, band], return_inverse=True)
         pixels = _rows_of(image, needed, left, right)
-        lines = pixels.take(columns[0], axis=1) * across[0]
-        lines += pixels.take(columns[1], axis=1) * across[1]
-        lines >>= 4
-        pairs = lines.take(places.reshape(2, -1), axis=0)
-        pairs *= down[:, band, np.newaxis]
-        pairs >>= 16
-        result[band] = (pairs[0] + pairs[1] + 2) >> 2
+        sides, places = [pixels.take(each, axis=1) for each in columns], places.reshape(2, -1)
+        weights = down[:, band, np.newaxis]
+        if is_sideways:
+            lines = [_first_pass(side.take(places, axis=0), weights) for side in sides]
+            result[band] = _second_pass(lines, across)
+        else:
+            result[band] = _second_pass(_first_pass(sides, across).take(places, axis=0), weights)
     return Image.frombytes(image.mode, (x.length, y.length), result)
+
+
+def _first_pass(pair: Sequence[Array] | Array, weights: Array) -> Array:
+    lines: Array = pair[0] * weights[0]
+    lines += pair[1] * weights[1]
+    lines >>= 4
+    return lines
+
+
+def _second_pass(pair: Sequence[Array] | Array, weights: Array) -> Array:
+    levels: Array = ((pair[0] * weights[0] >> 16) + (pair[1] * weights[1] >> 16) + 2) >> 2
+    return levels
 
 
 def _linear_taps(span: Span) -> tuple[Array, Array]:
