@@ -16,6 +16,7 @@ from tests.support.services import ROOT
     ],
     ids=["resizing by Pillow", "JSON by orjson"],
 )
+@pytest.mark.large
 def test_the_same_tests_pass_without_the_faster_libraries(files):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.portable"]
     command += [f"tests/{file}" for file in files]

@@ -122,13 +122,14 @@ def test_a_description_is_what_a_load_gives(spec):
 
 @several_cores
 def test_a_full_engine_gives_way_before_a_model_is_refused(spec):
-    memory = room_for(7 * WEIGHTS)
+    memory, before = room_for(7 * WEIGHTS), resident()
     models = [loaded(memory, spec)]
     assert models[0].engine.lanes == cpu_count() or cpu_count() > 6  # each lane is counted
     with pytest.raises(TooLargeError, match=r"needs about 26\.\d MiB of memory, and .* is left"):
         while len(models) < 10:
             models.append(loaded(memory, spec))
-    assert 4 <= len(models) <= 7
+    # Not a count: a model may reuse memory that an earlier test left in a thread's arena.
+    assert len(models) >= 4 and resident() - before <= (7 * WEIGHTS + 8) * MIB
     assert [model.engine.lanes for model in models] == [1] * len(models)
     assert all(map(sees_green, models))
     assert memory.lacking(estimate(spec)) > 0

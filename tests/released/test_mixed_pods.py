@@ -114,6 +114,7 @@ def test_every_kind_of_model_answers_as_in_the_last_release(fronts, pairing):
     assert {*re.findall(r"(\w+): --wire-dtype", fronts[pairing].log)} <= {"hooked", "archive"}
 
 
+@pytest.mark.large
 def test_the_exception_is_a_model_without_a_recipe_which_needs_the_flag(released):
     model = "--model", f"m={ROOT}/tests/released/repository/colours/1/model.onnx"
     with (
@@ -139,6 +140,7 @@ def test_the_client_refuses_tiles_that_the_last_release_would_ignore(predictors)
             old.predict(BLUE, tile=100)
 
 
+@pytest.mark.large
 def test_the_last_transformer_leaves_pipelines_and_a_configs_tiles_to_the_predictor(
     released, tmp_path
 ):

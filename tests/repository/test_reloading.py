@@ -66,6 +66,7 @@ def two_pods(tmp_path_factory):
         yield models, (first, second)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_predictors_that_reload_at_different_times(two_pods, hop):
     models, pods = two_pods

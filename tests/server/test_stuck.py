@@ -36,6 +36,7 @@ def lines_with(service, words):
     ],
     ids=["plain", "async"],
 )
+@pytest.mark.large
 def test_a_hook_that_hangs_on_a_transformer(predictor, tmp_path, method):
     (hook := tmp_path / "hook.py").write_text(f"import asyncio, time\nclass Preprocess:\n {method}")
     flags = "--preprocess", hook, "--hang-timeout", 1, "--workers", 1
@@ -71,6 +72,7 @@ def test_a_model_that_hangs_costs_only_its_own_callers(colours, tmp_path):
             hold.unlink()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("hop", HOPS_BY_TRANSPORT)
 def test_a_frozen_predictor_is_passed_over_from_the_first_request(predictor, colours, hop):
     with running("predictor", "--model", colours) as frozen:
