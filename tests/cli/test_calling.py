@@ -25,7 +25,12 @@ PHOTOS = {
     ESCAPE: "white",
     NOT_UTF8: "black",
 }
-FAULTS = {"corrupt.jpg": "truncated", "notes.txt": "not an image", "pipe": "not a file"}
+FAULTS = {
+    "corrupt.jpg": "truncated",
+    "empty.jpg": "is empty",
+    "notes.txt": "not an image",
+    "pipe": "not a file",
+}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +40,7 @@ def folder(tmp_path_factory, coffee):
     for name, colour in PHOTOS.items():
         (folder / name).write_bytes(png(colour))
     (folder / "corrupt.jpg").write_bytes(coffee[:5000])
+    (folder / "empty.jpg").touch()
     (folder / "notes.txt").write_text("to do")
     (folder / ".DS_Store").write_text("")
     (folder / "deep/loop").symlink_to(folder)
@@ -64,7 +70,7 @@ def test_every_file_gets_one_record_in_order(folder, tiny_fronts):
             assert record["prediction"][0]["label"] == PHOTOS[record["path"]]
         else:
             assert FAULTS.get(record["path"], "No such file") in record["error"]
-    assert (done.returncode, done.stderr) == (1, "6 answered, 4 failed, 1 hidden and skipped\n")
+    assert (done.returncode, done.stderr) == (1, "6 answered, 5 failed, 1 hidden and skipped\n")
 
 
 def test_csv_cells_stay_text(folder, tiny_fronts):

@@ -246,7 +246,8 @@ class Labeller:
     def _check_kind(self, start: bytes) -> None:
         """A folder of photos may hold private files too, which must not be uploaded."""
         if self._images_only and not media_type(start):
-            raise errors.BadInputError(f"not an image; expected {FORMATS}")
+            fault = "not an image" if start else "the file is empty"
+            raise errors.BadInputError(f"{fault}; expected {FORMATS}")
 
     async def _with_retries(self, send: Callable[[], Awaitable[T]]) -> T:
         """Retries while any request gets answers, and for a while after the last one did."""

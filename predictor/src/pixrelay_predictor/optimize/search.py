@@ -192,6 +192,6 @@ class Search:
             yield "This build is no faster than FP32, for this model on this processor."
         if score.agreement.against(self._least) == "undecided":
             yield (
-                f"Too few photos to decide: the interval holds --min-agreement, {self._least}, so "
-                "another sample might give the other verdict."
+                f"Too few photos to decide: --min-agreement {self._least} is inside the interval, "
+                "so another sample might give the other verdict."
             )
