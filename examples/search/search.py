@@ -9,8 +9,10 @@ import pixrelay
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".heic"}
 
+if len(sys.argv) != 3:
+    sys.exit("usage: search.py URL FOLDER < QUERIES")
 client = pixrelay.Client(sys.argv[1])
-photos = sorted(path for path in Path(sys.argv[2]).rglob("*") if path.suffix.lower() in SUFFIXES)
+photos = sorted(p for p in Path(sys.argv[2]).rglob("[!.]*") if p.suffix.lower() in SUFFIXES)
 index = np.array(client.predict(photos))
 for query in sys.stdin:
     cosines = index @ client.embed_text(query.strip())

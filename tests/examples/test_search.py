@@ -134,6 +134,7 @@ def test_a_classifier_refuses_texts_and_labels(front, coffee):
 
 
 def test_the_example(fronts, library, photos):
+    (photos[0].parent / "._0.png").write_bytes(b"what macOS leaves beside a copied photo")
     expected = (library.texts(TEXTS[:3]) @ library.photos(photos).T).argmax(1)
     with transformer_for(fronts["predictor"], "v2", "--model-name", "m") as front:
         assert search(front.url, photos[0].parent, TEXTS[:3]) == [photos[i] for i in expected]
