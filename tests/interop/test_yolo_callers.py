@@ -26,9 +26,12 @@ PHOTO = "photo.png"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("yolo")
-    # It needs padding but no resizing, whose rounding a seeded model would magnify.
-    Image.open(ROOT / "examples/coffee.jpg").resize((256, 192)).save(folder / PHOTO)
-    exports = [{"file": file, **options} for file, (_, options) in EXPORTS.items()]
+    Image.open(ROOT / "examples/coffee.jpg").save(folder / PHOTO)
+    # The seeded models are scaled to these. To one photo alone, they would react too sharply.
+    for size in (256, 256), (333, 517):
+        Image.open(folder / PHOTO).resize(size).save(folder / f"{size[0]}.png")
+    modest = {"branches": {"cv3": (-2, 0.3)}}  # scores that round to 1 would tie
+    exports = [{"file": file, **options, **modest} for file, (_, options) in EXPORTS.items()]
     run_reference(EXPORTER, json.dumps(exports), folder=folder)
     return folder
 
@@ -59,7 +62,9 @@ def assert_same(ours, theirs, task, *, pixels, score, overlap):
     assert {key: bool(ours[key]) for key in details} == details
     for at, box in enumerate(theirs["boxes"]):
         is_other = np.array(ours["names"]) != theirs["names"][at]
-        own = (np.abs(np.subtract(ours["boxes"], box)).max(1) + is_other).argmin()
+        apart = np.abs(np.subtract(ours["boxes"], box)).max(1) + is_other
+        # Boxes that were cut to the photo's edges may coincide.
+        own = (apart + 10 * np.abs(np.subtract(ours["scores"], theirs["scores"][at]))).argmin()
         assert ours["names"][own] == theirs["names"][at]
         assert ours["scores"][own] == pytest.approx(theirs["scores"][at], abs=score)
         assert ours["boxes"][own] == pytest.approx(box, abs=pixels)

@@ -16,11 +16,13 @@ import pixrelay
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/supervision/annotate.py")
 SIDE = 256  # of the exports; Ultralytics would run a dynamic one at 640
+THRESHOLD, MOST = 0.001, 10  # the best few, since a seeded model may find hundreds or none
 
 
 def by_ultralytics(photo, model, task, options):
     """`model` is a file or a URL."""
-    (result,) = YOLO(model, task)(photo, imgsz=SIDE, conf=0.5, retina_masks=True, **options)
+    options |= {"imgsz": SIDE, "conf": THRESHOLD, "max_det": MOST, "retina_masks": True}
+    (result,) = YOLO(model, task)(photo, **options)
     keypoints = sv.KeyPoints.from_ultralytics(result) if result.keypoints else sv.KeyPoints.empty()
     return listed(sv.Detections.from_ultralytics(result), keypoints)
 
@@ -28,7 +30,7 @@ def by_ultralytics(photo, model, task, options):
 def by_the_example(photo, url, name, drawing):
     EXAMPLE["annotate"](url, name, photo, drawing)
     with pixrelay.Client(url, name) as client:
-        answer = client.predict(photo)
+        answer = client.predict(photo, threshold=THRESHOLD, top_k=MOST)
     return listed(EXAMPLE["to_detections"](answer), EXAMPLE["to_keypoints"](answer))
 
 

@@ -1,8 +1,8 @@
 """Runs in the references' environment: exports seeded YOLO models, and gives their own answers.
 
 Its argument is JSON: a list of exports, each with a `file`, a `model`, and options for `export`.
-Each export is run on every PNG file in the working folder. Beside each file, it saves the pixels
-that the model saw.
+Its `branches` may override those of `BRANCHES`.
+Each export is run on every PNG file in the working folder.
 """
 
 import json
@@ -24,7 +24,7 @@ PREDICT = {"imgsz": SIDE, "conf": 0.001, "max_det": 10, "rect": False, "retina_m
 BRANCHES = {"cv2": (2, 0.5), "cv3": (-4, 2), "cv4": (0, 0.5), "cv4_kpts": (0, 0.5)}
 
 
-def seeded(name, photos):
+def seeded(name, photos, branches):
     """A new model's outputs hardly vary, so each layer is scaled to what the photos give it."""
     torch.manual_seed(0)
     yolo = YOLO(f"{name}.yaml")
@@ -36,8 +36,8 @@ def seeded(name, photos):
             # Kernels that blur give masks with shapes, where random ones give noise.
             layer.weight.data[:] = layer.weight.data.mean((2, 3), keepdim=True)
             branch = [*path.split("."), ""][2].removeprefix("one2one_")
-            if branch in BRANCHES and layer.bias is not None:
-                layer.register_forward_hook(_scaler(*BRANCHES[branch]))
+            if branch in branches and layer.bias is not None:
+                layer.register_forward_hook(_scaler(*branches[branch]))
     with torch.no_grad():
         pictures = [ImageOps.pad(Image.open(each), (SIDE, SIDE), color=GREY) for each in photos]
         images = torch.stack([*map(to_tensor, pictures)]).repeat(2, 1, 1, 1)
@@ -73,9 +73,10 @@ def main():
     photos, answers = sorted(Path().glob("*.png")), {}
     for export in json.loads(sys.argv[1]):
         file, name = Path(export.pop("file")), export.pop("model")
+        branches = BRANCHES | export.pop("branches", {})
         options = {"format": file.suffix[1:], "imgsz": SIDE} | export
         options |= {"simplify": False} if file.suffix == ".onnx" else {}
-        Path(seeded(name, photos).export(**options)).rename(file)
+        Path(seeded(name, photos, branches).export(**options)).rename(file)
         yolo = YOLO(file)
         results = (yolo(each, **PREDICT)[0] for each in photos)
         answers[file.name] = [*map(answer, results)]
