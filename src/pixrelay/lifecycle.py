@@ -41,7 +41,7 @@ def run(
     share_ports: bool = False,
 ) -> None:
     logs.configure(name, settings)
-    malloc.keep_tensors()
+    malloc.configure()
     open_files.allow_all()
     schedule_as_batch()
     watchdog.start(settings.hang_timeout)

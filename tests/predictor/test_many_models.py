@@ -43,7 +43,7 @@ def spec_of(folder):
 
 @pytest.fixture(scope="module")
 def spec(tmp_path_factory):
-    malloc.keep_tensors()  # as a service does, or a thread's arena would keep freed weights
+    malloc.configure()  # as a service does, or a thread's arena would keep freed weights
     return spec_of(write_heavy(tmp_path_factory.mktemp("heavy") / "model", WEIGHTS))
 
 

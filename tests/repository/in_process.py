@@ -69,10 +69,7 @@ class Predictor:
 @asynccontextmanager
 async def predictor(place, control="poll", poll_every=math.inf, **settings):
     settings = PredictorSettings(model_repository=str(place), model_control=control, **settings)
-    with (
-        patch.object(repository, "POLL_EVERY", poll_every),
-        patch.object(repository.malloc, "share_one_arena"),  # it would last for the whole run
-    ):
+    with patch.object(repository, "POLL_EVERY", poll_every):
         started = Predictor(settings)
         try:
             await started.registry.start()

@@ -225,7 +225,6 @@ def loop(monkeypatch):
     loop = Loop()
     monkeypatch.setattr(faults, "monotonic", loop.time)
     monkeypatch.setattr(repository, "POLL_EVERY", math.inf)
-    monkeypatch.setattr(repository.malloc, "share_one_arena", lambda: None)
     for module in (follower, listings):
         monkeypatch.setattr(module, "in_daemon_thread", at_once)
     unhandled = []

@@ -12,7 +12,7 @@ import pytest
 from pixrelay.settings import MIB
 from tests.support import heavy
 from tests.support.calls import INFER, PROTOCOLS, channel_to, grpc_refusal, metric, send
-from tests.support.services import HOPS, peak_mib, running, transformer_for, wait_until
+from tests.support.services import HOPS, peak_mib, reset_peak, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 from tests.torchserve.archives import FUNCTION, by_hand
 
@@ -165,11 +165,14 @@ def test_a_reply_whose_size_nothing_foretold(small, request):
 @pytest.mark.parametrize("method", ["ServerLive", "ModelReady", "ModelMetadata"])
 def test_large_messages_to_the_other_grpc_methods(small, method):
     path, message = INFER.replace("ModelInfer", method), bytes(30 * MIB)
+    reset_peak(small)
     with channel_to(small) as channel:
         calls = [channel.unary_unary(path).future(message) for _ in range(32)]
         statuses = {grpc_refusal(call).status if call.exception() else 200 for call in calls}
     # A probe's message has no field, so it is never read.
     assert statuses == {200} if method == "ServerLive" else {429} != statuses <= {413, 429}
+    # Many threads read them in turn, and must reuse what the others have freed.
+    assert peak_mib(small) < LIMIT * 7 / 8
 
 
 def test_a_caller_that_leaves_takes_its_body_out_of_the_queue(small):

@@ -13,18 +13,15 @@ _STATM = Path("/proc/self/statm")
 _is_exiting = False
 
 
-def keep_tensors() -> None:
-    """By default glibc unmaps tensor-sized blocks, so every request would page-fault them again."""
+def configure() -> None:
+    """Call this before threads start, since each keeps the arena that it first used."""
     if mallopt := getattr(_LIBC, "mallopt", None):
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        # By default glibc unmaps tensor-sized blocks, so every request would page-fault them again.
         mallopt(mmap_threshold, 16 * MIB)
         mallopt(trim_threshold, 32 * MIB)
-
-
-def share_one_arena() -> None:
-    """Applies to threads started from now on. `trim` can shrink only the main arena's top."""
-    if mallopt := getattr(_LIBC, "mallopt", None):
-        arena_max = -8
+        # With an arena for each thread, what one thread has freed is of no use to the next. The
+        # RSS would be the sum of their peaks, which no claim on the memory account explains.
         mallopt(arena_max, 1)
 
 

@@ -142,7 +142,7 @@ class Account(Budget):
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(_MEASURE_EVERY)
-            # Each thread's malloc arena stays at its peak size until it is trimmed.
+            # The heap stays at its peak size until it is trimmed.
             if self._rss_above_idle() > min(self.held + (self.reserve or math.inf), _TRIM_ABOVE):
                 await asyncio.to_thread(malloc.trim)
             self._measure()

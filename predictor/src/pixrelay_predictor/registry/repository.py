@@ -10,7 +10,6 @@ from pixrelay import errors
 from pixrelay.errors import StartupError
 from pixrelay.model.config_file import check_sections, pipeline_names
 from pixrelay.model.info import ModelInfo
-from pixrelay.process import malloc
 from pixrelay.protocol.headers import Headers
 from pixrelay.protocol.repository import UNAVAILABLE, UNLOADED, Action, Index
 from pixrelay.resolver.pipelines import Member
@@ -58,8 +57,6 @@ class RepositoryRegistry(LocalRegistry):
         self._relisting: asyncio.Task[None] | None = None
         self._has_started = False
         self.patience = PATIENCE
-        if settings.model_control != "none":
-            malloc.share_one_arena()  # or each load's threads would leave tens of megabytes behind
 
     async def start(self) -> None:
         await self._composer.load_hooks(None)
