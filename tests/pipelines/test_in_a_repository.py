@@ -106,6 +106,32 @@ async def test_it_follows_its_models(repository):
                 await answer(served.plane, "both", "", PHOTO)
 
 
+@pytest.mark.parametrize("control", ["poll", "lazy"])
+@in_a_loop
+async def test_the_config_file_can_define_one_beside_a_repository(repository, control):
+    (config := repository / ".config.yaml").write_text(
+        "models: {both: {pipeline: {detect: patches, then: colours}}}"
+    )
+    async with predictor(repository, control, config=config) as served:
+        assert_from_version(await answer(served.plane, "both", "", PHOTO), 1)
+        assert await served.loaded() == {"both", "patches", "colours"}
+        add_version(repository, 2)
+        await served.poll()
+        assert_from_version(await answer(served.plane, "both", "", PHOTO), 2)
+
+
+@in_a_loop
+async def test_a_config_files_pipeline_hides_no_fault_of_the_repository(repository):
+    (config := repository / ".config.yaml").write_text(
+        "models: {colours: {pipeline: {detect: patches, then: species}}}"
+    )
+    (empty := repository / ".empty").mkdir()
+    for place, control, cause in (repository, "poll", "a model too"), (empty, "lazy", "no model"):
+        with pytest.raises(StartupError, match=cause):
+            async with predictor(place, control, config=config):
+                pass
+
+
 @in_a_loop
 async def test_under_lazy_it_works_with_room_for_one_model(repository):
     define(repository)

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.stores import Entry, Store, StoreError, retried
@@ -13,9 +14,10 @@ log = logging.getLogger(__name__)
 
 
 class Listings:
-    def __init__(self, store: Store, *, is_polled: bool) -> None:
+    def __init__(self, store: Store, *, is_polled: bool, pipelines: Sequence[str] = ()) -> None:
+        """Each of the `pipelines` of --config is listed too, as a version 1 that has no files."""
         self.models: dict[str, Listing] = {}
-        self._store, self._is_polled = store, is_polled
+        self._store, self._pipelines, self._is_polled = store, pipelines, is_polled
         self._entries: list[Entry] | None = None
         self._changing: dict[str, set[str]] = {}  # paths, by model
         self._warnings: set[str] = set()
@@ -50,6 +52,10 @@ class Listings:
         # A volume that was unmounted looks like this, and must not unload every model.
         if self._is_polled and _has_versions(self.models) and not _has_versions(models):
             raise StoreError(f"{self._store.address} is empty")
+        # A repository with no model stays empty, since a pipeline has nothing to run there.
+        for name in self._pipelines if _has_versions(models) else ():
+            if not models.get(name, Listing()).is_model:
+                models[name] = Listing(versions={"1": []})
         for warning in sorted(warnings - self._warnings):
             log.warning("%s", warning)
         changing = defaultdict(set)

@@ -40,16 +40,12 @@ class RepositoryRegistry(LocalRegistry):
         super().__init__(settings, opener)
         self._store = open_store(str(settings.model_repository))
         self._is_polled = settings.model_control in ("poll", "lazy")
-        self._listings = Listings(self._store, is_polled=self._is_polled)
+        pipelines = pipeline_names(settings)
+        self._listings = Listings(self._store, is_polled=self._is_polled, pipelines=pipelines)
         admission = LoadAdmission(opener.memory, self._evictable, settings.max_loaded_models)
         copies = Copies(self._store, cache_of(settings))
         self._loader = VersionLoader(settings, copies, opener, admission, self._run_pipeline_job)
         self._checking: list[str] = []  # the pipelines that wait for their models
-        for name in pipeline_names(settings):
-            raise StartupError(
-                f"{settings.config}: beside --model-repository, the pipeline {name} belongs in the "
-                f"repository, as {name}/1/config.yaml"
-            )
         self._followers: dict[str, Follower] = {}
         # Serialises each model's load and unload calls.
         self._calls: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

@@ -19,6 +19,7 @@ from pixrelay.process.user_code import forget_code_in
 from pixrelay.settings import PredictorSettings
 from pixrelay_predictor.loading.memory import Footprint, estimate
 from pixrelay_predictor.loading.model_memory import TooLargeError
+from pixrelay_predictor.loading.specs import pipeline_spec
 from pixrelay_predictor.loading.version_specs import version_spec
 from pixrelay_predictor.registry import metrics
 from pixrelay_predictor.registry.capabilities import capabilities_of
@@ -85,6 +86,10 @@ class VersionLoader:
 
     async def run_job(self, job: Job) -> JobResult:
         """Raises StartupError or UnwantedError."""
+        if not job.source.files:  # a pipeline of --config
+            pipeline = pipeline_spec(job.source.name, self._settings)
+            assert pipeline
+            return await self._run_pipeline_job(pipeline, job)
         async with AsyncExitStack() as held:
             files = held.enter_context(ExitStack())
             copy = await self._copy(job, files)
