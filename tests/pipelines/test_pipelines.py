@@ -117,6 +117,27 @@ def test_bad_requests_are_refused_with_their_cause(front):
     assert (reply.status_code, "only photos" in reply.text) == (400, True)
 
 
+def test_what_only_its_second_model_could_do_is_refused(front):
+    def refusal(path, **body):
+        reply = front.http.post(path, json=body)
+        assert reply.status_code == 400
+        return reply.text
+
+    photos = [{"b64": b64(PHOTO)}]
+    for model, query, parameters, cause in [
+        ("reds", "", {"normalize": False}, "never reach quarters"),
+        ("named", "", {"function_to_apply": "none"}, "never reach colours"),
+        ("reds", "", {"candidate_labels": ["a"]}, "reds is a pipeline"),
+        ("reds", "?candidate_labels=a", {}, "reds is a pipeline"),
+    ]:
+        path = f"/v1/models/{model}:predict{query}"
+        assert cause in refusal(path, instances=photos, parameters=parameters)
+    assert "reds:predict" in refusal("/v1/embeddings", model="reds", input="a")
+    image = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [b64(PHOTO)]}
+    outputs = [{"name": "embedding"}]
+    assert "has ['answers']" in refusal("/v2/models/reds/infer", inputs=[image], outputs=outputs)
+
+
 def test_a_transformer_can_define_one_and_offer_only_that(pipeline_fronts, tmp_path):
     (config := tmp_path / "config.yaml").write_text(
         "models: {own: {pipeline: {detect: patches, then: colours, classes: blue}}}"

@@ -135,7 +135,8 @@ class Request(NamedTuple):
     def check_against(self, info: ModelInfo) -> None:
         if self.outputs and info.outputs:
             ours = [ANSWERS_OUTPUT] if self.wants is Wants.ANSWERS_AS_TENSOR else []
-            self.check_output_names([spec.name for spec in info.outputs] + ours)
+            # A pipeline's own output has that name too.
+            self.check_output_names([*dict.fromkeys([spec.name for spec in info.outputs] + ours)])
 
     def check_output_names(self, names: list[str]) -> None:
         for name in self.outputs:

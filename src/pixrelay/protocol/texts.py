@@ -45,6 +45,11 @@ def too_long(length: str, max_tokens: int) -> BadInputError:
 
 
 def no_text_tower(info: ModelInfo) -> BadInputError:
+    if info.pipeline:
+        return BadInputError(
+            f"{info.name} is a pipeline, which takes no texts; for zero-shot classes of its boxes, "
+            "give its two-tower model labels in the config file"
+        )
     if info.has_built_in_labels:
         return BadInputError(
             f"{info.name} takes no texts, as it was loaded with --labels; leave that out"

@@ -13,13 +13,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from pixrelay.errors import NotFoundError, StaleModelError, UnavailableError
+from pixrelay.errors import BadInputError, NotFoundError, StaleModelError, UnavailableError
 from pixrelay.imaging.geometry import EDGES, Rectangle
 from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.regions import DecodedPhoto, Region
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import offload_if, stop_if_abandoned
 from pixrelay.protocol.headers import FINGERPRINT
+from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.protocol.v1 import Decoded
 from pixrelay.resolver.pipelines import ANSWER_KEYS, Member, kept_classes, with_members
@@ -27,6 +28,7 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.members import Models, members_of
 from pixrelay.serving.scanning import Scan, Scanner
 from pixrelay.serving.servable import Servable
+from pixrelay.tasks import parameters_of
 from pixrelay.tasks.tiles import Entry
 
 _MAX_ATTEMPTS = 12  # old and new pods may alternate behind one address
@@ -74,6 +76,7 @@ class Steps(Servable):
         detector, second = call.chosen_members
         recipe, preprocessor = second.info.recipe, self._preprocessor_for(second.info)
         assert recipe
+        await self._check_options(call, request.options, second)
         options = {**detector.info.tiling, **self.info.tiling, **request.options}
         scan = Scan(
             self._scanner, call, request, options, kept_classes(self._pipeline, detector.info)
@@ -103,6 +106,16 @@ class Steps(Servable):
                 for entry, answer in zip(entries, answers, strict=True):
                     entry[ANSWER_KEYS[second.info.task]] = answer
         return reply
+
+    async def _check_options(self, call: Call, options: Options, second: Member) -> None:
+        """Refuses the second model's options, which its answers would seem to have followed."""
+        await self.task_for(call, options)
+        ours, theirs = ({p["name"] for p in parameters_of(m)} for m in (self.info, second.info))
+        if (unread := options.keys() & (theirs - ours)) and not self.info.has_custom_io:
+            raise BadInputError(
+                f"{min(unread)}: a pipeline's options apply to its boxes, "
+                f"and never reach {second.info.name}"
+            )
 
     @asynccontextmanager
     async def _leased(self, call: Call, member: Member) -> AsyncIterator[tuple[Servable, Call]]:

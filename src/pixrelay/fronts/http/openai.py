@@ -63,6 +63,11 @@ class OpenAi(HttpExchange):
 
 
 def _check_embeds(info: ModelInfo) -> None:
+    if info.pipeline:
+        raise BadInputError(
+            f"{info.name} is a pipeline, and this route has no place for its boxes; "
+            f"send photos to /v1/models/{info.name}:predict"
+        )
     if info.task != "embedding":
         raise BadInputError(
             f"{info.name} gives no embeddings, as its task is {info.task}; "
