@@ -52,6 +52,8 @@ def assert_from_version(boxes, version):
         ("detect: colours, then: colours", "", "task classification, and it needs detection"),
         ("detect: patches, then: patches", "", "it needs classification or embedding"),
         ("detect: patches, then: colours, classes: [gren]", "", "the nearest are 'green'"),
+        ("detect: patches, then: colours, classes: [1]", "", "class 1 is 'green'"),
+        ("detect: patches, then: colours, classes: 'red, green'", "", "several as a list"),
         ("detect: both, then: colours", "", "both is a pipeline itself"),
         ("detect: patches", "", "pipeline.then: Field required"),
         ("detect: patches, then: timm/resnet18", "", "expected a served model's name"),
@@ -120,16 +122,23 @@ async def test_the_config_file_can_define_one_beside_a_repository(repository, co
         assert_from_version(await answer(served.plane, "both", "", PHOTO), 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "folder", "control", "cause"),
+    [
+        ("colours", "", "poll", "can't hold a model too"),
+        ("a/b", "", "poll", "can't name a model"),
+        ("both", ".empty", "lazy", "no model of"),
+    ],
+)
 @in_a_loop
-async def test_a_config_files_pipeline_hides_no_fault_of_the_repository(repository):
+async def test_a_config_files_pipeline_hides_no_fault(repository, name, folder, control, cause):
     (config := repository / ".config.yaml").write_text(
-        "models: {colours: {pipeline: {detect: patches, then: species}}}"
+        f"models: {{{name}: {{pipeline: {{detect: patches, then: species}}}}}}"
     )
-    (empty := repository / ".empty").mkdir()
-    for place, control, cause in (repository, "poll", "a model too"), (empty, "lazy", "no model"):
-        with pytest.raises(StartupError, match=cause):
-            async with predictor(place, control, config=config):
-                pass
+    (place := repository / folder).mkdir(exist_ok=True)
+    with pytest.raises(StartupError, match=cause):
+        async with predictor(place, control, config=config):
+            pass
 
 
 @in_a_loop

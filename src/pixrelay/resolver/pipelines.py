@@ -114,5 +114,9 @@ def _indexes_of(wanted: str, detector: ModelInfo) -> list[int]:
 def _hint(wanted: str, detector: ModelInfo) -> str:
     if not detector.labels:
         return "it has no labels, so give the class's index"
+    if wanted.isdecimal() and int(wanted) < len(detector.labels):
+        return f"give its label, as class {wanted} is {quoted(detector.labels[int(wanted)])}"
+    if "," in wanted:
+        return "write several as a list, such as [cat, dog]"
     nearest = difflib.get_close_matches(wanted, dict.fromkeys(detector.labels), cutoff=0)
     return f"the nearest are {', '.join(map(quoted, nearest))}"

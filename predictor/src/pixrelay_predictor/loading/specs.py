@@ -56,8 +56,10 @@ def pipeline_spec(
 ) -> PipelineSpec | None:
     """None unless the model's config defines a pipeline."""
     sections = [*sections_for(name, settings), *own_sections]
-    info = pipeline_in(name, sections, version)
-    return PipelineSpec(info, file_for("preprocess", sections)) if info else None
+    if not (info := pipeline_in(name, sections, version)):
+        return None
+    _check_name(name)
+    return PipelineSpec(info, file_for("preprocess", sections))
 
 
 def spec_for(
@@ -119,11 +121,13 @@ def _named_models(text: str, given_name: str | None) -> Iterator[tuple[str, str]
         if name is None:
             default = format_of(location).default_name(location)
             name = re.sub(r"[^\w.-]+", "-", default, flags=re.ASCII).strip(".-") or "model"
-        if not MODEL_NAME.fullmatch(name):
-            raise StartupError(
-                f"{name!r} can't name a model: use letters, digits, '_', '.' and '-'"
-            )
+        _check_name(name)
         yield name, location
+
+
+def _check_name(name: str) -> None:
+    if not MODEL_NAME.fullmatch(name):
+        raise StartupError(f"{name!r} can't name a model: use letters, digits, '_', '.' and '-'")
 
 
 def _model_in(folder: Path) -> Path:
