@@ -15,7 +15,7 @@ from pixrelay.serving.recording import recorder, writers
 from pixrelay.serving.recording.samples import Sample, may_hold_a_photo, photos_of
 from pixrelay.settings import MIB, PredictorSettings
 from pixrelay.stores import StoreFullError
-from pixrelay.stores.recordings import folder_for, is_recorded_photo
+from pixrelay.stores.recordings import folder_for, recorded_name
 from tests.support.in_process import serving
 from tests.support.recordings import bytes_in, heavy_photo, lines_in
 from tests.support.requests import b64
@@ -80,17 +80,16 @@ def test_a_text_is_no_photo_even_if_it_is_base64_of_one():
 
 @pytest.mark.parametrize("name", ["..", "a/../b", ".hidden", "", "é\n", "x" * 300, "_other2"])
 def test_any_models_name_gives_one_visible_folder_of_its_own(name):
-    now = datetime.now(UTC)
-    model, _ = folder_for(name, now).split("/")
+    [model] = folder_for(name).split("/")
     assert model.isascii() and model.isprintable() and model[0] != "." and len(model) < 128
-    assert folder_for(name, now) != folder_for(f"{name}/", now)
+    assert model != folder_for(f"{name}/")
 
 
 def test_a_photo_that_is_moved_to_a_class_folder_is_no_longer_a_recorded_one(tmp_path):
     write(writers.writer_for(str(tmp_path), MIB), photos=1)
     [line] = lines_in(tmp_path)
-    assert is_recorded_photo(str(line["path"]))
-    assert not is_recorded_photo(f"labelled/cat/{line['file']}")
+    assert recorded_name(str(line["path"])) == "/".join(line["path"].parts[-2:])
+    assert not recorded_name(f"labelled/cat/{line['file']}")
 
 
 def test_a_writer_that_is_stuck_holds_up_no_request_and_no_stop(colours, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from pixrelay.protocol import jsontext
+from pixrelay.protocol.headers import SEEN
 from pixrelay.tasks.top_scores import top_score
 from pixrelay.tensors import JsonText
 from tests.support.calls import rest_request
@@ -136,6 +137,15 @@ def test_tensors_and_failed_requests_are_not_recorded(recorded):
         ),
     )
     assert ([reply.status_code for reply in replies], lines) == ([200, 400, 400], [])
+
+
+def test_only_a_caller_who_names_a_recorded_photo_is_left_out(recorded):
+    _, [line] = recorded((V1, {"content": RED}))
+    name = "/".join(line["path"].parts[-2:])
+    guesses = "recorded", "counted", f"{name[:-20]}{'0' * 16}.png", "../pixrelay-recording.json"
+    sent = [(GREEN, name), *((BLUE, guess) for guess in guesses)]
+    _, lines = recorded(*((V1, {"content": p, "headers": {SEEN: seen}}) for p, seen in sent))
+    assert [line["content"] for line in lines] == [RED, *[BLUE] * len(guesses)]
 
 
 def test_an_embedder_has_no_top_score(recorded):

@@ -24,10 +24,9 @@ from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
-from pixrelay.protocol.headers import RECORDED
 from pixrelay.settings import MIB
 from pixrelay.stores import NoSuchFileError, StoreError, StoreUnavailableError, retried
-from pixrelay.stores.recordings import is_recorded_photo
+from pixrelay.stores.recordings import recorded_name
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -139,6 +138,7 @@ class Labeller:
         self._throttle = Throttle(concurrency)
         self._large = asyncio.Lock()
         self._images_only = False
+        self._replayed_folder: Path | None = None
         self._last_answer = monotonic()
         self._timeouts_in_a_row = 0
 
@@ -178,8 +178,11 @@ class Labeller:
     async def record(self, file: File, options: dict[str, Any]) -> Record:
         if isinstance(file, Record):
             return file
-        if is_recorded_photo(path := path_of(file)):
-            self._pin.seen = RECORDED  # or each run would add copies to the recording
+        # A server doesn't record a replay again, once it has found the named photo in its own
+        # recording. One name stands for a whole folder, to spare it a look-up for each photo.
+        path = path_of(file)
+        if (name := recorded_name(path)) and (folder := Path(path).parent) != self._replayed_folder:
+            self._pin.seen, self._replayed_folder = name, folder
         try:
             answer = await self._read_and_answer(file, options)
         except (*SERVER_ERRORS, StoreUnavailableError):

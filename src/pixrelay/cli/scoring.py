@@ -22,7 +22,7 @@ from pixrelay.imaging.payload import media_type
 from pixrelay.process.optional import require
 from pixrelay.stores import StoreError
 from pixrelay.stores.places import is_url
-from pixrelay.stores.recordings import is_recorded_photo
+from pixrelay.stores.recordings import recorded_name
 from pixrelay.tasks import task_of
 
 _MISSHAPEN = LookupError, TypeError, ValueError  # what reading an answer of another form raises
@@ -107,7 +107,7 @@ def _accuracy(job: Job, photos: list[str], files: list[str], sides: list[Side]) 
     if job.annotations and task != "detection":
         raise StartupError(f"{name} has the task {task}, and --annotations is for a detector")
     if task == "classification":
-        if any(map(is_recorded_photo, photos)):
+        if any(map(recorded_name, photos)):
             raise NoLabelsError(f"{job.place} is a recording, whose folders are no classes")
         return ClassFolders(job.place, photos, [side.info for side in sides])
     if task != "detection":

@@ -18,6 +18,7 @@ FINGERPRINT = "x-pixrelay-fingerprint"  # of the model that the request was prep
 ANSWERS = "x-pixrelay-answers"  # reply with v1's answers, as one BYTES output of JSON
 OPTIONS = "x-pixrelay-options"  # the request's options, as a query string
 PLACEMENT = "x-pixrelay-placement"  # where the photo lies in the tensor, as JSON
-SEEN = "x-pixrelay-seen"  # the photos are not new traffic; one of the two values below
-COUNTED = "counted"  # a transformer counts their top scores
-RECORDED = "recorded"  # they come from a recording, so they are neither counted nor recorded
+# The photos are not new traffic, so their top scores aren't counted. The value is COUNTED, or the
+# name of a recorded photo from a caller who replays a recording.
+SEEN = "x-pixrelay-seen"
+COUNTED = "counted"  # a transformer counts them

@@ -7,7 +7,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from pixrelay.model.info import ModelInfo
-from pixrelay.protocol.headers import RECORDED, SEEN
+from pixrelay.protocol.headers import SEEN
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.account import Account
 from pixrelay.serving.answered import Answered, rows_in
@@ -34,9 +34,8 @@ class Sampler:
 
     def look_at(self, call: Call, request: Request, reply: Reply) -> Answered | None:
         """Call it before the reply is encoded. None if there is nothing to count or record."""
-        seen = call.headers.get(SEEN)
-        is_counted = self._settings.metrics and not seen
-        if not (is_counted or (self._recorder and seen != RECORDED)) or reply.outcome[0] != 200:
+        is_counted = self._settings.metrics and not call.headers.get(SEEN)
+        if not (is_counted or self._recorder) or reply.outcome[0] != 200:
             return None
         try:
             if rows := rows_in(request, reply):

@@ -20,16 +20,16 @@ EVERY_FILE = "*/????-??-??/*"  # as a glob
 
 _STEM = r"\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{16}"
 _ANSWERS = re.compile(_STEM + re.escape(ANSWERS_SUFFIX))
-_PHOTO = re.compile(rf"(?:^|/)\d{{4}}-\d\d-\d\d/{_STEM}\.\w+\Z")
+_PHOTO = re.compile(rf"(?:^|/)(\d{{4}}-\d\d-\d\d/{_STEM}\.\w+)\Z", re.ASCII)
 _UNSAFE = re.compile(r"^\Z|^[._-]|[^A-Za-z0-9._-]")
 _LONGEST_NAME = 100
 
 
-def folder_for(model: str, time: datetime) -> str:
+def folder_for(model: str) -> str:
     """A name that some store can't hold is changed, and a checksum keeps it apart from others."""
     if model != OTHER_MODELS and (safe := _UNSAFE.sub("_", model)[:_LONGEST_NAME]) != model:
-        model = f"{safe}-{zlib.crc32(model.encode(errors='replace')):08x}"
-    return f"{model}/{time:%Y-%m-%d}"
+        return f"{safe}-{zlib.crc32(model.encode(errors='replace')):08x}"
+    return model
 
 
 def new_name(time: datetime, suffix: str) -> str:
@@ -42,6 +42,6 @@ def is_sidecar(path: str) -> bool:
     return name == MARKER or _ANSWERS.fullmatch(name) is not None
 
 
-def is_recorded_photo(path: str) -> bool:
-    """False once the photo has been moved out of its day's folder, as when it is labelled."""
-    return _PHOTO.search(path) is not None
+def recorded_name(path: str) -> str:
+    """A recorded photo's DATE/FILE, or else "", as for one that was moved to a class's folder."""
+    return found[1] if (found := _PHOTO.search(path)) else ""

@@ -12,7 +12,7 @@ from typing import TypeVar
 from pixrelay import errors
 from pixrelay.client.connection import Inference
 from pixrelay.imaging.geometry import Placement
-from pixrelay.protocol.headers import COUNTED, RECORDED, REQUEST_ID, SEEN, Headers
+from pixrelay.protocol.headers import COUNTED, REQUEST_ID, SEEN, Headers
 from pixrelay.protocol.options import Options
 from pixrelay.protocol.request import Body, Instances, Reply, Request
 from pixrelay.protocol.v1 import Decoded
@@ -21,6 +21,7 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.pixels import PIXELS
 from pixrelay.serving.servable import RemoteRunner, Servable
 from pixrelay.serving.split import WINDOW
+from pixrelay.stores.recordings import recorded_name
 from pixrelay.tensors import JsonText, Tensors, byte_total
 from pixrelay_transformer.description import Description
 from pixrelay_transformer.endpoint import Endpoint
@@ -119,7 +120,7 @@ class Hop(RemoteRunner):
             name, inputs, headers, outputs, call.asked_version, description.fingerprint, options
         )
         if sent.fingerprint and any(array.dtype.hasobject for array in inputs.values()):
-            sent.seen = RECORDED if call.headers.get(SEEN) == RECORDED else COUNTED
+            sent.seen = recorded_name(call.headers.get(SEEN, "")) or COUNTED
         return sent
 
     async def _infer(self, call: Call, sent: Inference) -> Tensors:

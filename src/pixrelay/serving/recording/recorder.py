@@ -14,16 +14,17 @@ from pixrelay.errors import LimitError, NoRoomError, StartupError
 from pixrelay.model.info import ModelInfo
 from pixrelay.process import metrics
 from pixrelay.process.threads import in_daemon_thread
+from pixrelay.protocol.headers import SEEN
 from pixrelay.protocol.request import Request
 from pixrelay.serving.account import Account
 from pixrelay.serving.answered import Answered
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
-from pixrelay.serving.recording.samples import Sample, may_hold_a_photo, photos_of
+from pixrelay.serving.recording.samples import Photo, Sample, may_hold_a_photo, photos_of
 from pixrelay.serving.recording.writers import Writer, writer_for
 from pixrelay.settings import MIB, ServerSettings
 from pixrelay.stores import StoreFullError, StoreUnavailableError
-from pixrelay.stores.recordings import OTHER_MODELS
+from pixrelay.stores.recordings import OTHER_MODELS, folder_for, recorded_name
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +94,10 @@ class Recorder:
             }
             # A third-party predictor may accept any name, so there the caller chooses it.
             is_callers = info.is_foreign and not self._settings.model_name
-            folder = OTHER_MODELS if is_callers else info.name
-            now = datetime.now(UTC)
-            self._queue(Sample(payloads, folder, now, about, answered.answer_text(index)))
+            folder = folder_for(OTHER_MODELS if is_callers else info.name)
+            name, answer = recorded_name(call.headers.get(SEEN, "")), answered.answer_text(index)
+            replayed = name and f"{folder}/{name}"
+            self._queue(Sample(payloads, folder, datetime.now(UTC), about, answer, replayed))
 
     def _queue(self, sample: Sample) -> None:
         # Within half of the account's reserve, the queue leaves room for the largest request.
@@ -128,7 +130,7 @@ class Recorder:
         batch, self._waiting, memory = self._waiting, [], self._claim.size
         self._in_writing = len(batch)
         try:
-            photos = await in_daemon_thread(photos_of, batch)
+            photos = await in_daemon_thread(self._new_photos, batch)
             written, error = await self._writer.write(photos)
             metrics.RECORDED.inc(written)
             if error:
@@ -138,6 +140,14 @@ class Recorder:
             self._drop(len(batch), "store", repr(error))
         self._in_writing = 0
         self._claim.set(self._claim.size - memory)
+
+    def _new_photos(self, batch: list[Sample]) -> list[Photo]:
+        """Leaves out replays, or each run over a recording would add copies to it. This blocks.
+
+        Names are random, so only a caller who can read the recording can name a photo in it.
+        """
+        found = {path for path in {s.replayed for s in batch} if path and self._writer.has(path)}
+        return photos_of(sample for sample in batch if sample.replayed not in found)
 
     async def close(self) -> None:
         """Writes what is queued, unless the store is too slow for the grace period."""

@@ -27,6 +27,7 @@ class Sample(NamedTuple):
     time: datetime
     about: dict[str, Any]  # the other keys of its line
     answer: bytes
+    replayed: str = ""  # the path of a recorded photo, if the caller named one
 
     @property
     def memory(self) -> int:
@@ -71,7 +72,7 @@ def files_of_answers(photos: Iterable[Photo]) -> list[tuple[File, int]]:
 
 def _photos_of(sample: Sample) -> Iterator[Photo]:
     found = [image for payload in sample.payloads for image in _images_in(payload)]
-    folder = recordings.folder_for(sample.model_folder, sample.time)
+    folder = f"{sample.model_folder}/{sample.time:%Y-%m-%d}"
     # A handler's row may hold one file under two names.
     for content, kind in dict.fromkeys(found) if len(found) > 1 else found:
         suffix = kind.replace("image/", ".").replace("jpeg", "jpg")

@@ -54,6 +54,10 @@ class Writer(ABC):
         """Blocks, and writes the marker. Raises StoreError if it can't."""
 
     @abstractmethod
+    def has(self, path: str) -> bool:
+        """Blocks. False if it can't tell, as when the credentials allow writing alone."""
+
+    @abstractmethod
     async def write(self, photos: list[Photo]) -> Outcome: ...
 
     def _check_deadline(self) -> None:
@@ -82,6 +86,11 @@ class FolderWriter(Writer):
     def check(self) -> None:
         with self._locked_marker() as marker:
             self._state_size(marker, self._size(marker))
+
+    def has(self, path: str) -> bool:
+        with suppress(OSError):
+            return (self._root / path).is_file()
+        return False
 
     async def write(self, photos: list[Photo]) -> Outcome:
         return await in_daemon_thread(self._write, photos)
@@ -176,6 +185,11 @@ class BucketWriter(Writer):
                 found = self._bucket.get(MARKER)
             _read_marker(found, self.address)
         self._is_marked = True
+
+    def has(self, path: str) -> bool:
+        with suppress(StoreError):
+            return self._bucket.file(path) is not None
+        return False
 
     async def write(self, photos: list[Photo]) -> Outcome:
         waiting, stored, written = iter(photos), [], 0
