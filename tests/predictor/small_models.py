@@ -1,5 +1,6 @@
 """Small real models, each served as small_models.py:NAME, and helpers to load them."""
 
+import hashlib
 import time
 import warnings
 from contextlib import suppress
@@ -284,3 +285,11 @@ def lazy():
 
 def new_call():
     return Call("v2", {}, 60, Ticket(Admission(ServerSettings())))
+
+
+def publish(state, weights, folder, monkeypatch):
+    """Saves seeded weights, and has torchvision's list name them as it does its own files."""
+    torch.save(state, file := folder / "seeded.pth")
+    name = f"seeded-{hashlib.sha256(file.read_bytes()).hexdigest()[:8]}.pth"
+    monkeypatch.setattr(weights.value, "url", (folder / name).as_uri())
+    return file.rename(folder / name)

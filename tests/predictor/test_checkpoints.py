@@ -22,7 +22,7 @@ from pixrelay.settings import ModelSettings
 from pixrelay_predictor import loading
 from pixrelay_predictor.formats import format_of
 from pixrelay_predictor.loading.specs import model_specs
-from tests.predictor.small_models import convnet, here, load, run
+from tests.predictor.small_models import convnet, here, load, publish, run
 
 TRAINED, OTHER = convnet(seed=1), convnet(seed=2)
 STATE, EMA = TRAINED.state_dict(), OTHER.state_dict()
@@ -198,13 +198,28 @@ def test_the_recipes_own_levels_beside_it_change_nothing(loaded):
     agrees(loaded(content, "torchvision:squeezenet1_1"), module)
 
 
-@pytest.mark.large
-def test_torchvisions_older_weights_have_their_own_recipe(tmp_path):
-    older = torchvision.models.MobileNet_V2_Weights.IMAGENET1K_V1
-    torch.save(
-        torchvision.models.mobilenet_v2().state_dict(),
-        file := tmp_path / pathlib.Path(older.url).name,
+def test_a_file_is_torchvisions_own_by_its_hash_and_never_by_its_name(tmp_path, monkeypatch):
+    weights, build = (
+        torchvision.models.SqueezeNet1_1_Weights.DEFAULT,
+        torchvision.models.squeezenet1_1,
     )
+    state = build().state_dict()
+    state["classifier.1.bias"][:3] = 1000  # It can't recognise the sample photo.
+    file = publish(state, weights, tmp_path, monkeypatch)
+    renamed = file.rename(tmp_path / "renamed.pth")
+    torch.save(state | {"features.0.bias": torch.ones(64)}, file)
+
+    def labels(file):
+        (spec,) = model_specs(ModelSettings(model=("torchvision:squeezenet1_1",), weights=file))
+        return format_of(spec.location).load_module(spec, "cpu").facts.labels
+
+    assert (labels(renamed)[967], labels(file)) == ("espresso", None)
+
+
+@pytest.mark.large
+def test_torchvisions_older_weights_have_their_own_recipe(tmp_path, monkeypatch):
+    older = torchvision.models.MobileNet_V2_Weights.IMAGENET1K_V1
+    file = publish(torchvision.models.mobilenet_v2().state_dict(), older, tmp_path, monkeypatch)
     info = load("torchvision:mobilenet_v2", weights=file, engine="torch").info
     assert [info.recipe.resize] == older.transforms().resize_size != [232]
     assert info.labels[967] == "espresso"
@@ -219,8 +234,8 @@ def test_the_epsilon_of_a_detectors_batch_norms(tmp_path, monkeypatch):
     state["backbone.body.bn1.running_var"].fill_(1e-5)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
-    torch.save(state, published := folder / pathlib.Path(weights.url).name)
-    (tuned := tmp_path / "tuned.pth").hardlink_to(published)
+    published = publish(state, weights, folder, monkeypatch)
+    torch.save({"model": state}, tuned := tmp_path / published.name)
     images = torch.rand(1, 3, 64, 64)
     expected = torchvision.models.get_model(name, weights=weights).eval().backbone(images)["0"]
 

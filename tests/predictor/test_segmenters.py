@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 from torchvision import transforms
 
 from pixrelay.errors import StartupError
-from tests.predictor.small_models import Function, exported, here, load
+from tests.predictor.small_models import Function, exported, here, load, publish
 from tests.predictor.test_onnx import export
 from tests.support.requests import ok, png
 from tests.support.services import running, transformer_for
@@ -48,11 +48,11 @@ def test_torchvision(tmp_path):
         assert_same_mask(answer(model, file), theirs)
 
 
-def test_torchvisions_labels_and_side_head(tmp_path):
+def test_torchvisions_labels_and_side_head(tmp_path, monkeypatch):
     name = "deeplabv3_mobilenet_v3_large"
     library = torchvision.models.get_model(name, weights_backbone=None, aux_loss=True)
-    published = torchvision.models.get_model_weights(name).DEFAULT.url.rpartition("/")[2]
-    torch.save(library.state_dict(), weights := tmp_path / published)
+    published = torchvision.models.get_model_weights(name).DEFAULT
+    weights = publish(library.state_dict(), published, tmp_path, monkeypatch)
     info = load(f"torchvision:{name}", weights=weights, engine="torch").info
     assert (info.labels[15], [spec.name for spec in info.outputs]) == ("person", ["out"])
 

@@ -82,13 +82,13 @@ def _classifier_recipe(transform: Any) -> Recipe:
 def _published_as(file: Path, name: str) -> Any:
     """Which of torchvision's own weights the file is, if any. Each has its own recipe.
 
-    The names of torchvision's files end in the start of their hash.
+    The names of torchvision's files end in the start of their hash. The user's own file name proves
+    nothing, as fine-tuned weights may have been saved over the download.
     """
     with file.open("rb") as content:
         digest = hashlib.file_digest(content, "sha256").hexdigest()
     for weights in models.get_model_weights(name):
-        own = Path(weights.url)
-        if file.name == own.name or digest.startswith(own.stem.rpartition("-")[2]):
+        if digest.startswith(Path(weights.url).stem.rpartition("-")[2]):
             return weights
     return None
 
