@@ -1,4 +1,5 @@
 import base64
+import re
 
 import pytest
 
@@ -65,8 +66,15 @@ def test_a_url_is_no_base64_either():
         decode_base64(b"http://example.com/cat.jpg")
 
 
-@pytest.mark.parametrize("dropped", [b"\r\n", b"\r\n\0"])
+@pytest.mark.parametrize("dropped", [rb"[\r\n]|\0.*", rb"[\r\n\0]"], ids=["curl 7", "curl 8"])
 @pytest.mark.parametrize("name", ["JPEG", "PNG", "WEBP"])
 def test_what_curl_data_leaves_gets_a_hint(name, dropped):
     with pytest.raises(BadInputError, match="--data-binary"):
-        levels(encode(photo(500, 375), name).translate(None, dropped))
+        levels(re.sub(dropped, b"", encode(photo(500, 375), name)))
+
+
+def test_a_heic_that_is_cut_before_its_first_line_break_does_not_blame_curl():
+    start = re.split(rb"[\r\n]", (HEIC / "plain.heic").read_bytes())[0]
+    with pytest.raises(BadInputError, match="can't decode this HEIC") as caught:
+        levels(start)
+    assert "curl" not in str(caught.value)

@@ -102,8 +102,8 @@ def is_base64_image(payload: bytes) -> bool:
 
 
 def curl_hint(data: bytes) -> str:
-    """`curl --data` strips line breaks, and almost every image has such bytes by chance."""
-    if b"\n" in data or b"\r" in data:
+    """`curl --data` strips line breaks and NULs, and almost every image has such bytes."""
+    if any(byte in data for byte in b"\r\n\0"):
         return ""
     return "; if curl sent it, use --data-binary, because --data drops bytes"
 
