@@ -11,7 +11,9 @@ import sys
 from contextlib import suppress
 
 import pytest
+from click.testing import CliRunner
 
+from pixrelay.cli.optimize import optimize
 from tests.support.requests import png
 from tests.support.services import PIXRELAY, environment, run, running
 
@@ -155,6 +157,16 @@ def test_bench_counts_no_refusal_as_an_answer(tmp_path, hooked):
     assert done.returncode == 1
     assert "0.0 images/s" in done.stdout
     assert "with status 429" in done.stdout
+
+
+def test_optimize_speaks_of_one_model_and_takes_only_a_number_as_its_gate():
+    shown = CliRunner().invoke(optimize, ["--help"]).output
+    assert ("--model-name" in shown, "transformer" in shown, "repeatable" in shown) == (
+        True,
+        False,
+        False,
+    )
+    assert "from 0 to 1" in CliRunner().invoke(optimize, ["--min-agreement=nan"]).output
 
 
 def test_help_imports_nothing_heavy():

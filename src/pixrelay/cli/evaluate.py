@@ -1,6 +1,5 @@
 """The command that measures how right a server's answers are."""
 
-import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,8 @@ import click
 
 from pixrelay.cli.calling import format_option, server_options, tile_options
 from pixrelay.cli.files import is_writable
+from pixrelay.cli.options import Share
 from pixrelay.settings import FILE
-
-
-class _Share(click.FloatRange):
-    def __init__(self) -> None:
-        super().__init__(0, 1)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(share := super().convert(value, param, ctx)):  # NaN passes any range.
-            self.fail("expected a number from 0 to 1", param, ctx)
-        return share
 
 
 @click.command()
@@ -33,21 +23,21 @@ class _Share(click.FloatRange):
 )
 @click.option(
     "--max-drop",
-    type=_Share(),
+    type=Share(),
     metavar="SHARE",
     help="Fail unless the 95% interval shows that the accuracy or mAP of --against is at most this "
     "much below that of --url. 0.01 is one point.",
 )
 @click.option(
     "--min-accuracy",
-    type=_Share(),
+    type=Share(),
     metavar="SHARE",
     help="Fail unless the lower end of the 95% interval of the accuracy or mAP is at least this. "
     "With --against, it judges that model.",
 )
 @click.option(
     "--min-agreement",
-    type=_Share(),
+    type=Share(),
     metavar="SHARE",
     help="Fail unless the lower end of the agreement's 95% interval is at least this.",
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pixrelay.cli.options import options_for, settings_from
+from pixrelay.cli.options import Share, options_for, settings_from
 from pixrelay.process.optional import require
 from pixrelay.settings import ModelSettings, choice
 from pixrelay.stores.places import is_url
@@ -15,6 +15,8 @@ from pixrelay.stores.places import is_url
 @options_for(
     ModelSettings,
     without=("engine", "device", "precision", "cache_dir", "cache_limit", "max_batch_size"),
+    model="The one model to optimize, in any form that serve takes, or a repository's version.",
+    model_name="The name that the folder is served under. Default: the model's short name.",
 )
 @click.option(
     "--output",
@@ -38,7 +40,8 @@ from pixrelay.stores.places import is_url
 @click.option("--int8", is_flag=True, help="Consider only builds with INT8; needs --calibration.")
 @click.option(
     "--min-agreement",
-    type=click.FloatRange(0, 1),
+    type=Share(),
+    metavar="SHARE",
     default=0.9,
     help="How well a build must agree with FP32, both on the photos used to choose it and on "
     "held-out ones. If there are too few photos to decide, it only warns.",

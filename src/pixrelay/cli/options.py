@@ -1,5 +1,6 @@
 """Turns the settings' definitions into flags and variables, and parsed values into settings."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
@@ -13,6 +14,16 @@ S = TypeVar("S", bound=DescriptionSettings)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Share(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(share := super().convert(value, param, ctx)):  # NaN passes any range.
+            self.fail("expected a number from 0 to 1", param, ctx)
+        return share
+
+
 def flags_of(setting: Field[Any]) -> list[str]:
     return [f"--{setting.name.replace('_', '-')}", *setting.metadata["flags"]]
 
@@ -22,21 +33,21 @@ def variables_of(setting: Field[Any]) -> list[str]:
 
 
 def options_for(
-    *kinds: type[DescriptionSettings], without: Collection[str] = ()
+    *kinds: type[DescriptionSettings], without: Collection[str] = (), **helps: str
 ) -> Callable[[F], F]:
-    """A decorator that gives a command one option for each setting."""
+    """A decorator that gives a command one option for each setting. `helps` rewords some."""
     settings = {setting.name: setting for kind in kinds for setting in fields(kind)}
 
     def decorate(command: F) -> F:
         for name, setting in reversed(settings.items()):
             if name not in without:
-                command = _option(setting)(command)
+                command = _option(setting, helps.get(name, setting.metadata["help"]))(command)
         return command
 
     return decorate
 
 
-def _option(setting: Field[Any]) -> Callable[[F], F]:
+def _option(setting: Field[Any], text: str) -> Callable[[F], F]:
     about = setting.metadata
     # A switch may stand alone or take a value, as KServe's do.
     switch: Any = {"is_flag": False, "flag_value": "true"} if about["type"] is bool else {}
@@ -49,7 +60,7 @@ def _option(setting: Field[Any]) -> Callable[[F], F]:
         multiple=about["is_single"] or isinstance(setting.default, tuple),
         envvar=variables_of(setting),
         metavar=about["metavar"],
-        help=about["help"],
+        help=text,
         show_default=bool(setting.default),
         **values,
         **switch,
