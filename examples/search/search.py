@@ -1,4 +1,4 @@
-"""Indexes a folder of photos, and prints the one that best matches each line of its input."""
+"""Prints the photo that best matches each line of input. Usage: search.py URL FOLDER < QUERIES"""
 
 import sys
 from pathlib import Path
@@ -8,12 +8,12 @@ import numpy as np
 import pixrelay
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".heic"}
-
-if len(sys.argv) != 3:
-    sys.exit("usage: search.py URL FOLDER < QUERIES")
-client = pixrelay.Client(sys.argv[1])
-photos = sorted(p for p in Path(sys.argv[2]).rglob("[!.]*") if p.suffix.lower() in SUFFIXES)
-index = np.array(client.predict(photos))
+client, index = pixrelay.Client(sys.argv[1]), {}
+for photo in sorted(p for p in Path(sys.argv[2]).rglob("[!.]*") if p.suffix.lower() in SUFFIXES):
+    try:
+        index[photo] = np.array(client.predict(photo))
+    except (pixrelay.BadInputError, pixrelay.LimitError) as error:
+        print(f"Skipped {photo}: {error}", file=sys.stderr)
 for query in sys.stdin:
-    cosines = index @ client.embed_text(query.strip())
-    print(photos[cosines.argmax()], flush=True)
+    vector = np.array(client.embed_text(query.strip()))
+    print(max(index, key=lambda photo: index[photo] @ vector), flush=True)

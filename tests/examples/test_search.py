@@ -133,11 +133,13 @@ def test_a_classifier_refuses_texts_and_labels(front, coffee):
     assert front.http.post(f"{url}?treshold=0.9", content=coffee).status_code == 400
 
 
-def test_the_example(fronts, library, photos):
+def test_the_example(fronts, library, photos, capfd):
+    (broken := photos[0].with_name("0 broken.png")).write_bytes(photos[0].read_bytes()[:60])
     (photos[0].parent / "._0.png").write_bytes(b"what macOS leaves beside a copied photo")
     expected = (library.texts(TEXTS[:3]) @ library.photos(photos).T).argmax(1)
     with transformer_for(fronts["predictor"], "v2", "--model-name", "m") as front:
         assert search(front.url, photos[0].parent, TEXTS[:3]) == [photos[i] for i in expected]
+    assert f"Skipped {broken}: " in capfd.readouterr().err
     assert len((ROOT / "examples/search/search.py").read_text().splitlines()) < 20
 
 
