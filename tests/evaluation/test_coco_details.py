@@ -80,7 +80,7 @@ def data_set(seed, photos):
 
 def scored(folder, stated, answers):
     (file := folder / "instances.json").write_text(json.dumps(stated))
-    photos = [str(folder / image["file_name"]) for image in stated["images"]]
+    photos = sorted({str(folder / image["file_name"]) for image in stated["images"]})
     coco = Coco(file, str(folder), photos, [BoxLabels(NAMES)])
     for photo, its in zip(coco.photos, answers, strict=True):
         coco.add(photo, [its])
@@ -118,6 +118,9 @@ def test_the_figures_are_the_librarys(tmp_path, seed, kind, name):
         ({"segmentation": []}, "mask mAP was not measured: 1 annotations have neither"),
         ({"segmentation": [[0, 0, 1e30, 0, 5, 5]]}, "1 annotations have neither"),
         ({"segmentation": {"size": [5, 5], "counts": [25]}}, "at another size"),
+        ({"segmentation": {"size": [HEIGHT, WIDTH], "counts": [5, 20]}}, "don't add up"),
+        ({"segmentation": {"size": [HEIGHT, WIDTH], "counts": "52"}}, "don't add up"),
+        ({"segmentation": {"size": [HEIGHT, WIDTH], "counts": "zz!"}}, "not COCO's compressed"),
         ({"keypoints": [1, 2, 2]}, "the model gives 17 keypoints, and an annotation 1"),
         ({"keypoints": "none"}, "keypoint mAP was not measured"),
     ],
@@ -129,6 +132,17 @@ def test_an_unusable_annotation_costs_only_its_own_measure(tmp_path, change, not
     figures, coco = scored(tmp_path, stated, answers)
     assert (len(figures), len(coco.notes)) == (4, 1)
     assert note in coco.notes[0]
+
+
+def test_numbers_as_text_ids_as_floats_and_repeated_entries_change_nothing(tmp_path):
+    stated, answers = data_set(0, 8)
+    expected, _ = scored(tmp_path, stated, answers)
+    for each in stated["annotations"]:
+        each |= {key: float(each[key]) for key in ("image_id", "category_id")}
+        each |= {"area": str(each["area"]), "keypoints": [*map(str, each["keypoints"])]}
+    stated |= {key: stated[key] * 2 for key in ("images", "categories")}
+    figures, coco = scored(tmp_path, stated, answers)
+    assert (figures, coco.notes) == (expected, [])
 
 
 def test_a_plain_detector_gets_only_the_boxes_figures(tmp_path):

@@ -3,6 +3,7 @@
 import cProfile
 import json
 import pstats
+from itertools import permutations
 
 import pytest
 
@@ -25,12 +26,25 @@ def calls_for(count, root):
     return pstats.Stats(profile).total_calls
 
 
-def test_merged_files_that_reuse_an_id_are_refused(tmp_path):
-    images = [{"id": 1, "file_name": name} for name in ("a.jpg", "b.jpg")]
-    stated = {"images": images, "categories": [], "annotations": []}
+@pytest.mark.parametrize(("key", "kind"), [("images", "photos"), ("categories", "categories")])
+def test_merged_files_that_reuse_an_id_are_refused(tmp_path, key, kind):
+    entries = [{"id": 1, "file_name": f"{name}.jpg", "name": name} for name in ("dog", "cat")]
+    stated = {"images": [], "categories": [], "annotations": [], key: entries}
     (file := tmp_path / "boxes.json").write_text(json.dumps(stated))
-    with pytest.raises(StartupError, match="several photos have the id '1'"):
-        Coco(file, tmp_path, [str(tmp_path / "b.jpg")], [BoxLabels(("cat",))])
+    with pytest.raises(StartupError, match=f"several {kind} have the id '1'"):
+        Coco(file, tmp_path, [str(tmp_path / "cat.jpg")], [BoxLabels(("cat",))])
+
+
+@pytest.mark.parametrize("names", [*permutations(["caf\xe9.jpg", "cafe\u0301.jpg"])])
+def test_an_accent_may_be_stored_apart_from_its_letter(tmp_path, names):
+    stated = {
+        "images": [{"id": 0, "file_name": names[0]}],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [0, 0, 1, 1]}],
+    }
+    (file := tmp_path / "boxes.json").write_text(json.dumps(stated))
+    photos = [str(tmp_path / names[1])]
+    assert Coco(file, tmp_path, photos, [BoxLabels(("cat",))]).photos == photos
 
 
 def test_ten_times_the_frames_take_ten_times_the_work(tmp_path):

@@ -1,6 +1,7 @@
 """A detector's mean average precision, against annotations in COCO's format."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from faster_coco_eval import mask
-from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from pixrelay.errors import StartupError, quoted
 from pixrelay.evaluation.accuracy import (
@@ -26,47 +26,13 @@ from pixrelay.evaluation.accuracy import (
 from pixrelay.evaluation.agreement import LIKELY, Entry
 from pixrelay.evaluation.average_precision import THRESHOLDS, Matches, MeanAveragePrecision, match
 from pixrelay.evaluation.coco_details import detail_scores
+from pixrelay.evaluation.coco_file import Annotation, Image, read_coco
 from pixrelay.evaluation.names import classes_named
 from pixrelay.imaging.formats import header_of
 from pixrelay.imaging.geometry import EDGES
-from pixrelay.model.config_file import explain
-from pixrelay.model.text_files import read_text
 from pixrelay.tensors import Array
 
-_MOST_BOXES = 100  # for each photo, as in COCO's own evaluation
-
-
-class _Record(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-
-class _Image(_Record):
-    id: str
-    file_name: str
-    width: FiniteFloat | None = None
-    height: FiniteFloat | None = None
-
-
-class _Category(_Record):
-    id: str
-    name: str
-
-
-class _Annotation(_Record):
-    image_id: str
-    category_id: str
-    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-    iscrowd: bool = False
-    # These are checked only if a model needs them, so that odd ones don't spoil the boxes' mAP.
-    area: Any = None
-    segmentation: Any = None
-    keypoints: Any = None
-
-
-class _Annotations(_Record):
-    images: list[_Image]
-    categories: list[_Category]
-    annotations: list[_Annotation]
+_MOST_BOXES = 100  # for each photo, as in results that are submitted to COCO
 
 
 class Coco(Accuracy):
@@ -76,15 +42,7 @@ class Coco(Accuracy):
         self, file: Path, root: str, photos: Sequence[str], models: Sequence[BoxLabels]
     ) -> None:
         super().__init__({"threshold": 0.001, "top_k": _MOST_BOXES})
-        try:
-            stated = _Annotations.model_validate_json(read_text(file))
-        except ValueError as error:
-            raise StartupError(f"{file} is not in COCO's format: {explain(error)}") from None
-        if orphans := {a.image_id for a in stated.annotations} - {i.id for i in stated.images}:
-            raise StartupError(f"{file}: the image {quoted(min(orphans))} is not listed")
-        names = {each.id: each.file_name for each in stated.images}
-        if reused := {each.id for each in stated.images if names[each.id] != each.file_name}:
-            raise StartupError(f"{file}: several photos have the id {quoted(min(reused))}")
+        stated = read_coco(file)
         paths = _paths(stated.images, root, photos)
         if not paths:
             raise StartupError(f"none of the photos that {file} lists is in {root}")
@@ -112,7 +70,7 @@ class Coco(Accuracy):
         known = self._known_categories(file)
         self._numbers = {each.id: n for n, each in enumerate(categories) if n in known}
         self._scope = f", over {len(known)} of {len(used)} categories" * (len(known) < len(used))
-        self._truth: dict[str, list[_Annotation]] = defaultdict(list)
+        self._truth: dict[str, list[Annotation]] = defaultdict(list)
         for each in boxes:
             if each.category_id in self._numbers:
                 self._truth[paths[each.image_id]].append(each)
@@ -204,7 +162,7 @@ def _kept(labels: BoxLabels) -> list[str]:
     return [label if index in kept else "" for index, label in enumerate(labels.detector)]
 
 
-def _overlaps(entries: Sequence[Entry], truth: Sequence[_Annotation]) -> Array:
+def _overlaps(entries: Sequence[Entry], truth: Sequence[Annotation]) -> Array:
     """Each found box's IoU with each true one. For a crowd, it is the share that lies inside."""
     if not (entries and truth):
         return np.zeros((len(entries), len(truth)))
@@ -239,7 +197,7 @@ def _confusions(
     return confusions + [(None, name) for name in left.values()]
 
 
-def _differs(image: _Image, photo: str) -> bool:
+def _differs(image: Image, photo: str) -> bool:
     """Whether the photo was annotated at a size other than its upright size."""
     with suppress(OSError):  # an unreadable photo is reported when it is sent
         if image.width and image.height and (header := header_of(Path(photo).read_bytes())):
@@ -248,15 +206,15 @@ def _differs(image: _Image, photo: str) -> bool:
     return False
 
 
-def _paths(images: list[_Image], root: str, photos: Sequence[str]) -> dict[str, str]:
+def _paths(images: list[Image], root: str, photos: Sequence[str]) -> dict[str, str]:
     """The photos by image id. A `file_name` may be relative to the root or to any other folder."""
     by_name = defaultdict(list)
     for photo in photos:
-        by_name[Path(photo).name].append(photo)
-    by_path = {os.path.relpath(photo, root): [photo] for photo in photos}
+        by_name[_composed(Path(photo).name)].append(photo)
+    by_path = {_composed(os.path.relpath(photo, root)): [photo] for photo in photos}
     paths = {}
     for image in images:
-        written = PureWindowsPath(image.file_name)  # it takes either kind of slash
+        written = PureWindowsPath(_composed(image.file_name))  # it takes either kind of slash
         if len(found := by_path.get(written.as_posix(), by_name[written.name])) > 1:
             raise StartupError(f"{root} has several photos that could be {quoted(image.file_name)}")
         if found:
@@ -264,3 +222,8 @@ def _paths(images: list[_Image], root: str, photos: Sequence[str]) -> dict[str, 
     if len({*paths.values()}) < len(paths):
         raise StartupError(f"several annotated photos have one name, and {root} has only one")
     return paths
+
+
+def _composed(name: str) -> str:
+    """macOS may store an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from faster_coco_eval import mask
@@ -13,21 +13,13 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, TypeAdapter
 from pixrelay.evaluation.accuracy import Measurement
 from pixrelay.evaluation.agreement import Entry
 from pixrelay.evaluation.average_precision import Matches, MeanAveragePrecision, match
+from pixrelay.evaluation.coco_file import Annotation
+from pixrelay.imaging import run_lengths
 from pixrelay.imaging.geometry import MAX_SIDE
 from pixrelay.tensors import Array
 
 _COCO = Params("keypoints")
 _BODY_SHARE = 0.53  # of a box that its object covers, where the annotation states no area
-
-
-class Truth(Protocol):
-    """One annotation. The details are as the file has them."""
-
-    bbox: tuple[float, float, float, float]
-    iscrowd: bool
-    area: Any
-    segmentation: Any
-    keypoints: Any
 
 
 class DetailScore(ABC):
@@ -39,7 +31,7 @@ class DetailScore(ABC):
     overlap: ClassVar[str]
     most_found: ClassVar[int]  # that count, for each photo and category
 
-    def __init__(self, truth: Sequence[Truth], models: int) -> None:
+    def __init__(self, truth: Sequence[Annotation], models: int) -> None:
         self._matches: list[dict[str, Matches]] = [{} for _ in range(models)]
         self._truth, self._is_answered = truth, False
         self._has_failed = False
@@ -50,7 +42,7 @@ class DetailScore(ABC):
         photo: str,
         found: Sequence[tuple[int, Entry]],
         true: Sequence[int],
-        truth: Sequence[Truth],
+        truth: Sequence[Annotation],
     ) -> str | None:
         """`found` has each box's category, best first. Returns a note if the measure ends here."""
         if self._has_failed:
@@ -83,15 +75,15 @@ class DetailScore(ABC):
         first, *others = (MeanAveragePrecision(each, categories) for each in graded)
         return first.measurements(self.name, scope, *others, overlap=self.overlap)
 
-    def _is_ignored(self, truth: Truth) -> bool:
+    def _is_ignored(self, truth: Annotation) -> bool:
         return False
 
     @abstractmethod
-    def _check(self, truth: Sequence[Truth]) -> None:
+    def _check(self, truth: Sequence[Annotation]) -> None:
         """Raises ValueError if an annotation's detail can't be used."""
 
     @abstractmethod
-    def _overlaps(self, found: Sequence[Any], truth: Sequence[Truth]) -> Array:
+    def _overlaps(self, found: Sequence[Any], truth: Sequence[Annotation]) -> Array:
         """Raises ValueError if the two don't fit each other."""
 
 
@@ -110,11 +102,11 @@ _KEYPOINTS = TypeAdapter(list[FiniteFloat] | None)
 class MaskScore(DetailScore):
     key, field, name, overlap, most_found = "mask", "segmentation", "mask mAP", "IoU", 100
 
-    def _check(self, truth: Sequence[Truth]) -> None:
+    def _check(self, truth: Sequence[Annotation]) -> None:
         if bad := sum(not _is_valid(_SEGMENTATION, each.segmentation) for each in truth):
             raise ValueError(f"{bad} annotations have neither polygons nor run lengths")
 
-    def _overlaps(self, found: Sequence[Any], truth: Sequence[Truth]) -> Array:
+    def _overlaps(self, found: Sequence[Any], truth: Sequence[Annotation]) -> Array:
         size = found[0]["size"]
         true = [_encoded(_SEGMENTATION.validate_python(each.segmentation), size) for each in truth]
         return np.asarray(mask.iou(found, true, [int(each.iscrowd) for each in truth]))
@@ -128,7 +120,13 @@ def _encoded(segmentation: Any, size: list[int]) -> Any:
         return mask.segmToRle(whole, width, height)
     if [*segmentation.size] != size:
         raise ValueError(f"a mask was annotated at another size than its photo's, {size}")
-    return mask.segmToRle({"size": size, "counts": segmentation.counts}, width, height)
+    # The library never returns from comparing run lengths that end too soon.
+    stated = {"size": size, "counts": segmentation.counts}
+    if isinstance(segmentation.counts, str):
+        run_lengths.decode(stated)
+    elif sum(segmentation.counts) != height * width:
+        raise ValueError(f"a mask's run lengths don't add up to its size, {width} x {height}")
+    return mask.segmToRle(stated, width, height)
 
 
 class KeypointScore(DetailScore):
@@ -137,19 +135,19 @@ class KeypointScore(DetailScore):
     key, field, name, overlap = "keypoints", "keypoints", "keypoint mAP", "OKS"
     most_found = _COCO.maxDets[-1]
 
-    def _check(self, truth: Sequence[Truth]) -> None:
+    def _check(self, truth: Sequence[Annotation]) -> None:
         if bad := sum(not _is_valid(_KEYPOINTS, each.keypoints) for each in truth):
             raise ValueError(f"{bad} annotations have keypoints that are not a list of numbers")
 
-    def _is_ignored(self, truth: Truth) -> bool:
+    def _is_ignored(self, truth: Annotation) -> bool:
         return not (isinstance(truth.keypoints, list) and any(truth.keypoints[2::3]))
 
-    def _overlaps(self, found: Sequence[Any], truth: Sequence[Truth]) -> Array:
+    def _overlaps(self, found: Sequence[Any], truth: Sequence[Annotation]) -> Array:
         points = np.array([[(point["x"], point["y"]) for point in each] for each in found], float)
         return np.column_stack([_similarities(points, each) for each in truth])
 
 
-def _similarities(found: Array, truth: Truth) -> Array:
+def _similarities(found: Array, truth: Annotation) -> Array:
     """COCO's object keypoint similarity, which goes by the box if no point is labelled."""
     count, (corner, sides) = found.shape[1], np.reshape(truth.bbox, (2, 2))
     stated = np.array(truth.keypoints or [0] * 3 * count, float)
@@ -164,7 +162,7 @@ def _similarities(found: Array, truth: Truth) -> Array:
         counted, offsets = ~counted, found - found.clip(corner - sides, corner + 2 * sides)
     # COCO has measured how much its 17 points vary. For others, this is Ultralytics' choice.
     sigmas = _COCO.kpt_oks_sigmas if count == len(_COCO.kpt_oks_sigmas) else 1 / count
-    area = truth.area if isinstance(truth.area, int | float) else _BODY_SHARE * sides.prod()
+    area = _BODY_SHARE * sides.prod() if truth.area is None else truth.area
     errors = (offsets**2).sum(2) / (2 * sigmas) ** 2 / (area + np.spacing(1)) / 2
     return np.asarray(np.exp(-errors[:, counted]).mean(1))
 
@@ -177,7 +175,7 @@ def _is_valid(form: TypeAdapter[Any], value: Any) -> bool:
     return True
 
 
-def detail_scores(truth: Sequence[Truth], models: int) -> list[DetailScore]:
+def detail_scores(truth: Sequence[Annotation], models: int) -> list[DetailScore]:
     """One for each kind of detail that the annotations have."""
     kinds = MaskScore, KeypointScore
     return [kind(truth, models) for kind in kinds if any(getattr(t, kind.field) for t in truth)]
