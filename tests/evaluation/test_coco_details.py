@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from faster_coco_eval import COCO, COCOeval_faster
 
+from pixrelay.cli.report import Report
+from pixrelay.cli.scoring import Findings
 from pixrelay.evaluation.accuracy import BoxLabels
 from pixrelay.evaluation.coco import Coco
-from pixrelay.imaging.run_lengths import Window, encode
+from pixrelay.imaging.run_lengths import Window, empty, encode
 from tests.evaluation.test_average_precision import NAMES, entry
 
 SIZE = WIDTH, HEIGHT = 60, 50
@@ -78,12 +80,12 @@ def data_set(seed, photos):
     return stated, answers
 
 
-def scored(folder, stated, answers):
+def scored(folder, stated, *answers):
     (file := folder / "instances.json").write_text(json.dumps(stated))
     photos = sorted({str(folder / image["file_name"]) for image in stated["images"]})
-    coco = Coco(file, str(folder), photos, [BoxLabels(NAMES)])
-    for photo, its in zip(coco.photos, answers, strict=True):
-        coco.add(photo, [its])
+    coco = Coco(file, str(folder), photos, [BoxLabels(NAMES)] * len(answers))
+    for photo, *its in zip(coco.photos, *answers, strict=True):
+        coco.add(photo, its)
     return {each.figures[0].measure: each.figures[0].value for each in coco.measurements()}, coco
 
 
@@ -150,3 +152,25 @@ def test_a_plain_detector_gets_only_the_boxes_figures(tmp_path):
     stated["annotations"][0]["segmentation"] = "odd"
     figures, coco = scored(tmp_path, stated, [[entry(0, [0, 0, 9, 9])]] * 3)
     assert ([*figures], coco.notes) == (["mAP at IoU 0.50 to 0.95", "mAP at IoU 0.50"], [])
+
+
+@pytest.mark.parametrize(
+    ("ruined", "measure"),
+    [
+        ({}, None),
+        ({"mask": empty(SIZE)}, "mask mAP"),
+        ({"keypoints": [{"x": 999, "y": 999}] * 17}, "keypoint mAP"),
+        ({"keypoints": [{"x": 0, "y": 0}]}, "keypoint mAP was not measured"),
+    ],
+)
+def test_the_gates_judge_masks_and_keypoints_too(tmp_path, ruined, measure):
+    stated, _ = data_set(0, 40)
+    random = np.random.default_rng(0)
+    truth = [instance(random) for _ in stated["images"]]
+    stated["annotations"] = [annotation(n, *one, random) for n, one in enumerate(truth)]
+    answers = [[answer(*one, random)] for one in truth]
+    _, coco = scored(tmp_path, stated, answers, [[box | ruined for box in its] for its in answers])
+    report = Report(Findings(["old", "new"], accuracy=coco), None, 0.1, 0.2)
+    failed = [line for line in report.as_text().splitlines() if " fails. " in line]
+    assert [measure in line for line in failed] == ([True, True] if measure else [])
+    assert report.has_passed == (not measure)

@@ -17,6 +17,9 @@ class Gate:
         outcome = "passes" if self.verdict == "above" else "fails"
         return f"{self.flag} {self.limit:g} {outcome}. {self.reason}"
 
+    def naming(self, measure: str) -> "Gate":
+        return replace(self, reason=f"{self.reason} This judges the {measure}.")
+
     def on_partial_run(self) -> "Gate":
         return replace(self, verdict="undecided", reason="A partial run decides nothing.")
 

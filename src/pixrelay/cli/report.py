@@ -83,13 +83,20 @@ class Report:
         if min_agreement is not None:
             assert self._agreement
             yield at_least("--min-agreement", min_agreement, self._agreement, "agreement")
-        if min_accuracy is not None:
-            candidate = self._measurements[0].figures[-1]
-            subject = candidate.measure + (" of --against" if self._difference else "")
-            yield at_least("--min-accuracy", min_accuracy, candidate, subject)
-        if drop is not None:
-            assert self._difference
-            yield max_drop(drop, self._difference)
+        gated = [each for each in self._measurements if each.is_gated]
+        for each in gated:
+            candidate = each.figures[-1]
+            if min_accuracy is not None:
+                subject = candidate.measure + (" of --against" if each.difference else "")
+                yield at_least("--min-accuracy", min_accuracy, candidate, subject)
+            if drop is not None:
+                assert each.difference
+                gate = max_drop(drop, each.difference)
+                yield gate.naming(candidate.measure) if len(gated) > 1 else gate
+        for name in self._found.accuracy.unmeasured if self._found.accuracy else ():
+            for flag, limit in (("--min-accuracy", min_accuracy), ("--max-drop", drop)):
+                if limit is not None:
+                    yield Gate(flag, limit, "undecided", f"The {name} was not measured.")
 
     def _checked(self, gate: Gate) -> Gate:
         if self._found.stopped:

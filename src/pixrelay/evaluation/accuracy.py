@@ -41,6 +41,7 @@ class Grade:
 class Measurement:
     figures: list[Figure]  # for each model
     difference: Difference | None = None
+    is_gated: bool = True  # False for a laxer form of another, such as top-5 accuracy
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Accuracy(ABC):
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options  # for each request
         self.notes: list[str] = []  # what the user should know of how the labels were read
+        self.unmeasured: list[str] = []  # measures that apply, but that the labels don't allow
         self.grades: dict[str, list[Grade]] = {}  # by photo, for each model
 
     def add(self, photo: str, answers: Sequence[Any]) -> None:
@@ -76,7 +78,7 @@ class Accuracy(ABC):
 
     @abstractmethod
     def measurements(self) -> list[Measurement]:
-        """The gates judge the first."""
+        """The main one comes first."""
 
     @abstractmethod
     def classes(self) -> list[ClassScore]: ...

@@ -17,7 +17,8 @@ from pixrelay.evaluation.figures import Figure
 from pixrelay.tensors import Array
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)  # the least overlaps that make a match
-_MEASURES = {"0.50 to 0.95": slice(None), "0.50": slice(1)}  # the thresholds that each averages
+_MAIN = "0.50 to 0.95"
+_MEASURES = {_MAIN: slice(None), "0.50": slice(1)}  # the thresholds that each averages
 _RECALLS = np.linspace(0, 1, 101)
 _GROUPS, _STUDENTS_T = 30, 2.045  # for a 95% interval; fewer photos than groups get none
 _HIT, _FALSE, _IGNORED = 1, 0, -1
@@ -74,7 +75,7 @@ class MeanAveragePrecision:
             means = [each._means(thresholds) for each in (self, other) if each]
             figures = [self._figure(measure, each) for each in means]
             difference = self._difference(measure, means[1] - means[0]) if other else None
-            found.append(Measurement(figures, difference))
+            found.append(Measurement(figures, difference, is_gated=span == _MAIN))
         return found
 
     def _figure(self, measure: str, means: Array) -> Figure:

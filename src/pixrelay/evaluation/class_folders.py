@@ -62,7 +62,7 @@ class ClassFolders(Accuracy):
                 hits = [[ranks[photo] < top for photo in self.grades] for ranks in self._ranks]
                 figures = [share(measure, [(hit, 1) for hit in each]) for each in hits]
                 difference = paired_shares(measure, *hits) if len(hits) == 2 else None
-                found.append(Measurement(figures, difference))
+                found.append(Measurement(figures, difference, is_gated=top == 1))
         return found
 
     def classes(self) -> list[ClassScore]:

@@ -91,6 +91,7 @@ class Coco(Accuracy):
         for detail in self._details:
             if note := detail.add(side, photo, [*zip(found, entries, strict=True)], true, truth):
                 self.notes.append(note)
+                self.unmeasured.append(detail.name)
 
         likely = [self._names[n] for n, score in zip(found, scores, strict=True) if score > LIKELY]
         names = [self._names[number] for number in true]

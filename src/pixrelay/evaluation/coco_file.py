@@ -59,7 +59,7 @@ class DataSet(_Record):
     annotations: list[Annotation]
 
 
-_Listed = TypeVar("_Listed", Image, Category)
+_Listed = TypeVar("_Listed", bound=Image | Category)
 
 
 def read_coco(file: Path) -> DataSet:
