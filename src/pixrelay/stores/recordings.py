@@ -20,7 +20,7 @@ EVERY_FILE = "*/????-??-??/*"  # as a glob
 
 _STEM = r"\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{16}"
 _ANSWERS = re.compile(_STEM + re.escape(ANSWERS_SUFFIX))
-_PHOTO = re.compile(rf"(?:^|/)(\d{{4}}-\d\d-\d\d/{_STEM}\.\w+)\Z", re.ASCII)
+_PHOTO = re.compile(rf"(?:^|/)(\d{{4}}-\d\d-\d\d/{_STEM}\.\w{{3,4}})\Z", re.ASCII)
 _UNSAFE = re.compile(r"^\Z|^[._-]|[^A-Za-z0-9._-]")
 _LONGEST_NAME = 100
 
