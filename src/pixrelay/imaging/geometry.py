@@ -6,12 +6,14 @@ turn it afterwards, so every rounding here repeats one of torchvision's or timm'
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from pixrelay.imaging.recipe import CROP_RATIO, Recipe
 from pixrelay.tensors import Array
+
+T = TypeVar("T")
 
 EDGES = ("xmin", "ymin", "xmax", "ymax")  # of a box
 Rectangle = tuple[int, int, int, int]  # those edges, in whole pixels
@@ -55,7 +57,7 @@ class Placement(NamedTuple):
 
     @property
     def upright_size(self) -> tuple[int, int]:
-        return self.size[::-1] if self.turn > 4 else self.size
+        return turned(self.size, self.turn)
 
     def boxes_to_photo(self, boxes: Array) -> Array:
         """Rows of xmin, ymin, xmax and ymax, in the upright photo and cut at its edges."""
@@ -97,8 +99,8 @@ def overlaps(box: Array, others: Array, *, of_smaller: bool = False) -> Array:
     return shares
 
 
-def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
-    """A stored image's upright size, or the reverse."""
+def turned(size: tuple[T, T], orientation: int) -> tuple[T, T]:
+    """A stored image's upright size, or the reverse. It also turns any other pair of x and y."""
     return size[::-1] if orientation > 4 else size
 
 
@@ -114,7 +116,7 @@ def as_stored(rectangle: Rectangle, upright: tuple[int, int], orientation: int) 
 
 @lru_cache(256)  # cameras make few sizes
 def place(stored: tuple[int, int], orientation: int, recipe: Recipe) -> Placement:
-    width, height = stored[::-1] if orientation > 4 and recipe.upright else stored
+    width, height = turned(stored, orientation) if recipe.upright else stored
     across, down = _scaled_size(width, height, recipe)
     tensor = (across, down) if recipe.varies else recipe.size[::-1]
     corner = _corner(across, tensor[0], recipe), _corner(down, tensor[1], recipe)
@@ -134,13 +136,12 @@ def _corner(scaled: int, wanted: int, recipe: Recipe) -> int:
 @lru_cache(256)
 def window(stored: tuple[int, int], orientation: int, recipe: Recipe) -> tuple[Span, Span]:
     """The spans along the stored x and y. They fall short of the recipe's size where it pads."""
-    sideways = orientation > 4
-    width, height = stored[::-1] if sideways else stored
+    width, height = turned(stored, orientation)
     scaled_width, scaled_height = _scaled_size(width, height, recipe)
     down, across = (scaled_height, scaled_width) if recipe.varies else recipe.size
     x = _span(width, scaled_width, across, orientation in _REVERSE_X, recipe)
     y = _span(height, scaled_height, down, orientation in _REVERSE_Y, recipe)
-    return (y, x) if sideways else (x, y)
+    return turned((x, y), orientation)
 
 
 def _span(source: int, scaled: int, wanted: int, reverse: bool, recipe: Recipe) -> Span:
