@@ -94,15 +94,17 @@ class Account(Budget):
         self._state.unclaimed = 0
         self._others = [each for each in shared_state.all_processes if each is not self._state]
         take_baseline()
-        super().__init__(self._most(), "--memory-limit")
+        super().__init__(0, "--memory-limit")
+        self._divide()
 
     @property
     def held(self) -> int:
-        return self._held
+        """It is kept in shared memory, where the command's other processes read it."""
+        return self._state.claimed  # type: ignore[no-any-return]
 
     @held.setter
     def held(self, size: int) -> None:
-        self._held = self._state.claimed = size
+        self._state.claimed = size
 
     def check_size(self, claim: float) -> None:
         if claim > self.largest:
@@ -121,7 +123,7 @@ class Account(Budget):
             self._measure()
         guaranteed = self._guaranteed
         beyond = sum(max(0, each.claimed + each.unclaimed - guaranteed) for each in self._others)
-        return self.size - self.held - int(self._state.unclaimed) - beyond
+        return self.size - int(self._state.claimed + self._state.unclaimed) - beyond
 
     def settle(self) -> None:
         """Takes the current RSS as the idle baseline. Call it once models have come or gone."""
@@ -147,11 +149,11 @@ class Account(Budget):
                 await asyncio.to_thread(malloc.trim)
             self._measure()
 
-    def _most(self) -> float:
-        """What this process may hold while the others need no more than they are guaranteed."""
+    def _divide(self) -> None:
+        """Sets each process's guaranteed part. This one may hold all but the others' parts."""
         share, others = max(self._for_requests(), _MIN_SIZE), len(self._others)
         self._guaranteed = max(share * _GUARANTEED, _MIN_SIZE)
-        return share + others * (share - self._guaranteed) if share < math.inf else share
+        self.resize(share + others * (share - self._guaranteed) if share < math.inf else share)
 
     def _for_requests(self) -> float:
         """An equal share of what the idle processes leave."""
@@ -166,7 +168,7 @@ class Account(Budget):
         # Requests may have been in flight when the baseline was taken, so it can still fall.
         if (rss := malloc.resident()) < self._state.idle_rss or self._is_loading:
             self._state.idle_rss = rss
-        self.resize(self._most())
+        self._divide()
         self._newly_claimed, in_use = 0, self._rss_above_idle()
         # Claims overestimate, so large ones would hide memory that a model or hook has kept.
         # Measure that while little is claimed.

@@ -68,7 +68,8 @@ class Claim:
         """Sets the size with no check. Use it to shrink, or for memory that is already in use."""
         budget = self._budget
         counted = int(min(max(0, size - self._prepaid), budget.largest))
-        budget.held += counted - self.counted
+        if counted != self.counted:  # often it is the same, and an Account's `held` is a property
+            budget.held += counted - self.counted
         self.size, self.counted = size, counted
 
     def __enter__(self) -> "Claim":
