@@ -16,7 +16,6 @@ from urllib.parse import quote
 from pixrelay.errors import BadInputError, OverloadedError, StaleModelError, quoted
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol import headers as names
-from pixrelay.resolver.pipelines import Member
 from pixrelay.serving.admission import Ticket
 
 _SAFE_ID = re.compile(r"[ -~]{1,128}")  # it is echoed in a header and written to logs
@@ -44,7 +43,6 @@ class Call:
         self.asked_version = ""
         self.version = self.digest = ""  # of the model that answers, if known
         self.members: tuple[str, ...] = ()  # of a pipeline, each as NAME/VERSION
-        self.chosen_members: tuple[Member, ...] = ()  # the same, where this service runs it
         self.regions: dict[str, int] = {}  # how many tiles and crops its photos have needed
         self.started = started or monotonic()
         self.deadline = self.started + timeout

@@ -10,6 +10,7 @@ from pixrelay.model.config_file import has_hooks, hook_for
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol import handler
+from pixrelay.resolver.pipelines import Member
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.handler_model import HandlerModel
 from pixrelay.serving.hooked_model import HookedModel
@@ -87,8 +88,11 @@ class Composer:
         return self._with_hooks(servable, own_hooks)
 
     def pipeline(self, info: ModelInfo, models: Models, own_hooks: Hooks | None = None) -> Servable:
-        steps = Steps(info, models, self._scanner, self._preprocessor_for)
-        return PipelineModel(self._with_hooks(steps, own_hooks), models)
+        def steps_with(*members: Member) -> Servable:
+            steps = Steps(info, members, models, self._scanner, self._preprocessor_for)
+            return self._with_hooks(steps, own_hooks)
+
+        return PipelineModel(steps_with, models)
 
     def _with_hooks(self, servable: Servable, own_hooks: Hooks | None) -> Servable:
         info = servable.info

@@ -5,7 +5,7 @@ other to load. Crops are cut to the second model's size while the photo is in me
 request's crops then go to that model together.
 
 A hook hands on one photo at a time. So `PipelineModel` chooses the two versions outside the hook,
-once for a request, and `Steps` does the work inside it.
+once for a request, and makes the `Steps` that use them inside it.
 """
 
 import math
@@ -36,13 +36,15 @@ _FOR_CROPS = Request({}, wants=Wants.ANSWERS, lone=True)
 
 
 class PipelineModel(Servable):
-    def __init__(self, steps: Servable, models: Models) -> None:
-        super().__init__(steps.info, steps)
-        self._steps = steps
+    def __init__(self, steps_with: Callable[..., Servable], models: Models) -> None:
+        """`steps_with` takes the two members, and gives their `Steps` inside any hook."""
+        self._parser = steps_with()  # a request is parsed before its members are chosen
+        super().__init__(self._parser.info, self._parser)
+        self._steps_with = steps_with
         self._models = models
 
     async def parse(self, call: Call, text: Instances | Body) -> Decoded:
-        return await self._steps.parse(call, text)
+        return await self._parser.parse(call, text)
 
     async def predict(self, call: Call, request: Request) -> Reply:
         """Starts again if one of the models is replaced meanwhile, so no answer mixes versions."""
@@ -51,9 +53,8 @@ class PipelineModel(Servable):
         for _ in range(_MAX_ATTEMPTS):
             members = await members_of(self.info, self._models, call.headers, draws=draws)
             call.route_to(info := with_members(self.info, *members))
-            call.chosen_members = members
             with suppress(StaleModelError):
-                return replace(await self._steps.predict(call, request), info=info)
+                return replace(await self._steps_with(*members).predict(call, request), info=info)
         raise UnavailableError("the pipeline's models are being replaced; retry soon")
 
 
@@ -61,6 +62,7 @@ class Steps(Servable):
     def __init__(
         self,
         info: ModelInfo,
+        members: tuple[Member, ...],
         models: Models,
         scanner: Scanner,
         preprocessor_for: Callable[[ModelInfo], Preprocessor],
@@ -68,12 +70,13 @@ class Steps(Servable):
         assert info.pipeline
         super().__init__(info, None)
         self._pipeline = info.pipeline
+        self._members = members
         self._models = models
         self._scanner = scanner
         self._preprocessor_for = preprocessor_for
 
     async def predict(self, call: Call, request: Request) -> Reply:
-        detector, second = call.chosen_members
+        detector, second = self._members
         recipe, preprocessor = second.info.recipe, self._preprocessor_for(second.info)
         assert recipe
         await self._check_options(call, request.options, second)
