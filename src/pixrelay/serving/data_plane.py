@@ -88,9 +88,8 @@ class DataPlane:
 
         Returns what to call once the reply has been sent or its connection has closed.
         """
-        (ticket := Ticket(self.admission)).reset_to(
-            2 * size, buffered=size
-        )  # the transport has a copy
+        ticket = Ticket(self.admission)
+        ticket.reset_to(2 * size, buffered=size)  # the transport has a copy
         timer = asyncio.get_running_loop().call_later(self.settings.request_timeout, drop)
 
         def release() -> None:

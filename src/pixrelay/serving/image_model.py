@@ -15,8 +15,7 @@ from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_BINARY, offload_if
-from pixrelay.protocol import v1
-from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.protocol.request import Reply, Request
 from pixrelay.protocol.texts import is_text, no_text_tower
 from pixrelay.resolver.recipes import how_to_state_one
 from pixrelay.serving.admission import BUFFER_COPIES, BYTES_AS_TEXT, OUTPUT_COPIES
@@ -24,7 +23,14 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import Photos, Picture
 from pixrelay.serving.pixels import PIXELS, normalised
-from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
+from pixrelay.serving.servable import (
+    RemoteRunner,
+    Runner,
+    Servable,
+    listed_payloads,
+    make_answers,
+    one_answer_if_bare,
+)
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
@@ -76,13 +82,7 @@ class ImageModel(Servable):
             reply = await self._predict_payloads(call, request, task, name, self.info.recipe)
         else:
             reply = await self._predict_tensors(call, request, task, name)
-        if request.lone and request.wants is Wants.ANSWERS:  # a bare body gets exactly one answer
-            rows = row_count(reply.outputs) if reply.outputs else len(reply.answers)
-            if name is None:
-                reply.answers = [v1.rows_of(reply.outputs)]
-            elif not request.inputs[name].size == rows == 1:
-                reply.answers = [reply.answers]  # the body was JSON with several images
-        return reply
+        return one_answer_if_bare(request, reply, name)
 
     async def predict_pictures(
         self, call: Call, pictures: Sequence[Picture], request: Request

@@ -18,9 +18,8 @@ from pixrelay.serving.texts import TextEncoder
 from pixrelay.tasks.zero_shot import MAX_LABELS
 from pixrelay.tensors import Array
 
-_LABELS_AT_ONCE = (
-    16  # each part is cached at once, so a list that times out gets further on a retry
-)
+# Each part is cached when it is done, so a list that times out gets further on a retry.
+_LABELS_AT_ONCE = 16
 
 
 class LabelVectors:

@@ -25,7 +25,7 @@ from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import image_in
-from pixrelay.serving.servable import Servable, listed_payloads
+from pixrelay.serving.servable import Servable, listed_payloads, one_answer_if_bare
 from pixrelay.serving.split import WINDOW, in_parts
 from pixrelay.tasks.detection import Detection
 from pixrelay.tasks.tiles import Entry, Found, Tiling, merged, merging_memory
@@ -60,11 +60,8 @@ class Scan:
     ) -> None:
         """With `classes`, only their boxes are kept."""
         self._scanner, self._call, self._request = scanner, call, request
-        self._task, self._tiling, self._classes = (
-            Detection(options),
-            Tiling.asked_in(options),
-            classes,
-        )
+        self._task, self._tiling = Detection(options), Tiling.asked_in(options)
+        self._classes = classes
         (self._name, payloads), *others = request.inputs.items()
         if others or payloads.dtype != object:
             raise BadInputError("tiles and pipelines take only photos, as image files")
@@ -93,7 +90,7 @@ class Scan:
             decode = partial(self._decode, self._files[index], backgrounds)
             try:
                 async with self._scanner.decoders.holding(ticket, size, decode) as photo:
-                    boxes = await self._boxes(detector, step, index, photo, window)
+                    boxes = await self._boxes(detector, step, index, photo, window, for_one)
                     if on_boxes:
                         await on_boxes(photo, boxes)
                     return boxes
@@ -102,12 +99,10 @@ class Scan:
 
         # One photo's tiles keep the detector busy, and a second photo would only take memory.
         answers = await in_parts(len(self._files), 1, scan, WINDOW // window)
-        # A bare body gets exactly one answer, even if it is JSON with several images.
-        is_nested = self._request.lone and self._request.wants is Wants.ANSWERS and answers[1:]
-        reply = Reply(detector.info, answers=[answers] if is_nested else answers, crops=self._crops)
+        reply = Reply(detector.info, answers=answers, crops=self._crops)
         # For a hook. No one tensor stands for the photo, so the photo is its own.
         reply.placements = {at: Placement.of_tensor(*h.size) for at, h in enumerate(headers)}
-        return reply
+        return one_answer_if_bare(self._request, reply, self._name)
 
     def count(self, kind: str, more: int, advice: str) -> None:
         """Counts tiles or crops on the call, since a hook makes a scan of each photo."""
@@ -139,9 +134,16 @@ class Scan:
         return headers
 
     async def _boxes(
-        self, detector: Servable, step: Call, index: int, photo: DecodedPhoto, window: int
+        self,
+        detector: Servable,
+        step: Call,
+        index: int,
+        photo: DecodedPhoto,
+        window: int,
+        for_one: int,
     ) -> list[Entry]:
-        admission, for_one = step.ticket.admission, working_memory(detector.info)
+        """Looks at `window` tiles at once. `for_one` bytes are already claimed for each of them."""
+        admission = step.ticket.admission
 
         async def look(rectangle: Rectangle) -> list[Entry]:
             # A box that one level tips over the threshold changes what its neighbours merge into.

@@ -18,7 +18,7 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.photos import Picture
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
-from pixrelay.tensors import Array, JsonText, Tensors, element_total
+from pixrelay.tensors import Array, JsonText, Tensors, element_total, row_count
 
 
 class Runner(ABC):
@@ -125,6 +125,17 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
     if tensor.size > most:
         raise LimitError(f"{tensor.size} images in a request; the limit is {most} (--max-images)")
     return list(tensor.flat)
+
+
+def one_answer_if_bare(request: Request, reply: Reply, payloads: str | None) -> Reply:
+    """A bare body gets exactly one answer, even if it is JSON with several images or rows."""
+    if request.lone and request.wants is Wants.ANSWERS:
+        rows = row_count(reply.outputs) if reply.outputs else len(reply.answers)
+        if payloads is None:
+            reply.answers = [v1.rows_of(reply.outputs)]
+        elif not request.inputs[payloads].size == rows == 1:
+            reply.answers = [reply.answers]
+    return reply
 
 
 async def make_answers(call: Call, task: Task, reply: Reply) -> Any:
