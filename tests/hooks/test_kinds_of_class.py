@@ -7,7 +7,9 @@ import pytest
 
 from pixrelay.errors import StartupError
 from pixrelay.serving.hooks import Hooks
-from tests.support.requests import ok, png, v1_base64, v1_tensor, v2_binary, v2_grpc
+from tests.repository.in_process import in_a_loop
+from tests.support.in_process import serving
+from tests.support.requests import b64, ok, png, v1_base64, v1_tensor, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, running, transformer_for
 
 
@@ -36,6 +38,23 @@ def test_preprocess_may_make_several_inputs_of_a_file(tmp_path):
     with running("predictor", "--engine", "torch", model, "--preprocess", hook) as front:
         reply = ok(front.http.post("/v1/models/tinted:predict", content=png("blue")))
     assert reply["predictions"] == [{"colour": [0, 0, 2], "brightest": 2}]
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "def preprocess(self, body, state, collect): return [body, [2]]",
+        "def postprocess(self, data, state, collect): return 'mine'",
+    ],
+)
+@in_a_loop
+async def test_a_second_input_is_never_dropped_and_never_skips_the_hook(tmp_path, method):
+    model, hook = "tinted=tests/protocol/models.py:Tinted", written(tmp_path, method)
+    async with serving(model, engine="torch", preprocess=hook) as (plane, http):
+        photo, other = (spec.name for spec in (await plane.model_info("tinted", "", {})).inputs)
+        body = {"instances": [{photo: {"b64": b64(png("blue"))}, other: [5]}]}
+        reply = await http.post("/v1/models/tinted:predict", json=body)
+    assert (reply.status_code, "with no other input" in reply.text) == (400, True)
 
 
 def test_preprocess_alone_keeps_the_built_in_answer(tiny_fronts, tmp_path):

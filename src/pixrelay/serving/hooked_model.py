@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from pixrelay.errors import BadInputError, HookError, PixrelayError, StartupError
+from pixrelay.errors import BadInputError, HookError, PixrelayError, StartupError, quoted
 from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
@@ -68,7 +68,14 @@ class HookedModel(Servable):
         inputs, name = request.inputs, self.payload_input(request.inputs)
         task = await self.task_for(call, request.task_options)
         wants_answers = request.wants_answers(has_payloads=name is not None)
-        if name is not None and wants_answers and len(inputs) == 1:
+        takes_payloads = name is not None and (not self._inner or self._hooks.has("preprocess"))
+        if name is not None and len(inputs) > 1:
+            if takes_payloads or (wants_answers and self._hooks.has("postprocess")):
+                raise BadInputError(
+                    f"the model's hook takes one payload at a time, so send {quoted(name)} with no "
+                    "other input; preprocess may return the others"
+                )
+        elif name is not None and wants_answers:
             replies = await self._each(call, request, name, self._answer)
             crops = dict(enumerate(reply.crops[0] for reply in replies if len(reply.crops) == 1))
             reply = Reply(self.info, answers=[each.answers[0] for each in replies], crops=crops)
@@ -77,24 +84,18 @@ class HookedModel(Servable):
                 for_tensors = request._replace(wants=Wants.TENSORS)
                 reply.outputs = (await self.predict(call, for_tensors)).outputs
             return reply
-        if self._inner and not (name is not None and self._hooks.has("preprocess")):
+        if self._inner and not takes_payloads:
             return await self._inner.predict(call, request)
 
-        if wants_answers and self._has_tiles(request.options):
-            raise BadInputError("tile: tiles take only photos, and no other input")
         if name is None:
             value, about = hook_values.from_tensors(inputs), self._about(call, request)
             result = await self._hooks.run("process", call, value, {}, about)
         else:
             result = await self._each(call, request, name, self._tensors)
-        reply = Reply(self.info)
         if self._inner:
-            reply.outputs = await join([each.outputs for each in result])
-            placements = (p for each in result for _, p in sorted(each.placements.items()))
-            reply.placements = dict(enumerate(placements))
-        else:
-            reply.outputs = await offload_if(True, hook_values.to_outputs, result)
-            call.ticket.claim(OUTPUT_COPIES * byte_total(reply.outputs))
+            return Reply(self.info, await join([each.outputs for each in result]))
+        reply = Reply(self.info, await offload_if(True, hook_values.to_outputs, result))
+        call.ticket.claim(OUTPUT_COPIES * byte_total(reply.outputs))
         if wants_answers:
             reply.answers = await make_answers(call, task, reply)
         return reply
