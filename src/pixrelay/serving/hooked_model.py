@@ -14,7 +14,7 @@ from pixrelay.imaging.payload import unwrap_base64
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import LARGE_TEXT, offload_if
 from pixrelay.protocol import jsontext, v1
-from pixrelay.protocol.options import Options, from_envelope
+from pixrelay.protocol.options import from_envelope
 from pixrelay.protocol.request import Body, Instances, Reply, Request, Wants
 from pixrelay.serving import hook_values
 from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES
@@ -24,6 +24,7 @@ from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.keys import Keys
 from pixrelay.serving.servable import Servable, listed_payloads, make_answers
 from pixrelay.serving.split import in_parts, join
+from pixrelay.serving.tiled_model import uses_tiles
 from pixrelay.settings import ServerSettings
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
@@ -120,13 +121,12 @@ class HookedModel(Servable):
         # No output becomes text if postprocess takes them as arrays, or if they become a mask.
         binary = self._reads_outputs or self._is_spatial
         options = {**options, **outer.options}
-        # A hook may have a `tile` of its own, which it reads from `request` or from the body.
-        unseen = outer.options if hooks.has("preprocess") else options
-        if self._reads_outputs and not hooks.taking_request and self._has_tiles(unseen):
-            raise BadInputError("tile: the model's hook reads raw outputs, and tiles have none")
         request = Request(
             inputs, binary=binary, wants=self._wants, options=options, crops=outer.crops, lone=True
         )
+        if self._inner and self._reads_outputs and not hooks.taking_request:
+            # Refuse a `tile` that the hook can't read itself, from `request` or from the body.
+            uses_tiles(self.info, request, outer.options if hooks.has("preprocess") else options)
         task = await self.task_for(call, options)
         state: State = {}
         if self._inner and inputs:
@@ -153,11 +153,6 @@ class HookedModel(Servable):
         call.ticket.claim(BUFFER_COPIES * len(answer))
         return replace(reply, outputs={}, answers=[answer])
 
-    def _has_tiles(self, options: Options) -> bool:
-        options = {**self.info.tiling, **options}
-        is_detector = self._inner and self.info.task == "detection"
-        return bool(is_detector and "tile" in options and Tiling.asked_in(options))
-
     async def _one_answer(self, call: Call, task: Task, reply: Reply) -> Any:
         """The task's answer for a payload. It is a list if the payload became several images."""
         answers = await make_answers(call, task, reply) if reply.answers is None else reply.answers
@@ -178,10 +173,7 @@ class HookedModel(Servable):
             inputs = await offload_if(heavy, hook_values.to_inputs, value, self.specs)
             with call.ticket.borrow() as claim:
                 await call.when_there_is_room(claim.grow, BUFFER_COPIES * byte_total(inputs))
-                # Stated as options, the config's tiles refuse a tensor instead of passing it.
-                options = {**self.info.tiling, **request.options}
-                sent = request._replace(inputs=inputs, options=options)
-                result = await self._inner.predict(call, sent)
+                result = await self._inner.predict(call, request._replace(inputs=inputs))
         else:
             result = await self._hooks.run("process", call, value, state, about)
         call.preprocessed.pop(key, None)
