@@ -23,14 +23,7 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import Photos, Picture
 from pixrelay.serving.pixels import PIXELS, normalised
-from pixrelay.serving.servable import (
-    RemoteRunner,
-    Runner,
-    Servable,
-    listed_payloads,
-    make_answers,
-    one_answer_if_bare,
-)
+from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task
@@ -79,29 +72,24 @@ class ImageModel(Servable):
         task = await self.task_for(call, request.task_options)
         name = self.payload_input(request.inputs)
         if name is not None and self.info.recipe:
-            reply = await self._predict_payloads(call, request, task, name, self.info.recipe)
+            reply = await self._predict_payloads(call, request, task, name)
         else:
             reply = await self._predict_tensors(call, request, task, name)
-        return one_answer_if_bare(request, reply, name)
+        return self.one_answer_if_bare(request, reply)
 
     async def predict_pictures(
         self, call: Call, pictures: Sequence[Picture], request: Request
     ) -> Reply:
-        assert self.info.recipe
         task = await self.task_for(call, request.options)
-        photos = self._photos(pictures, request, "", self.info.recipe, Reply(self.info))
-        return await self._predict_photos(call, task, photos, {})
+        return await self._predict_photos(call, task, self._photos(pictures, request, ""), {})
 
-    async def _predict_payloads(
-        self, call: Call, request: Request, task: Task, name: str, recipe: Recipe
-    ) -> Reply:
+    async def _predict_payloads(self, call: Call, request: Request, task: Task, name: str) -> Reply:
         files = listed_payloads(request.inputs[name], self._max_images)
         for index, file in enumerate(files):
             if is_text(file):
                 raise request.locate(no_text_tower(self.info), name, index)
         others = self._companions(request.inputs, name, len(files))
-        photos = self._photos(files, request, name, recipe, Reply(self.info))
-        return await self._predict_photos(call, task, photos, others)
+        return await self._predict_photos(call, task, self._photos(files, request, name), others)
 
     async def _predict_photos(
         self, call: Call, task: Task, photos: Photos, others: Tensors
@@ -137,9 +125,9 @@ class ImageModel(Servable):
             reply.outputs = {}
         return reply
 
-    def _photos(
-        self, files: Sequence[Picture], request: Request, name: str, recipe: Recipe, reply: Reply
-    ) -> Photos:
+    def _photos(self, files: Sequence[Picture], request: Request, name: str) -> Photos:
+        recipe, reply = self.info.recipe, Reply(self.info)
+        assert recipe
         return Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
 
     async def _run_photos(self, call: Call, photos: Photos, others: Tensors) -> Tensors:

@@ -81,9 +81,8 @@ class Steps(Servable):
         assert recipe
         await self._check_options(call, request.options, second)
         options = {**detector.info.tiling, **self.info.tiling, **request.options}
-        scan = Scan(
-            self._scanner, call, request, options, kept_classes(self._pipeline, detector.info)
-        )
+        classes = kept_classes(self._pipeline, detector.info)
+        scan = Scan(self._scanner, call, request, detector.info, options, classes)
         entries: list[Entry] = []
         crops: list[Prepared] = []
 

@@ -25,7 +25,7 @@ from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.photos import image_in
-from pixrelay.serving.servable import Servable, listed_payloads, one_answer_if_bare
+from pixrelay.serving.servable import Servable, listed_payloads
 from pixrelay.serving.split import WINDOW, in_parts
 from pixrelay.tasks.detection import Detection
 from pixrelay.tasks.tiles import Entry, Found, Tiling, merged, merging_memory
@@ -55,6 +55,7 @@ class Scan:
         scanner: Scanner,
         call: Call,
         request: Request,
+        detector: ModelInfo,
         options: Options,
         classes: Collection[int] = (),
     ) -> None:
@@ -70,6 +71,9 @@ class Scan:
             options = {**options, "top_k": str(_MOST_IN_A_REGION)}
         self._of_region = Request({}, wants=Wants.ANSWERS, options=options, lone=True)
         self._crops: dict[int, bytes] = {}
+        self._for_one = working_memory(detector)  # bytes for each tile
+        fitting = call.ticket.admission.account.largest * _SHARE_FOR_TILES / self._for_one
+        self._window = max(1, int(min(WINDOW, fitting))) if self._tiling else 1  # tiles at once
 
     async def run(
         self, detector: Servable, step: Call, on_boxes: OnBoxes | None = None, *also_for: Recipe
@@ -81,16 +85,13 @@ class Scan:
         if self._tiling:
             tiles = sum(self._tiling.count(header.size) for header in headers)
             self.count("tiles", tiles, "Each whole photo counts as one. Give a larger tile")
-        ticket, for_one = self._call.ticket, working_memory(detector.info)
-        fitting = min(WINDOW, ticket.admission.account.largest * _SHARE_FOR_TILES / for_one)
-        window = max(1, int(fitting)) if self._tiling else 1
 
         async def scan(index: int, _: int) -> list[Entry]:
-            size = headers[index].memory + window * for_one
+            size = headers[index].memory + self._window * self._for_one
             decode = partial(self._decode, self._files[index], backgrounds)
             try:
-                async with self._scanner.decoders.holding(ticket, size, decode) as photo:
-                    boxes = await self._boxes(detector, step, index, photo, window, for_one)
+                async with self._scanner.decoders.holding(self._call.ticket, size, decode) as photo:
+                    boxes = await self._boxes(detector, step, index, photo)
                     if on_boxes:
                         await on_boxes(photo, boxes)
                     return boxes
@@ -98,11 +99,11 @@ class Scan:
                 raise self._request.locate(error, self._name, index) from None
 
         # One photo's tiles keep the detector busy, and a second photo would only take memory.
-        answers = await in_parts(len(self._files), 1, scan, WINDOW // window)
+        answers = await in_parts(len(self._files), 1, scan, WINDOW // self._window)
         reply = Reply(detector.info, answers=answers, crops=self._crops)
         # For a hook. No one tensor stands for the photo, so the photo is its own.
         reply.placements = {at: Placement.of_tensor(*h.size) for at, h in enumerate(headers)}
-        return one_answer_if_bare(self._request, reply, self._name)
+        return detector.one_answer_if_bare(self._request, reply)
 
     def count(self, kind: str, more: int, advice: str) -> None:
         """Counts tiles or crops on the call, since a hook makes a scan of each photo."""
@@ -134,16 +135,9 @@ class Scan:
         return headers
 
     async def _boxes(
-        self,
-        detector: Servable,
-        step: Call,
-        index: int,
-        photo: DecodedPhoto,
-        window: int,
-        for_one: int,
+        self, detector: Servable, step: Call, index: int, photo: DecodedPhoto
     ) -> list[Entry]:
-        """Looks at `window` tiles at once. `for_one` bytes are already claimed for each of them."""
-        admission = step.ticket.admission
+        admission, for_one, window = step.ticket.admission, self._for_one, self._window
 
         async def look(rectangle: Rectangle) -> list[Entry]:
             # A box that one level tips over the threshold changes what its neighbours merge into.

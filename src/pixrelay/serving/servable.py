@@ -118,6 +118,16 @@ class Servable(ABC):
         name = self.specs[0].name if self.specs and len(inputs) > 1 else next(iter(inputs))
         return name if name in inputs and inputs[name].dtype == object else None
 
+    def one_answer_if_bare(self, request: Request, reply: Reply) -> Reply:
+        """A bare body gets exactly one answer, even if it is JSON with several images or rows."""
+        if request.lone and request.wants is Wants.ANSWERS:
+            rows = row_count(reply.outputs) if reply.outputs else len(reply.answers)
+            if (name := self.payload_input(request.inputs)) is None:
+                reply.answers = [v1.rows_of(reply.outputs)]
+            elif not request.inputs[name].size == rows == 1:
+                reply.answers = [reply.answers]
+        return reply
+
 
 def listed_payloads(tensor: Array, most: int) -> list[bytes]:
     if not tensor.size:
@@ -125,17 +135,6 @@ def listed_payloads(tensor: Array, most: int) -> list[bytes]:
     if tensor.size > most:
         raise LimitError(f"{tensor.size} images in a request; the limit is {most} (--max-images)")
     return list(tensor.flat)
-
-
-def one_answer_if_bare(request: Request, reply: Reply, payloads: str | None) -> Reply:
-    """A bare body gets exactly one answer, even if it is JSON with several images or rows."""
-    if request.lone and request.wants is Wants.ANSWERS:
-        rows = row_count(reply.outputs) if reply.outputs else len(reply.answers)
-        if payloads is None:
-            reply.answers = [v1.rows_of(reply.outputs)]
-        elif not request.inputs[payloads].size == rows == 1:
-            reply.answers = [reply.answers]
-    return reply
 
 
 async def make_answers(call: Call, task: Task, reply: Reply) -> Any:

@@ -25,7 +25,8 @@ class TiledModel(Servable):
         # A hook may read an option of that name itself.
         asked = request.task_options if self.info.has_custom_io else request.options
         if uses_tiles(self.info, request, options := {**defaults, **asked}):
-            return await Scan(self._scanner, call, request, options).run(self._detector, call)
+            scan = Scan(self._scanner, call, request, self.info, options)
+            return await scan.run(self._detector, call)
         return await self._detector.predict(call, request)
 
 

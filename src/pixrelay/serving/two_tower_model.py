@@ -3,7 +3,6 @@
 from typing import Any
 
 from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
-from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.facts import TextTower
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options
 from pixrelay.protocol.request import Reply, Request
@@ -35,12 +34,10 @@ class TwoTowerModel(ImageModel):
         task.label_vectors = await self._labels.of(call, texts)
         return task
 
-    async def _predict_payloads(
-        self, call: Call, request: Request, task: Task, name: str, recipe: Recipe
-    ) -> Reply:
+    async def _predict_payloads(self, call: Call, request: Request, task: Task, name: str) -> Reply:
         payloads = listed_payloads(request.inputs[name], self._max_images)
         if not (indexes := [index for index, each in enumerate(payloads) if is_text(each)]):
-            return await super()._predict_payloads(call, request, task, name, recipe)
+            return await super()._predict_payloads(call, request, task, name)
         if isinstance(task, ZeroShot):
             error = BadInputError(f"{CANDIDATE_LABELS} classify images, and this is a text")
             raise request.locate(error, name, indexes[0])
@@ -55,7 +52,7 @@ class TwoTowerModel(ImageModel):
         reply.outputs = {output: encoded.vectors}
         if len(indexes) < len(payloads):
             vectors = dict(zip(indexes, encoded.vectors, strict=True))
-            photos = self._photos(payloads, request, name, recipe, Reply(self.info))
+            photos = self._photos(payloads, request, name)
 
             async def row(index: int, stop: int) -> Tensors:
                 if index in vectors:
