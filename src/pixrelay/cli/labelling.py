@@ -20,7 +20,8 @@ from pixrelay import errors
 from pixrelay.cli.records import Record, printable
 from pixrelay.cli.sources import File, Stored, path_of
 from pixrelay.cli.throttle import Throttle
-from pixrelay.client.api import AsyncClient, ModelReplacedError, Pin
+from pixrelay.client.api import AsyncClient
+from pixrelay.client.pin import ModelReplacedError, Pin
 from pixrelay.imaging.payload import FORMATS, media_type
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread

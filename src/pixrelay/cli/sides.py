@@ -9,8 +9,9 @@ from urllib.parse import unquote
 
 from pixrelay.cli.labelling import Labeller
 from pixrelay.cli.sources import File
-from pixrelay.client.api import AsyncClient, Pin
+from pixrelay.client.api import AsyncClient
 from pixrelay.client.connection import Target
+from pixrelay.client.pin import Pin
 from pixrelay.errors import BadInputError, NotFoundError
 from pixrelay.evaluation.accuracy import SIDES, BoxLabels
 from pixrelay.model.info import ModelInfo

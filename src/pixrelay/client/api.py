@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -26,11 +25,12 @@ from pixrelay.client.arguments import (
     text_payloads,
 )
 from pixrelay.client.connection import Connection, Inference, Target, reading_reply
-from pixrelay.model.info import ModelInfo, ignores_tiles, published_fingerprint
+from pixrelay.client.description import Description
+from pixrelay.client.pin import ModelReplacedError, Pin
+from pixrelay.model.info import published_fingerprint
 from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext, v1
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options
-from pixrelay.protocol.texts import no_text_tower
 from pixrelay.settings import MIB, PROTOCOLS
 from pixrelay.tensors import Tensors, bytes_tensor
 
@@ -41,21 +41,6 @@ _MAX_ATTEMPTS = 12  # Old and new pods may alternate behind one address.
 _BEING_REPLACED = "the server's model is being replaced; retry soon"
 # A request of this size is within a server's default limits, even as base64.
 _PART_IMAGES, _PART_BYTES = 64, 32 * MIB
-
-
-@dataclass(frozen=True)
-class _Model:
-    name: str
-    info: ModelInfo
-    fingerprint: str | None  # None: the server is not pixrelay
-    ignores_tiles: bool
-
-
-class ModelReplacedError(errors.PixrelayError):
-    """The server no longer has the model that a series of requests is pinned to."""
-
-    def __init__(self, *_: object) -> None:
-        super().__init__("the server's model was replaced, and two models' answers are never mixed")
 
 
 class AsyncClient:
@@ -88,7 +73,7 @@ class AsyncClient:
         self._name, self._protocol, self._timeout = model, protocol, timeout
         self._version = "" if version is None else str(version)
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._model: _Model | None = None
+        self._model: Description | None = None
         # A connection belongs to one event loop, and a client may outlive that loop, as across two
         # calls of `asyncio.run` or a fork.
         self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
@@ -122,7 +107,7 @@ class AsyncClient:
     async def infer(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """The model's output tensors, by name."""
 
-        async def send(model: _Model) -> Tensors:
+        async def send(model: Description) -> Tensors:
             # Over v1, someone else's predictions need not be what its v2 metadata says.
             specs = model.info.outputs if model.fingerprint else ()
             tensors = tensors_of(inputs, model.info.inputs)
@@ -157,7 +142,7 @@ class AsyncClient:
                 raise errors.BadInputError(f"ca {self._target.ca}: {error.strerror}") from error
         return self._connections[loop]
 
-    async def _with_model(self, work: Callable[[_Model], Awaitable[T]]) -> T:
+    async def _with_model(self, work: Callable[[Description], Awaitable[T]]) -> T:
         """Run `work` within the timeout, and again if the server's model has been replaced."""
         try:
             async with asyncio.timeout(self._timeout):
@@ -176,7 +161,7 @@ class AsyncClient:
             raise errors.UnreachableError(self._why_unreachable(str(error))) from None
         raise errors.UnavailableError(_BEING_REPLACED)
 
-    async def _current_model(self) -> _Model:
+    async def _current_model(self) -> Description:
         return await self._with_model(lambda model: asyncio.sleep(0, result=model))
 
     def _why_unreachable(self, reason: str) -> str:
@@ -188,14 +173,13 @@ class AsyncClient:
         reason = textwrap.shorten(reason.removeprefix("the connection failed: "), 160)
         return f"can't reach {self._url}; is that the server's {port} port? ({reason})"
 
-    async def _describe(self) -> _Model:
+    async def _describe(self) -> Description:
         name = self._name or await self._only_name()
         metadata = await self._connection.metadata(name, "", self._headers)
         if self._version and published_fingerprint(metadata):  # others may have no such route
             metadata = await self._connection.metadata(name, self._version, self._headers)
         with reading_reply():
-            info = ModelInfo.from_metadata(metadata)
-            return _Model(name, info, published_fingerprint(metadata), ignores_tiles(metadata))
+            return Description(name, metadata)
 
     async def _only_name(self) -> str:
         names = await self._connection.names(self._headers)
@@ -210,7 +194,7 @@ class AsyncClient:
         return names[0]
 
     async def _predict_list(
-        self, images: list[Any], start: int, options: Options, pin: "Pin | None"
+        self, images: list[Any], start: int, options: Options, pin: Pin | None
     ) -> Any:
         """Splits a list that is too large for one request. `start` is its offset, for errors."""
         if 0 < len(images) <= _PART_IMAGES:
@@ -225,10 +209,8 @@ class AsyncClient:
                     if len(images) == 1 or not isinstance(error, errors.LimitError):
                         raise errors.counted_from(start, error) from error.__cause__
         if not pin:
-            pin, self._model = (
-                Pin(self),
-                None,
-            )  # The cached version may have lost its traffic since.
+            self._model = None  # The cached version may have lost its traffic since.
+            pin = Pin(self)
         answers, size = [], min(_PART_IMAGES, (len(images) + 1) // 2 or 1)
         for at in range(0, len(images), size):
             part = await self._predict_list(images[at : at + size], start + at, options, pin)
@@ -237,24 +219,17 @@ class AsyncClient:
         return answers
 
     async def _answers(
-        self, files: list[bytes], options: Options, model: _Model, **asked: Any
+        self, files: list[bytes], options: Options, model: Description, **asked: Any
     ) -> Any:
         name = model.info.inputs[0].name if model.info.inputs else "input-0"
         payloads = bytes_tensor(files)
-        if CANDIDATE_LABELS in options and not (model.info.text_tower or model.info.has_custom_io):
-            self._model = None  # refetch next time, in case it has gained a text tower
-            # An older server, or someone else's, would answer as if there were no labels.
-            raise no_text_tower(model.info).at(CANDIDATE_LABELS)
+        if refusal := model.refusal_of(options):
+            self._model = None  # Read it again next time, in case it has been upgraded.
+            raise refusal
         if CANDIDATE_LABELS in options and model.info.text_tower:
             # During a rollout, an older pod may be at the same address. The fingerprint makes it
             # refuse the request.
             asked["fingerprint"] = model.fingerprint
-        has_tiles = model.info.task == "detection" and not model.ignores_tiles
-        if "tile" in options and not (has_tiles or model.info.has_custom_io):
-            self._model = None
-            raise errors.BadInputError(
-                f"tile: {model.name} is no detector on a server of pixrelay 0.3.0 or later"
-            )
         if model.fingerprint is None:
             if model.info.inputs and len(model.info.inputs[0].shape) == 2:
                 payloads = payloads.reshape(-1, 1)  # as Triton declares a batch of files
@@ -267,57 +242,9 @@ class AsyncClient:
         with reading_reply():
             return [orjson.loads(bytes(text)) for text in outputs["answers"]]
 
-    async def _send(self, model: _Model, inputs: Tensors, **asked: Any) -> Tensors:
+    async def _send(self, model: Description, inputs: Tensors, **asked: Any) -> Tensors:
         sent = Inference(model.name, inputs, self._headers, **{"version": self._version, **asked})
         return await self._connection.infer(sent, self._timeout)
-
-
-class Pin:
-    """Keeps a series of requests on the version and weights that answered the first of them."""
-
-    def __init__(self, client: AsyncClient) -> None:
-        self._client = client
-        self._model: _Model | None = None
-        self.seen = ""  # as in `Inference`
-
-    @property
-    def version(self) -> str | None:
-        """The pinned version, if known. A third-party server doesn't say which one answers."""
-        ours = self._model.info.version if self._model and self._model.fingerprint else None
-        return self._client._version or ours or None
-
-    async def describe(self, *, pin: bool = False) -> ModelInfo:
-        """Describes the model. With `pin`, also pins it, unless one is pinned already."""
-        model = self._model or await self._client._current_model()
-        self._model = model if pin else self._model
-        return model.info
-
-    async def predict(self, file: bytes, options: Mapping[str, Any]) -> Any:
-        answers = await self._client._predict_list([file], 0, options_of(options), self)
-        with reading_reply():
-            return answers[0]
-
-    async def answers(self, files: list[bytes], options: Options, current: _Model) -> Any:
-        was_pinned, model = bool(self._model), self._model or current
-        # Naming a repository's version keeps it reachable when its share of the traffic changes.
-        version = self.version if was_pinned and model.info.traffic else self._client._version
-        try:
-            answers = await self._client._answers(
-                files,
-                options,
-                model,
-                version=version,
-                fingerprint=model.fingerprint,
-                seen=self.seen,
-            )
-        except (errors.StaleModelError, errors.NotFoundError):
-            if was_pinned:
-                raise ModelReplacedError from None
-            raise
-        self._model = self._model or model
-        if self._model.fingerprint != model.fingerprint:  # A concurrent request set the pin.
-            raise ModelReplacedError
-        return answers
 
 
 class Client:
