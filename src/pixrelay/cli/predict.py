@@ -160,7 +160,7 @@ async def _label(
     async with AsyncClient(**server) as client:
         labeller = Labeller(client, concurrency, server["timeout"])
         info = await labeller.connect()
-        if info.task != "detection" and "threshold" not in options:
+        if info.task != "detection" and "threshold" not in options and not info.is_foreign:
             options = options | {"top_k": top_k}
         # The folders are walked twice, because a list of the names could take any memory.
         widths = Counter(len(printable(path_of(f))) for f in files if shard.has(f))

@@ -24,7 +24,7 @@ from pixrelay.client.arguments import (
     tensors_of,
     text_payloads,
 )
-from pixrelay.client.connection import Connection, Inference, Target, reading_reply
+from pixrelay.client.connection import Connection, Inference, Target, for_one_image, reading_reply
 from pixrelay.client.description import Description
 from pixrelay.client.pin import ModelReplacedError, Pin
 from pixrelay.model.info import published_fingerprint
@@ -95,8 +95,7 @@ class AsyncClient:
         for _ in range(_MAX_ATTEMPTS):
             with suppress(ModelReplacedError):  # The new model then answers the whole list.
                 answers = await self._predict_list(batch, 0, checked, None)
-                with reading_reply():
-                    return answers if is_batch(images) else answers[0]
+                return answers if is_batch(images) else for_one_image(answers)
         raise errors.UnavailableError(_BEING_REPLACED)
 
     async def embed_text(self, texts: str | Iterable[str], *, normalize: bool | None = None) -> Any:

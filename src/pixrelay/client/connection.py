@@ -150,6 +150,11 @@ class Connection(ABC):
     async def close(self) -> None: ...
 
 
+def for_one_image(rows: Any) -> Any:
+    """Another server may give no batch dimension, or a row for each box. All of that is kept."""
+    return rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
+
+
 def unreachable(reason: object) -> UnreachableError:
     return UnreachableError(f"the connection failed: {redact(str(reason))}")
 

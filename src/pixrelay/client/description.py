@@ -25,4 +25,9 @@ class Description:
             return BadInputError(
                 f"tile: {self.name} is no detector on a server of pixrelay 0.3.0 or later"
             )
+        if self.info.is_foreign and (asked := options.items() - {("normalize", "false")}):
+            return BadInputError(
+                f"{min(asked)[0]}: the server is not pixrelay, so it gives rows and takes no "
+                "options; leave this one out, or call the server through a pixrelay transformer"
+            )
         return None

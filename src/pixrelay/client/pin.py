@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pixrelay import errors
 from pixrelay.client.arguments import options_of
-from pixrelay.client.connection import reading_reply
+from pixrelay.client.connection import for_one_image
 from pixrelay.client.description import Description
 from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.options import Options
@@ -42,9 +42,7 @@ class Pin:
         return model.info
 
     async def predict(self, file: bytes, options: Mapping[str, Any]) -> Any:
-        answers = await self._client._predict_list([file], 0, options_of(options), self)
-        with reading_reply():
-            return answers[0]
+        return for_one_image(await self._client._predict_list([file], 0, options_of(options), self))
 
     async def answers(self, files: list[bytes], options: Options, current: Description) -> Any:
         was_pinned, model = bool(self._model), self._model or current

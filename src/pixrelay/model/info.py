@@ -37,7 +37,7 @@ class ModelInfo(Traits):
     digest: str = ""  # of its weights; empty where the predictor gives none
     recipe_problem: str = ""  # why it has no recipe, if ImageNet's is known to be wrong
     has_built_in_labels: bool = False  # as in a zero-shot classifier; they can't be replaced
-    is_foreign: bool = False  # it runs on a third-party server, behind our transformer
+    is_foreign: bool = False  # it runs on a third-party server
     # Each version's traffic share, for requests that name none. Empty outside a repository.
     traffic: Mapping[str, float] = field(default_factory=dict, compare=False)
     tiling: Mapping[str, str] = field(default_factory=dict, compare=False)  # defaults of options
@@ -149,7 +149,7 @@ class ModelInfo(Traits):
         )
         if published_fingerprint(metadata) is None:
             inputs, outputs = (_foreign_specs(metadata.get(key)) for key in ("inputs", "outputs"))
-            return replace(info, inputs=inputs, outputs=outputs)
+            return replace(info, inputs=inputs, outputs=outputs, is_foreign=True)
         properties = metadata["properties"]
         # Where 0.2.0 publishes new_recipe or has_hook, its recipe or hooked is a placeholder.
         recipe_key = "new_recipe" if "new_recipe" in properties else "recipe"

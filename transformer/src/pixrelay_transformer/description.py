@@ -73,7 +73,7 @@ async def describe_model(
         return known
     with reading_reply():
         fingerprint = published_fingerprint(metadata)
-        stated = replace(_read(metadata, fingerprint), name=name, is_foreign=not fingerprint)
+        stated = replace(_read(metadata, fingerprint), name=name)
     if not fingerprint and settings.predictor_protocol == "v1":
         stated = replace(stated, outputs=_over_v1(stated.outputs))
     try:
@@ -140,7 +140,7 @@ def _read(metadata: dict[str, Any], fingerprint: str | None) -> ModelInfo:
         if fingerprint:
             raise
         log.warning("the predictor's metadata is ignored: %s", first_line(error))
-        return ModelInfo("")
+        return ModelInfo("", is_foreign=True)
 
 
 def _over_v1(outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
