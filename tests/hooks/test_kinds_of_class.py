@@ -7,10 +7,11 @@ import pytest
 
 from pixrelay.errors import StartupError
 from pixrelay.serving.hooks import Hooks
-from tests.repository.in_process import in_a_loop
-from tests.support.in_process import serving
 from tests.support.requests import b64, ok, png, v1_base64, v1_tensor, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, running, transformer_for
+
+TINTED = "--model=tinted=tests/protocol/models.py:Tinted"
+WITH_GAIN = {"instances": [{"image": {"b64": b64(png("blue"))}, "gain": 5}]}
 
 
 def written(folder, methods):
@@ -34,27 +35,20 @@ def test_postprocess_alone_keeps_the_built_in_preprocessing(tiny_fronts, tmp_pat
 
 def test_preprocess_may_make_several_inputs_of_a_file(tmp_path):
     hook = written(tmp_path, "def preprocess(self, body, state, collect): return [body, [2]]")
-    model = "--model=tinted=tests/protocol/models.py:Tinted"
-    with running("predictor", "--engine", "torch", model, "--preprocess", hook) as front:
+    with running("predictor", "--engine", "torch", TINTED, "--preprocess", hook) as front:
         reply = ok(front.http.post("/v1/models/tinted:predict", content=png("blue")))
+        refused = front.http.post("/v1/models/tinted:predict", json=WITH_GAIN)
     assert reply["predictions"] == [{"colour": [0, 0, 2], "brightest": 2}]
+    assert (refused.status_code, "with no other input" in refused.text) == (400, True)
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        "def preprocess(self, body, state, collect): return [body, [2]]",
-        "def postprocess(self, data, state, collect): return 'mine'",
-    ],
-)
-@in_a_loop
-async def test_a_second_input_is_never_dropped_and_never_skips_the_hook(tmp_path, method):
-    model, hook = "tinted=tests/protocol/models.py:Tinted", written(tmp_path, method)
-    async with serving(model, engine="torch", preprocess=hook) as (plane, http):
-        photo, other = (spec.name for spec in (await plane.model_info("tinted", "", {})).inputs)
-        body = {"instances": [{photo: {"b64": b64(png("blue"))}, other: [5]}]}
-        reply = await http.post("/v1/models/tinted:predict", json=body)
-    assert (reply.status_code, "with no other input" in reply.text) == (400, True)
+@pytest.mark.large
+def test_a_second_input_never_skips_postprocess(tmp_path):
+    hook = written(tmp_path, "def postprocess(self, data, state, collect): return 'mine'")
+    with running("predictor", "--engine", "torch", TINTED, "--preprocess", hook) as front:
+        assert ok(front.http.post("/serve/tinted", json=WITH_GAIN)) == "mine"
+        refused = front.http.post("/v1/models/tinted:predict", json=WITH_GAIN)
+    assert (refused.status_code, "with no other input" in refused.text) == (400, True)
 
 
 def test_preprocess_alone_keeps_the_built_in_answer(tiny_fronts, tmp_path):

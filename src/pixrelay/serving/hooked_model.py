@@ -22,9 +22,9 @@ from pixrelay.serving.call import Call
 from pixrelay.serving.hook_request import HookImage, HookRequest
 from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.keys import Keys
+from pixrelay.serving.scanning import uses_tiles
 from pixrelay.serving.servable import Servable, listed_payloads, make_answers
 from pixrelay.serving.split import in_parts, join
-from pixrelay.serving.tiled_model import uses_tiles
 from pixrelay.settings import ServerSettings
 from pixrelay.tasks import task_of
 from pixrelay.tasks.base import Task

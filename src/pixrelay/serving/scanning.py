@@ -15,11 +15,11 @@ from pixrelay.imaging.geometry import Placement, Rectangle
 from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.regions import Colour, DecodedPhoto, Header, Region
-from pixrelay.model.info import ModelInfo
+from pixrelay.model.info import NO_REGIONS, ModelInfo
 from pixrelay.process.threads import offload_if
 from pixrelay.protocol import jsontext
 from pixrelay.protocol.options import Options
-from pixrelay.protocol.request import Reply, Request, Wants
+from pixrelay.protocol.request import ANSWERS_OUTPUT, Reply, Request, Wants
 from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES, Ticket
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
@@ -172,6 +172,21 @@ class Scan:
         self._call.ticket.claim(_BYTES_AS_OBJECTS * len(text))
         entries: list[Entry] = jsontext.plain(text)
         return [each for each in entries if not self._classes or each["index"] in self._classes]
+
+
+def uses_tiles(info: ModelInfo, request: Request, options: Options) -> bool:
+    """Whether the options ask for tiles. Raises BadInputError if the request can't have them."""
+    if info.has_custom_io and "tile" not in options:  # `overlap` alone may be the hook's own
+        return False
+    if info.task != "detection" or not Tiling.asked_in(options):
+        return False
+    if not info.takes_regions:
+        raise BadInputError(f"tile: {info.name} {NO_REGIONS}")
+    if request.wants is Wants.TENSORS and info.has_custom_io:
+        raise BadInputError("tile: the model's hook reads raw outputs, and tiles have none")
+    if request.wants is Wants.TENSORS or request.names_a_tensor:
+        raise BadInputError(f"tiles give no tensors; ask for the output {ANSWERS_OUTPUT} alone")
+    return True
 
 
 def working_memory(detector: ModelInfo) -> int:

@@ -1,13 +1,9 @@
-"""The rule for a detector's option `tile`, and the Servable that applies it."""
+"""The Servable that gives a detector its option `tile`."""
 
-from pixrelay.errors import BadInputError
-from pixrelay.model.info import NO_REGIONS, ModelInfo
-from pixrelay.protocol.options import Options
-from pixrelay.protocol.request import ANSWERS_OUTPUT, Reply, Request, Wants
+from pixrelay.protocol.request import Reply, Request, Wants
 from pixrelay.serving.call import Call
-from pixrelay.serving.scanning import Scan, Scanner
+from pixrelay.serving.scanning import Scan, Scanner, uses_tiles
 from pixrelay.serving.servable import Servable
-from pixrelay.tasks.tiles import Tiling
 
 
 class TiledModel(Servable):
@@ -28,18 +24,3 @@ class TiledModel(Servable):
             scan = Scan(self._scanner, call, request, self.info, options)
             return await scan.run(self._detector, call)
         return await self._detector.predict(call, request)
-
-
-def uses_tiles(info: ModelInfo, request: Request, options: Options) -> bool:
-    """Whether the options ask for tiles. Raises BadInputError if the request can't have them."""
-    if info.has_custom_io and "tile" not in options:  # `overlap` alone may be the hook's own
-        return False
-    if info.task != "detection" or not Tiling.asked_in(options):
-        return False
-    if not info.takes_regions:
-        raise BadInputError(f"tile: {info.name} {NO_REGIONS}")
-    if request.wants is Wants.TENSORS and info.has_custom_io:
-        raise BadInputError("tile: the model's hook reads raw outputs, and tiles have none")
-    if request.wants is Wants.TENSORS or request.names_a_tensor:
-        raise BadInputError(f"tiles give no tensors; ask for the output {ANSWERS_OUTPUT} alone")
-    return True
