@@ -190,6 +190,10 @@ def test_a_requests_crops_go_to_one_version_through_a_split_and_a_replacement(re
         define(repository, name="hooked", version=version, more="preprocess: hook.py")
         (repository / f"hooked/{version}/hook.py").write_text(PASSING_HOOK)
     (repository / "hooked/config.yaml").write_text("traffic: {1: 50, 2: 50}")
+    define(repository, name="fronted")
+    (config := repository / ".front.yaml").write_text(
+        "models: {fronted: {preprocess: hooked/1/hook.py}}"
+    )
 
     def version_of(front, model="both"):
         body = {"instances": [{"b64": b64(PHOTO)}] * 4}
@@ -200,10 +204,11 @@ def test_a_requests_crops_go_to_one_version_through_a_split_and_a_replacement(re
             assert_from_version(boxes, version)
         return version
 
-    flags = "--model-control=explicit", *(f"--load-model={n}" for n in ("both", "pinned", "hooked"))
+    names = "both", "pinned", "hooked", "fronted"
+    flags = "--model-control=explicit", *(f"--load-model={name}" for name in names)
     with (
         running("predictor", "--model-repository", repository, *flags, "--max-images=8") as back,
-        transformer_for(back, "grpc-v2", "--max-images=8") as front,
+        transformer_for(back, "grpc-v2", "--max-images=8", "--config", config) as front,
     ):
         for service in back, front:
             assert Counter(version_of(service) for _ in range(25)).keys() == {"1", "2"}
@@ -212,6 +217,7 @@ def test_a_requests_crops_go_to_one_version_through_a_split_and_a_replacement(re
             assert {reply.headers["x-model-version"] for reply in replies} == {"1", "2"}
         assert {version_of(back, "hooked") for _ in range(25)} == {"1", "2"}
         assert {version_of(front, "hooked") for _ in range(8)} == {"2"}
+        assert {version_of(front, "fronted") for _ in range(25)} == {"1", "2"}
         with Client(front.url, "both") as client:  # a list of several requests keeps to one too
             assert len({str(boxes) for boxes in client.predict([PHOTO] * 24)}) == 1
         stale = {FINGERPRINT: ok(front.http.get("/v2/models/both"))["properties"]["fingerprint"]}
