@@ -3,7 +3,7 @@
 from typing import Any
 
 from pixrelay.errors import BadInputError
-from pixrelay.model.info import ModelInfo, ignores_tiles, published_fingerprint
+from pixrelay.model.info import ModelInfo, published_fingerprint
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options
 from pixrelay.protocol.texts import no_text_tower
 
@@ -13,7 +13,8 @@ class Description:
         self.name = name
         self.info = ModelInfo.from_metadata(metadata)
         self.fingerprint = published_fingerprint(metadata)  # None: the server is not pixrelay
-        self._has_tiles = self.info.task == "detection" and not ignores_tiles(metadata)
+        # Only 0.2.0, which ignores tiles, publishes has_hook. It does so for every detector.
+        self._has_tiles = self.info.task == "detection" and "has_hook" not in metadata["properties"]
 
     def refusal_of(self, options: Options) -> BadInputError | None:
         """The error for an option that the server would ignore, giving another answer."""

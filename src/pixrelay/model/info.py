@@ -197,11 +197,6 @@ def published_fingerprint(metadata: dict[str, Any]) -> str | None:
     return str(properties.get("build", properties["fingerprint"]))  # 0.2.0 calls it build
 
 
-def ignores_tiles(metadata: dict[str, Any]) -> bool:
-    """Only 0.2.0 publishes has_hook, and it does so for every detector."""
-    return "has_hook" in (metadata.get("properties") or {})
-
-
 def _tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": spec.dtype, "shape": list(spec.shape)}
 

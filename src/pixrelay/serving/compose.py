@@ -5,21 +5,19 @@ from pathlib import Path
 
 from pixrelay.errors import TWO_HOOKS, StartupError, UnavailableError
 from pixrelay.imaging.formats import import_decoders
-from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.model.config_file import has_hooks, hook_for
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import in_daemon_thread
 from pixrelay.protocol import handler
 from pixrelay.resolver.pipelines import Member
-from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.handler_model import HandlerModel
 from pixrelay.serving.hooked_model import HookedModel
 from pixrelay.serving.hooks import Hooks
 from pixrelay.serving.image_model import ImageModel
 from pixrelay.serving.members import Models
+from pixrelay.serving.photos import PhotoReader
 from pixrelay.serving.pipeline_model import PipelineModel, Steps
 from pixrelay.serving.relay import Relay
-from pixrelay.serving.scanning import Scanner
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable
 from pixrelay.serving.texts import DormantTower, LocalEncoder, RemoteEncoder
 from pixrelay.serving.tiled_model import TiledModel
@@ -37,10 +35,7 @@ class Composer:
         self._model_hooks: dict[str, Hooks] = {}  # from the config; "" is for all other models
         self._is_loaded = not (settings.preprocess or settings.config)
         self._settings = settings
-        self._preprocessor = Preprocessor(settings.max_pixels)
-        self._exact_preprocessor = Preprocessor(settings.max_pixels, is_exact=True)
-        self._decoders = Decoders()
-        self._scanner = Scanner(self._preprocessor, self._decoders, settings.max_images)
+        self._reader = PhotoReader(settings)
         import_decoders()
 
     async def load_hooks(self, model_path: str | None, models: Sequence[str] = ()) -> None:
@@ -80,7 +75,7 @@ class Composer:
             return self.hook_as_model(info)
         servable: Servable = self._image_model(info, runner, text_tower)
         if info.task == "detection":
-            servable = TiledModel(servable, self._scanner)
+            servable = TiledModel(servable, self._reader)
         if info.platform == handler.PLATFORM:
             servable = HandlerModel(info, runner, self._settings)
         elif isinstance(runner, RemoteRunner) and runner.reads_payloads:
@@ -89,7 +84,7 @@ class Composer:
 
     def pipeline(self, info: ModelInfo, models: Models, own_hooks: Hooks | None = None) -> Servable:
         def steps_with(*members: Member) -> Servable:
-            steps = Steps(info, members, models, self._scanner, self._preprocessor_for)
+            steps = Steps(info, members, models, self._reader)
             return self._with_hooks(steps, own_hooks)
 
         return PipelineModel(steps_with, models)
@@ -100,25 +95,12 @@ class Composer:
         hooks = self.hooks or of_config
         return HookedModel(info, servable, hooks, self._settings) if hooks else servable
 
-    def _preprocessor_for(self, info: ModelInfo) -> Preprocessor:
-        # These models' logits are cosines times about 100, so rounding a pixel by one level can
-        # move a score by 0.01.
-        has_towers = info.text_tower or info.has_built_in_labels
-        return self._exact_preprocessor if has_towers else self._preprocessor
-
     def _image_model(self, info: ModelInfo, runner: Runner, own: DormantTower | None) -> ImageModel:
-        parts = (
-            info,
-            runner,
-            self._preprocessor_for(info),
-            self._decoders,
-            self._settings.max_images,
-        )
         if (tower := info.text_tower) and own:
-            return TwoTowerModel(tower, LocalEncoder(tower, own, runner), *parts)
+            return TwoTowerModel(info, runner, self._reader, LocalEncoder(tower, own, runner))
         if tower and isinstance(runner, RemoteRunner) and not runner.reads_payloads:
-            return TwoTowerModel(tower, RemoteEncoder(tower, runner), *parts)
-        return ImageModel(*parts)
+            return TwoTowerModel(info, runner, self._reader, RemoteEncoder(tower, runner))
+        return ImageModel(info, runner, self._reader)
 
 
 async def config_hooks(

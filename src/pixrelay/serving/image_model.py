@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from pixrelay.errors import BadInputError, quoted
 from pixrelay.imaging.geometry import Placement
-from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.model.contract import TensorSpec, conform_inputs
 from pixrelay.model.info import ModelInfo
@@ -20,8 +19,7 @@ from pixrelay.protocol.texts import is_text, no_text_tower
 from pixrelay.resolver.recipes import how_to_state_one
 from pixrelay.serving.admission import BUFFER_COPIES, BYTES_AS_TEXT, OUTPUT_COPIES
 from pixrelay.serving.call import Call
-from pixrelay.serving.decoders import Decoders
-from pixrelay.serving.photos import Photos, Picture
+from pixrelay.serving.photos import PhotoReader, Photos, Picture
 from pixrelay.serving.pixels import PIXELS, normalised
 from pixrelay.serving.servable import RemoteRunner, Runner, Servable, listed_payloads, make_answers
 from pixrelay.serving.split import WIDTH, WINDOW, in_parts, join
@@ -43,20 +41,12 @@ _UNSTATED_INPUT = TensorSpec("FP32", (), name="input-0")
 
 
 class ImageModel(Servable):
-    def __init__(
-        self,
-        info: ModelInfo,
-        runner: Runner,
-        preprocessor: Preprocessor,
-        decoders: Decoders,
-        max_images: int,
-    ) -> None:
+    def __init__(self, info: ModelInfo, runner: Runner, reader: PhotoReader) -> None:
         super().__init__(info, runner)
         self._task = task_of(info)
         self._runner = runner
-        self._preprocessor = preprocessor
-        self._decoders = decoders
-        self._max_images = max_images
+        self._reader = reader
+        self._preprocessor = reader.preprocessor_for(info)
         self._first_input = next(iter(info.inputs), _UNSTATED_INPUT)
         self._image_input = runner.image_input or self._first_input
         # The size of one row's outputs. A dynamic dimension counts as 1, and the rest is claimed
@@ -84,7 +74,7 @@ class ImageModel(Servable):
         return await self._predict_photos(call, task, self._photos(pictures, request, ""), {})
 
     async def _predict_payloads(self, call: Call, request: Request, task: Task, name: str) -> Reply:
-        files = listed_payloads(request.inputs[name], self._max_images)
+        files = listed_payloads(request.inputs[name], self._reader.max_images)
         for index, file in enumerate(files):
             if is_text(file):
                 raise request.locate(no_text_tower(self.info), name, index)
@@ -126,9 +116,9 @@ class ImageModel(Servable):
         return reply
 
     def _photos(self, files: Sequence[Picture], request: Request, name: str) -> Photos:
-        recipe, reply = self.info.recipe, Reply(self.info)
+        recipe, decoders = self.info.recipe, self._reader.decoders
         assert recipe
-        return Photos(files, request, name, recipe, self._preprocessor, self._decoders, reply)
+        return Photos(files, request, name, recipe, self._preprocessor, decoders, Reply(self.info))
 
     async def _run_photos(self, call: Call, photos: Photos, others: Tensors) -> Tensors:
         joins = self.info.max_batch_size and not photos.recipe.varies

@@ -9,13 +9,31 @@ from pixrelay.imaging.preprocess import Prepared, Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.regions import Region
 from pixrelay.model.contract import TensorSpec
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.serving.call import Call
 from pixrelay.serving.decoders import Decoders
 from pixrelay.serving.pixels import as_input, empty_batch, fill
+from pixrelay.settings import ServerSettings
 from pixrelay.tensors import Array, JsonText
 
 Picture = bytes | Region | Prepared  # a caller's file, a tile, or a pipeline's crop
+
+
+class PhotoReader:
+    """What a service's models share to decode photos."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.max_images = settings.max_images
+        self.decoders = Decoders()
+        self.preprocessor = Preprocessor(settings.max_pixels)
+        self._exact_preprocessor = Preprocessor(settings.max_pixels, is_exact=True)
+
+    def preprocessor_for(self, info: ModelInfo) -> Preprocessor:
+        # These models' logits are cosines times about 100, so rounding a pixel by one level can
+        # move a score by 0.01.
+        has_towers = info.text_tower or info.has_built_in_labels
+        return self._exact_preprocessor if has_towers else self.preprocessor
 
 
 @dataclass(slots=True)

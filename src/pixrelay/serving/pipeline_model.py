@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from pixrelay.errors import BadInputError, NotFoundError, StaleModelError, UnavailableError
 from pixrelay.imaging.geometry import EDGES, Rectangle
-from pixrelay.imaging.preprocess import Prepared, Preprocessor
+from pixrelay.imaging.preprocess import Prepared
 from pixrelay.imaging.regions import DecodedPhoto, Region
 from pixrelay.model.info import ModelInfo
 from pixrelay.process.threads import offload_if, stop_if_abandoned
@@ -26,7 +26,8 @@ from pixrelay.protocol.v1 import Decoded
 from pixrelay.resolver.pipelines import ANSWER_KEYS, Member, kept_classes, with_members
 from pixrelay.serving.call import Call
 from pixrelay.serving.members import Models, members_of
-from pixrelay.serving.scanning import Scan, Scanner
+from pixrelay.serving.photos import PhotoReader
+from pixrelay.serving.scanning import Scan
 from pixrelay.serving.servable import Servable
 from pixrelay.tasks import parameters_of
 from pixrelay.tasks.tiles import Entry
@@ -60,29 +61,23 @@ class PipelineModel(Servable):
 
 class Steps(Servable):
     def __init__(
-        self,
-        info: ModelInfo,
-        members: tuple[Member, ...],
-        models: Models,
-        scanner: Scanner,
-        preprocessor_for: Callable[[ModelInfo], Preprocessor],
+        self, info: ModelInfo, members: tuple[Member, ...], models: Models, reader: PhotoReader
     ) -> None:
         assert info.pipeline
         super().__init__(info, None)
         self._pipeline = info.pipeline
         self._members = members
         self._models = models
-        self._scanner = scanner
-        self._preprocessor_for = preprocessor_for
+        self._reader = reader
 
     async def predict(self, call: Call, request: Request) -> Reply:
         detector, second = self._members
-        recipe, preprocessor = second.info.recipe, self._preprocessor_for(second.info)
+        recipe, preprocessor = second.info.recipe, self._reader.preprocessor_for(second.info)
         assert recipe
         await self._check_options(call, request.options, second)
         options = {**detector.info.tiling, **self.info.tiling, **request.options}
         classes = kept_classes(self._pipeline, detector.info)
-        scan = Scan(self._scanner, call, request, detector.info, options, classes)
+        scan = Scan(self._reader, call, request, detector.info, options, classes)
         entries: list[Entry] = []
         crops: list[Prepared] = []
 

@@ -7,12 +7,10 @@ others hold while they wait for it. A tile that needs more than usual waits only
 
 import math
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 
 from pixrelay.errors import BadInputError, LimitError, PixrelayError
 from pixrelay.imaging.geometry import Placement, Rectangle
-from pixrelay.imaging.preprocess import Preprocessor
 from pixrelay.imaging.recipe import Recipe
 from pixrelay.imaging.regions import Colour, DecodedPhoto, Header, Region
 from pixrelay.model.info import NO_REGIONS, ModelInfo
@@ -23,8 +21,7 @@ from pixrelay.protocol.request import ANSWERS_OUTPUT, Reply, Request, Wants
 from pixrelay.serving.admission import BUFFER_COPIES, OUTPUT_COPIES, Ticket
 from pixrelay.serving.budget import Claim
 from pixrelay.serving.call import Call
-from pixrelay.serving.decoders import Decoders
-from pixrelay.serving.photos import image_in
+from pixrelay.serving.photos import PhotoReader, image_in
 from pixrelay.serving.servable import Servable, listed_payloads
 from pixrelay.serving.split import WINDOW, in_parts
 from pixrelay.tasks.detection import Detection
@@ -38,21 +35,12 @@ _BYTES_AS_OBJECTS = 8  # for each byte of a box's JSON
 _SHARE_FOR_TILES = 1 / 8  # of the memory that one request may have
 
 
-@dataclass(frozen=True)
-class Scanner:
-    """What a service's scans share."""
-
-    preprocessor: Preprocessor
-    decoders: Decoders
-    max_images: int
-
-
 class Scan:
     """One request's scan. Making it checks the request, and does no work."""
 
     def __init__(
         self,
-        scanner: Scanner,
+        reader: PhotoReader,
         call: Call,
         request: Request,
         detector: ModelInfo,
@@ -60,13 +48,13 @@ class Scan:
         classes: Collection[int] = (),
     ) -> None:
         """With `classes`, only their boxes are kept."""
-        self._scanner, self._call, self._request = scanner, call, request
+        self._reader, self._call, self._request = reader, call, request
         self._task, self._tiling = Detection(options), Tiling.asked_in(options)
         self._classes = classes
         (self._name, payloads), *others = request.inputs.items()
         if others or payloads.dtype != object:
             raise BadInputError("tiles and pipelines take only photos, as image files")
-        self._files = listed_payloads(payloads, scanner.max_images)
+        self._files = listed_payloads(payloads, reader.max_images)
         if self._tiling or classes:
             options = {**options, "top_k": str(_MOST_IN_A_REGION)}
         self._of_region = Request({}, wants=Wants.ANSWERS, options=options, lone=True)
@@ -90,7 +78,7 @@ class Scan:
             size = headers[index].memory + self._window * self._for_one
             decode = partial(self._decode, self._files[index], backgrounds)
             try:
-                async with self._scanner.decoders.holding(self._call.ticket, size, decode) as photo:
+                async with self._reader.decoders.holding(self._call.ticket, size, decode) as photo:
                     boxes = await self._boxes(detector, step, index, photo)
                     if on_boxes:
                         await on_boxes(photo, boxes)
@@ -108,7 +96,7 @@ class Scan:
     def count(self, kind: str, more: int, advice: str) -> None:
         """Counts tiles or crops on the call, since a hook makes a scan of each photo."""
         count = self._call.regions[kind] = self._call.regions.get(kind, 0) + more
-        if count > (most := self._scanner.max_images):
+        if count > (most := self._reader.max_images):
             raise LimitError(
                 f"the request needs {count} {kind} so far; the limit is {most} (--max-images). "
                 f"{advice}"
@@ -117,7 +105,7 @@ class Scan:
     def _decode(self, file: bytes, backgrounds: set[Colour]) -> DecodedPhoto:
         decode = partial(DecodedPhoto.of, backgrounds=backgrounds)
         with self._call.stage("preprocess"):
-            return self._scanner.preprocessor.read(file, decode)
+            return self._reader.preprocessor.read(file, decode)
 
     async def _headers(self, backgrounds: set[Colour]) -> list[Header]:
         header_of = partial(Header.of, backgrounds=backgrounds)
@@ -126,12 +114,12 @@ class Scan:
         def read(index: int, _: float) -> None:
             try:
                 file = image_in(self._files[index])
-                headers.append(self._scanner.preprocessor.read(file, header_of))
+                headers.append(self._reader.preprocessor.read(file, header_of))
             except PixrelayError as error:
                 raise self._request.locate(error, self._name, index) from None
 
         reads = [partial(read, index) for index in range(len(self._files))]
-        await self._scanner.decoders.run(self._call.ticket, reads)
+        await self._reader.decoders.run(self._call.ticket, reads)
         return headers
 
     async def _boxes(

@@ -2,15 +2,16 @@
 
 from pixrelay.protocol.request import Reply, Request, Wants
 from pixrelay.serving.call import Call
-from pixrelay.serving.scanning import Scan, Scanner, uses_tiles
+from pixrelay.serving.photos import PhotoReader
+from pixrelay.serving.scanning import Scan, uses_tiles
 from pixrelay.serving.servable import Servable
 
 
 class TiledModel(Servable):
-    def __init__(self, detector: Servable, scanner: Scanner) -> None:
+    def __init__(self, detector: Servable, reader: PhotoReader) -> None:
         super().__init__(detector.info, detector)
         self._detector = detector
-        self._scanner = scanner
+        self._reader = reader
 
     async def predict(self, call: Call, request: Request) -> Reply:
         # The config's tiles are for payloads that get answers, also if a hook has made tensors of
@@ -21,6 +22,6 @@ class TiledModel(Servable):
         # A hook may read an option of that name itself.
         asked = request.task_options if self.info.has_custom_io else request.options
         if uses_tiles(self.info, request, options := {**defaults, **asked}):
-            scan = Scan(self._scanner, call, request, self.info, options)
+            scan = Scan(self._reader, call, request, self.info, options)
             return await scan.run(self._detector, call)
         return await self._detector.predict(call, request)

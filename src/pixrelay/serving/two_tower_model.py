@@ -1,16 +1,15 @@
 """An ImageModel that also embeds texts, and classifies among the labels that a request names."""
 
-from typing import Any
-
 from pixrelay.errors import BadInputError, PixrelayError, about_lone_payload
-from pixrelay.model.facts import TextTower
+from pixrelay.model.info import ModelInfo
 from pixrelay.protocol.options import CANDIDATE_LABELS, Options
 from pixrelay.protocol.request import Reply, Request
 from pixrelay.protocol.texts import is_text, text_in
 from pixrelay.serving.call import Call
 from pixrelay.serving.image_model import ImageModel
 from pixrelay.serving.label_vectors import LabelVectors
-from pixrelay.serving.servable import listed_payloads, make_answers
+from pixrelay.serving.photos import PhotoReader
+from pixrelay.serving.servable import Runner, listed_payloads, make_answers
 from pixrelay.serving.split import join
 from pixrelay.serving.texts import WITH_COUNTS, Encoded, TextEncoder
 from pixrelay.tasks.base import Task
@@ -19,11 +18,14 @@ from pixrelay.tensors import Tensors
 
 
 class TwoTowerModel(ImageModel):
-    def __init__(self, tower: TextTower, encoder: TextEncoder, *of_image_model: Any) -> None:
-        super().__init__(*of_image_model)
-        self._tower = tower
+    def __init__(
+        self, info: ModelInfo, runner: Runner, reader: PhotoReader, encoder: TextEncoder
+    ) -> None:
+        assert info.text_tower
+        super().__init__(info, runner, reader)
+        self._tower = info.text_tower
         self._encoder = encoder
-        self._labels = LabelVectors(encoder, self._max_images)
+        self._labels = LabelVectors(encoder, self._reader.max_images)
 
     async def task_for(self, call: Call, options: Options) -> Task:
         if CANDIDATE_LABELS not in options:
@@ -35,7 +37,7 @@ class TwoTowerModel(ImageModel):
         return task
 
     async def _predict_payloads(self, call: Call, request: Request, task: Task, name: str) -> Reply:
-        payloads = listed_payloads(request.inputs[name], self._max_images)
+        payloads = listed_payloads(request.inputs[name], self._reader.max_images)
         if not (indexes := [index for index, each in enumerate(payloads) if is_text(each)]):
             return await super()._predict_payloads(call, request, task, name)
         if isinstance(task, ZeroShot):
