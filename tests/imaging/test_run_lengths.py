@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from faster_coco_eval import mask as coco
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -9,8 +9,11 @@ from pixrelay.imaging.run_lengths import Window, decode, encode, overlap
 
 SIDES = st.integers(1, 12)
 CORNERS = st.integers(-4, 12)
+# By default, an example fails if it takes 0.2 s, as any may on a busy machine.
+untimed = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 
 
+@untimed
 @given(arrays(bool, st.tuples(SIDES, SIDES)), CORNERS, CORNERS, SIDES, SIDES, st.integers(1, 40))
 def test_a_window_is_written_as_coco_writes_the_whole_mask(pixels, left, top, width, height, zoom):
     pixels = pixels.repeat(zoom, 0).repeat(zoom, 1)
@@ -35,6 +38,7 @@ def test_a_window_is_written_as_coco_writes_the_whole_mask(pixels, left, top, wi
     np.testing.assert_array_equal(window.pixels, tight)
 
 
+@untimed
 @given(arrays(bool, (2, 5, 7)))
 def test_the_overlap_is_that_of_the_pixels(pair):
     one, other = pair

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from hypothesis import Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
@@ -18,7 +18,13 @@ from tests.protocol import wire
 from tests.protocol.wire import NUMPY, TYPED_FIELDS, assert_same
 
 # The examples are small already, and shrinking a failure would take minutes.
-seeded = settings(derandomize=True, max_examples=15, deadline=None, phases=[Phase.generate])
+seeded = settings(
+    derandomize=True,
+    max_examples=15,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.too_slow],
+)
 every_datatype = pytest.mark.parametrize("datatype", NUMPY)
 
 SHAPES = st.lists(st.integers(0, 3), max_size=4).map(tuple)

@@ -200,7 +200,8 @@ def test_pipelined_requests_wait_in_the_senders_socket(small):
 
 
 def test_an_unread_grpc_reply_is_dropped_at_the_deadline(predictor):
-    flags = "--memory-limit", 1024 * MIB, "--workers", 1, "--request-timeout", 5
+    """The same deadline bounds the making of each reply, which takes seconds on a busy machine."""
+    flags = "--memory-limit", 1024 * MIB, "--workers", 1, "--request-timeout", 10
     with transformer_for(predictor, "grpc-v2", *flags) as front:
 
         def status():

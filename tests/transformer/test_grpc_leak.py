@@ -71,15 +71,17 @@ def test_abandoned_calls_end_on_the_server_and_leave_nothing_behind():
 @pytest.mark.parametrize("ending", [LimitError, asyncio.CancelledError])
 def test_a_read_that_is_given_up_is_not_cancelled(ending):
     async def scenario():
-        message = asyncio.Future()
+        message, has_begun = asyncio.Future(), asyncio.Event()
 
         async def read():
+            has_begun.set()
             return await message
 
-        settings = TransformerSettings(read_timeout=0.2, predictor_host="127.0.0.1:1")
+        patience = 0.2 if ending is LimitError else 600
+        settings = TransformerSettings(read_timeout=patience, predictor_host="127.0.0.1:1")
         plane = DataPlane("transformer", settings, create(settings))
         reading = asyncio.create_task(ReadLimit(plane).read(read))
-        await asyncio.sleep(0.05)
+        await has_begun.wait()
         if ending is asyncio.CancelledError:
             reading.cancel()
         with pytest.raises(ending):
