@@ -1,9 +1,12 @@
 import compileall
+import gc
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+from tests.support import warm_starts
 from tests.support.bulk import live_repository  # noqa: F401
 from tests.support.services import HOPS, ROOT, every_front, run, running
 from tests.support.tasks import task_front, task_fronts  # noqa: F401
@@ -17,7 +20,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_configure(config):
-    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile our source."""
+    config.pluginmanager.register(_SharedServices())
+    # Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile our source.
     if not hasattr(config, "workerinput"):
         for folder in ("src", "transformer/src", "predictor/src"):
             compileall.compile_dir(ROOT / folder, quiet=2)
@@ -29,6 +33,39 @@ def _private_cache(tmp_path_factory):
     from huggingface_hub.constants import HF_HOME
 
     os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+    warm_starts.note_environment()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' objects live to the end, and each full collection would walk them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or some libraries report leaks
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_marked = bool(item.get_closest_marker("warm_starts"))
+    with warm_starts.turned(is_marked and not item.config.getoption("cold_starts")):
+        return (yield)
+
+
+class _SharedServices:
+    """A plugin, because a conftest.py below the root is not told of the session's fixtures."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        """What the whole run shares starts as a user's does, whichever test comes first."""
+        with warm_starts.turned(False) if fixturedef.scope == "session" else nullcontext():
+            return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +107,7 @@ def pytest_itemcollected(item):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="A test that would be skipped fails.")
+    parser.addoption("--cold-starts", action="store_true", help="Ignore the marker warm_starts.")
 
 
 @pytest.hookimpl(wrapper=True)

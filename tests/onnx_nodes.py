@@ -18,6 +18,7 @@ from collections import Counter
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -28,7 +29,6 @@ from pixrelay.settings import ModelSettings
 from pixrelay_predictor import loading
 from pixrelay_predictor.loading import subprocess
 from pixrelay_predictor.loading.specs import model_specs
-from tests.predictor import warm_children
 
 # Modules of onnx.backend.test.case.node whose operators serve text, audio, training or sequences.
 NOT_FOR_VISION = """
@@ -124,11 +124,22 @@ def outcomes(chosen):
             pipe.close()
 
 
+def _forked_child(pipe):
+    """In place of `subprocess.start`, which would import the libraries again for each case."""
+    (child := FORK.Process(target=subprocess.work_for, args=(pipe.fileno(),))).start()
+    return SimpleNamespace(
+        pid=child.pid,
+        poll=lambda: child.exitcode,
+        wait=lambda: child.join() or child.exitcode,
+        kill=child.kill,
+    )
+
+
 def main():
-    for module in warm_children.IMPORTS:
-        import_module(module)
+    import_module("pixrelay_predictor.onnx.examination")
+    import_module("pixrelay_predictor.analysis.onnx_preprocessing")
     logging.disable(logging.WARNING)
-    subprocess.start = warm_children.starter("fork")
+    subprocess.start = _forked_child
     parts, started = sys.argv[1:] or [""], time.monotonic()
     chosen = [case for case in cases() if any(part in case.name for part in parts)]
     counts = Counter(dict.fromkeys(("openvino", "onnxruntime", "refused", "wrong", "killed"), 0))

@@ -10,6 +10,7 @@ from pixrelay.model.contract import conform
 from tests.support.requests import ok, png, v1_raw
 from tests.support.services import HOPS, every_front, running
 
+pytestmark = pytest.mark.warm_starts
 CONFIG = """
 models:
   whole:

@@ -28,6 +28,7 @@ from tests.support.colours import write_colours
 from tests.support.requests import b64, ok, png, v1_raw, v1_tensor
 from tests.support.services import HOPS, run, running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 COLOUR = np.array([200, 100, 50])
 PHOTO = png(tuple(COLOUR.tolist()))
 IMAGENET = (COLOUR / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

@@ -149,6 +149,7 @@ def first_row_only(images):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.warm_starts
 def test_a_trial_that_finds_nothing_does_not_allow_batches(tmp_path):
     module, example = Function(first_row_only), torch.zeros(1, 3, 32, 32)
     free = {"input_names": ["x"], "dynamic_axes": {"x": [0, 2, 3]}}

@@ -10,6 +10,8 @@ from tests.support.requests import ok, png
 from tests.support.services import run
 from tests.torchserve.archives import by_hand
 
+pytestmark = pytest.mark.warm_starts
+
 
 def test_it_prints_each_decision_and_the_answers(tiny_folder, tiny_fronts, tmp_path):
     (photo := tmp_path / "red\x1b.png").write_bytes(png("red"))

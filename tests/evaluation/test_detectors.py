@@ -9,6 +9,7 @@ from tests.pipelines.scenes import scene
 from tests.support.colours import PRIMARIES, write_colours, write_patches, write_quarters
 from tests.support.services import run, running
 
+pytestmark = pytest.mark.warm_starts
 FRUITS = {"red": "cherry", "green": "lime", "blue": "plum"}
 CONFIGS = {
     "swapped": "labels: [blue, green, red]",

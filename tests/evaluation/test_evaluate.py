@@ -11,6 +11,7 @@ from tests.support.colours import PRIMARIES
 from tests.support.requests import png
 from tests.support.services import run, running
 
+pytestmark = pytest.mark.warm_starts
 BY_WORDNET_ID = {"n01440764": ["red"], "n01443537": ["blue"], "n01484850": ["lime"]}
 
 

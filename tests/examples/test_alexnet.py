@@ -11,6 +11,8 @@ from torchvision.models import AlexNet_Weights, alexnet
 from tests.support.requests import ok, v1_base64, v1_tensor, v2_grpc, v2_json
 from tests.support.services import HOPS, every_front, running
 
+pytestmark = pytest.mark.warm_starts
+
 
 @pytest.fixture(scope="module")
 def seeded(tmp_path_factory, coffee):

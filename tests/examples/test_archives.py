@@ -15,6 +15,7 @@ from pixrelay_predictor.pytorch.jit import restore_jit
 from tests.support.requests import b64, ok, png, v1_base64, v2_grpc
 from tests.support.services import HOPS, every_front, running
 
+pytestmark = pytest.mark.warm_starts
 # Its model.py has a namesake in colours.mar.
 OTHER_MODEL = """
 import torch

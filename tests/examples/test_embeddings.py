@@ -10,6 +10,7 @@ from tests.support.bulk import write_model
 from tests.support.requests import b64, ok
 from tests.support.services import HOPS, every_front, run, running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 MODEL = "facebook/dinov2-small"
 V1 = "/v1/models/dinov2-small:predict"
 

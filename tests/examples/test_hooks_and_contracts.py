@@ -11,6 +11,8 @@ from examples.digits.train import TRAINING_ROWS, train
 from tests.support.requests import b64, ok, v1_base64
 from tests.support.services import ROOT, running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -17,6 +17,7 @@ from tests.support.services import HOPS, ROOT, every_front, running, transformer
 from tests.support.tasks import towers_folder
 from tests.support.towers import TEXTS, Reference, shared_reference
 
+pytestmark = pytest.mark.warm_starts
 V1 = "/v1/models/m:predict"
 LABELS = ["tea, with milk", "красная обувь", '"a" & b=c', '["x"]', "赤い靴"]
 FRONTS = ["predictor", *HOPS]

@@ -17,6 +17,7 @@ from tests.support.requests import b64, ok, png
 from tests.support.services import HOPS, every_front, run, running, transformer_for
 from tests.support.spatial import assert_same_mask, mask_of, photos
 
+pytestmark = pytest.mark.warm_starts
 CODE, CONFIG = "examples/segmentation/model.py", "examples/segmentation/cutout.yaml"
 SEGMENTER = runpy.run_path(CODE)["NearestColour"]
 V1 = "/v1/models/colours:predict"

@@ -9,6 +9,7 @@ from pixrelay.serving.hooks import Hooks
 from tests.support.requests import b64, ok, png
 from tests.support.services import HOPS, ROOT, every_front
 
+pytestmark = pytest.mark.warm_starts
 HOOK = ROOT / "tests/support/answer_hook.py"
 OTHER_HOOKS = {
     "raw.py": "def postprocess(self, data, state, collect): return 'raw'",

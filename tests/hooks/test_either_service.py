@@ -10,6 +10,7 @@ import pytest
 from tests.support.requests import b64, ok, png, v1_base64, v1_tensor, v2_binary, v2_grpc, v2_json
 from tests.support.services import HOPS, every_front, running, wait_until
 
+pytestmark = pytest.mark.warm_starts
 HOOK = Path(__file__).with_name("classes.py")
 GREEN, BLUE = png((0, 255, 0)), png((0, 0, 255))
 PLACES = [

@@ -10,6 +10,7 @@ from pixrelay.serving.hooks import Hooks
 from tests.support.requests import b64, ok, png, v1_base64, v1_tensor, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 TINTED = "--model=tinted=tests/protocol/models.py:Tinted"
 WITH_GAIN = {"instances": [{"image": {"b64": b64(png("blue"))}, "gain": 5}]}
 

@@ -6,6 +6,7 @@ import pixrelay
 from tests.support.requests import b64, ok, png
 from tests.support.services import HOPS, every_front, run, running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 HOOK = """
 import pixrelay
 

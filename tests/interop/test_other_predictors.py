@@ -14,6 +14,7 @@ from tests.protocol.wire import refusal, triton_infer
 from tests.support.requests import ok, png, v1_base64, v1_raw, v1_tensor
 from tests.support.services import HOPS, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 COLOURS = np.array([(200, 100, 50), (10, 20, 250)])
 IMAGES = [png(tuple(colour)) for colour in COLOURS.tolist()]
 NORMALISED = (COLOURS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

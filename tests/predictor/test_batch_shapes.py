@@ -14,6 +14,8 @@ from pixrelay_predictor.openvino.conversion import Conversion
 from tests.predictor import small_models
 from tests.support.services import run
 
+pytestmark = pytest.mark.warm_starts
+
 
 def batches_of(conversion):
     row_by_row = conversion.for_any_rows(conversion.engine())

@@ -27,7 +27,7 @@ from tests.predictor.test_detectors import (
 )
 from tests.support.spatial import answer, assert_same_details, details_apart, instance_mask, photos
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 IOU = {"yolov8": 0.7, "yolov5": 0.45, "yolov10": 1}
 POSE = {"task": "pose", "kpt_shape": [17, 3]}
 

@@ -19,7 +19,7 @@ from tests.predictor.small_models import Function, load
 from tests.predictor.test_detectors import config
 from tests.support.spatial import answer, assert_same_boxes, photos
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 WIDTH, HEIGHT = 160, 128
 WEIGHTS = torch.randn(8, 3, generator=torch.Generator().manual_seed(3))
 LABELS = "labels: [cat, dog, bird]\n"

@@ -29,6 +29,7 @@ from tests.predictor import detectors
 from tests.predictor.small_models import load, run
 from tests.support.spatial import photos
 
+pytestmark = pytest.mark.warm_starts
 CODE = detectors.__file__
 
 

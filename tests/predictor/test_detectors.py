@@ -21,7 +21,7 @@ from tests.support import services
 from tests.support.requests import ok, png
 from tests.support.spatial import answer, assert_same_boxes, assert_same_mask, photos
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 CODE = detectors.__file__
 NAMES = {0: "cup", 1: "spoon", 2: "saucer"}
 V8 = {"task": "detect", "stride": 32, "imgsz": [192, 256], "names": NAMES, "args": {"nms": False}}

@@ -18,7 +18,7 @@ from tests.predictor.small_models import PHOTO, Function, contract, convnet, loa
 from tests.support import services
 from tests.support.requests import ok
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 FREE_ROWS, FREE_SIZES = {0: Dim("n")}, {0: Dim("n"), 2: Dim.AUTO, 3: Dim.AUTO}
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGES = "g (float[n,3,8,8] x) => (float[n,3,1,1] y) { y = GlobalAveragePool(x) }"

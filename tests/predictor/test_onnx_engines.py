@@ -17,7 +17,7 @@ from pixrelay_predictor.optimize import optimize
 from tests.predictor.small_models import load, run
 from tests.predictor.test_onnx import IMAGES, written
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 NEGATES = "g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }"
 CROPS = "g (float[4] x) => (float[a] y) <int64[2] p = {-1, -1}> { y = Pad(x, p) }"
 ANTIALIASES = 'Resize<mode="linear", exclude_outside=1, antialias=1>(x, , , to)'

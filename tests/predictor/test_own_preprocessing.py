@@ -22,7 +22,7 @@ from tests.predictor.small_models import (
 from tests.predictor.small_models import scripted as script
 from tests.predictor.test_scores import onnx_file
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 LEVELS = transforms.PILToTensor()(Image.open(PHOTO))[None].float()
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
 IMAGENET = Function(lambda x: (x - MEAN) / STD)

@@ -22,7 +22,7 @@ from tests.support.requests import ok, v1_base64
 from tests.support.services import every_front, running
 from tests.support.spatial import answer
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 both_engines = pytest.mark.parametrize("engine", ["torch", "openvino"])
 LABELS = ["a", "b", "c"]
 

@@ -15,7 +15,7 @@ from tests.support.requests import ok, png
 from tests.support.services import running, transformer_for
 from tests.support.spatial import answer, assert_same_mask, mask_of, photos
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 
 
 def enlarged(scores, picture):

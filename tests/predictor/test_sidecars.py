@@ -20,7 +20,7 @@ from pixrelay_predictor.optimize import optimize
 from pixrelay_predictor.storage.urls import _companions
 from tests.predictor.small_models import PHOTO, convnet, exported, load, run, traced
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "patch_size": 8, "initializer_range": 0.3}
 NAMES = {0: "cat", 1: "dog", 2: "bird"}

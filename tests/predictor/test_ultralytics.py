@@ -12,7 +12,7 @@ from tests.predictor.small_models import load
 from tests.support.references import run_reference
 from tests.support.spatial import answer, assert_same_boxes, details_apart, instance_mask
 
-pytestmark = [pytest.mark.large, pytest.mark.usefixtures("quick_children")]
+pytestmark = [pytest.mark.large, pytest.mark.warm_starts]
 SIZES = (256, 192), (600, 400), (333, 517), (2000, 1500)
 EXPORTS = {
     "seg.onnx": {"model": "yolov8n-seg"},

@@ -13,7 +13,7 @@ from pixrelay.protocol.metadata import model_config
 from tests.predictor.small_models import load
 from tests.predictor.test_detectors import V8, yolo_file
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = pytest.mark.warm_starts
 STORED = {
     "onnx": {key: str(value) for key, value in V8.items()},
     "torchscript": json.loads(json.dumps(V8)),

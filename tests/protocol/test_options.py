@@ -13,6 +13,7 @@ from tests.protocol.wire import refusal
 from tests.support.requests import b64, ok, png
 from tests.support.services import HOPS, every_front, running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 V1, V2 = "/v1/models/tiny:predict", "/v2/models/tiny/infer"
 RED, BLUE = png("red"), png("blue")
 IMAGES = {"image": np.array([RED, BLUE], object)}

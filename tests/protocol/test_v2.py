@@ -16,6 +16,7 @@ from tests.protocol.wire import LENGTH, NUMPY, arrays, assert_same, refusal, tri
 from tests.support.requests import b64, ok, png
 from tests.support.services import HOPS, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 both_apis = pytest.mark.parametrize("api", [triton_http, triton_grpc], ids=["http", "grpc"])
 
 PIXELS = {"pixels": (np.arange(96, dtype=np.float32) / 4).reshape(2, 3, 4, 4)}

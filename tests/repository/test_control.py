@@ -13,6 +13,8 @@ from tests.support.calls import PROTOCOLS, metric, send
 from tests.support.requests import ok
 from tests.support.services import HOPS, every_front, run, running, transformer_for, wait_until
 
+pytestmark = pytest.mark.warm_starts
+
 
 def key():
     """A new dict each time, as tritonclient adds to the headers that it is given."""

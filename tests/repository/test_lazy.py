@@ -24,6 +24,7 @@ from tests.support.calls import metric
 from tests.support.requests import ok
 from tests.support.services import running, transformer_for
 
+pytestmark = pytest.mark.warm_starts
 VERSIONS = {"a": 1, "b": 2, "c": 3, "d": 4}  # each answers in its own way
 
 

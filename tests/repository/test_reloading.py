@@ -88,6 +88,7 @@ def test_predictors_that_reload_at_different_times(two_pods, hop):
         assert [*map(answering_version, fronts)] == [newest + 3] * 2
 
 
+@pytest.mark.warm_starts
 def test_a_polling_predictor_takes_a_new_version_under_load(tmp_path):
     """test_following.py has the other cases, without the wait for each poll."""
     add_version(models := tmp_path / "models", 1)
@@ -185,6 +186,7 @@ def test_a_canary_is_withdrawn_at_once_and_bad_traffic_changes_nothing(canary):
     ok(canary.share("traffic: {1: 70, 2: 30}"))
 
 
+@pytest.mark.warm_starts
 def test_a_version_that_is_overwritten_in_place_serves_as_it_was_until_it_is_loaded(tmp_path):
     add_version(models := tmp_path / "models", 1)
     other = add_version(tmp_path, 2)

@@ -35,6 +35,7 @@ from tests.support.calls import metric
 from tests.support.seaweed import KEY, SECRET, Seaweed, needs_seaweed
 from tests.support.services import PIXRELAY, ROOT, run, running, transformer_for, wait_until
 
+pytestmark = pytest.mark.warm_starts
 pauses, variables = stores.pauses, stores.variables
 
 FLAKY = "--model-repository", "s3://secret-bucket"

@@ -22,6 +22,7 @@ from tests.support.requests import ok
 from tests.support.services import ROOT, every_front, running
 from tests.torchserve.archives import by_hand
 
+pytestmark = pytest.mark.warm_starts
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 LABELS = "ant", "bee", "cat", "dog"
 CONFIGS = {

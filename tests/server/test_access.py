@@ -14,6 +14,7 @@ from tests.support.calls import PROTOCOLS, channel_to, send, trusting
 from tests.support.services import HOPS, run, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
+pytestmark = pytest.mark.warm_starts
 KEY = "open-sesame"
 BEARER = {"authorization": f"Bearer {KEY}"}
 

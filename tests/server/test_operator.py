@@ -13,6 +13,7 @@ from tests.support.marks import HOPS_BY_TRANSPORT, large
 from tests.support.services import HOPS, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
+pytestmark = pytest.mark.warm_starts
 ROW = [1, 2, 3]
 ONE = pictures([ROW])
 KEY = {"x-api-key": "right"}

@@ -16,6 +16,7 @@ from tests.support.services import HOPS, every_front, running, transformer_for, 
 from tests.support.theatre import pictures
 from tests.torchserve.archives import by_hand
 
+pytestmark = pytest.mark.warm_starts
 ROWS = [[1, 2, 3]]
 ONE = pictures(ROWS)
 

@@ -52,6 +52,7 @@ def test_a_hook_that_hangs_on_a_transformer(predictor, tmp_path, method):
         wait_until(lambda: mib(front) < before + 200, "the bodies to be freed", 10)
 
 
+@pytest.mark.warm_starts
 def test_a_model_that_hangs_costs_only_its_own_callers(colours, tmp_path):
     models = *PUPPET[:2], "--model", f"colours={colours}"
     flags, env = ("--max-queue-size", 4, "--hang-timeout", 600), {"PUPPET_FOLDER": tmp_path}

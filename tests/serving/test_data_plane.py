@@ -114,4 +114,3 @@ def test_a_replaced_version_serves_its_lease_to_the_end_and_is_then_freed(tmp_pa
             assert engine() is None
 
     asyncio.run(scenario())
-    gc.unfreeze()

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 
 from pixrelay.process.ports import free_ports
+from tests.support import warm_starts
 
 ROOT = Path(__file__).parents[2]
 # Another environment's Python keeps the services at versions that the test tools would raise.
@@ -38,10 +39,22 @@ def environment(extra=None):
 
 def run(*args, env=None, timeout=240, cwd=ROOT):
     """A command that ends by itself."""
-    command = [*PIXRELAY, *map(str, args)]
-    return subprocess.run(
-        command, cwd=cwd, env=environment(env), capture_output=True, text=True, timeout=timeout
-    )
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = _start(args, env, cwd, stdout, stderr)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        stdout.seek(0), stderr.seek(0)
+        return subprocess.CompletedProcess(process.args, status, stdout.read(), stderr.read())
+
+
+def _start(args, env, cwd, stdout, stderr, prefix=()):
+    args, env = [*map(str, args)], environment(env)
+    if not prefix and PIXRELAY[0] == sys.executable and warm_starts.suits(args, env):
+        return warm_starts.start_command(args, env, cwd, stdout, stderr)
+    command = [*map(str, prefix), *PIXRELAY, *args]
+    return subprocess.Popen(command, cwd=cwd, env=env, stdout=stdout, stderr=stderr)
 
 
 class Running:
@@ -55,13 +68,8 @@ class Running:
         self._log = tempfile.NamedTemporaryFile(prefix="pixrelay-test-")  # noqa: SIM115
         listen = ("--http-port", self.http_port, "--grpc-port", self.grpc_port)
         pinned = ("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()
-        self.process = subprocess.Popen(
-            [*map(str, prefix), *pinned, *PIXRELAY, command, *map(str, (*listen, *args))],
-            cwd=cwd,
-            env=environment(env),
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-        )
+        args = command, *listen, *args
+        self.process = _start(args, env, cwd, self._log, self._log, (*prefix, *pinned))
 
     @property
     def log(self):
@@ -121,6 +129,8 @@ def every_front(predictor, *args):
         for front in fronts.values():
             front.wait_for("/v2/health/ready")
         yield fronts
+        for hop in HOPS:  # they stop side by side
+            fronts[hop].process.terminate()
 
 
 def mib(service, field="VmRSS"):

@@ -12,6 +12,7 @@ from tests.support.requests import b64, ok, png, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, run, running, transformer_for, wait_until
 from tests.torchserve.archives import FUNCTION, by_archiver
 
+pytestmark = pytest.mark.warm_starts
 URL = "/predictions/probe"
 RED = png("red")
 

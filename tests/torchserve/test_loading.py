@@ -14,6 +14,8 @@ from tests.support.marks import large
 from tests.support.services import run
 from tests.torchserve.archives import by_hand
 
+pytestmark = pytest.mark.warm_starts
+
 
 @pytest.fixture
 def target(tmp_path):

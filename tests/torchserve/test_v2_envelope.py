@@ -16,6 +16,7 @@ from tests.support.requests import b64, ok, png, v2_binary, v2_grpc
 from tests.support.services import HOPS, every_front, running, transformer_for
 from tests.torchserve.archives import by_hand
 
+pytestmark = pytest.mark.warm_starts
 HANDLERS = {
     "echo": "return {k: v.hex() if isinstance(v, bytearray) else v for k, v in row.items()}",
     "vector": "return sum(row['data'])",

@@ -14,6 +14,8 @@ from tests.support.calls import PROTOCOLS, channel_to, send
 from tests.support.services import HOPS, transformer_for
 from tests.support.theatre import RAISE, STATUS, pictures
 
+pytestmark = pytest.mark.warm_starts
+
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_every_kind_of_error_survives(stage, protocol):

@@ -8,6 +8,7 @@ from tests.support.requests import v1_base64
 from tests.support.services import HOPS, ROOT, running, transformer_for
 from tests.support.theatre import pictures
 
+pytestmark = pytest.mark.warm_starts
 UINT8 = "--wire-dtype", "UINT8"
 PHOTO = (ROOT / "examples/coffee.jpg").read_bytes()
 CODE = "import torch\ndef same(): return torch.nn.Identity()"

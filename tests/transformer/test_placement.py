@@ -12,6 +12,7 @@ from tests.support.calls import metric, send
 from tests.support.requests import ok
 from tests.support.services import running, transformer_for, wait_until
 
+pytestmark = pytest.mark.warm_starts
 MODELS = [f"m{n}" for n in range(40)]
 SLOW_HOOK = """
 import pathlib, time

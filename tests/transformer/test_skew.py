@@ -13,6 +13,7 @@ from tests.support.marks import large
 from tests.support.services import HOPS, running, transformer_for, wait_until
 from tests.support.theatre import pictures
 
+pytestmark = pytest.mark.warm_starts
 VERSIONS = {"old": {}, "recipe": {"channels": "BGR"}, "labels": {"order": (1, 2, 0)}}
 
 
