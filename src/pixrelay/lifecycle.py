@@ -1,6 +1,7 @@
 """A service's lifecycle: open the ports, load, serve; then go unready, drain and release."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
@@ -81,6 +82,7 @@ def _end_soon() -> None:
     give_up = threading.Timer(_EXIT_WAIT, os._exit, [0])
     give_up.daemon = True
     give_up.start()
+    gc.unfreeze()  # Objects that are never collected make torch's libraries report leaks at exit.
 
 
 async def _serve(plane: DataPlane, announce: bool, share_ports: bool) -> None:

@@ -100,6 +100,14 @@ def test_a_hung_process_method_fails_liveness_and_does_not_block_the_exit(hook):
         assert predictor.stop() == 0
 
 
+def test_a_predictor_that_has_used_torchvision_ends_quietly(tmp_path):
+    hook = tmp_path / "hook.py"
+    hook.write_text("import torchvision\nclass Preprocess:\n def process(self, data, *_): return 1")
+    with running("predictor", "--preprocess", hook) as predictor:
+        assert predictor.stop() == 0
+        assert "stopping" in predictor.log.splitlines()[-1]
+
+
 def test_sigterm_while_loading_is_a_clean_exit(hook, tmp_path):
     (tmp_path / "cold").touch()
     with running("predictor", *hook, "--drain-delay", 600, wait_for="/v2/health/live") as predictor:
