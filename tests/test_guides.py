@@ -32,6 +32,7 @@ GUIDES = [
     for page in sorted(ROOT.glob("docs/*.md"))
     if page != TUTORIAL and re.search("^```sh$", page.read_text(), re.MULTILINE)
 ] + [ROOT / "examples/recording/README.md"]
+WAIT_FOR_A_START = 600  # seconds, since DETR alone can take two minutes to convert
 WAIT_FOR_A_POLL = 60  # seconds, since a change to a repository doesn't show at once
 
 
@@ -59,7 +60,8 @@ def follow(page, folder):
             elif language == "sh" and code.startswith("pixrelay serve"):
                 server.close()
                 command = shlex.split(code.replace("\\\n", ""), comments=True)[1:]
-                server.enter_context(running(*command, env=env, ports=ports, cwd=folder))
+                started = running(*command, wait_for=None, env=env, ports=ports, cwd=folder)
+                server.enter_context(started).wait_for("/v2/health/ready", timeout=WAIT_FOR_A_START)
             elif language in ("sh", "python"):
                 output = output_of(*(last := (language, code)))
             elif language == "text":

@@ -80,8 +80,8 @@ class Running:
         with suppress(httpx.TransportError):
             return self.http.get(path).status_code
 
-    def wait_for(self, path):
-        wait_until(lambda: self.status(path) == 200, path)
+    def wait_for(self, path, **limits):
+        wait_until(lambda: self.status(path) == 200, path, **limits)
 
     def stop(self):
         """SIGTERM; returns the exit status."""
